@@ -1,0 +1,5 @@
+"""`python -m mnlaunch`."""
+
+from mnlaunch.cli.app import main
+
+main()

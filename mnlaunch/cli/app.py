@@ -1,0 +1,30 @@
+"""The `mnlaunch` command. A command imports its work when it is called, which keeps --help quick."""
+
+from typing import Annotated
+
+import typer
+
+from mnlaunch import __version__
+from mnlaunch.cli.generate import generate
+from mnlaunch.cli.init import init
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app.command()(init)
+app.command()(generate)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"mnlaunch {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _mnlaunch(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Fine-tune language models on several machines, from one job file."""
+
+
+def main() -> None:
+    app(prog_name="mnlaunch")

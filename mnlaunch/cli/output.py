@@ -1,0 +1,37 @@
+"""Prints findings, and turns them into an exit status."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import typer
+
+from mnlaunch.findings import Failure, Finding, ok
+
+_COLOURS = {"error": "red", "warning": "yellow", "info": "cyan"}
+
+
+def show(findings: Iterable[Finding], *, err: bool = False) -> None:
+    for finding in findings:
+        head, _, body = str(finding).partition("\n")
+        typer.secho(head, fg=_COLOURS[finding.severity], bold=True, err=err)
+        typer.echo(body, err=err)
+
+
+def conclude(findings: Sequence[Finding], as_json: bool = False, *, status: int = 1, **details: Any) -> NoReturn:
+    """Print the verdict and exit: 0 if it holds no error, else `status`. `details` go into the JSON object."""
+    if as_json:
+        typer.echo(json.dumps({"ok": ok(findings), "findings": [item.to_dict() for item in findings], **details}))
+    else:
+        show(findings, err=status == 2)
+    raise typer.Exit(0 if ok(findings) else status)
+
+
+@contextmanager
+def reporting(as_json: bool = False) -> Iterator[None]:
+    """Wraps a command's body: a Failure becomes its verdict."""
+    try:
+        yield
+    except Failure as failure:
+        conclude(failure.findings, as_json, status=failure.exit_status)

@@ -1,0 +1,1 @@
+"""This node: its place in the job, its interfaces, GPUs and limits."""

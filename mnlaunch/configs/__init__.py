@@ -1,0 +1,1 @@
+"""accelerate, DeepSpeed and sbatch files: writing ours, reading other people's."""

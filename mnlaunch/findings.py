@@ -1,0 +1,72 @@
+"""The one type for everything that can be wrong."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "info"]
+
+_MARKS = {"error": "✗", "warning": "!", "info": "·"}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What is wrong, where, and how to mend it. Codes are stable, and listed in docs/findings.md."""
+
+    code: str
+    message: str
+    fix: str = ""
+    severity: Severity = "error"
+    nodes: tuple[str, ...] = ()
+    file: str | None = None
+    line: int | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        place = {"file": self.file, "line": self.line} if self.file else {}
+        fields = {"code": self.code, "severity": self.severity, "nodes": list(self.nodes)}
+        return {**fields, "message": self.message, "fix": self.fix, **place}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Finding":
+        return cls(**{**data, "nodes": tuple(data.get("nodes", ()))})
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.file and self.line else self.file
+        where = ", ".join(filter(None, [place, *self.nodes]))
+        body = self.message + (f"\nFix: {self.fix}" if self.fix else "")
+        head = f"{_MARKS[self.severity]} {self.code}   {where}".rstrip()
+        return printable("\n  ".join([head, *body.split("\n")]))
+
+
+class Failure(Exception):
+    """A check or the run failed. The command prints the findings, with no traceback."""
+
+    exit_status = 1
+
+    def __init__(self, *findings: Finding) -> None:
+        super().__init__("\n".join(map(str, findings)))
+        self.findings = list(findings)
+
+
+class UsageError(Failure):
+    """Wrong usage, or an invalid job file."""
+
+    exit_status = 2
+
+
+def ok(findings: Iterable[Finding]) -> bool:
+    return all(finding.severity != "error" for finding in findings)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a file's or a peer's text cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def nearest(name: str, valid: Iterable[str]) -> str | None:
+    """The valid name that a misspelt one most likely means."""
+    matches = get_close_matches(name[:200].lower().replace("-", "_"), list(valid), n=1, cutoff=0.6)
+    return matches[0] if matches else None

@@ -1,0 +1,1 @@
+"""The job file, and the Layout derived from it."""

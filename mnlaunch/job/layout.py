@@ -1,0 +1,91 @@
+"""All the arithmetic of a job: world size, TP and DP groups, batch sizes."""
+
+from dataclasses import dataclass
+
+from mnlaunch.findings import Finding, UsageError, ok
+from mnlaunch.job.schema import Job
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Ranks are numbered node by node. Neighbours form a TP group, so it stays inside a node where it fits."""
+
+    nodes: int
+    procs_per_node: int
+    tp: int = 1
+    micro_batch: int = 1
+    accumulation: int = 1
+
+    @classmethod
+    def of(cls, job: Job, nodes: int, procs_per_node: int) -> "Layout":
+        problems = arithmetic_findings(job, nodes, procs_per_node)
+        if not ok(problems):
+            raise UsageError(*problems)
+        per_pass = job.batch.micro * nodes * procs_per_node // job.parallel.tp
+        return cls(nodes, procs_per_node, job.parallel.tp, job.batch.micro, (job.batch.global_ or per_pass) // per_pass)
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.procs_per_node
+
+    @property
+    def dp(self) -> int:
+        return self.world_size // self.tp
+
+    @property
+    def global_batch(self) -> int:
+        return self.micro_batch * self.accumulation * self.dp
+
+    @property
+    def tp_groups(self) -> list[list[int]]:
+        return [list(range(first, first + self.tp)) for first in range(0, self.world_size, self.tp)]
+
+    @property
+    def dp_groups(self) -> list[list[int]]:
+        return [list(range(first, self.world_size, self.tp)) for first in range(self.tp)]
+
+    @property
+    def tp_spans_nodes(self) -> bool:
+        return self.procs_per_node % self.tp != 0
+
+    def node_of(self, rank: int) -> int:
+        return rank // self.procs_per_node
+
+    def __str__(self) -> str:
+        return (
+            f"{self.nodes} x {self.procs_per_node} ranks, tp {self.tp} x dp {self.dp}, global batch "
+            f"{self.global_batch} = micro {self.micro_batch} x accumulation {self.accumulation} x dp {self.dp}"
+        )
+
+
+def divisors(number: int) -> list[int]:
+    return [candidate for candidate in range(1, min(number, 4096) + 1) if number % candidate == 0]
+
+
+def arithmetic_findings(job: Job, nodes: int, procs_per_node: int) -> list[Finding]:
+    """Impossible numbers, each with the nearest ones that work, and a warning for a slow choice."""
+    tp, micro, wanted = job.parallel.tp, job.batch.micro, job.batch.global_
+    world = nodes * procs_per_node
+    if world % tp:
+        valid = divisors(world)
+        near = [value for value in valid if value < tp][-1:] + [value for value in valid if value > tp][:1]
+        message = f"parallel.tp ({tp}) does not divide nodes ({nodes}) x procs_per_node ({procs_per_node}) = {world}."
+        return [job.finding("tp-indivisible", "parallel.tp", message, f"use {_either(near)}.")]
+
+    findings = []
+    dp = world // tp
+    per_pass = micro * dp
+    if wanted is not None and wanted % per_pass:
+        below = wanted // per_pass * per_pass
+        message = f"batch.global ({wanted}) is not a multiple of micro ({micro}) x dp ({dp}) = {per_pass}."
+        fix = f"use {_either([value for value in (below, below + per_pass) if value])}."
+        findings.append(job.finding("batch-indivisible", "batch.global", message, fix))
+    if Layout(nodes, procs_per_node, tp).tp_spans_nodes:
+        message = f"A TP group of {tp} spans nodes of {procs_per_node} ranks: every layer will wait for the network."
+        fix = f"for speed, use a tp that divides procs_per_node: {_either(divisors(procs_per_node))}."
+        findings.append(job.finding("tp-spans-nodes", "parallel.tp", message, fix, "warning"))
+    return findings
+
+
+def _either(values: list[int]) -> str:
+    return " or ".join(map(str, values))

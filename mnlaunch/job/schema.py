@@ -1,0 +1,96 @@
+"""The job file's keys, types and defaults."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
+
+from mnlaunch.findings import Finding, Severity
+from mnlaunch.job.document import Document, KeyPath
+
+_SYNONYMS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "gpu": "cuda"}
+
+
+def _word(value: Any) -> Any:
+    if isinstance(value, str):
+        value = value.strip().lower()
+        return _SYNONYMS.get(value, value)
+    return value
+
+
+def _not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+def _auto(value: str) -> Any:
+    return "auto" if _word(value) == "auto" else value
+
+
+Word = BeforeValidator(_word)
+Number = BeforeValidator(_not_bool)
+Count = Annotated[int, Field(ge=1, le=1 << 24), Number]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, serialize_by_alias=True, allow_inf_nan=False)
+
+
+class Cluster(Section):
+    nodes: Annotated[int, Field(ge=1, le=65536), Number] | None = None
+    procs_per_node: Annotated[int, Field(ge=1, le=256), Number] | None = None
+    master_addr: str | None = None
+    master_port: Annotated[int, Field(ge=1, le=65535), Number] | None = None
+    interface: Annotated[str, BeforeValidator(_auto)] = "auto"
+    device: Annotated[Literal["auto", "cuda", "cpu"], Word] = "auto"
+    hosts: list[str] | str = []
+
+
+class Parallel(Section):
+    tp: Count = 1
+    zero_stage: Annotated[int, Field(ge=0, le=3), Number] = 3
+    sequence_parallel: bool = False
+    offload: Annotated[Literal["none", "optimizer", "all"], Word] = "none"
+
+
+class Batch(Section):
+    global_: Count | None = Field(default=None, alias="global")
+    micro: Count = 1
+
+
+class Supervise(Section):
+    stall_timeout: Annotated[float, Field(gt=0), Number] = 600
+    max_restarts: Annotated[int, Field(ge=0), Number] = 0
+
+
+class Job(Section):
+    name: str = "job"
+    cluster: Cluster = Cluster()
+    parallel: Parallel = Parallel()
+    precision: Annotated[Literal["bf16", "fp16", "fp32"], Word] = "bf16"
+    batch: Batch = Batch()
+    train: dict[str, Any] = {}
+    script: str | None = None
+    supervise: Supervise = Supervise()
+    deepspeed: dict[str, Any] = {}
+    env: dict[str, str] = {}
+    slurm: dict[str, Any] = {}
+
+    _source: Document = PrivateAttr(default_factory=lambda: Document(""))
+    _overridden: set[KeyPath] = PrivateAttr(default_factory=set)
+
+    @property
+    def file(self) -> str:
+        """The path that the job was read from; empty for a job made of flags alone."""
+        return self._source.file
+
+    @property
+    def output_dir(self) -> str:
+        return str(self.train.get("output_dir") or f"runs/{self.name}")
+
+    def finding(self, code: str, key: str | KeyPath, message: str, fix: str, severity: Severity = "error") -> Finding:
+        """A finding that points at the place where `key` was set."""
+        path = tuple(key.split(".")) if isinstance(key, str) else key
+        if any(path[:length] in self._overridden for length in range(1, len(path) + 1)):
+            return Finding(code, message, fix, severity, file="command line")
+        return Finding(code, message, fix, severity, file=self.file or None, line=self._source.line(path))

@@ -1,0 +1,43 @@
+# An mnlaunch job. Paths are relative to the folder that you run mnlaunch in.
+name: smol-sft
+
+cluster:
+  # nodes: 2               # default: from Slurm, `hosts` or the environment, else 1
+  # procs_per_node: 8      # default: the GPUs visible on each node
+  # master_addr: node-a    # node 0's name or address; default: from Slurm, `hosts` or the environment
+  # master_port: 29500
+  interface: auto          # or a name; auto picks on each node the one that reaches its peers
+  device: auto             # auto | cuda | cpu
+  # hosts: [node-a, node-b]  # start every node over ssh; a DeepSpeed hostfile's path works too
+
+parallel:
+  tp: 1                    # ranks that split each layer; dp = nodes x procs_per_node / tp
+  zero_stage: 3            # shard nothing (0), the optimizer (1), also gradients (2), also weights (3)
+  sequence_parallel: false # with tp > 1, also split activations along the sequence
+  offload: none            # none | optimizer | all (needs stage 3)
+
+precision: bf16            # bf16 | fp16 | fp32
+
+batch:
+  global: 32               # sequences per optimizer step; accumulation = global / (micro x dp)
+  micro: 2                 # sequences per forward pass
+
+train:                     # TRL's own option names, passed through
+  model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+  dataset_name: data/train.jsonl   # a hub name, a folder, or a JSONL, JSON, CSV or Parquet file
+  output_dir: runs/smol-sft
+  learning_rate: 2e-5
+  num_train_epochs: 1
+  max_length: 1024
+  logging_steps: 10
+  save_steps: 500
+
+script: null               # null: the built-in SFT; or your own script, which gets `train` as flags
+
+supervise:
+  stall_timeout: 600       # seconds without progress before the run is stopped
+  max_restarts: 0          # how often to check the cluster again and resume after a failure
+
+deepspeed: {}              # merged into the generated DeepSpeed config
+env: {}                    # variables for every rank; export secrets in your shell instead
+slurm: {}                  # sbatch options (partition, account, time, ...); `setup` holds shell lines

@@ -1,0 +1,58 @@
+"""Reads a small text file however an editor saved it."""
+
+import codecs
+from pathlib import Path
+
+from mnlaunch.findings import Finding, UsageError
+
+MAX_BYTES = 1 << 20
+
+# UTF-32 comes first: its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def encoding_of(head: bytes) -> str:
+    """The codec for a file that starts with these bytes."""
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    if len(head) >= 4 and head[:4].count(0) == 2:
+        if head[1] == head[3] == 0:
+            return "utf-16-le"
+        if head[0] == head[2] == 0:
+            return "utf-16-be"
+    return "utf-8"
+
+
+def read_bytes(path: str | Path) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as problem:
+        reason = getattr(problem, "strerror", None) or problem
+        raise _unreadable(path, f"Cannot read it: {reason}.", "check the path.") from None
+    if len(data) > MAX_BYTES:
+        raise _unreadable(path, f"It is larger than the limit of {MAX_BYTES >> 20} MiB.", "check the path.")
+    return data
+
+
+def read_text(path: str | Path) -> str:
+    """The file's text, without a byte-order mark and with plain newlines."""
+    data = read_bytes(path)
+    encoding = encoding_of(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as problem:
+        message = f"It is not {encoding.upper()} text: byte 0x{problem.object[problem.start]:02x} is invalid."
+        raise _unreadable(path, message, "save it as UTF-8.", data.count(b"\n", 0, problem.start) + 1) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _unreadable(path: str | Path, message: str, fix: str, line: int | None = None) -> UsageError:
+    return UsageError(Finding("file-unreadable", message, fix, file=str(path), line=line))

@@ -1,0 +1,121 @@
+"""The `train` section: TRL's option names and types, and the keys that the rest of the job already decides."""
+
+import json
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from mnlaunch.findings import Finding, nearest
+from mnlaunch.job.document import scalar
+from mnlaunch.job.layout import Layout
+from mnlaunch.job.schema import Job
+
+# Names that TRL once had, and that people's files still use.
+RENAMED = {"max_seq_length": "max_length", "torch_dtype": "dtype", "evaluation_strategy": "eval_strategy"}
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_EXPECTED = {"bool": "true or false", "int": "a whole number", "float": "a number", "str": "text"}
+# Options that would start a second way of distributing the model.
+_TAKEN_OVER = {
+    "deepspeed": "move its settings to the job's top-level `deepspeed` section.",
+    "fsdp": "remove it, and set parallel.zero_stage.",
+    "fsdp_config": "remove it, and set parallel.zero_stage.",
+    "parallelism_config": "remove it, and set parallel.tp.",
+    "use_cpu": "remove it, and set cluster.device to cpu.",
+    "local_rank": "remove it.",
+    "auto_find_batch_size": "remove it, and set batch.micro.",
+}
+
+
+@cache
+def options() -> dict[str, str]:
+    """Each option of the built-in SFT with its kind. Recorded by `make generated`, because TRL takes 7 s to import."""
+    return dict(json.loads(files("mnlaunch.job").joinpath("train_options.json").read_text()))
+
+
+def as_bool(value: Any) -> bool | None:
+    return _BOOLEANS.get(str(value).strip().lower())
+
+
+def typed(job: Job, spellings: dict[str, str]) -> tuple[dict[str, Any], list[Finding]]:
+    """The built-in SFT's options under TRL's present names and types. A user's script defines its own."""
+    train: dict[str, Any] = {}
+    findings = []
+    for key, value in job.train.items():
+        name = key.lower().replace("-", "_")
+        name = RENAMED.get(name, name)
+        path = ("train", key)
+        if name not in options():
+            guess = nearest(name, options())
+            fix = f"did you mean {guess}?" if guess else "remove it, or set `script` to a script that takes it."
+            findings.append(job.finding("unknown-key", path, f"train.{key} is not an option of TRL's SFT.", fix))
+        elif name in train:
+            findings.append(job.finding("duplicate-key", path, f"train.{name} is set twice.", "keep one."))
+        else:
+            try:
+                train[name] = _convert(options()[name], value, spellings.get(key))
+            except ValueError as expected:
+                message = f"train.{key} is {value!r:.80}."
+                findings.append(job.finding("invalid-value", path, message, f"give {expected}."))
+    return train, findings
+
+
+def _convert(kind: str, value: Any, spelling: str | None) -> Any:
+    if value is None or kind == "any":
+        return value
+    if "|" in kind:  # a choice; YAML tools write `no` as false
+        word = "no" if value is False else str(value).strip().lower()
+        if word in kind.split("|"):
+            return word
+        raise ValueError(f"one of {kind.replace('|', ', ')}")
+    if kind == "str" and not isinstance(value, dict | list):
+        return value if isinstance(value, str) else spelling or str(value)
+    if kind == "bool" and as_bool(value) is not None:
+        return as_bool(value)
+    number = scalar(value.strip()) if isinstance(value, str) else value
+    if type(number) in (int, float):
+        if kind == "float":
+            return number
+        if kind == "int" and number == int(number):
+            return int(number)
+    raise ValueError(_EXPECTED[kind])
+
+
+def decided(job: Job, layout: Layout | None) -> dict[str, tuple[Any, str]]:
+    """The trainer's options that follow from the job: each one's value, and the job key that decides it."""
+    values: dict[str, tuple[Any, str]] = {
+        "per_device_train_batch_size": (job.batch.micro, "batch.micro"),
+        "bf16": (job.precision == "bf16", "precision"),
+        "fp16": (job.precision == "fp16", "precision"),
+    }
+    if layout:
+        values["gradient_accumulation_steps"] = (layout.accumulation, "batch.global")
+    return values
+
+
+def contradictions(job: Job, layout: Layout | None) -> list[Finding]:
+    findings = []
+    for name, (value, owner) in decided(job, layout).items():
+        given = job.train.get(name)
+        if given is not None and (as_bool(given) if isinstance(value, bool) else scalar(str(given))) != value:
+            message = f"train.{name} is {given!r:.80}, but {owner} makes it {value}."
+            findings.append(job.finding("contradiction", ("train", name), message, f"remove it, and set {owner}."))
+    for name, fix in _TAKEN_OVER.items():
+        if job.train.get(name) and as_bool(job.train[name]) is not False:
+            message = f"train.{name} would override how the job is distributed."
+            findings.append(job.finding("contradiction", ("train", name), message, fix))
+    dtype = job.train.get("dtype")
+    if {"bfloat16": "bf16", "float16": "fp16"}.get(str(dtype), job.precision) != job.precision:
+        message = f"train.dtype is {dtype}, but precision is {job.precision}."
+        findings.append(job.finding("contradiction", "train.dtype", message, "remove it, and set precision."))
+    return findings
+
+
+def missing(job: Job) -> list[Finding]:
+    """What the built-in SFT cannot start without."""
+    needed = () if job.script else ("model_name_or_path", "dataset_name")
+    return [
+        job.finding("missing-key", "train", f"train.{name} is not set.", f"add `{name}:` under `train`.")
+        for name in needed
+        if not job.train.get(name)
+    ]

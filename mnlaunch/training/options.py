@@ -1,0 +1,39 @@
+"""The built-in SFT's options: TRL's, and the few that mnlaunch adds."""
+
+import dataclasses
+import enum
+import types
+import typing
+from dataclasses import dataclass, field
+
+from trl import ModelConfig, ScriptArguments, SFTConfig
+
+
+@dataclass
+class ParallelArguments:
+    sequence_parallel: bool = field(
+        default=False, metadata={"help": "Under TP, split activations along the sequence between the TP regions."}
+    )
+
+
+GROUPS = (ScriptArguments, SFTConfig, ModelConfig)
+
+
+def option_kinds() -> dict[str, str]:
+    """What the job file needs to check `train` without importing TRL."""
+    kinds: dict[str, str] = {}
+    for group in GROUPS:
+        hints = typing.get_type_hints(group)
+        kinds |= {item.name: _kind(hints[item.name], item) for item in dataclasses.fields(group) if item.init}
+    return dict(sorted(kinds.items()))
+
+
+def _kind(hint: typing.Any, item: dataclasses.Field[typing.Any]) -> str:
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    members = [member for member in (typing.get_args(hint) if is_union else [hint]) if member is not type(None)]
+    choices = item.metadata.get("choices")
+    if isinstance(members[0], type) and issubclass(members[0], enum.Enum):
+        choices = [member.value for member in members[0]]
+    if choices and all(isinstance(choice, str) for choice in choices):
+        return "|".join(choices)
+    return members[0].__name__ if len(members) == 1 and members[0] in (bool, int, float, str) else "any"

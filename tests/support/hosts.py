@@ -1,0 +1,145 @@
+"""Test hosts: network namespaces with their own host names, joined by bridges, with no route to anywhere else."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+MNLAUNCH = [sys.executable, "-m", "mnlaunch"]
+
+
+def require_namespaces():
+    if os.geteuid() != 0 or not shutil.which("ip"):
+        pytest.skip("namespace hosts need root and iproute2")
+
+
+def ip(namespace, *lines):
+    command = ["ip", *(["-n", namespace] if namespace else []), "-batch", "-"]
+    subprocess.run(command, input="\n".join(lines), text=True, check=True, timeout=120)
+
+
+@dataclass
+class Result:
+    returncode: int
+    stdout: str
+    stderr: str
+
+    @property
+    def output(self):
+        return self.stdout + self.stderr
+
+
+class Process:
+    """A command whose output goes to files, so that it never blocks on a pipe and can be read while it runs."""
+
+    def __init__(self, command, env=None, cwd=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._out, self._err = Path(self._folder.name, "out"), Path(self._folder.name, "err")
+        with self._out.open("wb") as out, self._err.open("wb") as err:
+            self.popen = subprocess.Popen(
+                [str(word) for word in command],
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                env={**os.environ, **(env or {})},
+                cwd=cwd,
+                start_new_session=True,
+            )
+
+    def so_far(self):
+        return Result(self.popen.poll(), self._out.read_text(errors="replace"), self._err.read_text(errors="replace"))
+
+    def wait(self, timeout=300):
+        try:
+            self.popen.wait(timeout)
+        except subprocess.TimeoutExpired:
+            os.killpg(self.popen.pid, signal.SIGKILL)
+            raise AssertionError(f"still running after {timeout} s:\n{self.so_far().output}") from None
+        return self.so_far()
+
+
+@dataclass
+class Host:
+    name: str
+    namespace: str
+    address: str
+    port: str  # the name of its link's other end, on the switch
+
+    @property
+    def etc(self):
+        """Files here replace those of /etc on this host."""
+        return Path("/etc/netns", self.namespace)
+
+    def wrap(self, command):
+        name = ["unshare", "--uts", "sh", "-c", 'echo "$0" > /proc/sys/kernel/hostname && exec "$@"', self.name]
+        return ["ip", "netns", "exec", self.namespace, *name, *map(str, command)]
+
+    def start(self, command, env=None, cwd=None):
+        return Process(self.wrap(command), env, cwd)
+
+    def run(self, *command, input=None):
+        return subprocess.run(
+            self.wrap(command), input=input, text=True, check=True, capture_output=True, timeout=60
+        ).stdout
+
+    def pids(self):
+        listed = subprocess.run(["ip", "netns", "pids", self.namespace], capture_output=True, text=True, timeout=60)
+        return [int(pid) for pid in listed.stdout.split()]
+
+
+class Network:
+    """`with Network(2) as net:` gives net[0] and net[1], named node-0 and node-1, each with an eth0."""
+
+    def __init__(self, count, names=None):
+        tag = f"mn{uuid.uuid4().hex[:6]}"
+        self.switch = f"{tag}-switch"
+        self.hosts = [
+            Host(names[i] if names else f"node-{i}", f"{tag}-{i}", f"10.77.{i // 250}.{i % 250 + 1}", f"p{i}")
+            for i in range(count)
+        ]
+
+    def __getitem__(self, index):
+        return self.hosts[index]
+
+    def __len__(self):
+        return len(self.hosts)
+
+    def __enter__(self):
+        require_namespaces()
+        with contextlib.ExitStack() as undo:
+            undo.push(self)
+            ip(None, *(f"netns add {name}" for name in [self.switch, *(host.namespace for host in self.hosts)]))
+            ip(self.switch, "link add br0 type bridge", "link set br0 up")
+            names = "127.0.0.1 localhost\n" + "".join(f"{host.address} {host.name}\n" for host in self.hosts)
+            for host in self.hosts:
+                link = f"link add {host.port} type veth peer name eth0 netns {host.namespace}"
+                ip(self.switch, link, f"link set {host.port} master br0 up")
+                ip(host.namespace, "link set lo up", f"addr add {host.address}/16 dev eth0", "link set eth0 up")
+                host.etc.mkdir(parents=True)
+                (host.etc / "hosts").write_text(names)
+                (host.etc / "nsswitch.conf").write_text("passwd: files\ngroup: files\nshadow: files\nhosts: files\n")
+            undo.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        for host in self.hosts:
+            for pid in host.pids():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            shutil.rmtree(host.etc, ignore_errors=True)
+        names = [self.switch, *(host.namespace for host in self.hosts)]
+        lines = "\n".join(f"netns del {name}" for name in names)
+        subprocess.run(["ip", "-force", "-batch", "-"], input=lines, text=True, capture_output=True, timeout=120)
+
+    def everywhere(self, command, env=None, cwd=None, timeout=300):
+        """Run `command(node_rank)` on every host at once, and return each one's Result."""
+        processes = [host.start(command(rank), env, cwd) for rank, host in enumerate(self.hosts)]
+        return [process.wait(timeout) for process in processes]
