@@ -11,6 +11,9 @@ from mnlaunch.cli.init import init
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command()(init)
 app.command()(generate)
+for _name in ("plan", "check", "preflight", "run", "submit", "verify", "explain", "demo"):
+    if __import__("importlib.util").util.find_spec(f"mnlaunch.cli.{_name}"):
+        app.command()(getattr(__import__(f"mnlaunch.cli.{_name}", fromlist=[_name]), _name))
 
 
 def _print_version(wanted: bool) -> None:
