@@ -1,0 +1,59 @@
+"""The flags that `preflight` and `run` share, accelerate's spellings among them."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mnlaunch.findings import Finding, UsageError
+
+
+def _option(*names: str, **settings: Any) -> Any:
+    """accelerate takes each flag with dashes or underscores."""
+    dashed = [name.replace("_", "-") for name in names]
+    return typer.Option(*dict.fromkeys([*names, *dashed]), show_default=False, **settings)
+
+
+NodeRank = Annotated[
+    int | None,
+    _option("--node-rank", "--machine_rank", metavar="N", help="This node, from 0. Default: from the environment."),
+]
+Timeout = Annotated[float, typer.Option(min=0.1, max=1e6, metavar="SECONDS", help="The wait for missing nodes.")]
+Local = Annotated[bool, typer.Option("--local", help="Run all nodes as processes on this machine.")]
+NumMachines = Annotated[int | None, _option("--num_machines", metavar="N", help="Sets cluster.nodes.")]
+NumProcesses = Annotated[int | None, _option("--num_processes", metavar="N", help="The ranks on all nodes together.")]
+MainProcessIp = Annotated[str | None, _option("--main_process_ip", metavar="ADDR", help="Sets cluster.master_addr.")]
+MainProcessPort = Annotated[
+    int | None, _option("--main_process_port", metavar="PORT", help="Sets cluster.master_port.")
+]
+
+
+def cluster_overrides(
+    job_file: Path | None,
+    overrides: Iterable[str] | None,
+    num_machines: int | None = None,
+    num_processes: int | None = None,
+    main_process_ip: str | None = None,
+    main_process_port: int | None = None,
+) -> list[str]:
+    """`--set` and the flags above, as the overrides that `load_job` takes."""
+    from mnlaunch.cluster.placement import known
+    from mnlaunch.job.load import load_job
+
+    values = {"nodes": num_machines, "master_addr": main_process_ip, "master_port": main_process_port}
+    folded = list(overrides or ())
+    folded += [f"cluster.{key}={json.dumps(value)}" for key, value in values.items() if value is not None]
+    if num_processes is None:
+        return folded
+    job = load_job(job_file, [*folded, "cluster.procs_per_node=null"], trains=False)
+    # Only the number of nodes is wanted, and a hostfile's uneven slots must not stand in the way of it.
+    cluster = job.cluster.model_copy(update={"procs_per_node": 1})
+    nodes = known(job.model_copy(update={"cluster": cluster}), os.environ).nodes
+    if num_processes < 1 or num_processes % nodes:
+        message = f"--num_processes ({num_processes}) is the total over all nodes, and is not a multiple of {nodes}."
+        fix = f"for {max(num_processes, 1)} ranks on each node, pass {max(num_processes, 1) * nodes}."
+        raise UsageError(Finding("invalid-value", message, fix, file="command line"))
+    return [*folded, f"cluster.procs_per_node={num_processes // nodes}"]
