@@ -1,0 +1,1 @@
+"""Finds the first cause in the logs of a failed run."""

@@ -1,0 +1,207 @@
+"""Reads logs as streams, and keeps each distinct error once, with the ranks that reported it."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from mnlaunch.explain.catalogue import Signature, catalogue
+from mnlaunch.explain.origin import Origin, stamp_near
+
+MAX_LINE = 4096  # of a longer line, the part around the telling word is read
+MAX_UNKNOWN = 200
+_MAX_CACHED_BYTES = 8 << 20
+
+UNKNOWN = Signature(
+    "unknown-error",
+    "mnlaunch does not know this failure. This is the earliest distinct error:",
+    "start from this error; those after it usually follow from it.",
+    "unknown",
+)
+CUT_OFF = Signature(
+    "traceback-cut-off",
+    "A traceback begins here, but the log ends before its error.",
+    "pass the whole log, and those of the other nodes.",
+    "consequence",
+)
+
+_ESCAPES = re.compile(rb"\x1b\[[0-?]{0,40}[ -/]{0,4}[@-~]")
+_VARYING = b"0123456789abcdef"
+_EXCEPTION = re.compile(
+    r"(?:^|[\]:|] {0,3})((?:\w+\.){0,12}(?:[A-Z]\w{0,60})?(?:Error|Exception)(?:: .*|$)|what\(\): .*)"
+)
+_ERROR_LINE = re.compile(r"(?:^|[\s\[:])(?:error:|ERROR\b|FATAL\b|CRITICAL\b|NCCL WARN\b|Fatal Python error)")
+_OWN_FINDING = re.compile(r"(?:^|[\]:] )✗ ([a-z][a-z0-9-]{2,60})(?:   |$)")
+
+
+@dataclass(eq=False)
+class Event:
+    """One error, however often and by however many ranks it was printed."""
+
+    signature: Signature
+    key: str | bytes  # the same for the same error in another file
+    text: str
+    file: str
+    line: int
+    position: tuple[int, int]  # the file's number, and the offset in it
+    stamp: str | None
+    frame: str | None = None  # the last line of the traceback that names a file
+    raised: bool = True  # false for an unknown error that was only logged
+    origin: Origin = field(default_factory=Origin)
+
+
+@dataclass(frozen=True)
+class _Match:
+    signature: Signature
+    key: str | bytes
+    raised: bool = True
+
+
+class Scan:
+    def __init__(self) -> None:
+        self.clues: set[str] = set()
+        self.everyone = Origin()
+        self._events: dict[tuple[int, str | bytes], Event] = {}
+        self._cache: dict[bytes, tuple[_Match, ...]] = {}
+        self._cached_bytes = 0
+        self._unknown = {True: 0, False: 0}
+        self._files = 0
+
+    @property
+    def events(self) -> list[Event]:
+        """Each file's events, without those whose clue never turned up."""
+        return [event for event in self._events.values() if event.signature.needs in (None, *self.clues)]
+
+    def read(self, chunks: Iterable[bytes], name: str = "") -> None:
+        """Add one log, given as UTF-8 in pieces of any size."""
+        self._files += 1
+        self._name, self._line, self._offset, self._before = name, 1, 0, b""
+        self._default = Origin.of_file(name)
+        rest = b""
+        for chunk in chunks:
+            data = rest + chunk
+            end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+            if len(data) - end > 16 * MAX_LINE:
+                self._block(data)
+                rest = data[-MAX_LINE:]
+            else:
+                self._block(data[:end])
+                rest = data[end:]
+        self._block(rest)
+
+    def _block(self, data: bytes) -> None:
+        if b"\x1b" in data:
+            data = _ESCAPES.sub(b"", data)
+        flat = data.replace(b"\r", b"\n")  # a progress bar redraws its line
+        seen = set()
+        for start, end in _telling_lines(flat.lower()):
+            line = flat[start:end]
+            # Lines that differ only in their numbers mean the same, unless the number is an exit status.
+            exact = b"code" in line or b"ignal" in line or b"arallel" in line or b"ARALLEL" in line
+            shape = line if exact else line.translate(None, _VARYING) + (b"nan" if b"nan" in line else b"")
+            matches = self._cache.get(shape)
+            if matches is None:
+                matches = self._classify(line, shape)
+            if matches and (exact or line not in seen):
+                seen.add(line)
+                for match in matches:
+                    self._record(match, line, data, start)
+        self.everyone.add_labels(flat)
+        self._line += data.count(b"\n")
+        self._offset += len(data)
+        self._before = (self._before + data[-16 * MAX_LINE :])[-16 * MAX_LINE :]
+
+    def _classify(self, line: bytes, shape: bytes) -> tuple[_Match, ...]:
+        text = line.decode(errors="replace").strip()
+        self.clues.update(name for name, pattern in catalogue().clues.items() if pattern.search(text))
+        self._cached_bytes += len(shape) + 200
+        if self._cached_bytes > _MAX_CACHED_BYTES:
+            self._cache, self._cached_bytes = {}, 0
+        self._cache[shape] = matches = _matches(text)
+        return matches
+
+    def _record(self, match: _Match, line: bytes, data: bytes, start: int) -> None:
+        event = self._events.get((self._files, match.key))
+        if event is None:
+            if match.signature is UNKNOWN:
+                if self._unknown[match.raised] >= MAX_UNKNOWN:
+                    return
+                self._unknown[match.raised] += 1
+            event = self._events[self._files, match.key] = self._first(match, line, data, start)
+        if not event.origin.add_line(line, data, start):
+            event.origin.update(self._default)
+
+    def _first(self, match: _Match, line: bytes, data: bytes, start: int) -> Event:
+        text = line.decode(errors="replace").strip()
+        before = (self._before + data[max(0, start - 16 * MAX_LINE) : start])[-16 * MAX_LINE :]
+        number = self._line + data.count(b"\n", 0, start)
+        position = (self._files, self._offset + start)
+        event = Event(match.signature, match.key, text, self._name, number, position, stamp_near(data, start))
+        event.raised = match.raised
+        if own := _OWN_FINDING.search(text):
+            event.signature, event.text = _own_finding(own[1], data[start + len(line) : start + MAX_LINE]), ""
+        elif exception := _EXCEPTION.search(text):
+            event.text, event.frame = exception[1], _last_frame(before, line)
+        return event
+
+
+def _telling_lines(lowered: bytes) -> list[tuple[int, int]]:
+    """Where the lines that hold one of the catalogue's words begin and end. No other line is looked at."""
+    spans: dict[int, int] = {}
+    find, rfind = lowered.find, lowered.rfind
+    for word in catalogue().words:
+        at = find(word)
+        while at >= 0:
+            low, high = max(0, at - MAX_LINE // 2), at + MAX_LINE // 2
+            end = find(b"\n", at, high)
+            end = high if end < 0 else end
+            spans.setdefault(rfind(b"\n", low, at) + 1 or low, end)
+            at = find(word, end)
+    return sorted(spans.items())
+
+
+def _matches(text: str) -> tuple[_Match, ...]:
+    """The signatures that need a clue, up to the first that needs none; or else an unknown error."""
+    known = catalogue()
+    if own := _OWN_FINDING.search(text):
+        return (_Match(Signature(own[1], "", ""), own[1]),)
+    exception = _EXCEPTION.search(text)
+    if not exception and known.harmless.search(re.sub(r"^(\S{1,80}: ?){1,3}(?= )", "", text)):
+        return ()
+    matches = []
+    for signature in known.signatures:
+        if signature.pattern and signature.pattern.search(text):
+            matches.append(_Match(signature, signature.code))
+            if not signature.needs:
+                return tuple(matches)
+    if exception:
+        matches.append(_Match(UNKNOWN, exception[1][:200].encode().translate(None, b"0123456789")))
+    elif "Traceback (most recent call last)" in text:
+        matches.append(_Match(CUT_OFF, CUT_OFF.code))
+    elif logged := _ERROR_LINE.search(text):
+        matches.append(_Match(UNKNOWN, text[logged.start() :][:200].encode().translate(None, _VARYING), raised=False))
+    return tuple(matches)
+
+
+def _own_finding(code: str, after: bytes) -> Signature:
+    """A verdict that mnlaunch printed: the indented lines below its head are its message and fix."""
+    body = []
+    for line in after.decode(errors="replace").splitlines()[1:]:
+        indented = re.match(r"(?: *\d+: |\[[\w .-]{1,80}\]:? )?  (.*)", line)
+        if not indented:
+            break
+        body.append(indented[1])
+    summary, _, fix = "\n".join(body).partition("\nFix: ")
+    return Signature(code, summary or "mnlaunch reported this.", fix)
+
+
+def _last_frame(before: bytes, line: bytes) -> str | None:
+    """The innermost frame of the traceback that this line ends, among those with the same rank's label."""
+    label = re.match(rb".{0,80}?\[rank\d+\]:", line)
+    for earlier in reversed(before.splitlines()[-400:]):
+        if label and not earlier.startswith(label[0]):
+            continue
+        if frame := re.search(rb'File "([^"]{1,500})", line (\d+), in (\S+)', earlier):
+            return (b"%s:%s, in %s" % frame.groups()).decode(errors="replace")
+        if b"Error: " in earlier and label:
+            break
+    return None
