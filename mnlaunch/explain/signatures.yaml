@@ -25,7 +25,8 @@ clues:
   zero3-init:
     - partition_parameters\.py.{0,30} in _zero_init_param
   sequence-parallel:
-    - '(?i:sequence[_ -]?parallel\w{0,20}["'']?[\s.:=]{1,80}["'']?(true|on|enabled|[2-9]|1\d|1\b(?<!size.{2}1)(?<!size.{3}1)(?<!size.1)(?<!\.{2} 1)))'
+    - '(?i:sequence[_ -]?parallel(ism|_enabled)?["'']?[\s.:=]{1,80}["'']?(true|on|enabled|1)\b)'
+    - '(?i:sequence[_ -]?parallel_(size|degree)["'']?[\s.:=]{1,80}([2-9]|1\d))'
     - '--(enable[_-])?sequence[_-]parallel(ism)?(\s+--|\s*$)'
     - \bSequenceParallel\b
 
@@ -74,7 +75,7 @@ signatures:
       - (exit ?code|return code)\s*[:=]?\s*(-9|137)\b
       - Signal 9 \(SIGKILL\)|died with <Signals.SIGKILL
       - is killed by signal. Killed
-      - (tasks? [\d,-]+. |\d Killed\s|^)(Killed$|(?<=Killed\s))
+      - (tasks? [\d,-]+. |^)Killed$|line \d+. +\d+ Killed\b
     summary: A rank was killed from outside (SIGKILL, exit code -9). Most often the kernel did it, short of host memory.
     fix: >-
       look for "Killed process" in `dmesg -T` on that node, or OUT_OF_MEMORY in `sacct`. If it is there, ask for more
@@ -98,15 +99,18 @@ signatures:
 
   # The scheduler
   - code: time-limit
-    patterns: [CANCELLED AT \S+ DUE TO TIME LIMIT]
+    patterns:
+      - CANCELLED AT \S+ DUE TO TIME LIMIT
     summary: Slurm ended the job at its time limit.
     fix: raise slurm.time, or submit again to resume from the last checkpoint.
   - code: preempted
-    patterns: [CANCELLED AT \S+ DUE TO (PREEMPTION|JOB REQUEUE)]
+    patterns:
+      - CANCELLED AT \S+ DUE TO (PREEMPTION|JOB REQUEUE)
     summary: Slurm preempted or requeued the job.
     fix: let it start again; it resumes from the last checkpoint.
   - code: node-failed
-    patterns: [DUE TO NODE FAILURE, Node failure on \S]
+    patterns:
+      - DUE TO NODE FAILURE|Node failure on \S
     summary: Slurm lost a node of the job.
     fix: submit again with that node in slurm.exclude, and tell the cluster's administrators.
 
@@ -119,7 +123,8 @@ signatures:
     summary: The master port is taken, by another job or by ranks left over from an earlier run.
     fix: choose another cluster.master_port (--main_process_port), or end the process that `ss -ltnp` shows on it.
   - code: master-unresolvable
-    patterns: [network addresses of \(.{1,300}\) cannot be retrieved \(gai error]
+    patterns:
+      - network addresses of \(.{1,300}\) cannot be retrieved \(gai error
     summary: The master's name does not resolve on this node.
     fix: give node 0's IP address as cluster.master_addr (--main_process_ip), or add the name to /etc/hosts.
   - code: master-unreachable
@@ -128,7 +133,6 @@ signatures:
       - client socket has timed out after .{1,40} while trying to connect
       - client socket has failed to connect to
       - TCP client failed to connect/validate to host
-      - The connection to the C10d store has failed(?=.*refused)
     summary: A node could not connect to the master. Node 0 had not started, or its address or port is wrong or filtered.
     fix: read node 0's log, check the master's address and port on every node, and run `mnlaunch preflight`.
   - code: node-missing
@@ -256,7 +260,8 @@ signatures:
     fix: put a C++ compiler, ninja and the CUDA toolkit on every node's PATH, and check with `ds_report`.
   - code: module-missing
     repeats: true
-    patterns: [ModuleNotFoundError. No module named]
+    patterns:
+      - ModuleNotFoundError. No module named
     summary: A Python package is not installed on this node.
     fix: install it, or activate the same environment on every node (slurm.setup).
   - code: hub-access
@@ -288,14 +293,16 @@ signatures:
       module a TP plan too, or keep it whole. With parallel.tp in a job file, mnlaunch splits the model without DTensors.
   - code: dtensor-mixed
     repeats: true
-    patterns: [got mixed torch\.Tensor and DTensor]
+    patterns:
+      - got mixed torch\.Tensor and DTensor
     summary: An operation got a DTensor and a plain tensor. The TP plan covers only part of the model, or of the optimizer's group.
     fix: >-
       convert at the module's boundary (DTensor.from_local, to_local); for an optimizer, pass foreach=False and fused=False.
       Do not combine torch's or transformers' TP with DeepSpeed's.
   - code: weight-not-gathered
     repeats: true
-    patterns: ['.weight. must be 2-D']
+    patterns:
+      - '.weight. must be 2-D'
     summary: An embedding ran with its weight still partitioned. ZeRO-3 and FSDP leave a flat or empty tensor until their hooks gather it.
     fix: >-
       call the model through the engine that `prepare` returned. Prepare a second model (reference, teacher) too, or load it outside
@@ -347,14 +354,16 @@ signatures:
     fix: set parallel.tp in a job file and use mnlaunch's built-in SFT, or train with tp 1.
   - code: loss-scale-exhausted
     repeats: true
-    patterns: [Current loss scale already at minimum]
+    patterns:
+      - Current loss scale already at minimum
     summary: Gradients overflow fp16 at every loss scale.
     fix: set precision to bf16. If it is a GPU without bf16, use fp32 or a lower learning rate.
   - code: nan-sequence-parallel
     kind: place
     needs: sequence-parallel
     repeats: true
-    patterns: ['(?i:\b(loss|grad_norm)["'']?\s*(is|[:=])?\s*(tensor\(|["''])?nan\b)']
+    patterns:
+      - '(?i:\b(loss|grad_norm)["'']?\s*(is|[:=])?\s*(tensor\(|["''])?nan\b)'
     summary: >-
       The loss or its gradient became NaN under sequence parallelism. Most often one rank's slice of the sequence holds only masked labels,
       and its mean divides by zero.
@@ -374,7 +383,8 @@ signatures:
   - code: zero3-first-broadcast
     kind: place
     needs: zero3-init
-    patterns: ['\bdist\.broadcast\(|, in broadcast\b']
+    patterns:
+      - '\bdist\.broadcast\(|, in broadcast\b'
     summary: >-
       The run stopped inside ZeRO-3's broadcast of the model's weights. That is the first traffic between nodes, so the network is the
       likely cause, not the model.
