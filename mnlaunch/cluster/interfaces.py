@@ -1,0 +1,74 @@
+"""This node's network interfaces, and what names resolve to here."""
+
+import ipaddress
+import socket
+from dataclasses import dataclass
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    addresses: tuple[str, ...] = ()  # with prefix lengths, in the order of getifaddrs: IPv4, then IPv6
+    running: bool = True
+    mbps: int = 0  # 0 where the driver does not say
+    mtu: int = 1500
+
+    @property
+    def address(self) -> str:
+        """The one that NCCL and gloo take when they are given this interface."""
+        return self.addresses[0].partition("/")[0] if self.addresses else ""
+
+    def holds(self, address: str) -> bool:
+        return any(own.partition("/")[0] == address for own in self.addresses)
+
+    def __str__(self) -> str:
+        return f"{self.name} ({(self.address or 'no address') if self.running else 'down'})"
+
+
+def list_interfaces() -> list[Interface]:
+    """In the kernel's order, which decides NCCL's first choice."""
+    stats = psutil.net_if_stats()
+    index = {name: number for number, name in socket.if_nameindex()}
+    interfaces = []
+    for name, entries in psutil.net_if_addrs().items():
+        addresses = tuple(
+            f"{entry.address.partition('%')[0]}/{int(ipaddress.ip_address(entry.netmask or '::')).bit_count()}"
+            for entry in entries
+            if entry.family in (socket.AF_INET, socket.AF_INET6)
+        )
+        if link := stats.get(name):
+            interfaces.append(Interface(name, addresses, "running" in link.flags, _speed(name, link.speed), link.mtu))
+    return sorted(interfaces, key=lambda interface: index.get(interface.name.partition(":")[0], 0))
+
+
+def _speed(name: str, fallback: int) -> int:
+    """psutil asks through an old ioctl, which many fast cards do not answer."""
+    try:
+        with open(f"/sys/class/net/{name}/speed") as file:
+            return max(int(file.read()), 0)
+    except (OSError, ValueError):
+        return max(fallback, 0)
+
+
+def resolve(name: str) -> tuple[str, ...]:
+    """The addresses of a name or an address, in the resolver's order; none if it does not resolve."""
+    try:
+        answers = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    except (OSError, ValueError):
+        return ()
+    return tuple(dict.fromkeys(plain(str(answer[4][0])) for answer in answers))
+
+
+def plain(address: str) -> str:
+    """An IPv4 address as itself, where a dual-stack socket spells it as IPv6."""
+    return address.removeprefix("::ffff:") if "." in address else address
+
+
+def is_loopback(address: str) -> bool:
+    return address.startswith("127.") or address == "::1"
+
+
+def is_link_local(address: str) -> bool:
+    return address.startswith(("fe80:", "169.254."))

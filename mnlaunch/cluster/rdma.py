@@ -1,0 +1,43 @@
+"""This node's RDMA ports, from sysfs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+SYSFS = Path("/sys/class/infiniband")
+
+
+@dataclass(frozen=True)
+class RdmaPort:
+    device: str
+    port: int
+    state: str  # ACTIVE, DOWN, INIT, ...
+    link_layer: str = ""  # InfiniBand, or Ethernet for RoCE
+    rate: str = ""
+
+    @property
+    def active(self) -> bool:
+        return self.state == "ACTIVE"
+
+    def __str__(self) -> str:
+        return f"{self.device}:{self.port}"
+
+
+def list_rdma_ports(root: Path = SYSFS) -> list[RdmaPort]:
+    return [
+        RdmaPort(
+            folder.parent.parent.name,
+            int(folder.name),
+            _read(folder / "state").rpartition(" ")[2],  # "4: ACTIVE"
+            _read(folder / "link_layer"),
+            _read(folder / "rate").partition(" (")[0],  # "400 Gb/sec (4X NDR)"
+        )
+        for folder in sorted(root.glob("*/ports/*"))
+        if folder.name.isdecimal()
+    ]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
