@@ -9,7 +9,9 @@ import typer
 
 from mnlaunch.cli.options import JobFile, Overrides
 from mnlaunch.cli.output import reporting, show
-from mnlaunch.findings import printable
+from mnlaunch.findings import UsageError, printable
+
+MASTER_PLACEHOLDER = "<address-of-node-0>"
 
 
 def generate(
@@ -18,21 +20,47 @@ def generate(
     overrides: Overrides = None,
 ) -> None:
     """Write the accelerate, DeepSpeed and sbatch files, and print each node's command."""
-    from mnlaunch.cluster.placement import place
+    from mnlaunch.cluster.gpus import visible_gpu_count
+    from mnlaunch.cluster.hosts import with_hosts_listed
+    from mnlaunch.cluster.placement import known
     from mnlaunch.configs.accelerate import launch_arguments, rank_environment
-    from mnlaunch.configs.files import write_configs
+    from mnlaunch.configs.files import write_configs, write_file
+    from mnlaunch.configs.sbatch import sbatch_script
+    from mnlaunch.configs.sbatch_options import requested_size, sbatch_options
     from mnlaunch.job.layout import arithmetic_findings
-    from mnlaunch.job.load import load_job
+    from mnlaunch.job.load import layout_of, load_job
 
     with reporting():
-        job = load_job(job_file, overrides or ())
-        here = place(job, 0, os.environ)
-        layout = here.layout
-        show(arithmetic_findings(job, layout.nodes, layout.procs_per_node), err=True)
+        job = with_hosts_listed(load_job(job_file, overrides or ()))
+        facts = known(job, os.environ)
+        asked_nodes, asked_gpus = requested_size(job)
+        nodes = job.cluster.nodes or asked_nodes or facts.nodes
+        procs = facts.procs_per_node or asked_gpus
+        warnings = []
+        if not procs:
+            procs = 1 if job.cluster.device == "cpu" else visible_gpu_count(os.environ)
+            if not procs and (nodes > 1 or job.cluster.device == "cuda" or job.parallel.tp > 1):
+                message = "The files must state the ranks on each node, and this machine has no GPUs to count."
+                fix = "set cluster.procs_per_node to each node's GPUs, or pass --set cluster.procs_per_node=8."
+                raise UsageError(job.finding("value-assumed", "cluster.procs_per_node", message, fix))
+            if job.cluster.device != "cpu" and (nodes > 1 or not procs):
+                message = f"This machine has {procs} GPUs, so the files are for {procs or 1} ranks on each node."
+                fix = "set cluster.procs_per_node if the job will run on other machines."
+                warnings.append(job.finding("value-assumed", "cluster.procs_per_node", message, fix, "warning"))
+        layout = layout_of(job, nodes, procs or 1)
+        master = facts.master_addr or (MASTER_PLACEHOLDER if nodes > 1 else "127.0.0.1")
+        if master == MASTER_PLACEHOLDER:
+            message = f"Node 0's address is not known, so the commands say {master}. job.sbatch needs none."
+            fix = "replace it, or set cluster.master_addr."
+            warnings.append(job.finding("value-assumed", "cluster.master_addr", message, fix, "info"))
+
+        script = sbatch_script(job, sbatch_options(job, nodes, Path.cwd()), Path.cwd())
         config = write_configs(job, layout, out)
+        write_file(out / "job.sbatch", script)
+        show(arithmetic_findings(job, nodes, layout.procs_per_node) + warnings, err=True)
         typer.echo(f"# {layout}")
         env = [f"{name}={shlex.quote(value)}" for name, value in rank_environment(job, layout).items()]
-        for node in range(layout.nodes):
-            arguments = launch_arguments(job, layout, str(config), node, here.master_addr, here.master_port)
+        for node in range(nodes):
+            arguments = launch_arguments(job, layout, str(config), node, master, facts.master_port)
             typer.echo(f"\n# node {node}")
             typer.echo(printable(" ".join([*env, "accelerate launch", shlex.join(arguments)])))

@@ -48,6 +48,16 @@ def hosts_of(job: Job) -> list[Host]:
     return list(hosts.values())
 
 
+def with_hosts_listed(job: Job) -> Job:
+    """The same job for a machine that does not have its hostfile."""
+    hosts = hosts_of(job)
+    if not hosts:
+        return job
+    procs = job.cluster.procs_per_node or next((host.slots for host in hosts if host.slots), None)
+    update = {"hosts": [host.destination for host in hosts], "nodes": len(hosts), "procs_per_node": procs}
+    return job.model_copy(update={"cluster": job.cluster.model_copy(update=update)})
+
+
 def _entries(job: Job) -> Iterator[tuple[str, Finding]]:
     """Each entry's text, and an empty finding that points at it."""
     listed = job.cluster.hosts

@@ -14,7 +14,9 @@ from mnlaunch.job.layout import Layout
 from mnlaunch.job.load import layout_of
 from mnlaunch.job.schema import Job
 
-_PLACING = re.compile(r"SLURMD?_.*|PET_.*|MASTER_(ADDR|PORT)|(NODE_)?RANK|WORLD_SIZE|NNODES|NPROC_PER_NODE")
+_PLACING = re.compile(
+    r"SLURMD?_(?!CONF|JWT|CLUSTERS).*|PET_.*|MASTER_(ADDR|PORT)|(NODE_)?RANK|WORLD_SIZE|NNODES|NPROC_PER_NODE"
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Placement:
     device: Literal["cuda", "cpu"]
     scheduler: Literal["slurm"] | None = None
     hosts: tuple[str, ...] = ()  # each node's name by rank, where Slurm or cluster.hosts gives them
+    problems: tuple[Finding, ...] = ()  # of this node alone; preflight takes them to the others
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,16 @@ def place(job: Job, node_rank: int | None, environ: Mapping[str, str]) -> Placem
     node_rank = facts.node_rank if node_rank is None else node_rank
     if facts.nodes > 1:
         _require_rendezvous(job, facts, node_rank, in_slurm=given is not None)
+    procs, problems = facts.procs_per_node or gpus or 1, []
+    try:
+        layout = layout_of(job, facts.nodes, procs)
+    except UsageError as impossible:
+        if facts.procs_per_node or facts.nodes == 1 or job.cluster.device == "cpu":
+            raise
+        # This node may have lost a GPU. If it left now, the others would only learn that it is missing.
+        layout, problems = Layout(facts.nodes, procs), impossible.findings
     return Placement(
-        layout_of(job, facts.nodes, facts.procs_per_node or gpus or 1),
+        layout,
         node_rank or 0,
         facts.master_addr or "127.0.0.1",
         facts.master_port,
@@ -59,6 +70,7 @@ def place(job: Job, node_rank: int | None, environ: Mapping[str, str]) -> Placem
         "cuda" if gpus or _promised_gpus(job, given) else "cpu",
         "slurm" if given else None,
         facts.hosts,
+        tuple(problems),
     )
 
 

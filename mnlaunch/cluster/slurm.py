@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from mnlaunch.configs.sbatch import FIRST_PORT, PORTS
 from mnlaunch.findings import Failure, Finding, UsageError
 from mnlaunch.job.schema import Job
 
 MAX_HOSTS = 65536
-FIRST_PORT, PORTS = 20000, 10000  # below Linux's ephemeral ports, where any connection might be sitting
 
 _INTERACTIVE_STEP = "4294967290"  # the shell that salloc opens
 _ENTRY = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")
@@ -52,7 +52,9 @@ def allocation(environ: Mapping[str, str]) -> Allocation | None:
     # The batch script has a SLURM_NODEID too, though it runs once.
     in_step = step != _INTERACTIVE_STEP if step else environ.get("ENVIRONMENT") != "BATCH"
     tasks = re.findall(r"(?:^|,)([0-9]{1,9})", first("STEP_TASKS_PER_NODE", "TASKS_PER_NODE", "NTASKS_PER_NODE"))
-    per_task = re.search(r"gpu(?::[^:=,]+)?[:=]([0-9]{1,9})(?:,|$)", first("TRES_PER_TASK"))
+    # Each release of Slurm has its own name for this: `gpu:per_task:1`, `gres/gpu=1`, `gres:gpu:a100:1`.
+    binding = first("TRES_PER_TASK") + "," + (first("TRES_BIND") or environ.get("SLURMD_TRES_BIND", ""))
+    per_task = re.search(r"gpu(?::(?!single|m\w+_gpu)[^:=,]+)?[:=]([0-9]{1,9})(?:[,+]|$)", binding)
     return Allocation(
         job_id=_number(first("JOB_ID", "JOBID")) or 0,
         nodes=nodes,

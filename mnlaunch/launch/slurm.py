@@ -1,0 +1,180 @@
+"""Talks to Slurm: submits a job, follows it, and requeues it."""
+
+import codecs
+import getpass
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from mnlaunch.cluster.placement import unplaced
+from mnlaunch.configs.sbatch import REQUEUE_FILE
+from mnlaunch.configs.sbatch_options import Options
+from mnlaunch.findings import Failure, Finding
+
+ANSWER_SECONDS = 120  # for one of Slurm's commands
+OUTAGE_SECONDS = 600  # for a controller that is restarting
+
+_ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "DEADLINE"}
+_ENDED |= {"OUT_OF_MEMORY", "SPECIAL_EXIT", "REVOKED"}
+
+
+@dataclass(frozen=True)
+class Submission:
+    job_id: str
+    cluster: str  # empty for the default one
+    logs: tuple[Path, ...]
+
+
+@dataclass(frozen=True)
+class State:
+    name: str
+    reason: str
+    exit_status: int
+
+
+def _call(command: list[str], environ: Mapping[str, str], text: str = "") -> tuple[bool, str]:
+    """Whether it worked, and then its output, or else its complaint."""
+    try:
+        done = subprocess.run(command, input=text.encode(), env=environ, capture_output=True, timeout=ANSWER_SECONDS)
+    except subprocess.TimeoutExpired:
+        return False, f"{command[0]} did not answer in {ANSWER_SECONDS} s"
+    except OSError as problem:
+        return False, f"cannot run {command[0]}: {problem.strerror}"
+    return done.returncode == 0, (done.stderr if done.returncode else done.stdout).decode(errors="replace").strip()
+
+
+def submit(script: str, options: Options, environ: Mapping[str, str]) -> Submission:
+    if not shutil.which("sbatch", path=environ.get("PATH")):
+        fix = "run this on the cluster's login node. Without Slurm, set cluster.hosts and use `mnlaunch run`."
+        raise Failure(Finding("submit-failed", "sbatch is not installed here.", fix))
+    patterns = dict.fromkeys(str(options[name]) for name in ("output", "error") if name in options)
+    for pattern in patterns:  # Slurm drops a job whose log it cannot open, and has nowhere to say so
+        _make_folder(str(Path(pattern).parent), options)
+    # These variables would beat the script's own lines, and the job file comes before the environment.
+    beaten = {f"SBATCH_{'timelimit' if name == 'time' else name}".upper().replace("-", "_") for name in options}
+    given = {name: value for name, value in environ.items() if name not in beaten}
+    worked, said = _call(["sbatch", "--parsable"], unplaced(given) if "SLURM_JOB_ID" in given else given, script)
+    answer = re.search(r"^([0-9]+)(?:;(\S+))?$", said, re.M) if worked else None
+    if not answer:
+        fix = "correct the job's `slurm` section. `mnlaunch submit --dry-run` prints the script."
+        if "gres" in said.lower() or "node configuration" in said:
+            fix = (
+                f"compare the request with `sinfo -o '%P %D %c %G'`; without GPUs, set cluster.device to cpu. Or {fix}"
+            )
+        raise Failure(Finding("submit-failed", f"Slurm did not take the job:\n{said[-2000:]}", fix))
+    logs = [_log_path(pattern, answer[1], options) for pattern in patterns] or [Path(f"slurm-{answer[1]}.out")]
+    return Submission(answer[1], answer[2] or "", tuple(logs))
+
+
+def _make_folder(pattern: str, options: Options) -> None:
+    folder = _log_path(pattern, "1", options)
+    try:
+        if folder == _log_path(pattern, "2", options):  # one that is named after the job's id is Slurm's to make
+            folder.mkdir(parents=True, exist_ok=True)
+    except OSError as problem:
+        message = f"Cannot make the folder for Slurm's log: {problem.strerror}."
+        raise Failure(Finding("path-missing", message, "change slurm.output.", file=str(folder))) from None
+
+
+def _log_path(pattern: str, job_id: str, options: Options) -> Path:
+    def expand(match: re.Match[str]) -> str:
+        if match[2] in "jJA":
+            return job_id.zfill(min(int(match[1] or 0), 10))
+        return getpass.getuser() if match[2] == "u" else {"%": "%", "x": str(options.get("job-name"))}[match[2]]
+
+    return Path(re.sub(r"%([0-9]{0,2})([jJAux%])", expand, pattern))
+
+
+def _state(job_id: str, cluster: str, environ: Mapping[str, str]) -> State | None:
+    where = [f"--clusters={cluster}"] if cluster else []
+    worked, said = _call(["scontrol", *where, "show", "job", job_id], environ)
+    # Anchored to the starts of lines, since a job's name could hold any of these words.
+    state = re.search(r"^ +JobState=(\w+) Reason=(\S*).*\n +Requeue=.* ExitCode=(\d+):(\d+)", said, re.M)
+    if not worked and "Invalid job id" in said:  # the controller forgets a job minutes after it ends
+        worked, said = _call(["sacct", *where, "-nXP", f"--jobs={job_id}", "--format=State,ExitCode"], environ)
+        state = re.match(r"(\w+)[^|]*()\|(\d+):(\d+)", said)
+    if not worked or not state:
+        return None
+    return State(state[1], state[2], int(state[3]) or (128 + int(state[4]) if int(state[4]) else 0))
+
+
+def follow(
+    submission: Submission,
+    environ: Mapping[str, str],
+    on_text: Callable[[str], None],
+    on_state: Callable[[State], None],
+) -> State:
+    """Pass on the log as it grows, through any requeues, and return the state that the job ends in."""
+    tails = [_Tail(path) for path in submission.logs]
+    began = answered = time.monotonic()
+    last = None
+    while True:
+        state = _state(submission.job_id, submission.cluster, environ)
+        if state:
+            answered = time.monotonic()
+            if state != last and state.name not in _ENDED:
+                on_state(state)
+            last = state
+        elif time.monotonic() - answered > OUTAGE_SECONDS:
+            message = f"Slurm has not said for {OUTAGE_SECONDS} s how job {submission.job_id} is doing."
+            raise Failure(
+                Finding("submit-failed", message, f"it may still be running: see `squeue -j {submission.job_id}`.")
+            )
+        # The log is cheap to read. The controller serves everyone, so it is asked less as the job goes on.
+        ended = state is not None and state.name in _ENDED
+        for _ in range(2 if ended else min(2 + int((time.monotonic() - began) / 10), 60)):
+            time.sleep(0.25)
+            for tail in tails:
+                tail.pass_on(on_text)
+        if state and ended:
+            return state
+
+
+class _Tail:
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset = path, 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def pass_on(self, on_text: Callable[[str], None]) -> None:
+        try:
+            file = self._path.open("rb")  # anew each time, which is what makes NFS show new lines
+        except OSError:
+            return
+        with file:
+            file.seek(self._offset if file.seek(0, 2) >= self._offset else 0)
+            while data := file.read(1 << 16):
+                on_text(self._decoder.decode(data))
+            self._offset = file.tell()
+
+
+def requeue(environ: Mapping[str, str]) -> bool:
+    """Put this job back in the queue, unless someone cancelled it. Slurm then ends its tasks."""
+    job_id = environ.get("SLURM_JOB_ID")
+    if not job_id:
+        return False
+    state = _state(job_id, "", environ)
+    if state is None:
+        return _ask_batch_script(environ)
+    # A job runs on through the time-limit warning and through preemption's grace time; scancel ends it first.
+    if state.name == "RUNNING" or state.reason == "TimeLimit":
+        return _call(["scontrol", "requeue", job_id], environ)[0] or _was_requeued(job_id, environ)
+    return _was_requeued(job_id, environ)
+
+
+def _was_requeued(job_id: str, environ: Mapping[str, str]) -> bool:
+    """Another node may have been first."""
+    restarts = re.search(r"^ +Requeue=\d Restarts=(\d+)", _call(["scontrol", "show", "job", job_id], environ)[1], re.M)
+    return bool(restarts and restarts[1] != environ.get("SLURM_RESTART_COUNT", "0"))
+
+
+def _ask_batch_script(environ: Mapping[str, str]) -> bool:
+    """For a container without scontrol. scancel ends the batch script too, so it never acts on this then."""
+    try:
+        Path(environ[REQUEUE_FILE]).touch()
+    except (KeyError, OSError):
+        return False
+    return True
