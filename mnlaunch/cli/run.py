@@ -1,0 +1,69 @@
+"""`mnlaunch run`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from mnlaunch.cli.cluster_flags import (
+    Local,
+    MainProcessIp,
+    MainProcessPort,
+    NodeRank,
+    NumMachines,
+    NumProcesses,
+    Timeout,
+    cluster_overrides,
+)
+from mnlaunch.cli.options import JobFile, Overrides
+from mnlaunch.cli.output import reporting
+from mnlaunch.findings import Finding, UsageError
+
+_OVERWRITE = (
+    "Start afresh in an output_dir that holds results. Its checkpoints, metrics and model move to "
+    "mnlaunch/replaced-*/; nothing is deleted."
+)
+_RESUME = "Go on from output_dir's checkpoints although the job has changed or has finished."
+
+
+def run(
+    job_file: JobFile,
+    node_rank: NodeRank = None,
+    overrides: Overrides = None,
+    timeout: Timeout = 600,
+    local: Local = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help=_OVERWRITE)] = False,
+    resume: Annotated[bool, typer.Option("--resume", help=_RESUME)] = False,
+    num_machines: NumMachines = None,
+    num_processes: NumProcesses = None,
+    main_process_ip: MainProcessIp = None,
+    main_process_port: MainProcessPort = None,
+) -> None:
+    """Run on every node: preflight, then `accelerate launch` under supervision. The same job again resumes."""
+    from mnlaunch.cluster.placement import place
+    from mnlaunch.job.load import load_job
+    from mnlaunch.launch import local as local_nodes
+    from mnlaunch.launch import ssh
+
+    with reporting():
+        for clash, given in {
+            "--overwrite and --resume": overwrite and resume,
+            "--local and --node-rank": local and node_rank is not None,
+        }.items():
+            if given:
+                raise UsageError(
+                    Finding("contradiction", f"{clash} exclude each other.", "keep one.", file="command line")
+                )
+        sets = cluster_overrides(job_file, overrides, num_machines, num_processes, main_process_ip, main_process_port)
+        job = load_job(job_file, sets)
+        flags = ["--overwrite"] * overwrite + ["--resume"] * resume
+        if local:
+            raise typer.Exit(local_nodes.launch(job, ["run", *flags], timeout))
+        if ssh.wanted(job, node_rank, os.environ):
+            raise typer.Exit(ssh.launch(job, ["run", *flags], os.environ, timeout))
+
+        from mnlaunch.launch.run import Run
+
+        placement = place(job, node_rank, os.environ)
+        node = Run(job, placement, timeout, "overwrite" if overwrite else "resume" if resume else "safe", os.environ)
+        raise typer.Exit(node.until_the_end())

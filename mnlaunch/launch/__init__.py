@@ -1,0 +1,1 @@
+"""Starts `accelerate launch` on each node, and supervises the run."""

@@ -1,0 +1,52 @@
+"""Where a run's logs lie, and how to write and read them."""
+
+import os
+import sys
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+FOLDER_VARIABLE = "MNLAUNCH_LOGS"
+_START = "--- mnlaunch: started"
+
+
+@dataclass(frozen=True)
+class Logs:
+    """No two nodes write one file, so the folder may be shared or not."""
+
+    folder: Path
+
+    def rank(self, rank: int) -> Path:
+        return self.folder / f"rank-{rank}.log"
+
+    def launcher(self, node: int) -> Path:
+        return self.folder / f"launcher-{node}.log"
+
+    def stack(self, rank: int) -> Path:
+        return self.folder / f"stack-{rank}.txt"
+
+    @property
+    def flight_recorder_prefix(self) -> Path:
+        """torch appends the rank."""
+        return self.folder / "flight-recorder" / "rank_"
+
+
+def write_output_to(log: str | Path) -> None:
+    """Send this process's stdout and stderr, its libraries' and its children's to the end of `log`."""
+    sys.stdout.flush()
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    os.close(descriptor)
+    print(f"{_START} {datetime.now().astimezone():%F %T %z}, pid {os.getpid()}", flush=True)
+
+
+def tail(log: Path) -> str:
+    """The end of what the latest process wrote."""
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - (1 << 15)))
+            text = file.read().decode(errors="replace")
+    except OSError:
+        return ""
+    return text.rpartition(_START)[2].partition("\n")[2] if _START in text else text

@@ -1,0 +1,128 @@
+"""One rank: `python -m mnlaunch.training.rank [--script=PATH] FLAGS` runs the built-in SFT or a user's script.
+
+Under `mnlaunch run` it first gets a log file and a connection to the supervisor.
+"""
+
+import faulthandler
+import logging
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, TextIO
+
+from mnlaunch.findings import Failure
+from mnlaunch.job.secrets import redact
+from mnlaunch.launch.logs import FOLDER_VARIABLE, Logs, write_output_to
+from mnlaunch.launch.messages import SOCKET_VARIABLE
+from mnlaunch.launch.orphans import end_with_parent
+from mnlaunch.launch.stacks import STACK_SIGNAL
+from mnlaunch.training.data_workers import survive_stop_signal
+from mnlaunch.training.heartbeat import Heartbeat
+from mnlaunch.training.imports import after_import
+
+_TEXT_LIMIT = 1 << 15
+
+
+def main(argv: list[str]) -> None:
+    script = argv[0].removeprefix("--script=") if argv and argv[0].startswith("--script=") else None
+    # Taken out of the environment, since a process that this rank starts is not a rank.
+    address = os.environ.pop(SOCKET_VARIABLE, None)
+    heartbeat = _supervised(address, echo=script is not None) if address else None
+    _show_messages(heartbeat)
+    try:
+        _train(script, argv[1:] if script else argv, heartbeat)
+    except Failure as failure:
+        if heartbeat:
+            heartbeat.send("failure", findings=[item.to_dict() for item in failure.findings])
+        print(failure, file=sys.__stderr__)
+        sys.exit(failure.exit_status)
+    except (Exception, KeyboardInterrupt) as error:
+        if not heartbeat:
+            raise
+        trace = redact(traceback.format_exc())
+        summary = redact("".join(traceback.format_exception_only(error))).strip()
+        report = {"error": summary[:_TEXT_LIMIT], "trace": trace[-_TEXT_LIMIT:], "place": _place_of(error, script)}
+        heartbeat.send("raised", **report)
+        print(trace, file=sys.__stderr__)
+        sys.exit(1)
+
+
+def _train(script: str | None, flags: list[str], heartbeat: Heartbeat | None) -> None:
+    if heartbeat:
+        after_import("transformers.trainer_callback", lambda: _supervise_trainers(heartbeat))
+        after_import("torch.utils.data", survive_stop_signal)
+    if script:
+        from mnlaunch.training import user_script
+
+        user_script.run(script, flags)
+    else:
+        from mnlaunch.training import sft
+
+        sft.main(flags)
+
+
+def _supervise_trainers(heartbeat: Heartbeat) -> None:
+    from mnlaunch.training.progress import supervise_trainers
+
+    supervise_trainers(heartbeat)
+
+
+def _supervised(address: str, echo: bool) -> Heartbeat:
+    end_with_parent(os.getppid())
+    rank, logs = int(os.environ["RANK"]), Logs(Path(os.environ.pop(FOLDER_VARIABLE)))
+    write_output_to(logs.rank(rank))
+    faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL, os.open(logs.stack(rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666))
+    heartbeat = Heartbeat(address, rank, logs)
+    if echo and rank == 0:
+        sys.stdout, sys.stderr = _Echo(sys.stdout, heartbeat), _Echo(sys.stderr, heartbeat)
+    return heartbeat
+
+
+def _place_of(error: BaseException, script: str | None) -> str:
+    """The innermost line of the user's script, or else the innermost of all."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if script and os.path.abspath(frame.filename) == os.path.abspath(script)]
+    frame = (own or frames)[-1]
+    return f"{frame.filename}:{frame.lineno} in {frame.name}"
+
+
+class _Echo:
+    """A stream whose text also reaches the console."""
+
+    def __init__(self, stream: TextIO, heartbeat: Heartbeat) -> None:
+        self._stream, self._heartbeat = stream, heartbeat
+
+    def write(self, text: str) -> int:
+        written = self._stream.write(text)
+        self._heartbeat.send("output", text=text[-_TEXT_LIMIT:])
+        return written
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+class _Messages(logging.Handler):
+    """Writes the `mnlaunch` logger's records to this rank's output, and passes them on to the console."""
+
+    def __init__(self, heartbeat: Heartbeat | None) -> None:
+        super().__init__()
+        self._heartbeat = heartbeat
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = redact(self.format(record))
+        print(text, file=sys.__stderr__, flush=True)
+        if self._heartbeat:
+            self._heartbeat.send("message", text=text[:_TEXT_LIMIT])
+
+
+def _show_messages(heartbeat: Heartbeat | None) -> None:
+    logger = logging.getLogger("mnlaunch")
+    logger.addHandler(_Messages(heartbeat))
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,134 @@
+"""`mnlaunch run` with a small script: the console, the logs, and how it ends."""
+
+import json
+import os
+import signal
+import time
+
+import pytest
+
+from tests.support.hosts import MNLAUNCH, Network, Process
+from tests.support.runs import await_condition, await_text, loop_job, processes_left, rank_process, start, verdicts
+
+
+@pytest.fixture
+def net():
+    with Network(2) as network:
+        yield network
+
+
+def common_verdict(nodes, status=1):
+    results = [node.wait() for node in nodes]
+    assert [result.returncode for result in results] == [status] * len(nodes), results
+    assert all(verdicts(result.stdout) == verdicts(results[0].stdout) for result in results), results
+    assert not any("Traceback" in result.output for result in results), results
+    return verdicts(results[0].stdout)[-1]
+
+
+def test_local_run_shows_rank_0_once_and_is_not_repeated(tmp_path):
+    job = loop_job(tmp_path, steps=3)
+    result = Process([*MNLAUNCH, "run", job, "--local"], cwd=tmp_path).wait()
+    assert result.returncode == 0, result.output
+    assert result.stdout.count("did step 3.") == result.stdout.count("rank 0 did step 3.") == 1
+    own = tmp_path / "out/mnlaunch"
+    for rank in (0, 1):
+        assert f"rank {rank} did step 3." in (own / f"logs/rank-{rank}.log").read_text()
+    assert json.loads((own / "verdict.json").read_text())["ok"]
+    assert {"accelerate.yaml", "ds_config.json", "job.yaml", "preflight.json"} <= set(os.listdir(own))
+    assert sorted(os.listdir(tmp_path)) == ["job.yaml", "out"]
+
+    again = Process([*MNLAUNCH, "run", job, "--local"], cwd=tmp_path).wait()
+    assert again.returncode == 1 and "run-finished" in again.stdout and "did step" not in again.stdout
+
+
+def test_a_killed_rank_is_named_on_every_node(net, tmp_path):
+    nodes = start(net, loop_job(tmp_path))
+    await_text(nodes[0], "did step 40.")
+    rank_process(net[1], 1).kill()
+    began = time.monotonic()
+    verdict = common_verdict(nodes)
+    assert time.monotonic() - began < 20
+    assert "rank-killed   node-1" in verdict and "Rank 1 on node-1 was killed by SIGKILL" in verdict
+    assert f"{tmp_path}/out/mnlaunch/logs/rank-1.log" in verdict and "Connection" not in verdict
+    assert not processes_left(net.hosts)
+
+
+def test_a_stopped_rank_is_named_with_its_stack(net, tmp_path):
+    nodes = start(net, loop_job(tmp_path, supervise={"stall_timeout": 5}))
+    await_text(nodes[0], "did step 3.")
+    rank_process(net[0], 0).suspend()
+    verdict = common_verdict(nodes)
+    assert "Rank 0 on node-0 is stopped" in verdict and "loop.py:" in verdict
+    assert b"all_reduce" in (tmp_path / "out/mnlaunch/logs/flight-recorder/rank_1").read_bytes()
+    assert not processes_left(net.hosts)
+
+
+def test_ctrl_c_on_one_node_ends_all_and_leaves_nothing(net, tmp_path):
+    nodes = start(net, loop_job(tmp_path, supervise={"max_restarts": 3}))
+    await_text(nodes[0], "did step 3.")
+    os.killpg(nodes[1].popen.pid, signal.SIGINT)
+    for node in nodes:
+        result = node.wait(20)
+        assert result.returncode == 130 and "Node 1 (node-1) got SIGINT" in result.stdout, result
+    assert not processes_left(net.hosts)
+
+
+@pytest.mark.slow
+def test_a_killed_supervisor_takes_its_ranks_along(net, tmp_path):
+    nodes = start(net, loop_job(tmp_path))
+    await_text(nodes[0], "did step 3.")
+    rank_process(net[0], 0).suspend()  # so that it cannot leave by itself
+    os.killpg(nodes[0].popen.pid, signal.SIGKILL)
+    result = nodes[1].wait(20)
+    assert result.returncode == 1 and "Node 0 (node-0, rank 0) was lost" in result.stdout, result
+    await_condition(lambda: not net[0].pids() and not net[1].pids(), [], timeout=5)
+
+
+@pytest.mark.slow
+def test_an_error_is_retried_until_it_comes_back_the_same(net, tmp_path):
+    nodes = start(net, loop_job(tmp_path, fault="raise", supervise={"max_restarts": 5}))
+    verdict = common_verdict(nodes)
+    assert "Rank 1 on node-1 raised" in verdict and "ValueError: row 17 has no label" in verdict
+    assert "in misbehave" in verdict
+    for node in nodes:
+        output = node.so_far().stdout
+        assert output.count("Restart ") == 1 and "Not restarting: the same error came back" in output
+    assert (tmp_path / "out/mnlaunch/logs/rank-1.log").read_text().count("Traceback") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "restarts", "words"),
+    [
+        ("import", 5, ["module-missing", "a_module_that_is_not_installed", "Fix: "]),
+        ("leave", 0, ["rank-left-early", "Rank 1 on node-1 exited with status 0"]),
+    ],
+)
+def test_the_first_cause_is_named(net, tmp_path, fault, restarts, words):
+    nodes = start(net, loop_job(tmp_path, fault=fault, supervise={"max_restarts": restarts}))
+    verdict = common_verdict(nodes)
+    assert all(word in verdict for word in words), verdict
+    assert "Restart " not in nodes[0].so_far().stdout
+
+
+@pytest.mark.slow
+def test_long_work_is_no_stall_a_slow_rank_is_a_warning_and_a_sleeper_is_named(net, tmp_path):
+    job = loop_job(tmp_path, prepare=9, lag=0.2, fault="sleep", at=90, supervise={"stall_timeout": 4})
+    nodes = start(net, job)
+    verdict = common_verdict(nodes)
+    output = nodes[0].so_far().stdout
+    assert "rank 0 did step 89." in output
+    assert output.count("Rank 1 on node-1 is persistently slow") == output.count("rank-slow") == 1
+    assert "Rank 1 on node-1 is stuck after 89 collectives" in verdict and "in misbehave" in verdict
+    assert not processes_left(net.hosts)
+
+
+@pytest.mark.slow
+def test_usr1_reaches_a_script_with_its_own_handler(net, tmp_path):
+    nodes = start(net, loop_job(tmp_path, handle_usr1=True))
+    await_text(nodes[0], "did step 3.")
+    nodes[1].popen.send_signal(signal.SIGUSR1)
+    results = [node.wait(60) for node in nodes]
+    assert [result.returncode for result in results] == [128 + signal.SIGUSR1] * 2, results
+    assert "saved in its own way" in results[0].stdout
+    assert not json.loads((tmp_path / "out/mnlaunch/run.json").read_text())["finished"]

@@ -1,0 +1,64 @@
+"""Starts `mnlaunch run` on test hosts, finds its ranks, and reads its verdicts."""
+
+import contextlib
+import json
+import re
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.support.hosts import MNLAUNCH
+
+LOOP = Path(__file__).with_name("loop.py")
+
+
+def loop_job(folder, *, cluster=(), supervise=(), **flags):
+    """A job for loop.py on 2 nodes x 1 rank, which writes into folder/out."""
+    job = {
+        "cluster": {"nodes": 2, "procs_per_node": 1, "device": "cpu", "master_addr": "node-0", **dict(cluster)},
+        "precision": "fp32",
+        "script": str(LOOP),
+        "train": {"output_dir": str(folder / "out"), **flags},
+        "supervise": dict(supervise),
+    }
+    path = folder / "job.yaml"
+    path.write_text(json.dumps(job))
+    return path
+
+
+def start(network, job, *flags):
+    command = [*MNLAUNCH, "run", job, *flags]
+    return [host.start([*command, f"--node-rank={rank}"], cwd=job.parent) for rank, host in enumerate(network.hosts)]
+
+
+def await_condition(condition, nodes, timeout=300):
+    """Poll until `condition()` holds, and return the time. Fails at once if every node has exited."""
+    deadline = time.monotonic() + timeout
+    while not condition():
+        ended = all(node.popen.poll() is not None for node in nodes)
+        assert condition() or not (ended or time.monotonic() > deadline), "\n".join(n.so_far().output for n in nodes)
+        time.sleep(0.01)
+    return time.monotonic()
+
+
+def await_text(node, text, count=1):
+    return await_condition(lambda: node.so_far().output.count(text) >= count, [node])
+
+
+def rank_process(host, rank):
+    for pid in sorted(host.pids()):
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            if process.environ().get("RANK") == str(rank) and "mnlaunch.training.rank" in process.cmdline():
+                return process
+    raise AssertionError(f"rank {rank} is not running on {host.name}")
+
+
+def verdicts(output):
+    """Each error that a node printed, with its indented lines."""
+    return re.findall(r"^✗ .*\n(?:  .*\n)+", output, re.M)
+
+
+def processes_left(hosts):
+    return [psutil.Process(pid).cmdline() for host in hosts for pid in host.pids()]
