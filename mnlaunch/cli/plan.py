@@ -1,0 +1,97 @@
+"""`mnlaunch plan`."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mnlaunch.cli.options import JobFile, Json, Overrides
+from mnlaunch.cli.output import conclude, reporting
+from mnlaunch.findings import UsageError, printable
+
+if TYPE_CHECKING:
+    from mnlaunch.job.schema import Job
+    from mnlaunch.planning.hardware import Hardware, Measured
+
+
+def plan(
+    job_file: JobFile,
+    device_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Of one GPU, as in 80GB.")] = None,
+    host_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Of one node, as in 512GB.")] = None,
+    bandwidth: Annotated[str | None, typer.Option(metavar="RATE", help="Out of one node, as in 100Gbit.")] = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Take those three from the output of `preflight --json`.")
+    ] = None,
+    model_config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The model's config.json, where the model is not at hand.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="List every layout.")] = False,
+    write: Annotated[bool, typer.Option("--write", help="Put the recommended layout in the job file.")] = False,
+    overrides: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """List the layouts with their memory and traffic, and recommend one."""
+    from mnlaunch.job.load import layout_of, load_job
+    from mnlaunch.planning import advice, hardware, source, table
+    from mnlaunch.planning.model import model_from
+    from mnlaunch.planning.setup import Setup
+    from mnlaunch.planning.write import write_choice
+
+    with reporting(as_json):
+        job = load_job(job_file, overrides or (), trains=False)
+        flags = hardware.Measured(
+            device_bytes=hardware.parse_memory(device_memory, "--device-memory") if device_memory else None,
+            host_bytes=hardware.parse_memory(host_memory, "--host-memory") if host_memory else None,
+            network=hardware.parse_bandwidth(bandwidth, "--bandwidth") if bandwidth else None,
+        )
+        nodes, procs, machines, notes = _cluster(job, flags, hardware.read_report(report) if report else None)
+        model = model_from(*source.read_config(model_config or source.find_config(job, download=True)))
+        result = advice.make_plan(Setup(job, layout_of(job, nodes, procs), model, machines.cuda), machines)
+        if not as_json:
+            typer.echo(printable(table.render(result, notes, everything)))
+        findings = result.findings
+        if write and result.recommended:
+            findings = [*findings, write_choice(job, result.recommended, overrides or ())]
+        conclude(findings, as_json, **result.to_dict())
+
+
+def _cluster(job: "Job", flags: "Measured", report: "Measured | None") -> tuple[int, int, "Hardware", list[str]]:
+    """The cluster's size and hardware, and where each figure is from: a flag, the report, this machine or a guess."""
+    import psutil
+
+    from mnlaunch.cluster.gpus import visible_gpus
+    from mnlaunch.cluster.placement import known
+    from mnlaunch.planning.hardware import GIB, Measured, hardware_of
+
+    report = report or Measured()
+    cuda = report.cuda is not False if job.cluster.device == "auto" else job.cluster.device == "cuda"
+    gpus = visible_gpus(os.environ) if cuda else []
+    here = Measured(
+        device_bytes=min((gpu.total_bytes for gpu in gpus if gpu.total_bytes), default=None),
+        host_bytes=None if cuda else psutil.virtual_memory().total,
+    )
+    stated = known(job, os.environ)
+    nodes = stated.nodes if job.cluster.nodes or stated.nodes > 1 else report.nodes or 1
+    procs = stated.procs_per_node or report.procs_per_node or len(gpus) or (None if cuda else 1)
+    if procs is None:
+        message = "cluster.procs_per_node is not set, and there are no GPUs here to count."
+        fix = "set it, or pass --set cluster.procs_per_node=8. To plan for CPUs, set cluster.device to cpu."
+        raise UsageError(job.finding("missing-key", "cluster.procs_per_node", message, fix))
+
+    facts, origins = Measured(local=report.local), {}
+    for origin, given in (("this machine's", here), ("measured by preflight", report), ("given", flags)):
+        for name in ("device_bytes", "host_bytes", "network"):
+            if getattr(given, name):
+                facts, origins[name] = replace(facts, **{name: getattr(given, name)}), origin
+    machines = hardware_of(cuda, procs, facts)
+    device = origins.get("device_bytes", "assumed: see --device-memory" if cuda else "a rank's share of the host")
+    notes = [f"Device: {machines.device_bytes / GIB:.1f} GiB ({device})."]
+    if machines.host_bytes:
+        notes.append(f"Host: {machines.host_bytes / GIB:.1f} GiB ({origins['host_bytes']}).")
+    if nodes > 1:
+        notes.append(
+            f"Network: {machines.network * 8e-9:.3g} Gbit/s ({origins.get('network', 'assumed: see --report')})."
+        )
+    return nodes, procs, machines, [" ".join(notes)]

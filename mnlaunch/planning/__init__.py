@@ -1,0 +1,1 @@
+"""Memory and traffic estimates, from a model's config.json alone."""

@@ -1,0 +1,138 @@
+"""A plan: the layouts, the one to take and why, or what it would take for one to fit."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mnlaunch.findings import Finding
+from mnlaunch.planning.hardware import GIB, Hardware
+from mnlaunch.planning.model import CHECKED
+from mnlaunch.planning.search import MAX_NODES, Choice, Estimate, estimates, smallest_cluster
+from mnlaunch.planning.setup import Setup
+
+
+@dataclass(frozen=True)
+class Plan:
+    setup: Setup
+    hardware: Hardware
+    layouts: list[Estimate]
+    reasons: list[str]
+    larger: Estimate | None  # on more nodes, where nothing fits or only offload does
+    findings: list[Finding]
+
+    @property
+    def recommended(self) -> Estimate | None:
+        return self.layouts[0] if self.layouts and self.layouts[0].fits else None
+
+    @property
+    def current(self) -> Estimate | None:
+        return next((one for one in self.layouts if one.choice == Choice.of(self.setup)), None)
+
+    def to_dict(self) -> dict[str, Any]:
+        best, hardware = self.recommended, self.hardware
+
+        def row(one: Estimate) -> dict[str, Any]:
+            relative = round(one.seconds.total / best.seconds.total, 3) if best else None
+            return {**one.to_dict(), "relative_step_time": relative}
+
+        return {
+            "format": 1,
+            "parameters": self.setup.model.parameters,
+            "device_bytes": round(hardware.device_bytes),
+            "network_bytes_per_s": round(hardware.network),
+            "recommended": best and row(best),
+            "reasons": self.reasons,
+            "current": self.current and row(self.current),
+            "nodes_needed": self.larger.layout.nodes if self.larger and not best else None,
+            "layouts": [row(one) for one in self.layouts],
+        }
+
+
+def make_plan(setup: Setup, hardware: Hardware) -> Plan:
+    layouts = estimates(setup, hardware)
+    best = layouts[0] if layouts and layouts[0].fits else None
+    findings, larger = _caveats(setup), None
+    if not best or best.choice.offload != "none":
+        larger = smallest_cluster(setup, hardware, ("none",))
+    if best:
+        return Plan(setup, hardware, layouts, _reasons(best, layouts, hardware, larger), larger, findings)
+    offloading = smallest_cluster(setup, hardware, ("optimizer", "all")) if setup.cuda else None
+    if offloading and (not larger or offloading.layout.nodes < larger.layout.nodes):
+        options = [offloading, *([larger] if larger else [])]
+    else:
+        options = [larger] if larger else []
+    findings.append(_nothing_fits(setup, hardware, layouts, options))
+    return Plan(setup, hardware, layouts, [], options[0] if options else None, findings)
+
+
+def size(count: float) -> str:
+    """Bytes on a wire or a disk, which are counted in powers of ten."""
+    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= factor * 0.9995:
+            return f"{count / factor:.3g} {unit}"
+    return f"{count:.0f} B"
+
+
+def _reasons(best: Estimate, layouts: list[Estimate], hardware: Hardware, larger: Estimate | None) -> list[str]:
+    fitting = [one for one in layouts if one.fits]
+    reasons = [
+        f"It needs {best.memory.total / GIB:.1f} of {hardware.device_bytes / GIB:.1f} GiB, and has the shortest "
+        f"estimated step of the {len(fitting)} layouts that fit, of {len(layouts)}."
+    ]
+    if best.layout.nodes > 1:
+        reasons.append(
+            f"A node sends {size(best.network_bytes)} a step. At {hardware.network * 8 / 1e9:.3g} Gbit/s, "
+            f"about {best.seconds.waiting / best.seconds.total:.0%} of a step is spent waiting for data to move."
+        )
+    faster = min(layouts, key=lambda one: one.seconds.total)
+    if faster.seconds.total < 0.98 * best.seconds.total:
+        reasons.append(f"The fastest layout ({faster.choice}) would need {_need(faster, hardware)}.")
+    rival = next((one for one in fitting if one.choice.tp != best.choice.tp), None)
+    if rival:
+        sends = f", and sends {size(rival.network_bytes)}" if best.layout.nodes > 1 else ""
+        slower = rival.seconds.total / best.seconds.total
+        reasons.append(f"The best with another tp ({rival.choice}) takes {slower:.2f} times as long{sends}.")
+    if best.choice.offload != "none":
+        without = f" On {larger.layout.nodes} nodes it would fit without." if larger else ""
+        reasons.append(f"Offload needs {best.host_bytes / GIB:.0f} GiB of host memory on a node.{without}")
+    return reasons
+
+
+def _need(one: Estimate, hardware: Hardware) -> str:
+    if one.memory.total > hardware.usable_bytes:
+        return f"{one.memory.total / GIB:.1f} GiB a device"
+    return f"{one.host_bytes / GIB:.1f} GiB of host memory"
+
+
+def _nothing_fits(setup: Setup, hardware: Hardware, layouts: list[Estimate], options: list[Estimate]) -> Finding:
+    layout = setup.layout
+    message = (
+        f"No layout fits {layout.nodes} x {layout.procs_per_node} devices of {hardware.device_bytes / GIB:.1f} GiB."
+    )
+    if layouts:
+        message += f" The smallest needs {_need(layouts[0], hardware)}."
+    ways = []
+    for one in options:
+        batch = one.layout.global_batch
+        grown = f", batch.global {batch}" if batch != layout.global_batch else ""
+        ways.append(f"{one.layout.nodes} nodes ({one.choice}{grown})")
+    smaller = "lower train.max_length" + ("" if setup.lora else ", or train a LoRA adapter (train.use_peft)")
+    fix = f"use {', or '.join(ways)}." if ways else f"{smaller}: it would not fit on {MAX_NODES} nodes either."
+    return setup.job.finding("does-not-fit", "cluster.nodes", message, fix)
+
+
+def _caveats(setup: Setup) -> list[Finding]:
+    job, model = setup.job, setup.model
+    doubts = []
+    if model.family not in CHECKED:
+        doubts.append(f"The {model.family!r:.60} family is estimated as if its layers were Llama's.")
+    if model.quantized or job.train.get("load_in_4bit") or job.train.get("load_in_8bit"):
+        doubts.append("Quantized weights are counted at the job's precision, so they take less than is shown.")
+    if job.script:
+        doubts.append("Your script is taken to train as TRL's SFT does, with all its logits held at once.")
+    if job.train.get("attn_implementation") == "eager":
+        doubts.append("Eager attention keeps its scores too, which are not counted. sdpa does not keep them.")
+    findings = [Finding("estimate-rough", doubt, severity="info") for doubt in doubts]
+    if setup.layout.tp > model.max_tp:
+        message = f"parallel.tp is {setup.layout.tp}, but this model splits {model.max_tp} ways at most."
+        findings.append(job.finding("tp-unsupported", "parallel.tp", message, "take a listed layout.", "warning"))
+    return findings

@@ -1,0 +1,114 @@
+"""The memory of the fullest rank and of its host, and the size of a checkpoint."""
+
+from dataclasses import astuple, dataclass
+
+from mnlaunch.planning import activations
+from mnlaunch.planning.hardware import GIB
+from mnlaunch.planning.setup import Setup, elements
+
+LOSS_CHUNK_ELEMENTS = 1 << 24
+CPU_PROCESS = 0.6 * GIB  # Python with torch, transformers and DeepSpeed
+CUDA_PROCESS = 3 * GIB  # the same with CUDA's and NCCL's libraries, on the host
+
+
+@dataclass(frozen=True)
+class States:
+    weights: float
+    gradients: float
+    optimizer: float
+
+
+@dataclass(frozen=True)
+class Memory(States):
+    activations: float
+    logits: float
+    buffers: float
+
+    @property
+    def total(self) -> float:
+        return sum(astuple(self))
+
+
+def model_states(held: float, trained: float, dp: int, stage: int, element: int, moments: int = 8) -> States:
+    """Bytes on one rank, for parameters counted after TP's split, before any offload."""
+    master = 4 if stage or element < 4 else 0  # ZeRO keeps an fp32 copy even of fp32 weights
+    return States(
+        element * held / (dp if stage >= 3 else 1),
+        element * trained / (dp if stage >= 2 else 1),
+        (master + moments) * trained / (dp if stage >= 1 else 1),
+    )
+
+
+def _states(setup: Setup) -> States:
+    held, trained = elements(setup.held(setup.shard)), elements(setup.trained(setup.shard))
+    return model_states(held, trained, setup.layout.dp, setup.stage, setup.element, setup.moment_bytes)
+
+
+def device_memory(setup: Setup) -> Memory:
+    states = _states(setup)
+    offload = setup.offload if setup.cuda else "none"
+    saved, logits = activations.saved_bytes(setup), _logits(setup)
+    # The optimizer's fp32 gradients exist only during its step, when the activations are gone.
+    passing = activations.working_bytes(setup) + _gathered(setup)
+    stepping = 0 if offload != "none" else _stepping(setup) - saved - logits
+    return Memory(
+        0 if offload == "all" else states.weights,
+        0 if offload != "none" and setup.stage >= 2 else states.gradients,
+        0 if offload != "none" else states.optimizer,
+        saved,
+        logits,
+        max(passing, stepping) + _buckets(setup) + (0 if setup.cuda else CPU_PROCESS),
+    )
+
+
+def _logits(setup: Setup) -> float:
+    """In fp32: the scores, their softmax and its gradient. The built-in loss holds one chunk of them at a time."""
+    scores = setup.tokens * setup.shard.vocab
+    return (setup.element + 8) * (scores if setup.job.script else min(scores, LOSS_CHUNK_ELEMENTS))
+
+
+def _largest_module(setup: Setup) -> int:
+    return max(size for size, _ in setup.held(setup.shard))
+
+
+def _gathered(setup: Setup) -> float:
+    """ZeRO-3's whole copies: those that it keeps, the module in use, and what it prefetches."""
+    if setup.stage < 3 or (setup.layout.dp == 1 and setup.offload != "all"):
+        return 0
+    wanted = sum(setup.kept(setup.shard)) + _largest_module(setup) + setup.zero("stage3_prefetch_bucket_size")
+    return setup.element * min(wanted, elements(setup.held(setup.shard)))
+
+
+def _buckets(setup: Setup) -> float:
+    """Two buckets of gradients, one filling while the other is sent, and the largest gradient before it is split."""
+    trained = setup.trained(setup.shard)
+    bucket = min(setup.zero("reduce_bucket_size"), elements(trained))
+    largest = max(size for size, copies in trained if copies) if setup.stage >= 2 else 0
+    return setup.element * ((2 if setup.stage else 1) * bucket + largest)
+
+
+def _stepping(setup: Setup) -> float:
+    trained = elements(setup.trained(setup.shard)) / (setup.layout.dp if setup.stage else 1)
+    if setup.stage == 3:
+        trained = min(trained, setup.zero("sub_group_size"))
+    return 4 * trained if setup.stage or setup.element < 4 else 0
+
+
+def host_memory(setup: Setup) -> float:
+    """Of node 0, which also gathers the final model. Data sets and data loader workers are not counted."""
+    procs = setup.layout.procs_per_node
+    final = setup.element * elements(setup.trained(setup.model))
+    if not setup.cuda:
+        return procs * device_memory(setup).total + final
+    states, each = _states(setup), float(CUDA_PROCESS)
+    if setup.offload != "none":
+        each += states.optimizer + (4 + setup.element) * elements(setup.trained(setup.shard)) / setup.layout.dp
+    if setup.offload == "all":
+        each += states.weights
+    return procs * each + final
+
+
+def checkpoint_bytes(setup: Setup) -> float:
+    """fp32 weights and the optimizer's moments, and the model in its own precision."""
+    trained = elements(setup.trained(setup.model))
+    return (4 + setup.moment_bytes + setup.element) * trained

@@ -1,0 +1,133 @@
+"""Lists the valid layouts of a job on a cluster, fastest first, and finds the smallest cluster that holds it."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from itertools import product
+from typing import Any
+
+from mnlaunch.job.layout import Layout, divisors
+from mnlaunch.job.schema import Job
+from mnlaunch.planning import memory, traffic
+from mnlaunch.planning.hardware import USABLE, Hardware
+from mnlaunch.planning.setup import Setup, checkpointing_key
+from mnlaunch.planning.speed import Seconds, step_seconds
+
+MAX_NODES = 1024
+MAX_MICRO = 64
+_LOWEST_STAGE = {"none": 0, "optimizer": 1, "all": 3}
+
+
+@dataclass(frozen=True)
+class Choice:
+    tp: int
+    zero_stage: int
+    micro: int
+    offload: str
+    activation_checkpointing: bool
+    sequence_parallel: bool
+
+    @classmethod
+    def of(cls, setup: Setup) -> "Choice":
+        layout = setup.layout
+        return cls(
+            layout.tp, setup.stage, layout.micro_batch, setup.offload, setup.checkpointing, setup.sequence_parallel
+        )
+
+    def keys(self, job: Job) -> dict[tuple[str, str], Any]:
+        """The job keys that say this."""
+        parallel = ("tp", "zero_stage", "sequence_parallel", "offload")
+        return {
+            **{("parallel", name): getattr(self, name) for name in parallel},
+            ("batch", "micro"): self.micro,
+            ("train", checkpointing_key(job)): self.activation_checkpointing,
+        }
+
+    def __str__(self) -> str:
+        words = [f"tp {self.tp}", f"ZeRO-{self.zero_stage}", f"micro batch {self.micro}"]
+        words += [f"offload {self.offload}"] * (self.offload != "none")
+        words += ["activation checkpointing"] * self.activation_checkpointing
+        return ", ".join(words + ["sequence parallelism"] * self.sequence_parallel)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    choice: Choice
+    layout: Layout
+    memory: memory.Memory
+    host_bytes: float
+    network_bytes: float
+    checkpoint_bytes: float
+    seconds: Seconds
+    fits: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        sizes = ("host_bytes", "network_bytes", "checkpoint_bytes")
+        parts = {**asdict(self.memory), "total": self.memory.total}
+        return {
+            **asdict(self.choice),
+            "dp": self.layout.dp,
+            "accumulation": self.layout.accumulation,
+            "fits": self.fits,
+            "device_bytes": {name: round(size) for name, size in parts.items()},
+            **{name: round(getattr(self, name)) for name in sizes},
+        }
+
+
+def estimate(setup: Setup, hardware: Hardware) -> Estimate:
+    device, host = memory.device_memory(setup), memory.host_memory(setup)
+    fits = device.total <= hardware.usable_bytes and (not hardware.host_bytes or host <= USABLE * hardware.host_bytes)
+    sizes = host, traffic.between_nodes(setup), memory.checkpoint_bytes(setup)
+    return Estimate(Choice.of(setup), setup.layout, device, *sizes, step_seconds(setup, hardware), fits)
+
+
+def estimates(setup: Setup, hardware: Hardware) -> list[Estimate]:
+    """Every valid layout with the job's global batch. Those that fit come first, by speed; then the rest, by size."""
+    found = [estimate(other, hardware) for other in _alternatives(setup)]
+    return sorted(found, key=lambda one: (not one.fits, one.seconds.total * one.fits, one.memory.total))
+
+
+def smallest_cluster(setup: Setup, hardware: Hardware, offloads: tuple[str, ...]) -> Estimate | None:
+    """The fewest nodes, more than the job has, on which a layout fits. The global batch grows only if it must."""
+    layout = setup.layout
+    for exact in (True, False):
+        for nodes in range(layout.nodes + 1, MAX_NODES + 1):
+            world = nodes * layout.procs_per_node
+            for tp, offload in product(_tps(setup, layout.procs_per_node), offloads):
+                dp = world // tp
+                if exact and layout.global_batch % dp:
+                    continue
+                leanest = Choice(tp, 3, 1, offload, True, _splits_sequence(setup, tp))
+                larger = Layout(nodes, layout.procs_per_node, tp, 1, -(-layout.global_batch // dp))
+                if (found := estimate(_with(setup, leanest, larger), hardware)).fits:
+                    return found
+    return None
+
+
+def _alternatives(setup: Setup) -> Iterator[Setup]:
+    layout = setup.layout
+    offloads = [offload for offload in _LOWEST_STAGE if setup.cuda or offload in ("none", setup.offload)]
+    for tp in _tps(setup, layout.world_size):
+        per_replica, left = divmod(layout.global_batch, layout.world_size // tp)
+        micros = [size for size in divisors(per_replica) if size <= MAX_MICRO or size == layout.micro_batch]
+        splits = [False, True] if _splits_sequence(setup, tp) else [False]
+        for micro, offload, recompute, split in product([] if left else micros, offloads, (False, True), splits):
+            other = Layout(layout.nodes, layout.procs_per_node, tp, micro, per_replica // micro)
+            for stage in range(_LOWEST_STAGE[offload], 4):
+                yield _with(setup, Choice(tp, stage, micro, offload, recompute, split), other)
+
+
+def _tps(setup: Setup, ranks: int) -> list[int]:
+    return [tp for tp in divisors(ranks) if tp <= setup.model.max_tp]
+
+
+def _splits_sequence(setup: Setup, tp: int) -> bool:
+    return tp > 1 and not setup.model.encoder_layers
+
+
+def _with(setup: Setup, choice: Choice, layout: Layout) -> Setup:
+    job = setup.job
+    sections: dict[str, dict[str, Any]] = {"parallel": {}, "batch": {}, "train": dict(job.train)}
+    for (section, key), value in choice.keys(job).items():
+        sections[section][key] = value
+    update = {name: getattr(job, name).model_copy(update=sections[name]) for name in ("parallel", "batch")}
+    return replace(setup, job=job.model_copy(update={**update, "train": sections["train"]}), layout=layout)

@@ -1,0 +1,148 @@
+"""One way to run a job: all that its estimates depend on."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from mnlaunch.configs.deepspeed import deepspeed_config
+from mnlaunch.job.document import scalar
+from mnlaunch.job.layout import Layout
+from mnlaunch.job.schema import Job
+from mnlaunch.job.train import as_bool
+from mnlaunch.planning.model import Linear, Model
+
+_DEFAULT_TARGETS = {"gpt2": ("c_attn",), "t5": ("q", "v")}  # PEFT's
+_MOMENT_BYTES = {"sgd": 0, "adafactor": 0, "adagrad": 4, "rmsprop": 4, "lion_32bit": 4, "lion_8bit": 1, "8bit": 2}
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    targets: tuple[str, ...]
+    dropout: bool
+    saved: tuple[str, ...] = ()  # modules that are copied and trained whole
+
+    def adapts(self, linear: Linear) -> bool:
+        return any(target == "all-linear" or f".{linear.name}".endswith(f".{target}") for target in self.targets)
+
+
+@dataclass(frozen=True)
+class Setup:
+    job: Job
+    layout: Layout
+    model: Model
+    cuda: bool
+
+    @property
+    def stage(self) -> int:
+        return self.job.parallel.zero_stage
+
+    @property
+    def offload(self) -> str:
+        return self.job.parallel.offload
+
+    @property
+    def sequence_parallel(self) -> bool:
+        return self.job.parallel.sequence_parallel
+
+    @property
+    def element(self) -> int:
+        """The bytes of a weight, a gradient or an activation."""
+        return 4 if self.job.precision == "fp32" else 2
+
+    @property
+    def moment_bytes(self) -> int:
+        name = str(self.job.train.get("optim") or "")
+        return next((size for part, size in _MOMENT_BYTES.items() if part in name), 8)
+
+    @property
+    def checkpointing(self) -> bool:
+        """TRL's default is on."""
+        return as_bool(self.job.train.get(checkpointing_key(self.job))) is not False
+
+    @cached_property
+    def length(self) -> int:
+        """Every sequence is taken to be as long as it may be."""
+        given = self.job.train.get("max_length", self.job.train.get("max_seq_length", 1024))
+        return _count(given, self.model.max_length or 512)
+
+    @property
+    def tokens(self) -> int:
+        """Of one forward pass on one rank."""
+        return self.layout.micro_batch * self.length
+
+    @cached_property
+    def shard(self) -> Model:
+        """What the fullest rank of a TP group holds."""
+        return self.model.shard(self.layout.tp)
+
+    @cached_property
+    def lora(self) -> Lora | None:
+        train = self.job.train
+        if not as_bool(train.get("use_peft")):
+            return None
+        targets = _names(train.get("lora_target_modules")) or _DEFAULT_TARGETS.get(self.model.family)
+        lora = Lora(
+            _count(train.get("lora_r"), 16),
+            targets or ("q_proj", "v_proj"),
+            scalar(str(train.get("lora_dropout", 0.05))) != 0,
+            _names(train.get("lora_modules_to_save")),
+        )
+        if any(lora.adapts(linear) for linear in self.model.linears()):
+            return lora
+        return Lora(lora.rank, ("all-linear",), lora.dropout, lora.saved)  # names unknown here: assume the most
+
+    def trained(self, part: Model) -> list[tuple[int, int]]:
+        """The tensors of `part` that have gradients, as (elements, copies)."""
+        if not self.lora:
+            return part.tensors()
+        adapted = [linear for linear in part.linears() if self.lora.adapts(linear)]
+        tensors = [(self.lora.rank * width, one.copies) for one in adapted for width in (one.inputs, one.outputs)]
+        tables = sum(name in ("embed_tokens", "lm_head", "wte", "shared") for name in self.lora.saved)
+        return [*tensors, (part.vocab * part.hidden, tables)]
+
+    def held(self, part: Model) -> list[tuple[int, int]]:
+        return part.tensors() + (self.trained(part) if self.lora else [])
+
+    def zero(self, key: str) -> float:
+        """A size in the job's DeepSpeed config, in elements, as transformers and DeepSpeed fill it in."""
+        hidden = self.model.hidden
+        automatic, default = {
+            "reduce_bucket_size": (hidden**2, 5e8),
+            "stage3_prefetch_bucket_size": (0.9 * hidden**2, 5e7),
+            "stage3_param_persistence_threshold": (10 * hidden, 1e5),
+        }.get(key, (1e9, 1e9))
+        value = self._zero.get(key, default)
+        return value if type(value) in (int, float) and 0 <= value < 1e30 else automatic
+
+    @cached_property
+    def _zero(self) -> dict[str, Any]:
+        return dict(deepspeed_config(self.job, self.layout)["zero_optimization"])
+
+    def kept(self, part: Model) -> tuple[float, float]:
+        """Under ZeRO-3, the elements that stay gathered: for the whole step, and from forward to backward."""
+        tensors = self.held(part)
+        threshold = self.zero("stage3_param_persistence_threshold")
+        always = elements([(size, copies) for size, copies in tensors if size <= threshold])
+        # A weight is used again after twice the weights that follow it, and is kept if that is near enough.
+        return always, min(elements(tensors) - always, self.zero("stage3_max_reuse_distance") / 2)
+
+
+def elements(tensors: list[tuple[int, int]]) -> int:
+    return sum(size * copies for size, copies in tensors)
+
+
+def checkpointing_key(job: Job) -> str:
+    """The old name counts only where the new one is not set."""
+    old = job.train.get("activation_checkpointing") is None and job.train.get("gradient_checkpointing") is not None
+    return "gradient_checkpointing" if old else "activation_checkpointing"
+
+
+def _count(value: Any, default: int) -> int:
+    number = scalar(str(value).strip())
+    return int(number) if type(number) in (int, float) and 1 <= number < 1 << 31 else default
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    return tuple(re.findall(r"[\w.-]+", " ".join(map(str, value)) if isinstance(value, list) else str(value or "")))

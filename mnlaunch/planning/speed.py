@@ -1,0 +1,69 @@
+"""A model of a step's time. It ranks layouts; it does not predict a run's speed."""
+
+from dataclasses import dataclass
+
+from mnlaunch.planning import traffic
+from mnlaunch.planning.hardware import Hardware
+from mnlaunch.planning.setup import Setup, elements
+
+PCIE = 20e9  # bytes a second between a GPU and its host
+CPU_ADAM = 2e9  # parameters a second, for all the cores of a host
+HOOK = 100e-6  # seconds of Python for ZeRO-3 to fetch and release one tensor
+
+
+@dataclass(frozen=True)
+class Seconds:
+    compute: float
+    waiting: float  # for collectives and the host, after what overlaps with compute
+
+    @property
+    def total(self) -> float:
+        return self.compute + self.waiting
+
+
+def step_seconds(setup: Setup, hardware: Hardware) -> Seconds:
+    layout = setup.layout
+    passes = layout.accumulation * _pass(setup, hardware)
+    spent = {"tp": 0.0, "dp": 0.0}
+    for flow in traffic.flows(setup):
+        moving = flow.per_link(layout) * max(flow.links_out(layout) / hardware.network, 1 / hardware.local)
+        spent[flow.group] += moving + flow.calls * min(flow.ranks(layout) - 1, 16) * hardware.latency
+    # Before stage 2, gradients are sent during the last backward pass only.
+    hidden = min(spent["dp"], hardware.overlap * passes / (1 if setup.stage >= 2 else layout.accumulation))
+    # Hidden traffic still takes the GPU's time, so that less traffic always wins.
+    waiting = spent["tp"] + spent["dp"] - 0.9 * hidden + _offloading(setup)
+    return Seconds(passes + _optimizer(setup, hardware), waiting)
+
+
+def _pass(setup: Setup, hardware: Hardware) -> float:
+    """One micro batch, forward and backward."""
+    shard, tokens = setup.shard, setup.tokens
+    layers = sum(linear.inputs * linear.outputs * linear.copies for linear in shard.linears()) / max(
+        1, shard.experts / 2
+    )
+    scores = shard.attentions * shard.heads * shard.head_dim * setup.length
+    head = shard.vocab * shard.hidden
+    products = 2 if setup.lora else 3  # forward, the input's gradient, the weight's gradient
+    flops = 2 * ((products + setup.checkpointing) * layers + (3 + setup.checkpointing) * scores + products * head)
+    rate = hardware.flops / (8 if setup.cuda and setup.element == 4 else 1)
+    # Norms and residual sums, which TP repeats on every rank unless the sequence is split.
+    stream = 20 * shard.norms * shard.hidden * setup.element / (setup.layout.tp if setup.sequence_parallel else 1)
+    hooks = 2 * HOOK * sum(copies for _, copies in setup.held(shard)) if setup.stage == 3 else 0
+    return flops * (tokens + hardware.half_speed_tokens) / rate + stream * tokens / hardware.memory_rate + hooks
+
+
+def _optimizer(setup: Setup, hardware: Hardware) -> float:
+    owned = elements(setup.trained(setup.shard)) / (setup.layout.dp if setup.stage else 1)
+    if setup.offload != "none":
+        return owned * setup.layout.procs_per_node / CPU_ADAM
+    return 48 * owned / hardware.memory_rate
+
+
+def _offloading(setup: Setup) -> float:
+    if setup.offload == "none":
+        return 0
+    layout = setup.layout
+    moved = (layout.accumulation + 1) * elements(setup.trained(setup.shard))
+    if setup.offload == "all":
+        moved += 2 * layout.accumulation * elements(setup.held(setup.shard))
+    return moved * setup.element / layout.dp / PCIE

@@ -1,0 +1,77 @@
+"""A plan as text."""
+
+from dataclasses import astuple
+
+from mnlaunch.planning.advice import Plan, size
+from mnlaunch.planning.hardware import GIB
+from mnlaunch.planning.search import Estimate
+from mnlaunch.planning.setup import elements
+
+SHOWN = 10
+BAR = 10
+_HEADS = ("", "tp", "ZeRO", "micro", "offload", "ckpt", "SP", "weight", "grad", "optim", "activ", "logit", "buffer")
+_HEADS += ("total", "", "host", "network", "time")
+
+
+def render(plan: Plan, notes: list[str], everything: bool) -> str:
+    setup, best = plan.setup, plan.recommended
+    model, layout = setup.model, setup.layout
+    adapter = f", LoRA of {_count(elements(setup.trained(model)))}" if setup.lora else ""
+    rows = plan.layouts if everything else _selection(plan)
+    lines = [
+        f"{model.family}, {_count(model.parameters)} parameters{adapter}, {setup.job.precision}; "
+        f"{layout.global_batch} x {setup.length} tokens a step on {layout.nodes} x {layout.procs_per_node} ranks",
+        *notes,
+        "",
+        *_aligned([_HEADS, *(_row(one, plan) for one in rows)]),
+        "",
+        "> recommended, * the job's, x does not fit. Memory is in GiB: weight to total for a device, host for a node.",
+        "network: sent by a node in a step. time: a step's, against the recommended one's.",
+    ]
+    if len(rows) < len(plan.layouts):
+        lines[-1] += f" --all lists all {len(plan.layouts)}."
+    if plan.layouts:
+        lines.append(f"A checkpoint takes {size(plan.layouts[0].checkpoint_bytes)}.")
+    if best:
+        lines += ["", f"Recommended: {best.choice}.", *(f"  {reason}" for reason in plan.reasons)]
+    return "\n".join(lines)
+
+
+def _selection(plan: Plan) -> list[Estimate]:
+    """The best of each tp and ZeRO stage, and the job's own."""
+    firsts: dict[tuple[int, int], Estimate] = {}
+    for one in plan.layouts:
+        firsts.setdefault((one.choice.tp, one.choice.zero_stage), one)
+    rows, current = list(firsts.values())[:SHOWN], plan.current
+    return rows if current is None or current in rows else [*rows, current]
+
+
+def _row(one: Estimate, plan: Plan) -> tuple[str, ...]:
+    choice, best = one.choice, plan.recommended
+    share = one.memory.total / plan.hardware.device_bytes
+    filled = min(BAR, round(share * BAR))
+    return (
+        (">" if one is best else "" if one.fits else "x") + "*" * (one is plan.current),
+        *map(str, (choice.tp, choice.zero_stage, choice.micro)),
+        {"none": "-", "optimizer": "optim"}.get(choice.offload, choice.offload),
+        *("yes" if on else "-" for on in (choice.activation_checkpointing, choice.sequence_parallel)),
+        *map(_gib, (*astuple(one.memory), one.memory.total)),
+        f"{'█' * filled}{'·' * (BAR - filled)} {share:4.0%}",
+        _gib(one.host_bytes),
+        size(one.network_bytes),
+        f"{one.seconds.total / best.seconds.total:.2f}" if best else "-",
+    )
+
+
+def _gib(count: float) -> str:
+    value = count / GIB
+    return f"{value:.{2 if value < 1 else 1 if value < 100 else 0}f}"
+
+
+def _count(number: float) -> str:
+    return f"{number / 1e9:.3g}B" if number >= 999.5e6 else f"{number / 1e6:.3g}M"
+
+
+def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [" ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
