@@ -3,13 +3,16 @@
 import os
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from mnlaunch.cli.options import JobFile, Overrides
 from mnlaunch.cli.output import reporting, show
-from mnlaunch.findings import UsageError, printable
+from mnlaunch.findings import Finding, ok, printable
+
+if TYPE_CHECKING:
+    from mnlaunch.job.schema import Job
 
 MASTER_PLACEHOLDER = "<address-of-node-0>"
 
@@ -20,7 +23,6 @@ def generate(
     overrides: Overrides = None,
 ) -> None:
     """Write the accelerate, DeepSpeed and sbatch files, and print each node's command."""
-    from mnlaunch.cluster.gpus import visible_gpu_count
     from mnlaunch.cluster.hosts import with_hosts_listed
     from mnlaunch.cluster.placement import known
     from mnlaunch.configs.accelerate import launch_arguments, rank_environment
@@ -35,19 +37,10 @@ def generate(
         facts = known(job, os.environ)
         asked_nodes, asked_gpus = requested_size(job)
         nodes = job.cluster.nodes or asked_nodes or facts.nodes
-        procs = facts.procs_per_node or asked_gpus
-        warnings = []
+        procs, warnings = facts.procs_per_node or asked_gpus, []
         if not procs:
-            procs = 1 if job.cluster.device == "cpu" else visible_gpu_count(os.environ)
-            if not procs and (nodes > 1 or job.cluster.device == "cuda" or job.parallel.tp > 1):
-                message = "The files must state the ranks on each node, and this machine has no GPUs to count."
-                fix = "set cluster.procs_per_node to each node's GPUs, or pass --set cluster.procs_per_node=8."
-                raise UsageError(job.finding("value-assumed", "cluster.procs_per_node", message, fix))
-            if job.cluster.device != "cpu" and (nodes > 1 or not procs):
-                message = f"This machine has {procs} GPUs, so the files are for {procs or 1} ranks on each node."
-                fix = "set cluster.procs_per_node if the job will run on other machines."
-                warnings.append(job.finding("value-assumed", "cluster.procs_per_node", message, fix, "warning"))
-        layout = layout_of(job, nodes, procs or 1)
+            procs, warnings = _assume_procs(job, nodes)
+        layout = layout_of(job, nodes, procs)
         master = facts.master_addr or (MASTER_PLACEHOLDER if nodes > 1 else "127.0.0.1")
         if master == MASTER_PLACEHOLDER:
             message = f"Node 0's address is not known, so the commands say {master}. job.sbatch needs none."
@@ -57,10 +50,32 @@ def generate(
         script = sbatch_script(job, sbatch_options(job, nodes, Path.cwd()), Path.cwd())
         config = write_configs(job, layout, out)
         write_file(out / "job.sbatch", script)
-        show(arithmetic_findings(job, nodes, layout.procs_per_node) + warnings, err=True)
+        show(arithmetic_findings(job, nodes, procs) + warnings, err=True)
         typer.echo(f"# {layout}")
         env = [f"{name}={shlex.quote(value)}" for name, value in rank_environment(job, layout).items()]
         for node in range(nodes):
             arguments = launch_arguments(job, layout, str(config), node, master, facts.master_port)
             typer.echo(f"\n# node {node}")
             typer.echo(printable(" ".join([*env, "accelerate launch", shlex.join(arguments)])))
+
+
+def _assume_procs(job: "Job", nodes: int) -> tuple[int, list[Finding]]:
+    """The files must state a number of ranks, and this machine may be a laptop or a login node."""
+    from mnlaunch.cluster.gpus import visible_gpu_count
+    from mnlaunch.job.layout import arithmetic_findings
+
+    if job.cluster.device == "cpu":
+        return 1, []
+    procs = gpus = visible_gpu_count(os.environ)
+    if gpus and nodes == 1:
+        return gpus, []
+    if not gpus:
+        is_cluster = nodes > 1 or job.cluster.device == "cuda" or job.parallel.tp > 1 or job.slurm
+        sizes = (8, 4, 2, 1) if is_cluster else (1,)
+        procs = next((size for size in sizes if ok(arithmetic_findings(job, nodes, size))), sizes[0])
+    message = (
+        f"cluster.procs_per_node is not set, and this machine has {gpus} GPUs. accelerate.yaml, ds_config.json and "
+        f"the commands assume {procs} on each node; job.sbatch takes what Slurm gives."
+    )
+    fix = "set cluster.procs_per_node to the number of GPUs on each node."
+    return procs, [job.finding("value-assumed", "cluster.procs_per_node", message, fix, "warning")]
