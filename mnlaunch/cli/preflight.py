@@ -1,0 +1,124 @@
+"""`mnlaunch preflight`."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mnlaunch.cli.cluster_flags import (
+    Local,
+    MainProcessIp,
+    MainProcessPort,
+    NodeRank,
+    NumMachines,
+    NumProcesses,
+    Timeout,
+    cluster_overrides,
+)
+from mnlaunch.cli.options import Json, Overrides
+from mnlaunch.cli.output import conclude, reporting, show
+from mnlaunch.findings import Finding, UsageError, printable
+
+if TYPE_CHECKING:
+    from mnlaunch.preflight.report import Report
+
+_FILE = "A job file or an accelerate config. Without one, the flags and the environment describe the cluster."
+_NO_COLLECTIVE = "Stop before the collective, and so never import torch."
+_ALL_PAIRS = "Probe between every pair of nodes, also when there are more than 32."
+
+
+def preflight(
+    file: Annotated[Path | None, typer.Argument(metavar="[JOB]", help=_FILE, show_default=False)] = None,
+    node_rank: NodeRank = None,
+    overrides: Overrides = None,
+    as_json: Json = False,
+    timeout: Timeout = 600,
+    local: Local = False,
+    no_collective: Annotated[bool, typer.Option("--no-collective", help=_NO_COLLECTIVE)] = False,
+    all_pairs: Annotated[bool, typer.Option("--all-pairs", help=_ALL_PAIRS)] = False,
+    config_file: Annotated[
+        Path | None,
+        typer.Option("--config_file", "--config-file", metavar="FILE", help="accelerate's way to give JOB."),
+    ] = None,
+    num_machines: NumMachines = None,
+    num_processes: NumProcesses = None,
+    main_process_ip: MainProcessIp = None,
+    main_process_port: MainProcessPort = None,
+) -> None:
+    """Run on every node: prove that they can train together, or name the fault, the node and the fix."""
+    from mnlaunch.cluster.placement import known, place
+    from mnlaunch.cluster.slurm import with_advice
+    from mnlaunch.job.load import load_job
+    from mnlaunch.launch import local as local_nodes
+    from mnlaunch.preflight import run
+    from mnlaunch.preflight.accelerate import read_accelerate_config
+    from mnlaunch.preflight.options import Options
+
+    with reporting(as_json):
+        clashes = {
+            "JOB and --config_file": file and config_file,
+            "--local and --node-rank": local and node_rank is not None,
+        }
+        if clash := next(filter(clashes.get, clashes), None):
+            raise UsageError(Finding("contradiction", f"{clash} exclude each other.", "keep one.", file="command line"))
+        file = file or config_file
+        if config := read_accelerate_config(file):
+            file, overrides = None, [*config.overrides, *(overrides or ())]
+            if num_processes is None and not any(text.startswith("cluster.procs_per_node") for text in overrides):
+                num_processes = config.num_processes
+            os.environ.update({"CUDA_VISIBLE_DEVICES": config.gpu_ids} if config.gpu_ids else {})
+        sets = cluster_overrides(file, overrides, num_machines, num_processes, main_process_ip, main_process_port)
+        job = load_job(file, sets, trains=False)
+
+        command = [
+            "preflight",
+            *["--json"] * as_json,
+            *["--no-collective"] * no_collective,
+            *["--all-pairs"] * all_pairs,
+        ]
+        if local:
+            raise typer.Exit(local_nodes.launch(job, command, timeout))
+        if job.cluster.hosts:
+            from mnlaunch.launch import ssh
+
+            if ssh.wanted(job, node_rank, os.environ):
+                raise typer.Exit(ssh.launch(job, command, os.environ, timeout))
+        # One config is shared by all nodes, so a scheduler's rank says more than its machine_rank.
+        if config and node_rank is None and known(job, os.environ).node_rank is None:
+            node_rank = config.machine_rank
+        options = Options(timeout, not no_collective, all_pairs, local_nodes.is_local(os.environ))
+        placement = place(job, node_rank, os.environ)
+        with _live_line() as on_progress:
+            report = run.preflight(job, placement, options, on_progress)
+        advised = with_advice(report.findings, placement.layout.procs_per_node, os.environ)
+        _print(replace(report, findings=advised), as_json)
+
+
+def _print(report: "Report", as_json: bool) -> None:
+    if as_json:
+        conclude(report.findings, True, **{key: value for key, value in report.to_dict().items() if key != "findings"})
+    if report.ok:
+        typer.echo(f"{report.summary()}\n")
+    show(report.findings)
+    if report.exclude and not any("--exclude=" in finding.fix for finding in report.findings):
+        typer.echo(printable(f"Nodes to exclude: {','.join(report.exclude)}"))
+    typer.secho(report.headline(), fg="green" if report.ok else "red", bold=True)
+    raise typer.Exit(0 if report.ok else 1)
+
+
+@contextmanager
+def _live_line() -> Iterator[Callable[[str], None]]:
+    """On a terminal one line is rewritten; a log gets a line for each change."""
+    if not sys.stderr.isatty():
+        yield lambda text: typer.echo(printable(text), err=True)
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status("Starting.") as status:
+        yield lambda text: status.update(Text(printable(text)))

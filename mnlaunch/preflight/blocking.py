@@ -1,0 +1,27 @@
+"""Calls that can block for ever, such as a lookup in a dead DNS server or a stat on a dead mount."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+async def bounded(call: Callable[[], T], timeout: float, otherwise: T) -> T:
+    """In a daemon thread, since Python would wait for an executor's thread at exit."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(call())
+        except Exception as problem:
+            future.set_exception(problem)
+
+    threading.Thread(target=work, daemon=True).start()
+    try:
+        return await asyncio.wait_for(asyncio.wrap_future(future), timeout)
+    except TimeoutError:
+        return otherwise

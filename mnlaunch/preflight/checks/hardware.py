@@ -1,0 +1,138 @@
+"""Whether each node's GPUs, RDMA ports and limits will carry its ranks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from mnlaunch.cluster import nccl
+from mnlaunch.cluster.rdma import RdmaPort
+from mnlaunch.findings import Finding
+from mnlaunch.preflight.checks.words import grouped, lines, listed, names, size
+from mnlaunch.preflight.facts import Facts
+
+_SHM_WANTED = 1 << 30
+_SHM_FOR_A_GPU = 8 << 20  # less than NCCL's buffers for a single peer
+_MEMLOCK_WANTED = 1 << 30
+_FULL, _IN_USE = 0.9, 0.1
+
+
+def check_hardware(nodes: Sequence[Facts]) -> list[Finding]:
+    """Nodes with the very same finding share it."""
+    on_gpus = any(node.device == "cuda" for node in nodes)
+    shared: dict[Finding, list[Facts]] = {}
+    for node in nodes:
+        for finding in (*(_gpus(node) if on_gpus else ()), *_limits(node), *_rdma(node, nodes)):
+            shared.setdefault(finding, []).append(node)
+    return [replace(finding, nodes=names(group)) for finding, group in shared.items()] + _shared_gpus(nodes)
+
+
+def _gpus(node: Facts) -> Iterator[Finding]:
+    visible = node.env.get("CUDA_VISIBLE_DEVICES")
+    setting = "" if visible is None else f" CUDA_VISIBLE_DEVICES is {visible!r}."
+    used = node.gpus[: node.procs]
+    if len(used) < node.procs:
+        message = f"It sees {len(node.gpus)} GPUs, and each of its {node.procs} ranks needs one.{setting}"
+        if node.device != "cuda":
+            message = f"It sees no GPU, or was told to use none, while other nodes train on GPUs.{setting}"
+        fix = "check `nvidia-smi -L` there" + (", unset CUDA_VISIBLE_DEVICES" if setting else "")
+        fewer = f"set cluster.procs_per_node to {len(used)}" if used else "set cluster.device to cpu on every node"
+        yield Finding("gpu-unavailable", message, f"{fix}, or {fewer}.")
+    elif len({gpu.uuid for gpu in used}) < len(used):
+        fix = f"name each GPU once: export CUDA_VISIBLE_DEVICES={','.join(map(str, range(node.procs)))}"
+        yield Finding("gpu-unavailable", f"Two ranks would share one GPU.{setting}", fix)
+    elif len(used) > 1 and any(gpu.uuid.startswith("MIG-") for gpu in used):
+        message = f"Its {node.procs} ranks are on MIG slices, between which NCCL has no peer-to-peer path."
+        yield Finding("gpu-unavailable", message, "use whole GPUs.", "warning")
+    taken = [
+        (gpu.used_bytes / gpu.total_bytes, f"GPU {index} has {size(gpu.used_bytes)} of {size(gpu.total_bytes)} in use.")
+        for index, gpu in enumerate(used)
+        if gpu.used_bytes and gpu.total_bytes and gpu.used_bytes > _IN_USE * gpu.total_bytes
+    ]
+    if taken:
+        fix = "stop what `nvidia-smi --query-compute-apps=pid,name,used_memory --format=csv` lists there."
+        full = max(taken)[0] > _FULL
+        yield Finding("gpu-unavailable", lines(text for _, text in taken), fix, "error" if full else "warning")
+
+
+def _shared_gpus(nodes: Sequence[Facts]) -> list[Finding]:
+    """Nodes on one machine (--local, or containers) that were given the same GPU."""
+    users: dict[str, list[Facts]] = {}
+    for node in nodes:
+        for uuid in {gpu.uuid for gpu in node.gpus[: node.procs] if gpu.uuid.startswith(("GPU-", "MIG-"))}:
+            users.setdefault(uuid, []).append(node)
+    clashes = {uuid: group for uuid, group in sorted(users.items()) if len(group) > 1}
+    if not clashes:
+        return []
+    message = lines(f"{listed(names(group))} would each put a rank on {uuid}." for uuid, group in clashes.items())
+    involved = names(node for group in clashes.values() for node in group)
+    return [Finding("gpu-unavailable", message, "give each its own CUDA_VISIBLE_DEVICES.", nodes=involved)]
+
+
+def _limits(node: Facts) -> Iterator[Finding]:
+    limits, world = node.limits, node.nodes * node.procs
+    if limits.shm_bytes < _SHM_WANTED and (node.device == "cuda" or node.procs > 1):
+        needs_it = node.device == "cuda" and node.procs > 1 and node.env.get("NCCL_SHM_DISABLE") != "1"
+        hopeless = needs_it and limits.shm_bytes < _SHM_FOR_A_GPU
+        message = f"/dev/shm has {size(limits.shm_bytes)} free. Ranks and data loaders pass data through it."
+        fix = (
+            "start the container with --shm-size=16g or --ipc=host; on Kubernetes, mount an emptyDir of medium Memory."
+        )
+        yield Finding("host-limit", message, fix, "error" if hopeless else "warning")
+    # gloo keeps a socket to every other rank, and node 0's store one to every rank.
+    if limits.open_files is not None and limits.open_files < max(1024, 4 * world):
+        message = f"A process may open {limits.open_files} files, and the job has {world} ranks to connect."
+        hopeless = limits.open_files < world + 16 and (node.device == "cpu" or node.rank == 0)
+        yield Finding("host-limit", message, "run `ulimit -n 65536` first.", "error" if hopeless else "warning")
+    if limits.cpus < node.procs and (limits.cpus == 1 or node.device == "cuda"):
+        message = f"Its {node.procs} ranks may use only {limits.cpus} CPU{'s' * (limits.cpus > 1)} between them."
+        fix = f"allow more: under Slurm, pass --cpus-per-task={4 * node.procs} to srun as well as to sbatch."
+        yield Finding("host-limit", message, fix, "warning")
+    if usable_rdma(node) and limits.memlock_bytes is not None and limits.memlock_bytes < _MEMLOCK_WANTED:
+        message = f"A process may lock {size(limits.memlock_bytes)} of memory, and RDMA must lock its buffers."
+        fix = "run `ulimit -l unlimited` first; for Docker, pass --ulimit memlock=-1."
+        yield Finding("host-limit", message, fix, "warning")
+
+
+def _selected_rdma(node: Facts) -> list[RdmaPort]:
+    if node.nodes == 1 or node.env.get("NCCL_IB_DISABLE") == "1":
+        return []
+    return [port for port in node.rdma if nccl.matches(port.device, node.env.get("NCCL_IB_HCA", ""), port.port)]
+
+
+def usable_rdma(node: Facts) -> list[RdmaPort]:
+    """The ports that NCCL can use between nodes."""
+    return [port for port in _selected_rdma(node) if port.active]
+
+
+def _rdma(node: Facts, nodes: Sequence[Facts]) -> Iterator[Finding]:
+    selected, pattern = _selected_rdma(node), node.env.get("NCCL_IB_HCA")
+    if pattern and node.rdma and not selected and node.nodes > 1 and node.env.get("NCCL_IB_DISABLE") != "1":
+        message = f"NCCL_IB_HCA is {pattern!r}, which matches none of its RDMA ports: {listed(node.rdma)}."
+        yield Finding("host-limit", message, "correct it, or unset NCCL_IB_HCA.", "warning")
+    elif down := [port for port in selected if not port.active]:
+        # Cards often have a second port with no cable, on every node alike.
+        active = len(selected) - len(down)
+        spare = active and not pattern and active >= max(len(usable_rdma(other)) for other in nodes)
+        message = f"RDMA ports that are not active: {listed(f'{port} ({port.state})' for port in down)}."
+        fix = "check `ibstat` there, the cable, and the subnet manager."
+        yield Finding("host-limit", message, "" if spare else fix, "info" if spare else "warning")
+
+
+def check_transport(nodes: Sequence[Facts], transports: Sequence[str]) -> list[Finding]:
+    """`transports` is what NCCL's log said on each node."""
+    slow = [node for node in nodes if transports[node.rank] == "Socket" and any(port.active for port in node.rdma)]
+    findings = []
+    for cause, group in grouped(slow if len(nodes) > 1 else [], _why_sockets).items():
+        ports = listed(port for port in group[0].rdma if port.active)
+        message = f"NCCL uses TCP sockets, though RDMA is up ({ports}). Traffic between nodes will be far slower."
+        findings.append(Finding("rdma-unused", message, cause, "warning", names(group)))
+    return findings
+
+
+def _why_sockets(node: Facts) -> str:
+    if node.env.get("NCCL_IB_DISABLE") == "1":
+        return "unset NCCL_IB_DISABLE."
+    if node.env.get("NCCL_NET", "").lower() == "socket":
+        return "unset NCCL_NET."
+    if not usable_rdma(node):
+        return "unset NCCL_IB_HCA, which selects no active port."
+    return "install libibverbs (rdma-core), and give containers /dev/infiniband; `ibv_devinfo` must list the ports."

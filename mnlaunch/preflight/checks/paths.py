@@ -1,0 +1,64 @@
+"""Whether every node can read the job's inputs and write its output."""
+
+from collections.abc import Sequence
+
+from mnlaunch.findings import Finding
+from mnlaunch.preflight.checks.words import grouped, listed, names, size
+from mnlaunch.preflight.facts import Facts
+from mnlaunch.preflight.storage import Output
+
+_LITTLE_SPACE = 1 << 30
+_CHECKPOINT_PER_MODEL = 7  # 16-bit weights, their fp32 copy and two Adam moments
+
+
+def check_inputs(nodes: Sequence[Facts]) -> list[Finding]:
+    findings = []
+    if stuck := [node for node in nodes if node.inputs is None]:
+        message = "The file system that holds the model, the data or the script does not answer."
+        findings.append(Finding("path-missing", message, "check the mounts there.", nodes=names(stuck)))
+    inputs = [(node, one) for node in nodes for one in node.inputs or ()]
+    for key in dict.fromkeys(one.key for _, one in inputs):
+        having = [node for node, one in inputs if one.key == key and one.readable]
+        lacking = [(node, one) for node, one in inputs if one.key == key and not one.readable]
+        if lacking and (having or not lacking[0][1].may_be_hub_name):
+            who = names(node for node, _ in lacking)
+            message = f"{key}: {lacking[0][1].path} is missing or unreadable on {listed(who)}."
+            fix = f"correct {key}; a relative path starts from the folder that mnlaunch runs in."
+            if having:
+                message += f" It is there on {listed(names(having), 3)}."
+                fix = f"copy or mount it on {listed(who)}, and start mnlaunch in the same folder on every node."
+            findings.append(Finding("path-missing", message, fix, nodes=who))
+    return findings
+
+
+def check_output(nodes: Sequence[Facts], outputs: Sequence[Output]) -> list[Finding]:
+    findings = []
+    broken = [node for node in nodes if outputs[node.rank].problem]
+    for problem, group in grouped(broken, lambda node: outputs[node.rank].problem).items():
+        message = f"output_dir: cannot write in {outputs[group[0].rank].path}: {problem}."
+        fix = "set train.output_dir to a folder that every node can write in."
+        findings.append(Finding("path-missing", message, fix, nodes=names(group)))
+    model = max((one.weight_bytes for node in nodes for one in node.inputs or ()), default=0)
+    wanted = max(_LITTLE_SPACE, model * (1 + _CHECKPOINT_PER_MODEL))
+    if short := [node for node in nodes if node not in broken and outputs[node.rank].free_bytes < wanted]:
+        tightest = min((outputs[node.rank] for node in short), key=lambda output: output.free_bytes)
+        message = f"output_dir: {tightest.path} has {size(tightest.free_bytes)} free."
+        if model:
+            message += f" The model takes {size(model)}, and a checkpoint up to {size(model * _CHECKPOINT_PER_MODEL)}."
+        hopeless = nodes[0] in short and outputs[0].free_bytes < model  # node 0 saves the model
+        fix = "free some space, or set train.output_dir to a larger disk."
+        findings.append(Finding("path-missing", message, fix, "error" if hopeless else "warning", names(short)))
+    return findings
+
+
+def check_sharing(nodes: Sequence[Facts], path: str, sees: Sequence[bool], restarts: bool) -> list[Finding]:
+    if all(sees):
+        return []
+    apart = names(node for node in nodes if not sees[node.rank])
+    message = (
+        f"A file written in {path} on {nodes[0].name} does not appear on {listed(apart)}. Each node would keep only "
+        "its own ranks' part of a checkpoint, so the run could not be resumed; the final model goes to node 0."
+    )
+    fix = "set train.output_dir to storage that all nodes mount"
+    fix += ", or supervise.max_restarts to 0." if restarts else "."
+    return [Finding("output-not-shared", message, fix, "error" if restarts else "warning", apart)]

@@ -1,0 +1,154 @@
+"""Starts and watches this node's collective worker."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from mnlaunch.cluster import nccl
+from mnlaunch.job.secrets import redact
+from mnlaunch.preflight.wire import listen
+
+PHASES = ("start", "device", "rendezvous", "connect", "world", "tp", "dp", "done")
+
+
+@dataclass
+class RankState:
+    phase: str = PHASES[0]
+    error: str = ""
+    stopped: bool = False
+    speeds: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class WorkerState:
+    port: int = 0  # of the store, on node 0
+    ready: bool = False  # torch is imported
+    error: str = ""
+    events: int = 0  # grows with any progress
+    busy: bool = False  # a rank is computing, or waiting for a CPU
+    ranks: dict[int, RankState] = field(default_factory=dict)
+    transport: str = ""
+    nccl_version: str = ""
+    nccl_warning: str = ""
+
+
+class Worker:
+    """Started before the roll call, so that torch loads while the nodes are being checked."""
+
+    def __init__(self, environ: Mapping[str, str], store_address: str | None) -> None:
+        """Node 0 gives the address for the store to listen on; empty for all."""
+        self.state = WorkerState()
+        self._folder = tempfile.TemporaryDirectory(prefix="mnlaunch-preflight-", ignore_cleanup_errors=True)
+        self._log = Path(self._folder.name, "worker.log")
+        self._pids: dict[int, int] = {}
+        self._pending = b""
+        self._news = asyncio.Event()
+        self._pipe, writing = os.pipe()
+        # NCCL says which transport it chose only in its log.
+        logging = {
+            "NCCL_DEBUG": "INFO",
+            "NCCL_DEBUG_SUBSYS": "INIT,NET",
+            "NCCL_DEBUG_FILE": f"{self._folder.name}/nccl.%p",
+        }
+        with contextlib.ExitStack() as held:
+            held.callback(os.close, writing)
+            descriptors = [writing]
+            if store_address is not None:
+                store = held.enter_context(listen(0, store_address))
+                self.state.port = store.getsockname()[1]
+                descriptors.append(store.fileno())
+            log = held.enter_context(self._log.open("wb"))
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), *map(str, descriptors)],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env={**environ, **logging, "OMP_NUM_THREADS": "1"},
+                pass_fds=descriptors,
+                start_new_session=True,
+            )
+        asyncio.get_running_loop().add_reader(self._pipe, self._read)
+
+    def start(self, plan: Mapping[str, Any]) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):  # its death is reported by `look`
+            self._process.stdin.write(json.dumps(plan).encode() + b"\n")
+            self._process.stdin.flush()
+        self._news.clear()
+
+    def _read(self) -> None:
+        data = os.read(self._pipe, 1 << 16)
+        *complete, self._pending = (self._pending + data).split(b"\n")
+        for line in complete:
+            self._note(json.loads(line))
+        if not data:
+            asyncio.get_running_loop().remove_reader(self._pipe)
+            last = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+            self.state.error = redact(last)[:500] or "the process was killed"
+            self._news.set()
+
+    def _note(self, event: dict[str, Any]) -> None:
+        state = self.state
+        state.events += 1
+        state.ready = True
+        if "rank" in event:
+            rank = state.ranks.setdefault(event["rank"], RankState())
+            rank.phase, rank.speeds = event.get("phase", rank.phase), event.get("speeds", rank.speeds)
+            rank.error = rank.error or redact(event.get("error", ""))
+            if "pid" in event:
+                self._pids[event["rank"]] = event["pid"]
+        if all(rank.error or rank.phase == "done" for rank in state.ranks.values()):
+            self._news.set()
+
+    async def look(self, seconds: float) -> WorkerState:
+        """The state, as soon as torch has loaded or the ranks have ended, or else after `seconds`."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._news.wait(), seconds)
+        state = self.state
+        state.busy = False
+        for rank, pid in self._pids.items():
+            with contextlib.suppress(psutil.Error):
+                status = psutil.Process(pid).status()
+                state.ranks[rank].stopped = status == psutil.STATUS_STOPPED
+                state.busy |= status in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+        if logs := "".join(path.read_text(errors="replace") for path in Path(self._folder.name).glob("nccl.*")):
+            state.transport, state.nccl_version = nccl.read_log(logs)
+            state.nccl_warning = redact(logs.partition("NCCL WARN ")[2].partition("\n")[0])[:300]
+        return state
+
+    async def stop(self) -> None:
+        """Returns once the ranks are gone, so that training finds the GPUs' memory free."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        try:
+            deadline = time.monotonic() + 20
+            while any(map(_alive, [self._process.pid, *self._pids.values()])) and time.monotonic() < deadline:
+                await asyncio.sleep(0.01)
+        finally:
+            asyncio.get_running_loop().remove_reader(self._pipe)
+            os.close(self._pipe)
+            with contextlib.suppress(OSError):
+                assert self._process.stdin
+                self._process.stdin.close()
+            self._process.poll()
+            self._folder.cleanup()
+
+
+def _alive(pid: int) -> bool:
+    try:
+        process = psutil.Process(pid)
+        return bool(process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
+    except psutil.Error:
+        return False

@@ -1,0 +1,123 @@
+"""What one node says about itself at the roll call."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import os
+import platform
+import re
+import socket
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mnlaunch import __version__
+from mnlaunch.cluster import nccl
+from mnlaunch.cluster.gpus import Gpu, visible_gpus
+from mnlaunch.cluster.interfaces import Interface, list_interfaces, resolve
+from mnlaunch.cluster.limits import Limits, read_limits
+from mnlaunch.cluster.placement import Placement
+from mnlaunch.cluster.rdma import RdmaPort, list_rdma_ports
+from mnlaunch.findings import Finding
+from mnlaunch.job.document import dotted
+from mnlaunch.job.overlay import leaves
+from mnlaunch.job.schema import Job
+from mnlaunch.job.secrets import is_secret_name, redact
+from mnlaunch.preflight.blocking import bounded
+from mnlaunch.preflight.storage import Input, inputs_of
+
+# The only variables that leave a node.
+_ALLOWED = re.compile(r"(NCCL|TORCH_NCCL|GLOO)_\w+|CUDA_VISIBLE_DEVICES")
+_PACKAGE = re.compile(r"(torch|accelerate|deepspeed|transformers|trl|nvidia_nccl)(?:_cu\d+)?-([^-]+)\.dist-info")
+_LONGEST_VALUE = 200
+
+
+@dataclass(frozen=True)
+class Facts:
+    rank: int
+    name: str  # Slurm's name for the node, or else its host name
+    nodes: int
+    procs: int
+    limits: Limits
+    machine: str = ""  # the same for processes that share a kernel, a network stack and a host name
+    device: str = "cpu"
+    master: str = ""
+    master_addresses: tuple[str, ...] = ()
+    hostname_addresses: tuple[str, ...] = ()
+    interface: str = "auto"
+    interfaces: tuple[Interface, ...] = ()
+    via: str = ""  # its own address on the connection to the master
+    probe_port: int = 0
+    probe_key: str = ""
+    env: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    job: dict[str, str] = field(default_factory=dict)
+    gpus: tuple[Gpu, ...] = ()
+    rdma: tuple[RdmaPort, ...] = ()
+    inputs: tuple[Input, ...] | None = ()  # None: the file system does not answer
+    problems: tuple[Finding, ...] = ()
+
+
+async def gather_facts(job: Job, placement: Placement, environ: Mapping[str, str]) -> Facts:
+    hostname = socket.gethostname()
+    hostname_addresses, inputs = await asyncio.gather(
+        bounded(lambda: resolve(hostname), 2, ()), bounded(lambda: inputs_of(job), 20, None)
+    )
+    gpus = visible_gpus(environ) if placement.device == "cuda" else []
+    return Facts(
+        rank=placement.node_rank,
+        name=environ.get("SLURMD_NODENAME", hostname) if placement.scheduler else hostname,
+        nodes=placement.layout.nodes,
+        procs=placement.layout.procs_per_node,
+        limits=read_limits(),
+        machine=_machine(hostname),
+        device=placement.device,
+        master=placement.master_addr.strip().removeprefix("[").removesuffix("]"),
+        hostname_addresses=hostname_addresses,
+        interface=job.cluster.interface.strip(),
+        interfaces=tuple(one for one in list_interfaces() if one.addresses or not one.name.startswith("veth")),
+        env=allowed_variables(nccl.with_conf_files(environ)),
+        versions=_versions() | ({"driver": gpus[0].driver} if gpus and gpus[0].driver else {}),
+        job=_job_keys(job),
+        gpus=tuple(gpus),
+        rdma=tuple(list_rdma_ports()),
+        inputs=inputs,
+        problems=placement.problems,
+    )
+
+
+def allowed_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    allowed = (name for name in sorted(environ) if _ALLOWED.fullmatch(name) and not is_secret_name(name))
+    return {name: redact(environ[name])[:1000] for name in allowed}
+
+
+def _machine(hostname: str) -> str:
+    parts = [hostname]
+    with contextlib.suppress(OSError):
+        parts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _versions() -> dict[str, str]:
+    """From the names of the .dist-info folders: importlib.metadata would parse each package's whole README."""
+    versions = {"python": platform.python_version(), "mnlaunch": __version__}
+    for folder in sys.path:
+        with contextlib.suppress(OSError):
+            for match in filter(None, map(_PACKAGE.fullmatch, os.listdir(folder or "."))):
+                versions.setdefault(match[1].removeprefix("nvidia_"), match[2])
+    return versions
+
+
+def _job_keys(job: Job) -> dict[str, str]:
+    """The keys that must agree. `cluster` and the variables that name a node's own devices may differ."""
+    keys = {}
+    for path, value in leaves(job.model_dump(exclude={"cluster", "slurm"})):
+        if path[0] == "env" and _ALLOWED.fullmatch(str(path[1])):
+            continue
+        text = json.dumps(value, ensure_ascii=False)
+        hidden = path[0] == "env" or len(text) > _LONGEST_VALUE
+        digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+        keys[dotted(path)] = f"a value with digest {digest}" if hidden else text
+    return keys

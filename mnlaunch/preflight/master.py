@@ -1,0 +1,135 @@
+"""Finds the leader of the roll call, or becomes it.
+
+The node that owns the master address leads, whatever rank it claims. That is how two nodes that both claim rank 0,
+or an address that is another node's, come to be named rather than waited for.
+"""
+
+import asyncio
+import errno
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import psutil
+
+from mnlaunch.cluster.interfaces import is_loopback, resolve
+from mnlaunch.findings import Failure
+from mnlaunch.preflight.blocking import bounded
+from mnlaunch.preflight.checks import master as diagnose
+from mnlaunch.preflight.facts import Facts
+from mnlaunch.preflight.handshake import Identity, Refused, respond
+from mnlaunch.preflight.options import Options
+from mnlaunch.preflight.roll import Roll
+from mnlaunch.preflight.wire import Channel, WireError, connect, dial_failure, listen
+
+GRACE_SECONDS = 6  # how long a fault must last before it is reported
+
+_ATTEMPT_SECONDS = 3
+
+
+@dataclass
+class Search:
+    facts: Facts
+    port: int
+    identity: Identity
+    options: Options
+    on_progress: Callable[[str], None]
+    roll: Roll | None = None
+
+    async def find(self, deadline: float) -> Channel | None:
+        """The connection to the leader, or None where this node leads `self.roll`."""
+        if problem := diagnose.malformed(self.facts.master):
+            raise Failure(problem)
+        since = None
+        while True:
+            started = time.monotonic()
+            outcome = await self._attempt()
+            if not isinstance(outcome, diagnose.Obstacle):
+                return outcome
+            finding = diagnose.blocked(self.facts, self.port, outcome, str(self.identity))
+            since = None if self._may_pass(outcome) else since or started
+            settled = outcome.kind in ("secret", "version", "job", "forbidden") and since
+            now = time.monotonic()
+            if settled or now >= deadline or (since and now - since >= GRACE_SECONDS):
+                raise Failure(finding)
+            self.on_progress(f"Waiting for node 0. {finding.message}".split("\n")[0])
+            await asyncio.sleep(min(0.1 + (now - deadline + self.options.timeout) / 20, 1))
+
+    def _may_pass(self, obstacle: diagnose.Obstacle) -> bool:
+        """Whether this is what a healthy cluster looks like before node 0 has started."""
+        if obstacle.kind in ("secret", "version", "forbidden"):
+            return False
+        waiting = obstacle.kind == "refused" and self.facts.nodes > 1 and (self.options.local or not self._loops())
+        return self.options.patient or waiting
+
+    def _loops(self) -> bool:
+        return all(map(is_loopback, self.facts.master_addresses))
+
+    async def _attempt(self) -> Channel | diagnose.Obstacle | None:
+        facts = self.facts
+        if not facts.master_addresses or self.options.patient:
+            addresses = await bounded(lambda: resolve(facts.master), GRACE_SECONDS, ())
+            self.facts = facts = replace(facts, master_addresses=addresses)
+        own = [one for one in facts.master_addresses if any(interface.holds(one) for interface in facts.interfaces)]
+        loopback = [one for one in facts.master_addresses if is_loopback(one)]
+        busy = None
+        # Node 0 listens even if the address is not its own: it may be a Kubernetes service, or behind NAT.
+        if not self.roll and (facts.rank == 0 or set(own) - set(loopback)):
+            busy = self._open(loopback[0] if loopback and (self.options.local or facts.nodes == 1) else "")
+        if self.roll and (own or loopback or self.roll.members):
+            return None
+        obstacle = diagnose.Obstacle("unresolved")
+        for attempt in asyncio.as_completed(
+            tasks := [*map(asyncio.create_task, map(self._knock, facts.master_addresses))]
+        ):
+            outcome = await attempt
+            if not isinstance(outcome, diagnose.Obstacle):
+                for task in tasks:
+                    task.cancel()
+                return await self._enter(*outcome)
+            obstacle = max(obstacle, outcome, key=diagnose.Obstacle.progress)
+        return busy if busy and (own or loopback) and obstacle.kind not in ("job", "secret", "version") else obstacle
+
+    def _open(self, address: str) -> diagnose.Obstacle | None:
+        try:
+            self.roll = Roll(listen(self.port, address), self.identity, self.facts.nodes)
+        except OSError as problem:
+            if problem.errno == errno.EADDRINUSE:
+                return diagnose.Obstacle("busy", detail=_holder(self.port))
+            return diagnose.Obstacle("forbidden", detail=(problem.strerror or "").partition(" (")[0])
+        return None
+
+    async def _knock(self, address: str) -> tuple[Channel, str] | diagnose.Obstacle:
+        try:
+            channel = await connect(address, self.port, _ATTEMPT_SECONDS)
+        except OSError as problem:
+            return diagnose.Obstacle(dial_failure(problem), address)
+        try:
+            return channel, await respond(channel, self.identity, GRACE_SECONDS)
+        except BaseException as problem:
+            channel.close()
+            if isinstance(problem, Refused):
+                return diagnose.Obstacle(problem.reason, address, problem.job)
+            if isinstance(problem, WireError):
+                return diagnose.Obstacle("foreign", address, str(problem))
+            raise
+
+    async def _enter(self, channel: Channel, token: str) -> Channel | None:
+        if self.roll and self.roll.token == token:
+            channel.close()
+            return None
+        if self.roll:
+            self.roll.close()
+            self.roll = None
+        return channel
+
+
+def _holder(port: int) -> str:
+    """The program's name only: its arguments may hold secrets."""
+    try:
+        holders = [one for one in psutil.net_connections("tcp") if one.laddr and one.laddr.port == port and one.pid]
+        holders.sort(key=lambda one: one.status != psutil.CONN_LISTEN)
+        process = psutil.Process(holders[0].pid)
+        return f"{process.name()} (pid {process.pid}, user {process.username()})"
+    except (IndexError, psutil.Error):
+        return ""

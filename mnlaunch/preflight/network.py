@@ -1,0 +1,133 @@
+"""The leader's network stage: who probes whom, and which interfaces come out of it."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from mnlaunch.cluster.interfaces import Interface, is_loopback
+from mnlaunch.findings import Finding, ok
+from mnlaunch.preflight import routes
+from mnlaunch.preflight.checks import interfaces, links
+from mnlaunch.preflight.checks.links import Pair, Probes
+from mnlaunch.preflight.facts import Facts
+from mnlaunch.preflight.options import Options
+from mnlaunch.preflight.roll import Roll
+
+ALL_PAIRS_UP_TO = 32
+
+_RETESTS = 2
+
+
+@dataclass(frozen=True)
+class Network:
+    plan: routes.Plan
+    findings: Sequence[Finding] = ()
+    pairs: int = 0  # ordered pairs of nodes that were probed
+    speeds: Sequence[float] = ()  # bytes a second, by node
+
+
+def pairs_to_probe(count: int, all_pairs: bool = False) -> list[Pair]:
+    """Every pair; or, in a large job, each node with those 1, 2, 4, ... places away on either side."""
+    offsets: Iterable[int] = range(1, count)
+    if count > ALL_PAIRS_UP_TO and not all_pairs:
+        offsets = {sign * (1 << power) % count for power in range((count - 1).bit_length()) for sign in (1, -1)}
+    return sorted((rank, (rank + offset) % count) for offset in offsets for rank in range(count))
+
+
+async def survey(roll: Roll, nodes: Sequence[Facts], options: Options) -> Network:
+    plans = routes.plans(nodes)
+    pairs = pairs_to_probe(len(nodes), options.all_pairs)
+    probes = await _reach(roll, nodes, pairs, [_addresses(node, [plan[node.rank] for plan in plans]) for node in nodes])
+    working = [plan for plan in plans if probes.passes(plan)]
+    # Where none works, the fault is clearest on the network that comes closest.
+    plan = working[0] if working else min(plans, key=lambda one: len(probes.failures([[each.address] for each in one])))
+    findings = links.check_links(nodes, plan, probes) or interfaces.check_families(nodes, plan)
+    if not ok(findings):
+        return Network(plan, findings + interfaces.note_hostnames(nodes, plan), len(pairs))
+
+    automatic = any(map(routes.is_automatic, nodes))
+    rivals = working if automatic and working else [plan]
+    measured = [await _ring(roll, nodes, _primaries(nodes, rival), 1) for rival in rivals]
+    # One TCP stream cannot tell fast networks apart, so the links' nominal speed decides unless it is far off.
+    medians = [statistics.median(rates.values()) for rates in measured]
+    best = next(index for index, median in enumerate(medians) if median >= max(medians) / 2)
+    plan, carriers = rivals[best], _primaries(nodes, rivals[best])
+    speeds = await _retest(roll, nodes, carriers, measured[best])
+    if (
+        automatic
+        and plans[0] not in working
+        and (routes.speed(plans[0]) > routes.speed(plan) or _holed(plans[0], probes))
+    ):
+        findings += links.note_passed_over(nodes, plan, plans[0], probes)
+    findings += links.check_bandwidth(nodes, carriers, speeds)
+    findings += links.note_defaults(nodes, plan, probes, options.launching) + interfaces.note_hostnames(nodes, plan)
+    return Network(plan, findings, len(pairs), speeds)
+
+
+def _holed(plan: routes.Plan, probes: Probes) -> bool:
+    return any(why == "large" for _, why in probes.failures([[one.address] for one in plan]).values())
+
+
+def _primaries(nodes: Sequence[Facts], plan: routes.Plan) -> list[Interface]:
+    return [routes.primary(node, plan[node.rank]) for node in nodes]
+
+
+def _addresses(node: Facts, candidates: Sequence[Interface]) -> list[str]:
+    """Every address that the node might advertise: by our choice, by the user's, or by NCCL's own."""
+    chosen = [one for planned in candidates for found in routes.used(node, planned).values() for one in found]
+    return list(dict.fromkeys([*(one.address for one in (*candidates, *chosen)), *links.default_addresses(node)]))
+
+
+async def _reach(
+    roll: Roll, nodes: Sequence[Facts], pairs: Sequence[Pair], addresses: Sequence[Sequence[str]]
+) -> Probes:
+    results: dict[Pair, dict[str, str]] = {pair: {} for pair in pairs}
+    dials: dict[int, list[tuple[int, str]]] = {node.rank: [] for node in nodes}
+    own = [{address.partition("/")[0] for one in node.interfaces for address in one.addresses} for node in nodes]
+    for source, to in pairs:
+        for address in addresses[to]:
+            # Such an address leads a node to itself, or to nowhere without a scope, so it is never dialled.
+            if is_loopback(address) or address in own[source] or address.startswith("fe80:"):
+                results[source, to][address] = "the address has a meaning on that node only"
+            else:
+                dials[source].append((to, address))
+    requests = {rank: {"targets": [_target(nodes[to], address) for to, address in dials[rank]]} for rank in dials}
+    for source, outcomes in (await roll.ask("reach", requests, list[str])).items():
+        for (to, address), outcome in zip(dials[source], outcomes, strict=True):
+            results[source, to][address] = outcome
+    return Probes(results)
+
+
+def _target(node: Facts, address: str) -> tuple[str, int, str]:
+    return address, node.probe_port, node.probe_key
+
+
+async def _measure(
+    roll: Roll, nodes: Sequence[Facts], carriers: Sequence[Interface], pairs: Sequence[Pair]
+) -> dict[Pair, float]:
+    """All at once. No node may receive twice."""
+    requests = {to: {"target": _target(nodes[source], carriers[source].address)} for source, to in pairs}
+    rates = await roll.ask("download", requests, float)
+    return {(source, to): rates[to] for source, to in pairs}
+
+
+async def _ring(roll: Roll, nodes: Sequence[Facts], carriers: Sequence[Interface], step: int) -> dict[Pair, float]:
+    return await _measure(roll, nodes, carriers, [(rank, (rank + step) % len(nodes)) for rank in range(len(nodes))])
+
+
+async def _retest(
+    roll: Roll, nodes: Sequence[Facts], carriers: Sequence[Interface], rates: dict[Pair, float]
+) -> list[float]:
+    """A slow node drags its neighbours down. So turn the ring round, then pair each suspect with a fast node."""
+
+    def keep_best(new: dict[Pair, float]) -> list[float]:
+        rates.update({pair: max(value, rates.get(pair, 0)) for pair, value in new.items()})
+        return links.node_rates(len(nodes), rates)
+
+    uneven = len(nodes) > 2 and min(rates.values()) < max(rates.values()) / 2
+    speeds = keep_best(await _ring(roll, nodes, carriers, -1) if uneven else {})
+    for _ in range(_RETESTS):
+        fastest = sorted(range(len(nodes)), key=lambda rank: -speeds[rank])
+        if matches := list(zip(links.slow_ranks(speeds), fastest, strict=False)):
+            speeds = keep_best(await _measure(roll, nodes, carriers, [*matches, *(pair[::-1] for pair in matches)]))
+    return speeds

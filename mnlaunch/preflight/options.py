@@ -1,0 +1,16 @@
+"""How a preflight is run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Options:
+    timeout: float = 600.0  # the wait for missing nodes
+    collective: bool = True
+    all_pairs: bool = False  # probe every pair of nodes, however many there are
+    local: bool = False  # all nodes are processes on this machine
+    patient: bool = False  # wait out a busy port or an absent master too, as after a crash
+    launching: bool = False  # the caller starts the ranks itself, with Report.env
+    share: Mapping[str, Any] = field(default_factory=dict)  # node 0's reaches every node, as Report.shared
