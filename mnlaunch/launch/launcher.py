@@ -45,4 +45,4 @@ class Launcher:
     def __exit__(self, *_: object) -> None:
         with self.socket, self._early_output, contextlib.suppress(subprocess.TimeoutExpired):
             self.socket.shutdown(socket.SHUT_RDWR)
-            self._process.wait(10)
+            self._process.wait(8)

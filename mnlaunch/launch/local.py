@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import IO, cast
 
 from mnlaunch.cluster.gpus import visible_gpus
@@ -52,7 +52,12 @@ def launch(job: Job, arguments: list[str], timeout: float) -> int:
 
     parent, signals = os.getpid(), Signals()
     nodes: list[subprocess.Popen[bytes]] = []
-    signals.divert(lambda signum: [node.send_signal(signum) for node in nodes])
+
+    def pass_on(signum: int) -> None:
+        for process in nodes:
+            process.send_signal(signum)
+
+    signals.divert(pass_on)
     with contextlib.ExitStack() as stack:
         outputs = [stack.enter_context(tempfile.TemporaryFile()) if node else None for node in range(facts.nodes)]
         for node, output in enumerate(outputs):
@@ -71,7 +76,7 @@ def launch(job: Job, arguments: list[str], timeout: float) -> int:
         return _wait(nodes, outputs)
 
 
-def _wait(nodes: list[subprocess.Popen[bytes]], outputs: list[IO[bytes] | None]) -> int:
+def _wait(nodes: list[subprocess.Popen[bytes]], outputs: Sequence[IO[bytes] | None]) -> int:
     deadline = float("inf")
     while None in (statuses := [node.poll() for node in nodes]) and time.monotonic() < deadline:
         if any(status is not None for status in statuses):

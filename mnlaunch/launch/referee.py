@@ -97,12 +97,14 @@ class Referee:
             return words.stopped(*self._signal, "The run was ended on every node, without a new checkpoint.", step)
         if len(self._saved) == len(self._states):
             step = self._saved[0]
-            return words.stopped(*self._signal, f"All ranks saved a checkpoint at step {step}.", step, saved=True)
+            return words.stopped(*self._signal, f"All ranks saved a checkpoint at step {step}.", step, requeue=True)
         if "handling" in phases:
             if len(self._done) == len(self._heard):
-                return words.stopped(*self._signal, "The script handled it, and ended.", step, saved=True)
+                return words.stopped(*self._signal, "The script handled it, and ended.", step, requeue=True)
         elif "starting" in phases and len(self._offers) == len(self._states):
-            return words.stopped(*self._signal, "No Trainer was taking steps, so there was nothing to save.", step)
+            # USR1 this early means a time limit so short that the job would requeue for ever. TERM is preemption.
+            result = "No Trainer was taking steps, so there was nothing to save."
+            return words.stopped(*self._signal, result, step, requeue=signum == signal.SIGTERM)
         return None
 
     def _finish_verdict(self) -> Verdict | None:

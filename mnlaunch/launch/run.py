@@ -10,7 +10,6 @@ from dataclasses import replace
 from datetime import timedelta
 
 from mnlaunch.cluster.placement import Placement
-from mnlaunch.cluster.slurm import with_advice
 from mnlaunch.configs.accelerate import launch_arguments, rank_environment
 from mnlaunch.configs.files import as_json, write_configs, write_file
 from mnlaunch.configs.frozen import frozen_job
@@ -67,8 +66,7 @@ class Run:
                 took = timedelta(seconds=round(time.monotonic() - began))
                 self._console.say(f"✓ Finished{steps} in {took}. Output: {self._job.output_dir}", "bold green")
             self._console.flush()
-            # Without a new checkpoint, a time limit that is too short would requeue the job for ever.
-            if verdict.saved and slurm.requeue(self._environ) and self._node == 0:
+            if verdict.requeue and slurm.requeue(self._environ) and self._node == 0:
                 self._console.say("Requeued: the job resumes when Slurm starts it again.")
         finally:
             self._console.flush()
@@ -77,14 +75,16 @@ class Run:
     def _attempts(self) -> Verdict:
         fingerprint, limit = "", self._job.supervise.max_restarts
         while True:
-            verdict = self._attempt()
-            self._console.end_attempt()
-            self._console.show(verdict.findings)
-            self._keep(verdict)
+            with Launcher({**self._environ, **rank_environment(self._job, self._layout)}) as launcher:
+                verdict = self._attempt(launcher)
+                # Before the ranks are ended, which takes seconds on GPUs: srun kills this node once another exits.
+                self._console.end_attempt()
+                self._console.show(verdict.findings)
+                self._keep(verdict)
             if verdict.outcome != "failed" or not limit or self._signals.last:
                 return verdict
             if not verdict.retry:
-                reason = "a restart cannot mend this"
+                reason = "a restart would not mend this"
             elif verdict.fingerprint and verdict.fingerprint == fingerprint:
                 reason = "the same error came back at the same step"
             elif self._restarts >= limit:
@@ -105,16 +105,15 @@ class Run:
             with contextlib.suppress(Failure):  # a full disk may be the very cause
                 write_file(self._output.own / "verdict.json", as_json(report))
 
-    def _attempt(self) -> Verdict:
+    def _attempt(self, launcher: Launcher) -> Verdict:
         # With other nodes, a refusal waits until they can hear it.
         if self._layout.nodes == 1 and (refusals := self._output.refusals()):
             return Verdict("failed", refusals)
-        environ = {**self._environ, **rank_environment(self._job, self._layout)}
-        with Launcher(environ) as launcher, listen(0) if self._node == 0 else contextlib.nullcontext() as listener:
+        with listen(0) if self._node == 0 else contextlib.nullcontext() as listener:
             report = self._preflight(listener)
             self._signals.hold()
             if not report.ok:
-                return Verdict("failed", with_advice(report.findings, self._layout.procs_per_node, self._environ))
+                return Verdict("failed", report.findings)
             return asyncio.run(self._supervise(report, launcher, listener))
 
     def _preflight(self, listener: socket.socket | None) -> Report:

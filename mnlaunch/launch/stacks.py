@@ -9,26 +9,34 @@ import subprocess
 import time
 from pathlib import Path
 
+import psutil
+
 STACK_SIGNAL = signal.SIGRTMIN + 7  # one that no script is likely to use
 
 
 def stack_of(pid: int, dump: Path) -> list[str]:
     """The main thread's frames, innermost first. `dump` is where the rank's faulthandler writes all its threads."""
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+    with contextlib.suppress(OSError, psutil.Error, subprocess.TimeoutExpired):
         return _from_faulthandler(pid, dump) or _from_py_spy(pid, dump)
     return []
 
 
 def _from_faulthandler(pid: int, dump: Path) -> list[str]:
+    process = psutil.Process(pid)
+    was_stopped = process.status() == psutil.STATUS_STOPPED
     os.truncate(dump, 0)
-    os.kill(pid, STACK_SIGNAL)
-    os.kill(pid, signal.SIGCONT)  # a stopped process handles the signal first thing when it wakes
+    process.send_signal(STACK_SIGNAL)
+    if was_stopped:
+        time.sleep(0.4)  # the ranks that wait for it are recorded before it moves
+        process.resume()  # it handles the signal first thing when it wakes
     text = ""
-    for _ in range(20):
-        time.sleep(0.1)
+    for _ in range(75):
+        time.sleep(0.02)
         before, text = text, dump.read_text(errors="replace")
-        if text and text == before:
+        if text == before and "_run_module_as_main" in text:
             break
+    if was_stopped:
+        process.suspend()
     main_thread = text.strip().rpartition("\n\n")[2]
     frames = re.findall(r'File "(.*)", line (\d+) in (.*)', main_thread)
     return [f"{file}:{line} in {function}" for file, line, function in frames]

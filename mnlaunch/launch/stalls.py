@@ -51,7 +51,7 @@ class StallWatch:
             self._progressed = self._busy = now
             return
         # NCCL spins while it waits, and so does a loop that a step never leaves: neither is work.
-        if state.waiting or ahead or (state.phase == "training" and state.moves == before.moves):
+        if (state.waiting or ahead or state.phase == "training") and state.moves == before.moves:
             return
         elapsed = max(now - then, 0.1)
         if state.phase != "training" and state.bytes_moved - before.bytes_moved > _BUSY_BYTES * elapsed:
@@ -89,7 +89,8 @@ def culprits(states: States) -> list[int]:
 
     free = {rank for rank, state in states.items() if not state.waiting}
     # A rank that is behind in one group and ahead in another is itself waiting.
-    for suspects in (having("stopped"), behind - ahead, having("silent"), free - having("exited"), behind, free):
+    last = behind - ahead
+    for suspects in (having("stopped"), last & free, having("silent"), free - having("exited"), last, behind, free):
         if suspects and (len(suspects) < len(states) or suspects == having("stopped") or len(states) == 1):
             return sorted(suspects)
     return []

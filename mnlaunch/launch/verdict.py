@@ -1,7 +1,9 @@
 """How an attempt ended, in the words that every node prints."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any, Literal
 
 from mnlaunch.findings import Finding
@@ -10,6 +12,7 @@ from mnlaunch.launch.logs import Logs
 from mnlaunch.launch.stalls import RankState, States
 
 _FRAMES_SHOWN, _RANKS_SHOWN = 8, 8
+_STARTER = re.compile(r"runpy|mnlaunch/training/(rank|user_script)\.py")
 _RESUME = "run the same command again: it resumes from the newest complete checkpoint."
 
 
@@ -21,7 +24,7 @@ class Verdict:
     retry: bool = False  # a restart may help
     fingerprint: str = ""  # equal for an error that came back at the same point
     signum: int = 0
-    saved: bool = False
+    requeue: bool = False  # under Slurm
 
     @property
     def exit_status(self) -> int:
@@ -64,7 +67,7 @@ class Roster:
 def when(state: RankState) -> str:
     if state.step is None:  # no Trainer, or not yet
         count = sum(state.collectives.values())
-        return f"after {count} collective{'s' * (count > 1)}" if count else "before the first step"
+        return f"after {count} collective{'s' * (count > 1)}" if count else "while starting"
     doing = f" while {state.phase}" if state.phase in ("evaluating", "saving", "finishing") else ""
     return f"after step {state.step}{doing}" if state.step else "before the first step was done"
 
@@ -120,7 +123,7 @@ def stalled(ranks: list[int], seconds: float, stack: list[str], roster: Roster, 
         fix = "suspect the network, or collectives that differ between ranks: run `mnlaunch preflight`."
     else:
         head = f"All ranks are stuck {when(state)}, and none is behind."
-    frames = [f"  {frame}" for frame in (stack or [state.place])[:_FRAMES_SHOWN] if frame]
+    frames = [f"  {frame}" for frame in _worth_showing(stack or [state.place])]
     title = f"Stack of rank {shown}, innermost first:" if frames else ""
     log = roster.log_of(shown) if state.place else roster.logs[node].launcher(node)
     message = _lines(f"{head} No progress for {seconds:.0f} s.", title, *frames, f"Log: {log}")
@@ -128,9 +131,9 @@ def stalled(ranks: list[int], seconds: float, stack: list[str], roster: Roster, 
     return Verdict("failed", [Finding("rank-stalled", message, fix, nodes=hosts)], state.step, retry=True)
 
 
-def stopped(signum: int, receiver: str, result: str, step: int | None = None, saved: bool = False) -> Verdict:
+def stopped(signum: int, receiver: str, result: str, step: int | None = None, requeue: bool = False) -> Verdict:
     finding = Finding("run-stopped", f"{receiver} got {signal_name(signum)}. {result}", _RESUME, "warning")
-    return Verdict("stopped", [finding], step, signum=signum, saved=saved)
+    return Verdict("stopped", [finding], step, signum=signum, requeue=requeue)
 
 
 def slow_rank(rank: int, share: float, roster: Roster) -> Finding:
@@ -146,6 +149,13 @@ def busy_without_progress(ranks: list[int], seconds: float, limit: float, roster
     message = f"No progress for {seconds:.0f} s, but {who[0].lower()}{who[1:]} {verb} busy{place and f' at {place}'}."
     fix = f"none, if that is loading or tokenising. If it needs over {limit:.0f} s, raise supervise.stall_timeout."
     return Finding("no-progress", message, fix, "warning", tuple(dict.fromkeys(map(roster.host_of, ranks))))
+
+
+def _worth_showing(stack: list[str]) -> list[str]:
+    """The innermost frames, and the innermost of the user's own code, without those that start every rank."""
+    own = [frame for frame in takewhile(lambda frame: not _STARTER.search(frame), stack) if frame]
+    deeper = [frame for frame in own[_FRAMES_SHOWN:] if "-packages/" not in frame][:1]
+    return [re.sub(r".*/(site|dist)-packages/", "", frame) for frame in own[:_FRAMES_SHOWN] + deeper]
 
 
 def _lines(*lines: str) -> str:

@@ -1,5 +1,6 @@
 """What torch knows of this rank's collectives. Reads counters only, and never imports torch itself."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -37,9 +38,10 @@ def entered() -> dict[str, int]:
 def pending() -> bool:
     """Whether a collective that this rank has entered is still open."""
     for dump in _recorder("_json"):
-        for group in json.loads(dump(False, False)).get("pg_status", {}).values():
-            if int(group["last_enqueued_collective"]) > int(group["last_completed_collective"]):
-                return True
+        with contextlib.suppress(RuntimeError, ValueError, KeyError):  # the stack and the counts still tell
+            for group in json.loads(dump(False, False))["pg_status"].values():
+                if int(group["last_enqueued_collective"]) > int(group["last_completed_collective"]):
+                    return True
     return False
 
 
@@ -47,4 +49,5 @@ def save_flight_record(path: Path, cuda: bool) -> None:
     """The latest collectives, in the format that torch's `torchfrtrace` reads."""
     if dumps := _recorder():
         path.parent.mkdir(exist_ok=True)
-        path.write_bytes(dumps[0 if cuda else -1]())
+        # Without stack traces, for which torch imports its compiler: seconds that a failing run does not have.
+        path.write_bytes(dumps[0 if cuda else -1](True, False, False))

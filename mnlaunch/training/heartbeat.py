@@ -1,8 +1,10 @@
 """A rank's connection to its supervisor: two threads that report its state and take orders."""
 
+import atexit
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -17,7 +19,7 @@ from mnlaunch.launch.messages import encode
 from mnlaunch.training import collectives
 
 _SAMPLE_SECONDS, _SAMPLES_A_BEAT = 0.1, 5
-_WAITING_CODE = f"{os.sep}torch{os.sep}distributed{os.sep}"
+_WAITING_CODE = re.compile(r"/torch/distributed/(distributed_c10d|rendezvous)\.py:\d+ in (?!<module>)")
 
 
 class Heartbeat:
@@ -34,6 +36,9 @@ class Heartbeat:
         self._stop_settled.set()
         self._signalled = False
         self._send_lock = threading.RLock()
+        # A thread that is inside torch's C++ when the interpreter shuts down aborts the process.
+        self._in_torch = threading.Lock()
+        atexit.register(self._in_torch.acquire, timeout=1)
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.connect(f"\0{address}")
         self.send("hello", rank=rank)
@@ -73,13 +78,15 @@ class Heartbeat:
                 time.sleep(_SAMPLE_SECONDS)
                 before, (stack, place) = stack, _main_stack()
                 moves += stack != before
-                waiting = _WAITING_CODE in place or collectives.pending()
-                if self.phase == "training" or (self.step is None and collectives.entered()):
+                with self._in_torch:
+                    waiting = bool(_WAITING_CODE.search(place)) or collectives.pending()
+                    entered = collectives.entered()
+                if self.phase == "training" or (self.step is None and entered):
                     samples += 1
                     waiting_samples += waiting
             state = {"phase": self.phase, "step": self.step, "events": self.events, "waiting": waiting, "place": place}
             counters = {"moves": moves, "samples": samples, "waiting_samples": waiting_samples}
-            self.send("state", state={**state, **counters, "collectives": collectives.entered()})
+            self.send("state", state={**state, **counters, "collectives": entered})
             if self._signalled:
                 self._signalled = False
                 self.send("signal", signum=signal.SIGTERM)
@@ -94,7 +101,7 @@ class Heartbeat:
                     self._stop_step = order["step"]
                     self._stop_settled.set()
                 elif order["kind"] == "dump":
-                    with contextlib.suppress(OSError, RuntimeError):
+                    with self._in_torch, contextlib.suppress(OSError, RuntimeError):
                         path = Path(f"{self._logs.flight_recorder_prefix}{self.rank}")
                         collectives.save_flight_record(path, order["cuda"])
         os.kill(self._pid, signal.SIGKILL)  # the supervisor is gone

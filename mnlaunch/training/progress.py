@@ -62,7 +62,8 @@ class SupervisedCallback(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if self._heartbeat.rank == 0:
             print({"step": state.global_step, **logs}, file=sys.__stdout__, flush=True)
-            self._heartbeat.send("metrics", step=state.global_step, values=logs)
+            numbers = {name: value for name, value in logs.items() if isinstance(value, int | float)}
+            self._heartbeat.send("metrics", step=state.global_step, values=numbers)
 
 
 def supervise_trainers(heartbeat: Heartbeat) -> None:

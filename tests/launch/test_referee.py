@@ -193,13 +193,13 @@ def test_ranks_stop_at_the_latest_step_offered_and_only_once_all_have_saved():
         assert cluster.run(1) is None
         cluster.say(rank // 2, "saved", rank=rank, step=9)
     verdict = cluster.run(1)
-    assert (verdict.saved, verdict.step, verdict.exit_status) == (True, 9, 128 + signal.SIGUSR1)
+    assert (verdict.requeue, verdict.step, verdict.exit_status) == (True, 9, 128 + signal.SIGUSR1)
 
 
 def test_a_stop_before_training_saves_nothing_and_one_after_it_lets_the_run_finish():
     early, late = Cluster(), Cluster()
     offer(early, *[("starting", 1)] * 4)
-    assert (verdict := early.run(1)).outcome == "stopped" and not verdict.saved
+    assert (verdict := early.run(1)).outcome == "stopped" and not verdict.requeue
     offer(late, *[("finishing", 8)] * 4)
     assert late.run(5) is None
     late.say(0, "done")

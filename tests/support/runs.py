@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.hosts import MNLAUNCH
+from tests.support.hosts import MNLAUNCH, ip
 
 LOOP = Path(__file__).with_name("loop.py")
 
@@ -58,6 +58,25 @@ def rank_process(host, rank):
 def verdicts(output):
     """Each error that a node printed, with its indented lines."""
     return re.findall(r"^✗ .*\n(?:  .*\n)+", output, re.M)
+
+
+def survive(network, nodes, fault):
+    """Inflict `fault` on rank 3 or node 1 of a 2 x 2 run that may restart, and wait for its next step.
+
+    Returns each node's verdict, and the seconds from the fault to the last of them and to that step.
+    """
+    seen = [len(node.so_far().stdout) for node in nodes]
+
+    def news(index):
+        return nodes[index].so_far().stdout[seen[index] :]
+
+    rank, link = rank_process(network[1], 3), f"link set {network[1].port}"
+    {"kill": rank.kill, "stop": rank.suspend, "cut": lambda: ip(network.switch, f"{link} down")}[fault]()
+    began = time.monotonic()
+    judged = await_condition(lambda: all("Restart " in news(index) for index in range(len(nodes))), nodes)
+    ip(network.switch, f"{link} up")
+    stepped = await_condition(lambda: re.search(r"Restart .*^step \d", news(0), re.S | re.M), nodes)
+    return [verdicts(news(index))[0] for index in range(len(nodes))], judged - began, stepped - began
 
 
 def processes_left(hosts):

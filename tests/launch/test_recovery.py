@@ -1,0 +1,91 @@
+"""Real SFT that is hit by faults or stopped by Slurm, and still ends as an uninterrupted run does."""
+
+import json
+import re
+
+import pytest
+
+from tests.support.hosts import Network
+from tests.support.runs import await_text, processes_left, start, survive
+from tests.support.slurm import Slurm, until
+
+pytestmark = pytest.mark.slow
+
+
+def logged_steps(out):
+    rows = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    return [row["step"] for row in rows if "loss" in row]
+
+
+def test_one_run_survives_a_kill_a_stop_and_a_cut_link(workload, tmp_path):
+    job = workload.job(
+        tmp_path,
+        cluster={"nodes": 2, "procs_per_node": 2, "master_addr": "node-0"},
+        parallel={"tp": 2},
+        train={"save_steps": 2},
+        supervise={"max_restarts": 3, "stall_timeout": 12},
+    )
+    with Network(2) as net:
+        nodes = start(net, job)
+        await_text(nodes[0], "step 3/6")
+
+        (first, second), seconds, _ = survive(net, nodes, "kill")
+        assert first == second and seconds < 20
+        assert re.search(r"Rank 3 on node-1 was killed by SIGKILL after step [34]", first)
+
+        (first, second), seconds, _ = survive(net, nodes, "stop")
+        assert first == second and seconds < 12 + 20
+        assert "Rank 3 on node-1 is stopped" in first and "Stack of rank 3" in first
+
+        both, seconds, _ = survive(net, nodes, "cut")
+        assert all("Node 1 (node-1, ranks 2-3) was lost" in verdict for verdict in both) and seconds < 20
+
+        results = [node.wait() for node in nodes]
+        assert [result.returncode for result in results] == [0, 0], results
+        assert not processes_left(net.hosts)
+    assert results[0].stdout.count("Resuming from") == 3
+    assert logged_steps(tmp_path / "out") == [1, 2, 3, 4, 5, 6]
+    workload.assert_matches(tmp_path / "out")
+
+
+def ours_left(slurm):
+    return [command for command in processes_left(slurm.nodes) if "mnlaunch" in " ".join(command[1:])]
+
+
+def await_log(log, text):
+    until(lambda: log.exists() and text in log.read_text(), lambda: f"{text!r} in:\n{log.read_text()}", 300)
+
+
+def test_slurms_warning_saves_requeues_and_resumes(workload, tmp_path):
+    job = workload.job(tmp_path, cluster={"nodes": 2, "procs_per_node": 1}, train={"save_steps": 100})
+    with Slurm(2) as slurm:
+        job_id, log = slurm.submit(job, tmp_path)
+        await_log(tmp_path / log, "step 1/6")
+        slurm.run(["scancel", "--signal=USR1", job_id])
+        await_log(tmp_path / log, "All ranks saved")
+        assert not (tmp_path / "out/model.safetensors").exists()
+        slurm.release(job_id)
+        assert slurm.wait(job_id) == "COMPLETED", (tmp_path / log).read_text()
+        assert slurm.show(job_id)["Restarts"] == "1" and not ours_left(slurm)
+    text = (tmp_path / log).read_text()
+    (step,) = set(re.findall(r"All ranks saved a checkpoint at step (\d)", text))
+    assert f"checkpoint-{step}, at step {step} of 6" in text
+    assert logged_steps(tmp_path / "out") == [1, 2, 3, 4, 5, 6]
+    workload.assert_matches(tmp_path / "out")
+
+
+def test_preemption_requeues_and_scancel_does_not(workload, tmp_path):
+    train = {"save_steps": 10_000, "max_steps": 10_000, "dataloader_num_workers": 1}
+    job = workload.job(tmp_path, cluster={"nodes": 2, "procs_per_node": 1}, train=train)
+    with Slurm(2) as slurm:
+        job_id, log = slurm.submit(job, tmp_path)
+        await_log(tmp_path / log, "step 2/")
+        slurm.preempt()
+        await_log(tmp_path / log, "got SIGTERM. All ranks saved")
+        slurm.release(job_id)
+        until(lambda: re.search(r"Resuming.*\bstep \d+/", (tmp_path / log).read_text(), re.S), "a resumed step", 300)
+        slurm.run(["scancel", job_id])
+        assert slurm.wait(job_id) == "CANCELLED"
+        assert slurm.show(job_id)["Restarts"] == "1" and not ours_left(slurm)
+    steps = logged_steps(tmp_path / "out")
+    assert steps == list(range(1, len(steps) + 1))
