@@ -23,10 +23,11 @@ container=(apptainer exec --nv --bind "$PWD" "$IMAGE")
 export MASTER_PORT="${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}"
 cpus=${SLURM_CPUS_PER_TASK:-$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | sort -n | sed 's/(.*//;q')}
 export MNLAUNCH_REQUEUE_FILE="$PWD/.requeue-$SLURM_JOB_ID"  # left by tasks that have no scontrol
+status=0
 
 # One task on each node. It reads its rank from SLURM_NODEID, and preflight comes before any training.
 srun --ntasks-per-node=1 --cpus-per-task="$cpus" --kill-on-bad-exit=1 --export=ALL \
   "${container[@]}" \
   mnlaunch run "$@" || status=$?
 if rm "$MNLAUNCH_REQUEUE_FILE" 2>/dev/null; then scontrol requeue "$SLURM_JOB_ID"; fi
-exit "${status:-0}"
+exit $((status > 128 ? 1 : status))  # when one node fails, srun reports the signal that ended the rest

@@ -57,16 +57,19 @@ def render(
     if requeues_outside:
         lines.append(f'export {REQUEUE_FILE}="$PWD/.requeue-$SLURM_JOB_ID"  # left by tasks that have no scontrol')
     lines += [
+        "status=0",
         "",
         "# One task on each node. It reads its rank from SLURM_NODEID, and preflight comes before any training.",
         'srun --ntasks-per-node=1 --cpus-per-task="$cpus" --kill-on-bad-exit=1 --export=ALL \\',
         *([f"  {container} \\"] if container else []),
-        f"  {command}{' || status=$?' if requeues_outside else ''}",
+        f"  {command} || status=$?",
         *([heredoc] if heredoc else []),
     ]
     if requeues_outside:
-        lines += [f'if rm "${REQUEUE_FILE}" 2>/dev/null; then scontrol requeue "$SLURM_JOB_ID"; fi']
-        lines += ['exit "${status:-0}"']
+        lines.append(f'if rm "${REQUEUE_FILE}" 2>/dev/null; then scontrol requeue "$SLURM_JOB_ID"; fi')
+    lines.append(
+        "exit $((status > 128 ? 1 : status))  # when one node fails, srun reports the signal that ended the rest"
+    )
     return "\n".join(lines) + "\n"
 
 

@@ -19,10 +19,11 @@ module load cuda
 
 export MASTER_PORT="${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}"
 cpus=${SLURM_CPUS_PER_TASK:-$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | sort -n | sed 's/(.*//;q')}
+status=0
 
 # One task on each node. It reads its rank from SLURM_NODEID, and preflight comes before any training.
 srun --ntasks-per-node=1 --cpus-per-task="$cpus" --kill-on-bad-exit=1 --export=ALL \
-  mnlaunch run /dev/stdin "$@" <<'JOB'
+  mnlaunch run /dev/stdin "$@" <<'JOB' || status=$?
 name: demo
 cluster:
   nodes: 2
@@ -32,3 +33,4 @@ train:
   dataset_name: data.jsonl
   learning_rate: 2.0e-05
 JOB
+exit $((status > 128 ? 1 : status))  # when one node fails, srun reports the signal that ended the rest

@@ -126,7 +126,8 @@ class Slurm:
     def release(self, job_id):
         """Wait for the job to be requeued, and spare it Slurm's pause before it starts again."""
         until(lambda: (job := self.show(job_id))["Restarts"] != "0" and job["JobState"] != "COMPLETING", "a requeue")
-        self.run(["scontrol", "update", f"JobId={job_id}", "StartTime=now"])
+        # A node refuses a job that comes back within the second in which it was ended.
+        self.run(["scontrol", "update", f"JobId={job_id}", "StartTime=now+2"])
 
     def preempt(self):
         """Submit a short job that takes every node. Running jobs get TERM, and two minutes of grace."""
