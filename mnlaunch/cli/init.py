@@ -1,25 +1,55 @@
 """`mnlaunch init`."""
 
+import os
+import shlex
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from mnlaunch.cli.output import reporting
+from mnlaunch.cli.output import reporting, show
 from mnlaunch.findings import Finding, UsageError, printable
 
 
+class InitCommand(TyperCommand):
+    """An option takes one word. This lets --from take every word up to the next option."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spread: list[str] = []
+        for word in args:
+            continues = spread[-2:-1] == ["--from"] or (spread[-1:] and spread[-1].startswith("--from="))
+            spread += ["--from", word] if continues and not word.startswith("-") else [word]
+        return super().parse_args(ctx, spread)
+
+
 def init(
-    path: Annotated[Path, typer.Argument(metavar="JOB", help="Where to write it.")] = Path("job.yaml"),
+    job_file: Annotated[Path, typer.Argument(metavar="[JOB]", help="Where to write it.")] = Path("job.yaml"),
+    sources: Annotated[
+        list[str] | None,
+        typer.Option("--from", metavar="FILE...", help="Build it from accelerate, DeepSpeed and sbatch files."),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="JOB", help="The same, for use after --from.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
-    """Write a commented job file."""
+    """Write a commented job file, or build one from the files that you have."""
     from mnlaunch.configs.files import write_file
 
     with reporting():
-        if path.exists() and not force:
+        path = out or job_file
+        if any(os.path.realpath(path) == os.path.realpath(file) for file in sources or ()):
+            message = "The job would replace a file that it is built from."
+            raise UsageError(Finding("file-exists", message, "choose another name with --out.", file=str(path)))
+        if os.path.exists(path) and not force:
             fix = "choose another name, or pass --force."
             raise UsageError(Finding("file-exists", "It exists already.", fix, file=str(path)))
-        write_file(path, files("mnlaunch.job").joinpath("template.yaml").read_text())
-        typer.echo(printable(f"Wrote {path}. Edit it, then: mnlaunch run {path}"))
+        if sources:
+            from mnlaunch.configs.importing.run import import_job
+
+            text, notes = import_job(sources)
+        else:
+            text, notes = files("mnlaunch.job").joinpath("template.yaml").read_text(), []
+        write_file(path, text)
+        show(notes)
+        typer.echo(printable(f"Wrote {path}. Edit it, then: mnlaunch run {shlex.quote(str(path))}"))

@@ -16,7 +16,7 @@ MAX_VALUES = 50_000
 
 KeyPath = tuple[str | int, ...]
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _INT = re.compile(r"[-+]?(0|[1-9][0-9_]{0,30})")
 _FLOAT = re.compile(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d{1,2})?|\d+[eE][-+]?\d{1,2})", re.ASCII)
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
@@ -29,6 +29,17 @@ class Document:
     lines: dict[KeyPath, int] = field(default_factory=dict)
     spellings: dict[KeyPath, str] = field(default_factory=dict)  # each scalar as typed: `1.10` stays "1.10"
     duplicates: list[Finding] = field(default_factory=list)
+    echoes: set[Finding] = field(default_factory=set)  # the duplicates that repeat the same value
+
+    def put(self, mapping: dict[str, Any], path: KeyPath, line: int, value: Any) -> None:
+        """Add a key to one of the document's mappings."""
+        key = str(path[-1])
+        if key in mapping:
+            message = f"{dotted(path)} is set twice, here and on line {self.lines[path]}."
+            self.duplicates.append(Finding("duplicate-key", message, "keep one.", file=self.file, line=line))
+            if mapping[key] == value:
+                self.echoes.add(self.duplicates[-1])
+        mapping[key], self.lines[path] = value, line
 
     def line(self, path: KeyPath) -> int | None:
         """The line of this key, or else of the nearest section that holds it."""
@@ -54,7 +65,7 @@ def parse(text: str, file: str) -> Document:
     document = Document(file)
     try:
         _check_size(text, file)
-        root = yaml.compose(text, _LOADER)
+        root = yaml.compose(text, LOADER)
     except yaml.YAMLError as problem:
         raise _syntax_error(problem, text, file) from None
     if root is not None:
@@ -65,10 +76,10 @@ def parse(text: str, file: str) -> Document:
 def _check_size(text: str, file: str) -> None:
     """Composing recurses, so the depth is measured on the flat stream of events first."""
     depth = 0
-    for count, event in enumerate(yaml.parse(text, _LOADER)):
+    for count, event in enumerate(yaml.parse(text, LOADER)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH or count > 3 * MAX_VALUES:
-            raise _too_large(file, event.start_mark.line + 1 if event.start_mark else 1)
+            raise too_large(file, event.start_mark.line + 1 if event.start_mark else 1)
 
 
 class _Builder:
@@ -79,7 +90,7 @@ class _Builder:
     def value(self, node: yaml.Node, path: KeyPath, depth: int = 0) -> Any:
         self.values += 1
         if depth > MAX_DEPTH or self.values > MAX_VALUES:  # aliases can multiply, or contain themselves
-            raise _too_large(self.document.file, node.start_mark.line + 1)
+            raise too_large(self.document.file, node.start_mark.line + 1)
         if isinstance(node, yaml.ScalarNode):
             self.document.spellings[path] = node.value
             return node.value if node.style else scalar(node.value)
@@ -89,7 +100,7 @@ class _Builder:
         return self.mapping(node, path, depth)
 
     def mapping(self, node: yaml.Node, path: KeyPath, depth: int) -> dict[str, Any]:
-        file, lines = self.document.file, self.document.lines
+        file = self.document.file
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key, value in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
@@ -103,15 +114,11 @@ class _Builder:
                     merged.update(shared if isinstance(shared, dict) else {"<<": shared})
                 continue
             here = (*path, key.value)
-            if key.value in own:
-                message = f"{dotted(here)} is set twice, here and on line {lines[here]}."
-                self.document.duplicates.append(Finding("duplicate-key", message, "keep one.", file=file, line=line))
-            lines[here] = line
-            own[key.value] = self.value(value, here, depth + 1)
+            self.document.put(own, here, line, self.value(value, here, depth + 1))
         return merged | own
 
 
-def _too_large(file: str, line: int) -> UsageError:
+def too_large(file: str, line: int) -> UsageError:
     message = f"The file passes the limit of {MAX_DEPTH} levels of nesting or {MAX_VALUES:,} values."
     return UsageError(Finding("file-unreadable", message, "check that it is the right file.", file=file, line=line))
 

@@ -62,15 +62,19 @@ def divisors(number: int) -> list[int]:
     return [candidate for candidate in range(1, min(number, 4096) + 1) if number % candidate == 0]
 
 
+def nearest_divisors(number: int, wanted: int) -> str:
+    """The divisors on either side of `wanted`, as in "2 or 4"."""
+    valid = divisors(number)
+    return _either([value for value in valid if value < wanted][-1:] + [value for value in valid if value > wanted][:1])
+
+
 def arithmetic_findings(job: Job, nodes: int, procs_per_node: int) -> list[Finding]:
     """Impossible numbers, each with the nearest ones that work, and a warning for a slow choice."""
     tp, micro, wanted = job.parallel.tp, job.batch.micro, job.batch.global_
     world = nodes * procs_per_node
     if world % tp:
-        valid = divisors(world)
-        near = [value for value in valid if value < tp][-1:] + [value for value in valid if value > tp][:1]
         message = f"parallel.tp ({tp}) does not divide nodes ({nodes}) x procs_per_node ({procs_per_node}) = {world}."
-        return [job.finding("tp-indivisible", "parallel.tp", message, f"use {_either(near)}.")]
+        return [job.finding("tp-indivisible", "parallel.tp", message, f"use {nearest_divisors(world, tp)}.")]
 
     findings = []
     dp = world // tp

@@ -30,6 +30,11 @@ def job_from(data: Mapping[str, Any], *, trains: bool = True) -> Job:
     return _build(Document("", dict(data)), (), trains)
 
 
+def job_of(document: Document, *, trains: bool = True) -> Job:
+    """Validate a file that is parsed already."""
+    return _build(document, (), trains)
+
+
 def layout_of(job: Job, nodes: int, procs_per_node: int) -> Layout:
     """The job on a cluster of this size, with the checks that had to wait for the size."""
     layout = Layout.of(job, nodes, procs_per_node)

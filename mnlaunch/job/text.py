@@ -43,8 +43,11 @@ def read_bytes(path: str | Path) -> bytes:
 
 
 def read_text(path: str | Path) -> str:
-    """The file's text, without a byte-order mark and with plain newlines."""
-    data = read_bytes(path)
+    return decode(read_bytes(path), path)
+
+
+def decode(data: bytes, path: str | Path) -> str:
+    """A file's text, without a byte-order mark and with plain newlines."""
     encoding = encoding_of(data)
     try:
         text = data.decode(encoding)
