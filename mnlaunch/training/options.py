@@ -6,7 +6,10 @@ import types
 import typing
 from dataclasses import dataclass, field
 
-from trl import ModelConfig, ScriptArguments, SFTConfig
+from trl import ModelConfig, ScriptArguments, SFTConfig, TrlParser
+
+from mnlaunch.findings import Finding, UsageError, nearest
+from mnlaunch.job.train import RENAMED, as_bool
 
 
 @dataclass
@@ -17,6 +20,32 @@ class ParallelArguments:
 
 
 GROUPS = (ScriptArguments, SFTConfig, ModelConfig)
+
+
+def parse_options(argv: list[str]) -> tuple[typing.Any, typing.Any, typing.Any]:
+    """TRL's data, training and model options. Parsing the training options joins the process group."""
+    flags = []
+    for word in argv:
+        name, equals, value = word.partition("=")
+        if name.startswith("--"):
+            name = "--" + RENAMED.get(name[2:].replace("-", "_"), name[2:])
+        flags.append(name + equals + value)
+    unlimited = {"--max_length=null", "--max_length=None"}
+    parser = TrlParser((*GROUPS, ParallelArguments), allow_abbrev=False)
+    data, args, model, parallel, unknown = parser.parse_args_and_config(
+        [flag for flag in flags if flag not in unlimited], return_remaining_strings=True
+    )
+    if unknown:
+        name = unknown[0].partition("=")[0]
+        guess = nearest(name.lstrip("-"), option_kinds())
+        fix = f"did you mean --{guess}?" if guess else "see --help."
+        raise UsageError(Finding("unknown-key", f"{name} is not an option of TRL's SFT.", fix))
+    if unlimited & set(flags):
+        args.max_length = None
+    if as_bool(args.resume_from_checkpoint) is not None:
+        args.resume_from_checkpoint = as_bool(args.resume_from_checkpoint)
+    args.sequence_parallel = parallel.sequence_parallel
+    return data, args, model
 
 
 def option_kinds() -> dict[str, str]:

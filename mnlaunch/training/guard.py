@@ -1,0 +1,90 @@
+"""Stops every rank, at the same step, when training has gone wrong without an error."""
+
+import math
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mnlaunch.findings import Failure, Finding
+from mnlaunch.training.mesh import Mesh
+from mnlaunch.training.tensor_parallel.splits import split_of
+
+DRIFT_EVERY = 10  # steps; the weights are also compared before every save
+_DEBUG_HINT = "set MNLAUNCH_DEBUG_LAYERS: 1 under `env` to find the first layer at fault"
+
+
+def disagreement(tensors: list[torch.Tensor], group: Any) -> int:
+    """The index of the first tensor that differs across the group by more than rounding explains, or -1."""
+    sizes = [tensor.numel() for tensor in tensors]
+    flat = torch.cat([tensor.detach().flatten() for tensor in tensors]).float()
+    bounds = torch.stack([flat, -flat])
+    dist.all_reduce(bounds, dist.ReduceOp.MAX, group)
+    spreads = torch.stack(torch._foreach_max(bounds.sum(0).split(sizes)))
+    largest = torch.stack(torch._foreach_max(bounds.amax(0).split(sizes)))
+    differs = (spreads > largest * max(4 * torch.finfo(tensors[0].dtype).eps, 1e-5)).tolist()
+    return differs.index(True) if True in differs else -1
+
+
+class Guard:
+    def __init__(self, model: Any, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.replicated = {
+            name: parameter
+            for name, parameter in model.named_parameters()
+            if mesh.tp > 1 and parameter.requires_grad and split_of(parameter) is None
+        }
+        self.loss = torch.zeros((), device=mesh.device)
+
+    def check_batches(self, batches: list[Any], step: int) -> None:
+        """Before the forward pass, where batches of different shapes would hang a collective."""
+        if self.mesh.tp == 1:
+            return
+        digests = [row[0] for row in self.mesh.exchange([_digest(batches)])]
+        for rank, digest in enumerate(digests):
+            first = rank - rank % self.mesh.tp
+            if digest != digests[first]:
+                message = f"At step {step}, rank {rank} was fed another batch than rank {first}, its TP peer."
+                fix = "make the data set and the collator depend on the seed alone, not on the rank or the clock."
+                raise Failure(Finding("tp-batch-mismatch", message, fix))
+
+    def add_loss(self, loss: torch.Tensor) -> None:
+        self.loss += loss
+
+    def check_step(self, step: int, *, skipped: bool, scaled: bool, thorough: bool) -> None:
+        """`skipped`: the gradients were not finite. That is routine where the loss is `scaled`, as in fp16."""
+        drifted = self._drifted() if thorough or step % DRIFT_EVERY == 0 else -1
+        rows = self.mesh.exchange([self.loss.item(), skipped, drifted])
+        self.loss.zero_()
+        skipped = any(row[1] for row in rows)
+        if scaled and skipped:
+            return
+        fix = f"lower the learning rate, check that step's rows, or {_DEBUG_HINT}."
+        if bad := [rank for rank, row in enumerate(rows) if not math.isfinite(row[0])]:
+            message = f"At step {step}, the loss is {rows[bad[0]][0]} on rank {', '.join(map(str, bad))}."
+            raise Failure(Finding("non-finite-loss", message, fix))
+        if skipped:
+            raise Failure(Finding("non-finite-loss", f"At step {step}, the gradients are not finite.", fix))
+        for rank, row in enumerate(rows):
+            if row[2] >= 0:
+                name, peers = list(self.replicated)[int(row[2])], f"{rank} to {rank + self.mesh.tp - 1}"
+                message = f"At step {step}, {name} differs between ranks {peers}, which must hold the same copy."
+                raise Failure(Finding("replica-drift", message, f"run `mnlaunch verify` on the job, or {_DEBUG_HINT}."))
+
+    def _drifted(self) -> int:
+        # Under ZeRO-3, TP peers hold the same shard of each whole parameter. One offloaded to NVMe has no data here.
+        shards = [getattr(parameter, "ds_tensor", parameter) for parameter in self.replicated.values()]
+        tensors = [shard.to(self.mesh.device) if shard.numel() else self.loss.new_zeros(1) for shard in shards]
+        return disagreement(tensors, self.mesh.tp_group) if tensors else -1
+
+
+def _digest(value: Any, crc: int = 0) -> int:
+    if isinstance(value, torch.Tensor):
+        data = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        return zlib.crc32(data, zlib.crc32(str(value.shape).encode(), crc))
+    if isinstance(value, Mapping | list | tuple):
+        for item in [value[key] for key in sorted(value)] if isinstance(value, Mapping) else value:
+            crc = _digest(item, crc)
+    return crc

@@ -1,0 +1,45 @@
+"""MNLAUNCH_DEBUG_LAYERS=1: finds the first module whose output is not finite, or differs between TP peers."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from mnlaunch.findings import Failure, Finding
+from mnlaunch.training.guard import disagreement
+from mnlaunch.training.mesh import Mesh
+
+_FAULTS = (("non-finite-layer", "is not finite"), ("layer-mismatch", "differs from that of a TP peer"))
+
+
+class LayerWatch:
+    """Ranks go on to the end of the forward pass, so that all of them can agree on the first fault."""
+
+    def __init__(self, model: Any, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.names = [name for name, _ in model.named_modules()]
+        self.calls = 0
+        self.first: list[int] | None = None
+        split = {id(inner) for outer in model.modules() for inner in getattr(outer, "tp_split_outputs", ())}
+        for index, module in enumerate(model.modules()):
+            module.register_forward_hook(partial(self._look, index, mesh.tp > 1 and id(module) not in split))
+
+    def _look(self, index: int, replicated: bool, _module: Any, _inputs: Any, output: Any) -> None:
+        tensor = output[0] if isinstance(output, tuple) else output
+        if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
+            return
+        self.calls += 1
+        with torch.no_grad():
+            differs = replicated and tensor.numel() and disagreement([tensor], self.mesh.tp_group) >= 0
+            faults = [not tensor.isfinite().all(), differs]
+        if self.first is None and any(faults):
+            self.first = [self.calls, faults.index(True), index]
+
+    def check(self, step: int) -> None:
+        rows = self.mesh.exchange(self.first or [float("inf"), 0, 0])
+        rank = rows.index(min(rows))
+        call, fault, index = rows[rank]
+        if call != float("inf"):
+            code, what = _FAULTS[int(fault)]
+            message = f"At step {step}, the output of {self.names[int(index)]} {what} on rank {rank}."
+            raise Failure(Finding(code, message, "look at that module's weights and inputs; all before it are sound."))

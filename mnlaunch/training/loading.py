@@ -1,0 +1,94 @@
+"""Loads the model, after finding out from its config alone whether the job can train it."""
+
+import copy
+import logging
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers.modeling_utils import set_zero3_state
+from trl.trainer.utils import create_model_from_path
+
+from mnlaunch.findings import Failure, Finding
+from mnlaunch.training.mesh import Mesh
+from mnlaunch.training.tensor_parallel.survey import refusal, survey
+from mnlaunch.training.trainer import check_optimizer, sequence_parallel
+
+logger = logging.getLogger("mnlaunch")
+
+
+def hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    keys = ("revision", "trust_remote_code", "cache_dir", "subfolder", "token")
+    return {key: options[key] for key in keys if options.get(key) is not None}
+
+
+def read_config(name: str, options: dict[str, Any]) -> Any:
+    try:
+        return AutoConfig.from_pretrained(name, **hub_options(options))
+    except (OSError, ValueError) as problem:
+        message = f"Cannot read the config of {name}: {str(problem).splitlines()[0]}"
+        fix = "give a folder with config.json or a hub name; a gated model needs HF_TOKEN."
+        raise Failure(Finding("path-missing", message, fix)) from None
+
+
+def check_model(name: str, args: Any, options: dict[str, Any], mesh: Mesh) -> Any:
+    """Refuse what cannot be trained. Returns the model without weights, where one had to be built."""
+    check_optimizer(args, mesh)
+    config = read_config(name, options)
+    if config.is_encoder_decoder and config.model_type not in ("t5", "mt5"):
+        message = f"Of the encoder-decoders, the built-in SFT trains T5 models, and this is {config.model_type}."
+        raise Failure(Finding("model-unsupported", message, "set `script` to your own Seq2SeqTrainer script."))
+    attention = options.get("attn_implementation")
+    if mesh.tp == 1 and not attention:
+        return None
+    if mesh.tp > 1 and options.get("quantization_config"):
+        raise refusal("Quantized weights cannot be split.")
+    try:
+        skeleton = _skeleton(config, options)
+    except (ImportError, ValueError, OSError) as problem:
+        if not attention:
+            raise
+        message = f"attn_implementation is {attention}, which cannot be used here: {str(problem).splitlines()[0]}"
+        fix = "install it on every node, or set attn_implementation to sdpa."
+        raise Failure(Finding("attention-unavailable", message, fix)) from None
+    if mesh.tp > 1 and not survey(skeleton, mesh, sequence_parallel(args))[0].tested and mesh.rank == 0:
+        logger.warning(f"{config.model_type} is split by its transformers TP plan. Prove it: mnlaunch verify JOB")
+    return skeleton
+
+
+def _skeleton(config: Any, options: dict[str, Any]) -> Any:
+    config = copy.deepcopy(config)
+    dtype = options.get("dtype", "float32")
+    dtype = getattr(torch, dtype, config.dtype) if isinstance(dtype, str) else dtype
+    settings = {"dtype": dtype, "attn_implementation": options.get("attn_implementation")}
+    architecture = getattr(transformers, (config.architectures or [""])[0], None)
+    with init_empty_weights(include_buffers=False), set_zero3_state():
+        if architecture is not None:
+            return architecture._from_config(config, **settings)
+        auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        return auto.from_config(config, trust_remote_code=options.get("trust_remote_code", False), **settings)
+
+
+def load_mapped(name: str, options: dict[str, Any], skeleton: Any) -> Any:
+    """The whole model on the CPU, at almost no cost: in the files' own dtype, the weights stay memory-mapped.
+
+    A node's ranks share those pages, and each later copies out and casts only its own part.
+    """
+    config = read_config(name, options)
+    config.dtype = None  # "auto" then follows the files, and not a config that may disagree with them
+    overrides = {
+        key: options[key] for key in options if key not in ("dtype", "attn_implementation") and hasattr(config, key)
+    }
+    config.update(overrides)
+    rest = {key: value for key, value in options.items() if key not in overrides}
+    model = create_model_from_path(name, **{**rest, "config": config, "dtype": "auto", "device_map": None})
+    stored = model.state_dict().keys()
+    for (
+        path,
+        buffer,
+    ) in model.named_buffers():  # computed ones, such as an embedding's scale, were rounded to that dtype
+        if path not in stored and buffer.dtype in (torch.float16, torch.bfloat16):
+            buffer.data = skeleton.get_buffer(path)
+    return model

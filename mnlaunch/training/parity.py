@@ -1,0 +1,91 @@
+"""One process of the stock library, and how far a run lies from it."""
+
+import json
+import math
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+
+LIMITS = {"loss": 1e-4, "grad_norm": 1e-3, "weights": 1e-4}  # in fp32; the gradient norm's is relative
+
+
+def train_stock(train: dict[str, Any], global_batch: int, output: Path) -> None:
+    """Train in this process, in fp32 on the CPU, with nothing of mnlaunch in the way. `train` is as in a job."""
+    import datasets
+    import transformers
+    import trl
+
+    def options(kind: Any) -> dict[str, Any]:
+        return {item.name: train[item.name] for item in fields(kind) if item.name in train}
+
+    name = train["model_name_or_path"]
+    rows = datasets.load_dataset(train["dataset_name"], streaming=train.get("dataset_streaming", False))
+    settings = {"output_dir": str(output), "per_device_train_batch_size": global_batch, "use_cpu": True}
+    settings |= {"bf16": False, "save_strategy": "no", "disable_tqdm": True}
+    if transformers.AutoConfig.from_pretrained(name).is_encoder_decoder:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, **train.get("model_init_kwargs", {}))
+        if peft_config := trl.get_peft_config(
+            trl.ModelConfig(**options(trl.ModelConfig), lora_task_type="SEQ_2_SEQ_LM")
+        ):
+            import peft
+
+            transformers.set_seed(train.get("seed", 42))
+            model = peft.get_peft_model(model, peft_config)
+        rows = rows.map(lambda row: tokenizer(row["prompt"], text_target=row["completion"]))
+        args = transformers.TrainingArguments(**options(transformers.TrainingArguments) | settings)
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+        trainer = transformers.Trainer(model, args, collator, rows["train"], rows.get("test"))
+    else:
+        args = trl.SFTConfig(**options(trl.SFTConfig) | settings)
+        peft_config = trl.get_peft_config(trl.ModelConfig(**options(trl.ModelConfig)))
+        trainer = trl.SFTTrainer(name, args, None, rows["train"], rows.get("test"), peft_config=peft_config)
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+    trainer.save_model()
+    steps: dict[int, dict[str, Any]] = {}
+    for entry in trainer.state.log_history[:-1]:  # the last entry is the summary
+        steps[entry["step"]] = entry | steps.get(entry["step"], {})
+    (output / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in steps.values() if "loss" in line))
+
+
+def read_metrics(output: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+
+
+def read_weights(output: Path) -> dict[str, Any]:
+    return {name: tensor for file in output.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+@dataclass(frozen=True)
+class Differences:
+    """The largest over all steps and all weights. Infinite where a step or a weight is missing or not finite."""
+
+    loss: float
+    grad_norm: float
+    weights: float
+    worst_weight: str
+
+    @classmethod
+    def between(cls, output: Path, reference: Path) -> "Differences":
+        ours, theirs = read_metrics(output), read_metrics(reference)
+        loss = norm = math.inf
+        if ours and [line["step"] for line in ours] == [line["step"] for line in theirs]:
+            loss = max(_gap(a["loss"], b["loss"]) for a, b in zip(ours, theirs, strict=True))
+            norm = max(_gap(a["grad_norm"], b["grad_norm"]) / b["grad_norm"] for a, b in zip(ours, theirs, strict=True))
+        saved, expected = read_weights(output), read_weights(reference)
+        gaps = dict.fromkeys(saved.keys() | expected.keys(), math.inf)
+        for name in saved.keys() & expected.keys():
+            if saved[name].shape == expected[name].shape:
+                gaps[name] = _gap(float((saved[name].float() - expected[name].float()).abs().max()), 0)
+        worst = max(sorted(gaps), key=gaps.__getitem__)
+        return cls(loss, norm, gaps[worst], worst)
+
+    def beyond_limits(self) -> list[str]:
+        return [name for name, limit in LIMITS.items() if getattr(self, name) > limit]
+
+
+def _gap(ours: float | None, theirs: float) -> float:
+    return abs(ours - theirs) if ours is not None and math.isfinite(ours) else math.inf

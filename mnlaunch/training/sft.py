@@ -1,0 +1,92 @@
+"""The built-in SFT. sft/sft.py is the same few steps, as a script to copy and edit."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from trl import get_peft_config, get_quantization_config
+
+from mnlaunch.findings import Failure, Finding
+from mnlaunch.training import options
+from mnlaunch.training.data import load_splits
+from mnlaunch.training.loading import read_config
+from mnlaunch.training.mesh import check_world
+from mnlaunch.training.sft_trainer import Seq2SeqSFTTrainer, SFTTrainer
+from mnlaunch.training.workarounds import cpu, tp_loading
+
+__all__ = ["load_splits", "make_trainer", "parse_options", "reporting"]
+
+
+def parse_options(argv: list[str] | None = None) -> tuple[Any, Any, Any]:
+    """TRL's ScriptArguments, SFTConfig and ModelConfig from the command line. Joins the process group."""
+    if cpu.wanted():
+        cpu.start_gloo()
+        cpu.allow_bf16()
+    tp_loading.apply()
+    data, args, model = options.parse_options(sys.argv[1:] if argv is None else argv)
+    check_world(args.world_size)
+    args.log_on_each_node = False
+    if args.local_process_index > 0:
+        import datasets
+        import transformers
+
+        datasets.disable_progress_bars()
+        transformers.logging.disable_progress_bar()
+    return data, args, model
+
+
+def make_trainer(args: Any, model_args: Any, **trainer_arguments: Any) -> Any:
+    """An SFTTrainer for the launched layout. `trainer_arguments` are TRL's: train_dataset, callbacks and so on."""
+    name = model_args.model_name_or_path
+    if not name:
+        raise Failure(Finding("missing-key", "model_name_or_path is not set.", "pass --model_name_or_path."))
+    name = os.path.expanduser(name)
+    # DeepSpeed casts the model to the training precision, so loading it in another would only cost memory.
+    precision = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
+    settings = {
+        "revision": model_args.model_revision,
+        "trust_remote_code": args.trust_remote_code,
+        "attn_implementation": model_args.attn_implementation,
+        "dtype": precision if args.deepspeed_plugin else model_args.dtype,
+        "quantization_config": get_quantization_config(model_args),
+        **(args.model_init_kwargs or {}),
+    }
+    args.model_init_kwargs = {key: value for key, value in settings.items() if value is not None}
+    encoder_decoder = read_config(name, args.model_init_kwargs).is_encoder_decoder
+    if encoder_decoder and model_args.lora_task_type == "CAUSAL_LM":
+        model_args.lora_task_type = "SEQ_2_SEQ_LM"
+    trainer_arguments.setdefault("peft_config", get_peft_config(model_args))
+    return (Seq2SeqSFTTrainer if encoder_decoder else SFTTrainer)(name, args, **trainer_arguments)
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """For a script that `accelerate launch` starts directly: shows mnlaunch's messages, and a finding as such."""
+    logger = logging.getLogger("mnlaunch")
+    if logger.handlers:  # `mnlaunch run` is already listening
+        yield
+        return
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    except Failure as failure:
+        print(failure, file=sys.stderr)
+        sys.exit(failure.exit_status)
+
+
+def main(argv: list[str]) -> None:
+    trainer = prepare(argv)
+    trainer.train(trainer.args.resume_from_checkpoint)
+    trainer.save_model()
+    trainer.end()
+
+
+def prepare(argv: list[str]) -> Any:
+    data_args, args, model_args = parse_options(argv)
+    train, evaluation = load_splits(data_args, args)
+    return make_trainer(args, model_args, train_dataset=train, eval_dataset=evaluation)

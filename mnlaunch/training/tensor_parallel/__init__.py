@@ -1,0 +1,1 @@
+"""Megatron-style tensor and sequence parallelism for transformers models."""

@@ -1,0 +1,215 @@
+"""Splits a model in place: each parameter is cut to this rank's part, and modules gain their collectives.
+
+Names and classes stay as they are, so PEFT, DeepSpeed and `save_pretrained` see the model that they know.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor, nn
+
+from mnlaunch.training.mesh import Mesh
+from mnlaunch.training.tensor_parallel import collectives
+from mnlaunch.training.tensor_parallel.randomness import Streams
+from mnlaunch.training.tensor_parallel.splits import Split, shares, split_of
+from mnlaunch.training.tensor_parallel.survey import Cut, cores, features, output_dim, survey, unwrapped
+
+Forward = Callable[..., Any]
+
+_INPUTS = ("hidden_states", "key_value_states")
+# Attributes through which attention modules know their own width.
+_HEAD_COUNTS = ("num_heads", "n_heads", "num_attention_heads", "split_size")
+
+
+def parallelize(model: Any, mesh: Mesh, sequence_parallel: bool) -> None:
+    plan, cuts = survey(model, mesh, sequence_parallel)
+    base = unwrapped(model)
+    splitter = _Splitter(mesh, sequence_parallel)
+    splitter.vocabulary(base)
+    for cut in cuts:
+        if cut.region.gathered:
+            splitter.gathered_region(cut)
+        else:
+            splitter.region(cut)
+    if sequence_parallel:
+        splitter.layers(getattr(base.base_model, plan.layers or ""))
+    for parameter in splitter.partial_gradients:
+        if parameter.requires_grad and split_of(parameter) is None:
+            parameter.register_hook(partial(collectives.all_reduce, group=mesh.tp_group))
+    model.ds_autotp_parsed = True  # DeepSpeed then builds the groups for its config's autotp_size, and splits nothing
+
+
+def _wrap(module: Any, wrapper: Forward) -> None:
+    module.forward = partial(wrapper, module.forward)
+
+
+class _Splitter:
+    def __init__(self, mesh: Mesh, sequence_parallel: bool) -> None:
+        self.mesh, self.group, self.rank = mesh, mesh.tp_group, mesh.tp_rank
+        self.sequence_parallel = sequence_parallel
+        self.streams = Streams(mesh)
+        self.sequence: Split | None = None  # how the running layer's activations are split
+        # A whole parameter that meets split activations gets only a part of its gradient on each rank.
+        self.partial_gradients: set[nn.Parameter] = set()
+
+    def cut(self, parameter: Any, split: Split) -> None:
+        if parameter is not None and split_of(parameter) is None:  # tied weights come twice
+            parameter.data = split.take(parameter.data, self.rank)
+            parameter.tp_split, parameter.tp_mesh = split, self.mesh
+            parameter.tensor_model_parallel = True  # DeepSpeed's gradient norm then counts every rank's part
+
+    def _runs_split(self, module: Any, but: Any = None) -> None:
+        """Inside this module the activations differ between ranks."""
+        self.partial_gradients.update(module.parameters())
+        module.tp_split_outputs = tuple(inner for inner in module.modules() if inner not in (module, but))
+
+    def vocabulary(self, model: Any) -> None:
+        tables = {id(layer.weight) for layer in cores(model.get_input_embeddings())}
+        embeddings = [each for each in model.modules() if isinstance(each, nn.Embedding) and id(each.weight) in tables]
+        head = model.get_output_embeddings()
+        for layer in embeddings:
+            self.cut(layer.weight, Split(0, shares(layer.num_embeddings, self.mesh.tp)))
+            split = layer.weight.tp_split
+            start, size = split.start(self.rank), split.sizes[self.rank]
+            if layer.padding_idx is not None:
+                layer.padding_idx = layer.padding_idx - start if 0 <= layer.padding_idx - start < size else None
+            _wrap(layer, partial(self._embed, start, size, layer.num_embeddings))
+        if head is not None:
+            self._gathered_column(head, shares(cores(head)[0].out_features, self.mesh.tp))
+
+    def _embed(self, start: int, size: int, total: int, forward: Forward, ids: Tensor) -> Tensor:
+        # An id outside the whole vocabulary is no rank's: it is looked up as it is, and fails as in one process.
+        elsewhere = ((ids < start) | (ids >= start + size)) & (ids >= 0) & (ids < total)
+        rows = forward((ids - start).masked_fill(elsewhere, 0))
+        return collectives.leave(rows.masked_fill(elsewhere.unsqueeze(-1), 0), self.group)
+
+    def region(self, cut: Cut) -> None:
+        region, module, units = cut.region, cut.module, sum(cut.counts)
+
+        def sizes(width: int) -> tuple[int, ...]:
+            return tuple(count * width // units for count in cut.counts)
+
+        for name, column in cut.children(region.columns).items():
+            width = features(column)[1] // region.sections
+            if cut.kv_head_of_rank and name in region.kv:
+                size = width // cut.kv_heads
+                _wrap(column, partial(_one_head, cut.kv_head_of_rank[self.rank] * size, size))
+            else:
+                self._cut_column(column, sizes(width), region.sections)
+            for dropout in getattr(column, "lora_dropout", {}).values():
+                _wrap(dropout, self._with_shared_randomness)
+        for table in cut.children(region.head_tables).values():
+            self.cut(table.weight, Split(1, cut.counts))
+        row = getattr(module, region.row)
+        self._cut_row(row, sizes(features(row)[0]))
+        _wrap(row, self._leave_region)
+        _wrap(module, self._enter_region)
+        self._runs_split(module, but=row)
+        if region.by_head:
+            for name in _HEAD_COUNTS:
+                if hasattr(module, name):
+                    setattr(module, name, sizes(getattr(module, name))[self.rank])
+        if cut.kv_head_of_rank:
+            module.num_key_value_groups = cut.counts[self.rank]
+
+    def gathered_region(self, cut: Cut) -> None:
+        for column in cut.children(cut.region.columns).values():
+            self._gathered_column(column, shares(features(column)[1], self.mesh.tp))
+        row, split = getattr(cut.module, cut.region.row), Split(-1, cut.counts)
+        self._cut_row(row, cut.counts)
+        self._runs_split(row)
+
+        def split_input(forward: Forward, whole: Tensor) -> Tensor:
+            self.streams.go_private()
+            return self._leave_region(forward, collectives.scatter(whole, split, self.group))
+
+        _wrap(row, split_input)
+
+    def _gathered_column(self, column: Any, sizes: tuple[int, ...]) -> None:
+        self._cut_column(column, sizes)
+        self._runs_split(column)
+
+        def gather_output(forward: Forward, inputs: Tensor) -> Tensor:
+            return collectives.gather(forward(collectives.enter(inputs, self.group)), Split(-1, sizes), self.group)
+
+        _wrap(column, gather_output)
+
+    def _cut_column(self, column: Any, sizes: tuple[int, ...], sections: int = 1) -> None:
+        layers = cores(column)
+        if isinstance(column, LoraLinear):
+            layers += [*column.lora_B.values(), *column.lora_magnitude_vector.values()]
+        for layer in layers:
+            self.cut(layer.weight, Split(output_dim(layer), sizes, sections))
+            self.cut(getattr(layer, "bias", None), Split(0, sizes, sections))
+            if hasattr(layer, "nf"):  # Conv1D shapes its output by it
+                layer.nf = sizes[self.rank] * sections
+
+    def _cut_row(self, row: Any, sizes: tuple[int, ...]) -> None:
+        adapted = isinstance(row, LoraLinear)
+        for layer in [*cores(row), *(row.lora_A.values() if adapted else ())]:
+            self.cut(layer.weight, Split(1 - output_dim(layer), sizes))
+        for layer in [*cores(row), *(row.lora_B.values() if adapted else ())]:
+            if layer.bias is not None:
+                layer.forward = partial(_bias_once, layer, self.rank == 0)
+        for dora in row.lora_magnitude_vector.values() if adapted else ():
+            dora.get_weight_norm = partial(self._whole_norm, dora.get_weight_norm)
+
+    def _whole_norm(self, part_norm: Forward, *args: Any, **kwargs: Any) -> Tensor:
+        part = part_norm(*args, **kwargs).detach()
+        return collectives.all_reduce(part.float().square(), self.group).sqrt().to(part.dtype)
+
+    def _enter_region(self, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+        enter = partial(collectives.enter, group=self.group, sequence=self.sequence)
+        args = (enter(args[0]), *args[1:]) if args else args
+        kwargs |= {name: enter(kwargs[name]) for name in _INPUTS if kwargs.get(name) is not None}
+        self.streams.go_private()
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._back_outside()
+
+    def _leave_region(self, forward: Forward, inputs: Tensor) -> Tensor:
+        try:
+            return collectives.leave(forward(inputs), self.group, self.sequence)
+        finally:
+            self._back_outside()
+
+    def _back_outside(self) -> None:
+        if not self.sequence_parallel:  # where the activations between regions are replicated
+            self.streams.go_shared()
+
+    def _with_shared_randomness(self, forward: Forward, inputs: Tensor) -> Tensor:
+        self.streams.go_shared()
+        outputs = forward(inputs)
+        self.streams.go_private()
+        return outputs
+
+    def layers(self, layers: Any) -> None:
+        """Sequence parallelism: the first layer takes this rank's positions, and the last puts them together again."""
+        for layer in layers:
+            _wrap(layer, partial(self._split_layer, layer is layers[0], layer is layers[-1]))
+            self._runs_split(layer)
+            layer.tp_split_outputs += () if layer is layers[-1] else (layer,)
+
+    def _split_layer(self, first: bool, last: bool, forward: Forward, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # Read from the layer's own arguments, so that it is right when checkpointing computes the layer again.
+        sequence = self.sequence = Split(1, shares(kwargs["position_ids"].shape[-1], self.mesh.tp))
+        self.streams.go_private()
+        try:
+            hidden = forward(collectives.scatter(hidden, sequence, self.group) if first else hidden, *args, **kwargs)
+        finally:
+            self.streams.go_shared()
+        return collectives.gather(hidden, sequence, self.group) if last else hidden
+
+
+def _one_head(start: int, size: int, forward: Forward, inputs: Tensor) -> Tensor:
+    return forward(inputs).narrow(-1, start, size).contiguous()
+
+
+def _bias_once(layer: Any, adds_bias: bool, inputs: Tensor) -> Tensor:
+    """The ranks' results are summed, so one rank adds the bias. The others add zero, to join in its gradient's sum."""
+    product = inputs @ layer.weight if output_dim(layer) else torch.nn.functional.linear(inputs, layer.weight)
+    return product + layer.bias * adds_bias

@@ -1,0 +1,65 @@
+"""Tiny models and data, built offline, for the demo and for comparing layouts."""
+
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, LlamaConfig, PreTrainedTokenizerFast
+
+PAD, EOS, UNKNOWN = 0, 1, 2
+_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }} {% if m.role == 'assistant' %}{% generation %}{{ m.content }} </s> "
+    "{% endgeneration %}{% else %}{{ m.content }} {% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}assistant {% endif %}"
+)
+_SPECIAL = ["<pad>", "</s>", "<unk>", "user", "assistant"]
+
+
+def llama(**changes: Any) -> Any:
+    sizes = {"hidden_size": 32, "intermediate_size": 70, "num_attention_heads": 4, "num_key_value_heads": 2}
+    return LlamaConfig(**{**sizes, "num_hidden_layers": 2, "vocab_size": 101, "initializer_range": 0.2, **changes})
+
+
+def write_model(config: Any, folder: Path) -> None:
+    """Random weights, and a tokenizer whose words are w5, w6 and so on."""
+    config.pad_token_id, config.eos_token_id, config.bos_token_id = PAD, EOS, None
+    if config.is_encoder_decoder:
+        config.decoder_start_token_id = PAD
+    torch.manual_seed(0)
+    auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    model = auto.from_config(config, dtype=torch.float32)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # zero biases and unit norms would hide a bias that is added twice
+                parameter += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    words = [*_SPECIAL, *(f"w{index}" for index in range(len(_SPECIAL), config.vocab_size))]
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_TEMPLATE, **special)
+    tokenizer.save_pretrained(folder)
+
+
+def write_data(folder: Path, vocabulary: int, form: str = "text", rows: int = 45) -> None:
+    """Rows of unequal length that count upwards, which a model can learn. `form`: text, completion or chat."""
+    rng = random.Random(0)
+    span = vocabulary - len(_SPECIAL)
+    folder.mkdir(parents=True, exist_ok=True)
+    for split, count in (("train", rows), ("test", 11)):
+        lines = []
+        for _ in range(count):
+            start, length = rng.randrange(span), rng.randint(5, 23)
+            words = [f"w{len(_SPECIAL) + (start + index) % span}" for index in range(length)]
+            prompt, completion = " ".join(words[: length // 3]), " ".join(words[length // 3 :])
+            chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
+            forms = {
+                "text": {"text": " ".join(words)},
+                "completion": {"prompt": prompt, "completion": f" {completion}"},
+                "chat": {"messages": chat},
+            }
+            lines.append(json.dumps(forms[form]) + "\n")
+        (folder / f"{split}.jsonl").write_text("".join(lines))

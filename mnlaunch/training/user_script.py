@@ -1,0 +1,122 @@
+"""Runs a user's unmodified script. Its Trainer gains mnlaunch's, or the run stops before step 1 with the line at fault."""
+
+import inspect
+import json
+import os
+import runpy
+import sys
+import traceback
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from mnlaunch.findings import Failure, Finding
+from mnlaunch.training.imports import after_import
+
+# A subclass that replaces one of these may read split weights, or deal out batches, as if there were no TP.
+_NOT_UNDER_TP = (
+    "compute_loss",
+    "training_step",
+    "create_optimizer",
+    "create_optimizer_and_scheduler",
+    "get_train_dataloader",
+    "get_batch_samples",
+    "_inner_training_loop",
+    "save_model",
+    "_save",
+)
+_KNOWN_MODULES = ("mnlaunch.", "transformers.", "trl.trainer.sft_trainer", "trl.trainer.base_trainer")
+
+
+def run(path: str, argv: list[str]) -> None:
+    if not os.path.isfile(path):
+        raise Failure(Finding("path-missing", "The script does not exist.", "correct `script`.", file=path))
+    after_import("accelerate", lambda: _on_cpu("start_gloo"))
+    after_import("transformers.training_args", lambda: _on_cpu("allow_bf16"))
+    after_import("transformers.modeling_utils", _load_unsharded)
+    after_import("transformers.trainer", _extend_trainers)
+    after_import("deepspeed", _refuse_autotp)
+    sys.argv = [path, *argv]
+    sys.path.insert(0, str(Path(path).resolve().parent))
+    runpy.run_path(path, run_name="__main__")
+
+
+def _on_cpu(workaround: str) -> None:
+    from mnlaunch.training.workarounds import cpu
+
+    if cpu.wanted():
+        getattr(cpu, workaround)()
+
+
+def _load_unsharded() -> None:
+    from mnlaunch.training.workarounds import tp_loading
+
+    tp_loading.apply()
+
+
+def _stop(message: str, fix: str, code: Any = None) -> Failure:
+    """Points at `code` if the user wrote it, and else at the script's line that is running."""
+    if code is not None and not code.__module__.startswith("trl."):
+        code = inspect.unwrap(code).__code__
+        return Failure(Finding("script-unsupported", message, fix, file=code.co_filename, line=code.co_firstlineno))
+    lines = [frame.lineno for frame in traceback.extract_stack() if frame.filename == sys.argv[0]]
+    return Failure(Finding("script-unsupported", message, fix, file=sys.argv[0], line=lines[-1] if lines else None))
+
+
+def _extend_trainers() -> None:
+    trainer = sys.modules["transformers.trainer"].Trainer
+    trainer.__new__ = staticmethod(lambda kind, *_, **__: object.__new__(_extended(kind)))
+
+
+@cache
+def _extended(kind: Any) -> Any:
+    from mnlaunch.training.trainer import ParallelTrainer
+
+    ours: Any = ParallelTrainer
+    if any(base.__module__ == "trl.trainer.sft_trainer" for base in kind.__mro__):
+        from mnlaunch.training.sft_trainer import SFTTrainer as ours
+    if hasattr(kind, "is_extended"):
+        return kind
+
+    bases = (kind,) if issubclass(kind, ours) else (ours,) if issubclass(ours, kind) else (kind, ours)
+    return type(kind.__name__, bases, {"check_script": lambda self: _check(self, kind), "is_extended": True})
+
+
+def _check(trainer: Any, kind: Any) -> None:
+    args = trainer.args
+    config = json.loads(Path(os.environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"]).read_text())
+    wanted = {
+        "tp": config.get("tensor_parallel", {}).get("autotp_size", 1),
+        "per_device_train_batch_size": config["train_micro_batch_size_per_gpu"],
+        "gradient_accumulation_steps": config["gradient_accumulation_steps"],
+    }
+    if not trainer.is_deepspeed_enabled or args.use_cpu or trainer.mesh.tp != wanted.pop("tp"):
+        message = "This Trainer's arguments replace the job's DeepSpeed config, so it would train another layout."
+        raise _stop(message, "remove `deepspeed` and `use_cpu` from its arguments.")
+    for name, value in wanted.items():
+        if value not in ("auto", getattr(args, name)):
+            message = f"This Trainer has {name}={getattr(args, name)}, but the job's batch makes it {value}."
+            raise _stop(message, "read the arguments from the command line with HfArgumentParser, or change `batch`.")
+    if trainer.mesh.tp == 1:
+        return
+    fix = "or set parallel.tp to 1."
+    if trainer.model_init is not None or args.train_sampling_strategy == "batch_rebalance":
+        raise _stop("model_init and batch_rebalance do not work under TP.", f"remove it, {fix}")
+    for name in _NOT_UNDER_TP:
+        method = getattr(kind, name)
+        if not method.__module__.startswith(_KNOWN_MODULES):
+            message = f"{method.__qualname__} is not known to be right when each rank holds a part of each weight."
+            raise _stop(message, f"use SFTTrainer's or Trainer's own {name}, {fix}", method)
+
+
+def _refuse_autotp() -> None:
+    engine = sys.modules["deepspeed"].DeepSpeedEngine
+    partition = engine._apply_autotp_partitioning
+
+    def only_if_split(self: Any, model: Any, *args: Any) -> Any:
+        if not getattr(model, "ds_autotp_parsed", False):
+            message = "This starts DeepSpeed's own TP outside a Trainer, where mnlaunch cannot keep the loss right."
+            raise _stop(message, "train with transformers' Trainer or TRL's SFTTrainer, or set parallel.tp to 1.")
+        return partition(self, model, *args)
+
+    engine._apply_autotp_partitioning = only_if_split

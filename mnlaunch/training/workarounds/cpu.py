@@ -1,0 +1,53 @@
+"""Lets accelerate, transformers and DeepSpeed train together on CPUs. On GPUs none of this is applied."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def wanted() -> bool:
+    return "LOCAL_RANK" in os.environ and not torch.cuda.is_available()
+
+
+def start_gloo() -> None:
+    """accelerate picks no backend for DeepSpeed without a GPU, and then takes each rank for a world of one."""
+    from accelerate import PartialState
+
+    PartialState._prepare_backend = _prepare_backend
+
+
+def _prepare_backend(*_: Any) -> tuple[str, Any]:
+    import deepspeed.ops
+    from accelerate import DistributedType
+    from deepspeed.accelerator import get_accelerator
+
+    # DeepSpeed would spend a minute compiling a shared-memory all-reduce that only its inference uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # It also refuses fp16 on CPUs without fp16 instructions, though torch computes it on any.
+    get_accelerator().is_fp16_supported = lambda: True
+    return "gloo", DistributedType.MULTI_CPU
+
+
+def allow_bf16() -> None:
+    """transformers refuses bf16 without a GPU unless use_cpu is set, and use_cpu makes accelerate skip DeepSpeed."""
+    import transformers.training_args
+
+    transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+
+
+def halve_reduce_scatter() -> None:
+    """gloo's reduce-scatter is an all-reduce, and sends twice the bytes that it needs to."""
+    from deepspeed.comm import comm
+
+    comm.cdb.reduce_scatter_function = _reduce_scatter
+
+
+def _reduce_scatter(output: torch.Tensor, tensor: torch.Tensor, op: Any, group: Any, async_op: bool) -> Any:
+    if async_op or op != dist.ReduceOp.SUM:
+        return dist.reduce_scatter_tensor(output, tensor, op, group, async_op)
+    received = torch.empty_like(tensor)
+    dist.all_to_all_single(received, tensor, group=group)
+    torch.sum(received.view(-1, *output.shape), 0, out=output)
+    return None

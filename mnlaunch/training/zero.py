@@ -1,0 +1,72 @@
+"""Moves weights into DeepSpeed's shards and back out, one parameter at a time, so no device holds the whole model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import deepspeed
+import torch
+from accelerate.utils import is_peft_model
+from deepspeed.utils import groups
+
+from mnlaunch.configs.deepspeed import zero_sizes
+from mnlaunch.training.mesh import Mesh
+from mnlaunch.training.tensor_parallel.collectives import all_gather
+from mnlaunch.training.tensor_parallel.splits import split_of
+
+
+def fill_sizes(config: dict[str, Any], model: Any, tp: int) -> None:
+    """Derive the sizes that the config leaves out or at "auto" from this rank's part of the model."""
+    zero = config.get("zero_optimization", {})
+    count = sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in model.parameters())
+    offloaded = zero.get("offload_param", {}).get("device", "none") != "none"
+    for key, size in zero_sizes(count, zero.get("stage", 0), tp, offloaded).items():
+        if zero.get(key, "auto") == "auto":
+            zero[key] = size
+
+
+def place(model: Any, config: dict[str, Any], mesh: Mesh, dtype: torch.dtype) -> None:
+    """Copy this rank's part of a freshly split model to its device, and under ZeRO-3 shard it over the DP group."""
+    sharder = None
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(mesh.device, dtype, copy=True, memory_format=torch.contiguous_format)
+        if split_of(parameter) is None:  # a script may have initialised it without a seed
+            torch.distributed.broadcast(parameter.data, group=mesh.tp_group, group_src=0)
+        if sharder is not None:
+            sharder.convert_to_zero_parameters(param_list=[parameter])
+        elif config.get("zero_optimization", {}).get("stage") == 3:
+            first = torch.nn.ParameterList([parameter])
+            settings = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": config["zero_optimization"]}
+            settings |= {key: config[key] for key in ("aio",) if key in config}
+            deepspeed.zero.Init(first, mesh.dp_group, config_dict_or_path=settings, dtype=dtype, mpu=groups)
+            sharder = parameter
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(mesh.device, copy=True)
+
+
+@contextmanager
+def at_rest(engine: Any) -> Iterator[None]:
+    """ZeRO-3 has no gather in flight inside, and gets its persistent parameters back afterwards."""
+    sharded = hasattr(getattr(engine, "optimizer", None), "checkpoint_event_prologue")
+    if sharded:
+        engine.optimizer.checkpoint_event_prologue()
+    yield
+    if sharded:
+        engine.optimizer.checkpoint_event_epilogue()
+
+
+def whole_state_dict(model: Any, mesh: Mesh, keep: bool) -> dict[str, torch.Tensor]:
+    """Called by every rank. Those that `keep` it get the unsplit weights, or adapter, on the CPU."""
+    state: dict[str, torch.Tensor] = {}
+    seen: dict[int, torch.Tensor | None] = {}
+    for name, value in model.state_dict(keep_vars=True).items():
+        if is_peft_model(model) and isinstance(value, torch.nn.Parameter) and not value.requires_grad:
+            continue
+        if id(value) not in seen:  # tied weights stay one tensor
+            with deepspeed.zero.GatheredParameters(value):
+                split = split_of(value)
+                whole = all_gather(value.data, split, mesh.tp_group) if split else value.data
+                seen[id(value)] = whole.to("cpu", copy=True) if keep else None
+        if keep:
+            state[name] = seen[id(value)]
+    return state
