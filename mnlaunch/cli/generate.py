@@ -37,7 +37,8 @@ def generate(
         facts = known(job, os.environ)
         asked_nodes, asked_gpus = requested_size(job)
         nodes = job.cluster.nodes or asked_nodes or facts.nodes
-        procs, warnings = facts.procs_per_node or asked_gpus, []
+        procs = facts.procs_per_node or asked_gpus
+        warnings: list[Finding] = []
         if not procs:
             procs, warnings = _assume_procs(job, nodes)
         layout = layout_of(job, nodes, procs)

@@ -15,7 +15,7 @@ _INTERACTIVE_STEP = "4294967290"  # the shell that salloc opens
 _ENTRY = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 # Faults that another node would not have. A wrong flag or a missing file follows the job wherever it goes.
-_NODE_FAULTS = {
+NODE_FAULTS = {
     *("node-missing", "master-unreachable", "master-unresolvable", "peer-blocked", "mtu-blackhole", "slow-link"),
     *("interface-missing", "interface-unreachable", "version-mismatch", "gpu-unavailable", "host-limit"),
     *("path-missing", "collective-failed"),
@@ -144,12 +144,22 @@ def with_advice(findings: Sequence[Finding], procs_per_node: int, environ: Mappi
         return list(findings)
     # Findings name hosts, and Slurm's node names are usually their short form.
     known = {name.split(".")[0].lower(): name for name in given.names}
+
+    def blamed(finding: Finding) -> set[str]:
+        names = {known[short] for node in finding.nodes if (short := node.split(".")[0].lower()) in known}
+        at_fault = finding.code in NODE_FAULTS and finding.severity != "info" and len(names) < given.nodes
+        return names if at_fault else set()
+
+    # sbatch keeps only its last --exclude, so each piece of advice lists the nodes of every finding that is as grave.
+    excluded: dict[str, set[str]] = {"error": set(), "warning": set(), "info": set()}
+    for finding in findings:
+        excluded[finding.severity] |= blamed(finding)
     advised = []
     for finding in findings:
-        blamed = [known[short] for node in finding.nodes if (short := node.split(".")[0].lower()) in known]
         advice = ""
-        if finding.code in _NODE_FAULTS and finding.severity != "info" and 0 < len(set(blamed)) < given.nodes:
-            advice = f"To run without it, submit again with --exclude={','.join(dict.fromkeys(blamed))}"
+        if blamed(finding):
+            names = ",".join(sorted(excluded[finding.severity] | excluded["error"]))
+            advice = f"Or submit again with --exclude={names} (in a job file, slurm.exclude)."
         elif finding.code == "gpu-unavailable":
             advice = f"Slurm must give each node its GPUs: `#SBATCH --gpus-per-node={procs_per_node}`."
         advised.append(replace(finding, fix=f"{finding.fix}\n{advice}".strip()))

@@ -141,10 +141,16 @@ def test_only_a_fault_of_some_nodes_gets_an_exclude():
     def fix(code, *nodes, environ=STEP):
         return with_advice([Finding(code, "", "mend it.", nodes=nodes)], 8, environ)[0].fix
 
-    assert fix("peer-blocked", "GPU-10.cluster.example").endswith(" --exclude=gpu-10")
+    assert " --exclude=gpu-10 " in fix("peer-blocked", "GPU-10.cluster.example")
     assert fix("path-missing", "gpu-09", "gpu-10") == fix("job-mismatch", "gpu-10") == "mend it."
     assert fix("peer-blocked", "gpu-10", environ={}) == "mend it."
     assert "#SBATCH --gpus-per-node=8" in fix("gpu-unavailable", "gpu-09", "gpu-10")
+
+
+def test_one_exclude_lists_every_faulty_node():
+    faults = [Finding("peer-blocked", "", nodes=("n3",)), Finding("mtu-blackhole", "", nodes=("n1",))]
+    advised = with_advice(faults, 8, {**STEP, "SLURM_STEP_NODELIST": "n[1-4]"})
+    assert all(" --exclude=n1,n3 " in finding.fix for finding in advised)
 
 
 def test_unplaced_forgets_the_node_but_not_the_cluster():

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -132,6 +133,18 @@ def test_each_task_gets_its_node_s_gpus_and_cpus(slurm, tmp_path, options, cpus)
     assert given == [("0,1", cpus)] * 2
 
 
+def test_an_ordinary_user_s_tasks_can_read_the_job(slurm):
+    folder = slurm.folder / "nobody"
+    folder.mkdir()
+    shutil.chown(folder, "nobody")
+    write_job(folder, slurm={"srun": ["sh", "-c", 'echo "$(id -un) reads $(head -n1 "$3")"', "sh"]})
+    assert slurm.run([*MNLAUNCH, "generate", "job.yaml", "--out=."], cwd=folder).returncode == 0
+    as_nobody = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+    job_id = slurm.run([*as_nobody, "sbatch", "--parsable", "job.sbatch"], cwd=folder).stdout.strip()
+    assert slurm.wait(job_id) == "COMPLETED"
+    assert (folder / f"job-{job_id}.log").read_text().count("nobody reads name: job") == 2
+
+
 def test_one_failing_node_ends_the_job_and_follow_reports_it(slurm, tmp_path):
     result = slurm.run([*MNLAUNCH, "submit", write_job(tmp_path, FAIL_ON_NODE_1), "--follow"], cwd=tmp_path)
     job = slurm.show(re.search(r"job (\d+)", result.stdout)[1])
@@ -196,11 +209,11 @@ def test_scancel_does_not_requeue(slurm, tmp_path, has_scontrol):
 
 
 def test_srun_needs_no_flags_and_no_scontrol(slurm, tmp_path):
-    command = ["srun", "-wnode-[1-3]", "env", "PATH=/nowhere", *MNLAUNCH, "preflight", "--no-collective", "--json"]
-    result = slurm.run(command, cwd=tmp_path)
+    srun = ["srun", "--nodelist=node-[1-3]", "--output=%N.json", "--error=%N.log", "env", "PATH=/nowhere"]
+    result = slurm.run([*srun, *MNLAUNCH, "preflight", "--no-collective", "--json"], cwd=tmp_path)
     assert result.returncode == 0, result.output
-    reports = [json.loads(line) for line in result.stdout.splitlines()]
-    assert reports and all(report["ok"] for report in reports)
+    verdicts = {path.stem: json.loads(path.read_text())["ok"] for path in tmp_path.glob("*.json")}
+    assert verdicts == {"node-1": True, "node-2": True, "node-3": True}
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -159,6 +160,24 @@ def test_tokens_stay_off_command_lines_and_nothing_outlives_the_launcher(ssh, tm
             launcher.popen.kill()
             launcher.wait(60)
         until(lambda: not ssh.leftovers(), lambda: commands(ssh), 60)
+
+
+def test_term_reaches_every_node_and_the_launcher_waits_for_them(ssh, tmp_path):
+    with stuck_in_roll_call(ssh, tmp_path) as (launcher, nodes):
+        launcher.popen.terminate()
+        assert launcher.wait(120).returncode == 128 + signal.SIGTERM  # killed itself, it would have a negative status
+        assert not any(map(psutil.pid_exists, nodes))
+
+
+def test_a_node_stops_when_its_launcher_falls_silent(hosts):
+    impatient = "from mnlaunch.launch import remote; remote.SILENCE_SECONDS = 2; raise SystemExit(remote.main())"
+    job = {"cluster": {"nodes": 2, "master_addr": "node-0", "device": "cpu"}}
+    work = {"arguments": ["preflight", "/dev/stdin", "--node-rank=1"], "job": json.dumps(job), "env": {}}
+    with subprocess.Popen(hosts.nodes[1].wrap([sys.executable, "-c", impatient]), stdin=subprocess.PIPE) as far_end:
+        far_end.stdin.write(json.dumps(work).encode() + b"\n")
+        far_end.stdin.flush()
+        assert far_end.wait(60) == 130
+    assert not any("--node-rank" in command for command in commands(hosts).values())
 
 
 def test_a_connection_that_breaks_is_named(ssh, tmp_path):

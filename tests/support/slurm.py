@@ -73,6 +73,7 @@ class Slurm:
 
     def _start(self):
         folder = self.folder
+        folder.chmod(0o755)  # so that a test can submit as an ordinary user
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         self.env = {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": path}
         (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, last=len(self.nodes) - 1))
