@@ -46,11 +46,11 @@ def read_text(path: str | Path) -> str:
     return decode(read_bytes(path), path)
 
 
-def decode(data: bytes, path: str | Path) -> str:
+def decode(data: bytes, path: str | Path, lenient: bool = False) -> str:
     """A file's text, without a byte-order mark and with plain newlines."""
     encoding = encoding_of(data)
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding, "replace" if lenient else "strict")
     except UnicodeDecodeError as problem:
         message = f"It is not {encoding.upper()} text: byte 0x{problem.object[problem.start]:02x} is invalid."
         raise _unreadable(path, message, "save it as UTF-8.", data.count(b"\n", 0, problem.start) + 1) from None

@@ -120,7 +120,7 @@ def _node_count(setup: Setup) -> Iterator[Finding]:
     tasks = step.nodes * (step.tasks_per_node or 1)
     if machines not in (step.nodes, tasks) and (step.nodes > 1 or step.whole_allocation):
         at = setup.flags["num_machines"] or setup.launch.at
-        effect = "each trains alone" if machines == 1 else "they wait for each other until the time-out"
+        effect = "they never form one job" if machines == 1 else "they wait for each other until the time-out"
         message = f"srun starts {setup.tool} on {step.nodes} node(s), but it is told of {machines}: {effect}."
         flag = "--num_machines" if setup.tool == "accelerate" else "--nnodes"
         yield at.finding("world-size-mismatch", message, f"pass {flag}=$SLURM_NNODES.")

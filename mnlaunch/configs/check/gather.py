@@ -8,7 +8,7 @@ from pathlib import Path
 from mnlaunch.configs.check.launches import Launch, program
 from mnlaunch.configs.check.script import Script, read_script
 from mnlaunch.configs.check.setting import Setting
-from mnlaunch.configs.check.setups import Setup
+from mnlaunch.configs.check.setups import DEEPSPEED_OPTIONS, Setup
 from mnlaunch.configs.check.shell_values import UNKNOWN, is_known
 from mnlaunch.configs.check.sources import Kind, Source, read_source
 from mnlaunch.findings import Finding, UsageError
@@ -94,7 +94,8 @@ def gather(files: list[str]) -> Gathered:
     # A script that another one runs was read in that setting already.
     found.scripts = [script for script in found.scripts if script.directives or script.source not in found.named]
     for script in found.scripts:
-        found.setups += [_launched(found, script, launch) for launch in script.launches[:MAX_LAUNCHES]]
+        launches = [launch for launch in script.launches if _is_distributed(launch)] or script.launches
+        found.setups += [_launched(found, script, launch) for launch in launches[:MAX_LAUNCHES]]
     for source in found.of_kind("accelerate"):
         if source not in found.named:
             found.setups.append(_with_deepspeed(found, Setup(accelerate=source)))
@@ -109,6 +110,11 @@ def gather(files: list[str]) -> Gathered:
     if len(recipes) == 1 and len(found.setups) <= 1 and not any(setup.recipe for setup in found.setups):
         found.setups = [_with_deepspeed(found, replace((found.setups or [Setup()])[0], recipe=recipes[0]))]
     return found
+
+
+def _is_distributed(launch: Launch) -> bool:
+    """Beside such a launch, a bare `python x.py` prepares or evaluates."""
+    return launch.tool != "python" or any(launch.options[name] for name in DEEPSPEED_OPTIONS)
 
 
 def _launched(found: Gathered, script: Script, launch: Launch) -> Setup:
@@ -138,7 +144,7 @@ def _launched(found: Gathered, script: Script, launch: Launch) -> Setup:
 
 
 def _with_deepspeed(found: Gathered, setup: Setup) -> Setup:
-    references = [setup.options["deepspeed_config"], setup.options["deepspeed"]]
+    references = [setup.options[name] for name in DEEPSPEED_OPTIONS]
     references += [setup.flags["deepspeed_config_file"]] if setup.uses_deepspeed else []
     reference = next((item for item in references if isinstance(item.value, str) and item.value != "none"), None)
     if reference is None or setup.deepspeed:

@@ -59,7 +59,7 @@ def launch_at(words: Sequence[str], locate: Locate) -> Launch | None:
         else:
             return None
     at = locate(name.removesuffix("-launch"), name)
-    if name == "trl" and rest:
+    if name == "trl" and rest and rest[0] not in ("vllm-serve", "env", "chat", "skills"):
         launch = Launch("accelerate", at, entry=f"trl/scripts/{rest[0]}.py")
         _read_options(launch, rest[1:], locate)
         ours = {

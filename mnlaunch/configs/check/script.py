@@ -5,10 +5,10 @@ from bisect import bisect_right
 from collections import ChainMap
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from typing import Any
 
 from mnlaunch.configs.check import shell_values as shell
+from mnlaunch.configs.check.branches import Branches
 from mnlaunch.configs.check.launches import Launch, Locate, launch_at, program
 from mnlaunch.configs.check.setting import Setting, Settings
 from mnlaunch.configs.check.shell_values import BATCH_RANK, TASK_RANK, UNKNOWN
@@ -23,7 +23,6 @@ MAX_SHELLS = 5
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.ASCII | re.DOTALL)
 _DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")
 _RANKS = ("SLURM_PROCID", "SLURM_NODEID")
-_OPENS, _CLOSES = ("if", "while", "until", "for", "case", "select", "{"), ("fi", "done", "esac", "}")
 _OTHER_STARTERS = ("ssh", "pdsh", "mpirun", "mpiexec", "clush", "ray", "xargs", "parallel")
 _WRAPPERS = ("singularity", "apptainer", "docker", "podman", "podman-hpc", "shifter", "uv", "poetry", "pixi")
 # Commands that never run their arguments.
@@ -80,49 +79,6 @@ def read_script(source: Source, open_script: Opener) -> Script:
     return script
 
 
-class _Branches:
-    """Inside a branch its assignments hold. After it, a variable may have any branch's value, or its old one."""
-
-    def __init__(self, variables: MutableMapping[str, str]) -> None:
-        self.variables = variables
-        self.open_blocks: list[dict[str, list[str]]] = []
-
-    def assign(self, name: str, value: str) -> None:
-        if self.open_blocks:
-            self.open_blocks[-1].setdefault(name, [self.variables.get(name, UNKNOWN)])
-        self.variables[name] = value
-
-    def next_branch(self) -> None:
-        for name, values in self.open_blocks[-1].items() if self.open_blocks else ():
-            values[1:] = [reduce(shell.either, values[1:], self.variables[name])]
-            self.variables[name] = values[0]
-
-    def close(self) -> None:
-        self.next_branch()
-        for name, values in self.open_blocks.pop().items() if self.open_blocks else ():
-            self.assign(name, reduce(shell.either, values))
-
-    def follow(self, command: Command) -> list[str]:
-        """Act on the command's keywords, and return its other words."""
-        words = command.words[2:] if command.words[:1] == ["function"] else command.words
-        if command.after.startswith(";;"):
-            self.next_branch()
-        for index, word in enumerate(words):
-            if word in _OPENS:
-                self.open_blocks.append({})
-            elif word in _CLOSES:
-                self.close()
-            elif word in ("else", "elif"):
-                self.next_branch()
-            elif word not in ("then", "do", "!"):
-                return words[index:]
-            if word in ("for", "select", "case"):
-                if word != "case" and words[index + 1 :]:
-                    self.assign(words[index + 1], UNKNOWN)
-                break
-        return []
-
-
 class _Reader:
     def __init__(self, script: Script, open_script: Opener) -> None:
         self.script, self.open_script = script, open_script
@@ -130,7 +86,7 @@ class _Reader:
         self.places: dict[str, dict[str, list[int]]] = {}
 
     def run(self, commands: list[Command], here: _Shell) -> None:
-        branches = _Branches(here.variables)
+        branches = Branches(here.variables)
         for command in commands:
             words = branches.follow(command)
             self.spend(len(words) + len(branches.open_blocks) // MAX_NESTING, here)
@@ -154,7 +110,7 @@ class _Reader:
                 Finding("file-unreadable", message, "check that it is the right file.", file=here.source.file)
             )
 
-    def assign(self, words: list[str], command: Command, here: _Shell, branches: _Branches) -> list[str]:
+    def assign(self, words: list[str], command: Command, here: _Shell, branches: Branches) -> list[str]:
         """Make the assignments that the words begin with, and return the rest."""
         declares = bool(words) and words[0] in _DECLARATIONS
         for index, word in enumerate(words):
@@ -175,7 +131,7 @@ class _Reader:
                 self.script.exports.append(Setting(name, here.variables[name], here.source.file, command.line))
         return []
 
-    def command(self, words: list[str], command: Command, here: _Shell, branches: _Branches) -> None:
+    def command(self, words: list[str], command: Command, here: _Shell, branches: Branches) -> None:
         if words[0] in ("read", "unset", "mapfile", "readarray", "let"):
             for name in re.findall(r"\w+", " ".join(words[1:])):
                 branches.assign(name, UNKNOWN)

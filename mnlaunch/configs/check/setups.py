@@ -36,6 +36,7 @@ _OLD_OFFLOAD = {
     "zero_optimization.cpu_offload": OFFLOAD_OPTIMIZER,
     "zero_optimization.cpu_offload_param": OFFLOAD_PARAM,
 }
+DEEPSPEED_OPTIONS = ("deepspeed_config", "ds_config", "deepspeed")  # how training scripts take the config file
 TOPOLOGY = ("num_machines", "num_processes", "nproc_per_node", "machine_rank", "main_process_ip", "rdzv_backend")
 
 

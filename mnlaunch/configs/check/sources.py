@@ -11,6 +11,8 @@ from mnlaunch.findings import Finding, UsageError
 from mnlaunch.job.document import Document, KeyPath, dotted, parse
 from mnlaunch.job.text import decode, encoding_of, read_bytes
 
+MAX_SCRIPT = 128 << 10
+
 Kind = Literal["accelerate", "deepspeed", "script", "job", "options"]
 
 _SIGNS: dict[Kind, str] = {
@@ -41,15 +43,19 @@ class Source:
 def read_source(file: str, expected: Kind | None = None) -> Source:
     """Raises UsageError if the file cannot be read or parsed. `expected` is what a reference to it implies."""
     raw = read_bytes(file)
-    text = decode(raw, file)
-    if expected == "script" or file.endswith(_SCRIPT_SUFFIXES) or re.search(r"\A\s*#!|^#SBATCH\s", text, re.M):
+    is_script = expected == "script" or file.endswith(_SCRIPT_SUFFIXES) or raw.startswith(b"#!")
+    text = decode(raw, file, lenient=is_script)  # a shell takes a comment in any encoding
+    if is_script or re.search(r"\A\s*+#!|^#SBATCH\s", text, re.M):
+        if len(text) > MAX_SCRIPT:
+            message = f"It is larger than the limit of {MAX_SCRIPT >> 10} KiB for a script."
+            raise UsageError(Finding("file-unreadable", message, "check that it is the right file.", file=file))
         source = Source(file, "script", text, Document(file))
         source.findings = _script_as_saved(source, raw)
         return source
 
     is_json = file.lower().endswith(".json") or text.lstrip().startswith(("{", "//", "/*"))
     if file.lower().endswith((".yaml", ".yml")) and expected != "deepspeed":
-        is_json = False
+        is_json = is_json and '"zero_optimization"' in text  # some projects keep DeepSpeed's JSON in a .yaml file
     document, liberties = parse_json(text, file) if is_json else (parse(text, file), [])
     kind = (expected or _kind(document.data)) if isinstance(document.data, dict) else None
     if kind is None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from mnlaunch.configs.check.setting import Settings
 from mnlaunch.configs.check.setups import ACCUMULATION, GATHER, INLINE, MICRO, STAGE, TOTAL, TP, Setup
 from mnlaunch.findings import Finding, Severity
 from mnlaunch.job.layout import nearest_divisors
@@ -85,6 +86,11 @@ def _batch(setup: Setup) -> Iterator[Finding]:
     total = at.count
     if not total:
         return
+    if (
+        any(_splits_otherwise(settings) for settings in (setup.ds, setup.options))
+        or setup.flags["parallelism_config"].value
+    ):
+        world = None
     factors = {"micro": micro, "accumulation": accumulation, "processes": world}
     product = (micro or 1) * (accumulation or 1) * (world or 1)
     sum_shown = " x ".join(f"{name} ({count})" for name, count in factors.items() if count) + f" = {product}"
@@ -100,6 +106,11 @@ def _batch(setup: Setup) -> Iterator[Finding]:
         message = f"A step trains on {total // setup.tp} sequences, not {total}: the {setup.tp} ranks of a TP group "
         fix = f'set it to "auto", and multiply the accumulation by {setup.tp} if you meant {total}.'
         yield at.finding("batch-mismatch", f"{message}share their data, and {TOTAL} counts each.", fix, "warning")
+
+
+def _splits_otherwise(settings: Settings) -> bool:
+    """Under Ulysses, pipelines and Megatron's own TP, fewer than all processes count in the batch."""
+    return any(re.search("^pipeline|(sequence|model)_parallel_size", name) for name in settings)
 
 
 def _tp_size(setup: Setup) -> Iterator[Finding]:

@@ -23,6 +23,10 @@ def carry_script(draft: Draft, setup: Setup, script: Script) -> None:
     _carry_directives(draft, setup, script)
     lines = sorted([*_carry_exports(draft, script), *_set_up_commands(draft, setup, script)])
     draft.set("slurm.setup", [text for _, text in lines] or None, Setting("The set-up lines", None, script.source.file))
+    for other in script.launches:
+        if other is not setup.launch:
+            at = replace(other.at, name=f"The other {other.tool} command")
+            draft.leave(at, "a job runs one script", "add it under slurm.setup if the job needs it first.")
     step = setup.launch.step if setup.launch else None
     for name, at in step.options.items() if step else ():
         if not is_known(f"{name}{at.value}"):

@@ -71,6 +71,8 @@ def carry_precision(draft: Draft, setup: Setup) -> None:
         draft.set("precision", name, at)
         for other in (at for other_name, at in others if other_name != name):
             draft.leave(other, f"{at.name} turns on {name}")
+    elif (own := setup.options["mixed_precision"]).text in ("bf16", "fp16"):
+        draft.set("precision", own.text, own)
     elif mixed.switch is False or setup.options["bf16"].switch is False:
         draft.set("precision", "fp32", mixed or setup.options["bf16"])
     elif setup.deepspeed and all(at.value != "auto" for at in switches):
@@ -107,9 +109,7 @@ def carry_batch(draft: Draft, setup: Setup) -> None:
 def carry_options(draft: Draft, setup: Setup) -> None:
     launch = setup.launch
     entry = launch.entry if launch else ""
-    is_built_in = (
-        not launch or entry.startswith("mnlaunch") or re.search(r"(^|/)(trl.scripts.sft|sft/sft)(\.py)?$", entry)
-    )
+    is_built_in = not launch or bool(re.search(r"^mnlaunch|(^|/)(trl.scripts.sft|sft/sft)(\.py)?$", entry))
     options = dict(setup.options)
     if launch and entry.startswith("mnlaunch") and (own := options.pop("script", None)):
         entry, is_built_in = own.value, False
