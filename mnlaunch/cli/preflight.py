@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -52,7 +51,6 @@ def preflight(
 ) -> None:
     """Run on every node: prove that they can train together, or name the fault, the node and the fix."""
     from mnlaunch.cluster.placement import known, place
-    from mnlaunch.cluster.slurm import with_advice
     from mnlaunch.job.load import load_job
     from mnlaunch.launch import local as local_nodes
     from mnlaunch.preflight import run
@@ -95,8 +93,7 @@ def preflight(
         placement = place(job, node_rank, os.environ)
         with _live_line() as on_progress:
             report = run.preflight(job, placement, options, on_progress)
-        advised = with_advice(report.findings, placement.layout.procs_per_node, os.environ)
-        _print(replace(report, findings=advised), as_json)
+        _print(report, as_json)
 
 
 def _print(report: "Report", as_json: bool) -> None:

@@ -20,7 +20,7 @@ from mnlaunch.preflight.facts import Facts
 from mnlaunch.preflight.master import GRACE_SECONDS
 from mnlaunch.preflight.network import Network, survey
 from mnlaunch.preflight.options import Options
-from mnlaunch.preflight.report import describe
+from mnlaunch.preflight.report import Report, describe
 from mnlaunch.preflight.roll import Lost, Member, Roll
 from mnlaunch.preflight.storage import Output
 
@@ -43,9 +43,10 @@ class Leader:
     workers: Sequence[WorkerState] = ()
 
     async def lead(self) -> None:
-        gave_up_on_loopback = await self._call_the_roll()
+        if await self._call_the_roll():
+            return await self._announce(Report([master.loopback_master(self.me.hello.facts)]))
         called = list(self.roll.members)
-        self.findings = [master.loopback_master(self.me.hello.facts)] if gave_up_on_loopback else self._membership()
+        self.findings = self._membership()
         if ok(self.findings):
             self.roll.seated = sorted(called, key=lambda member: member.hello.facts.rank)
             try:
@@ -56,12 +57,15 @@ class Leader:
                 self.findings.append(Finding("node-missing", message, "look at the output there.", nodes=who))
         if len(called) > 1:
             await asyncio.sleep(called[-1].arrived + _SETTLE_SECONDS[bool(self.roll.seated)] - time.monotonic())
-        self.roll.shut_door()
         if set(self.roll.members) - set(called) and (late := self._membership()):
             self.findings, self.network, self.workers = late, None, ()
         report = describe(self.findings, self.nodes, self.placement.layout, self.network, self.workers)
         shared = self.roll.seated[0].hello.share if self.roll.seated else {}
-        await self.roll.tell({"verdict": replace(report, shared=shared).to_wire()})
+        await self._announce(replace(report, shared=shared))
+
+    async def _announce(self, report: Report) -> None:
+        self.roll.shut_door()
+        await self.roll.tell({"verdict": report.to_wire()})
 
     async def _call_the_roll(self) -> bool:
         """Waits for the nodes. Returns whether it stopped early because none can come through loopback."""
@@ -82,13 +86,15 @@ class Leader:
             if overdue or (alone and quiet > GRACE_SECONDS):
                 return alone
             self.roll.status = membership.attendance(self._named(), self.placement.hosts)
+            if mine.rank != 0:
+                self.roll.status += f" {mine.master} leads to {mine.name}, which has rank {mine.rank}, not 0."
             await asyncio.sleep(0.02)  # takes a burst of arrivals in one turn
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.roll.changed.wait(), 0.25)
             self.roll.changed.clear()
 
     def _named(self) -> list[Facts]:
-        """The members by rank, each machine under a name of its own, and the leader with the address it was found at."""
+        """The members by rank, each machine under its own name, and the leader with the address it was found at."""
         members = sorted(self.roll.members, key=lambda member: (member.hello.facts.rank, member.hello.facts.name))
         dialled = Counter(member.dialled for member in members if member.dialled and not is_loopback(member.dialled))
         nodes = [

@@ -24,7 +24,7 @@ from mnlaunch.preflight.wire import Channel, WireError, connect, dial_failure, l
 
 GRACE_SECONDS = 6  # how long a fault must last before it is reported
 
-_ATTEMPT_SECONDS = 3
+_ATTEMPT_SECONDS = 3.4  # the kernel gives up on an absent neighbour after 3 s, and says "no route"
 
 
 @dataclass
@@ -86,7 +86,7 @@ class Search:
             if not isinstance(outcome, diagnose.Obstacle):
                 for task in tasks:
                     task.cancel()
-                return await self._enter(*outcome)
+                return self._enter(*outcome)
             obstacle = max(obstacle, outcome, key=diagnose.Obstacle.progress)
         return busy if busy and (own or loopback) and obstacle.kind not in ("job", "secret", "version") else obstacle
 
@@ -114,14 +114,17 @@ class Search:
                 return diagnose.Obstacle("foreign", address, str(problem))
             raise
 
-    async def _enter(self, channel: Channel, token: str) -> Channel | None:
+    def _enter(self, channel: Channel, token: str) -> Channel | None:
         if self.roll and self.roll.token == token:
             channel.close()
             return None
+        self.close()
+        return channel
+
+    def close(self) -> None:
         if self.roll:
             self.roll.close()
             self.roll = None
-        return channel
 
 
 def _holder(port: int) -> str:

@@ -103,7 +103,8 @@ class Report:
         pairs = count * (count - 1)
         reach = f"all {pairs} ordered pairs of nodes, with small and large messages"
         if self.pairs_probed < pairs:
-            reach = f"{self.pairs_probed} of {pairs} ordered pairs, {self.pairs_probed // count} partners a node; --all-pairs tries the rest"
+            partners = self.pairs_probed // count
+            reach = f"{self.pairs_probed} of {pairs} ordered pairs, {partners} partners a node; --all-pairs tries all"
         versions = [("Versions", ", ".join(f"{name} {version}" for name, version in first.versions.items()))]
         bus = ", ".join(f"{kind} {rate(value)}" for kind, value in self.bus_bytes_per_s.items())
         transport = listed(filter(None, (node.transport for node in self.nodes)))

@@ -113,11 +113,13 @@ class Roll:
     async def ask(self, task: str, arguments: Mapping[int, Message], kind: type[T]) -> dict[int, T]:
         """Have each rank in `arguments` do `task`, all at once, and return their results."""
 
+        expected: Any = kind
+
         async def one(rank: int) -> T:
             member = self.seated[rank]
             await member.channel.send({"do": task, "with": arguments[rank]})
             reply = await asyncio.wait_for(member.replies.get(), _REPLY_SECONDS)
-            result: T = _adapter(kind).validate_python((reply or {})["result"])
+            result: T = _adapter(expected).validate_python((reply or {})["result"])
             return result
 
         results = dict(zip(arguments, await asyncio.gather(*map(one, arguments), return_exceptions=True), strict=True))

@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 
-from mnlaunch.cluster.interfaces import plain
+from mnlaunch.cluster.interfaces import is_loopback, plain
 from mnlaunch.cluster.placement import Placement
+from mnlaunch.cluster.slurm import with_advice
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.schema import Job
 from mnlaunch.preflight.agent import Agent
@@ -41,9 +42,10 @@ def preflight(job: Job, placement: Placement, options: Options, on_progress: Pro
     if "KUBERNETES_SERVICE_HOST" in environ:
         options = replace(options, patient=True)
     try:
-        return asyncio.run(_take_part(job, placement, options, environ, say))
+        report = asyncio.run(_take_part(job, placement, options, environ, say))
     except Failure as failure:
-        return Report(failure.findings)
+        report = Report(failure.findings)
+    return replace(report, findings=with_advice(report.findings, placement.layout.procs_per_node, os.environ))
 
 
 async def _take_part(
@@ -60,7 +62,7 @@ async def _take_part(
         facts = replace(await gather_facts(job, placement, environ), probe_port=probe.server.port, probe_key=probe.key)
 
         search = Search(facts, placement.master_port, Identity.of(job.name, environ), options, say)
-        cleanup.callback(lambda: search.roll and search.roll.close())
+        cleanup.callback(search.close)
         channel = await search.find(deadline)
         facts = replace(search.facts, via=plain(channel.sock.getsockname()[0])) if channel else search.facts
         hello = Hello(facts, deadline - time.monotonic(), options.collective, dict(options.share))
@@ -77,6 +79,8 @@ async def _take_part(
     report = Report.from_wire(verdict["verdict"])
     if not report.ok:
         return report
+    if is_loopback(master_addr) and report.pairs_probed:  # node 0's own name, as its /etc/hosts has it
+        master_addr = report.nodes[0].address
     return replace(report, env=agent.environment(report.nodes[facts.rank].planned), master_addr=master_addr)
 
 

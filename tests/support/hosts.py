@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,6 +91,34 @@ class Host:
             self.wrap(command), input=input, text=True, check=True, capture_output=True, timeout=60
         ).stdout
 
+    def ip(self, *lines):
+        ip(self.namespace, *lines)
+
+    def filter(self, *rules, hook="input"):
+        """nftables rules, such as `tcp dport 29500 drop`. Loopback and open connections' replies are not spared."""
+        chain = f"chain {hook} {{ type filter hook {hook} priority 0; {'; '.join(rules)}; }}"
+        self.run("nft", "-f", "-", input=f"table inet test {{\n{chain}\n}}\n")
+
+    def add_bridge(self, name, address):
+        """A running bridge that leads nowhere, as docker0 is while a container runs."""
+        inner = [f"link add v{name} type veth peer name w{name}", f"link set v{name} master {name} up"]
+        self.ip(f"link add {name} type bridge", *inner, f"link set w{name} up", f"addr add {address} dev {name}")
+        self.run("sysctl", "-qw", *(f"net.ipv6.conf.{end}{name}.disable_ipv6=1" for end in "vw"))
+        self.ip(f"link set {name} up")
+        self.await_link(name)
+
+    def await_link(self, name):
+        """The kernel marks a link as running up to a second after it is set up."""
+        deadline = time.monotonic() + 10
+        command = ["ip", "-n", self.namespace, "link", "show", name]
+        while "state UP" not in subprocess.run(command, capture_output=True, text=True, timeout=60).stdout:
+            assert time.monotonic() < deadline, f"{name} does not come up on {self.name}"
+            time.sleep(0.05)
+
+    def limit_rate(self, rate, interface="eth0"):
+        """Of what this host sends."""
+        self.run("tc", "qdisc", "add", "dev", interface, "root", "tbf", "rate", rate, "burst", "32k", "latency", "50ms")
+
     def pids(self):
         listed = subprocess.run(["ip", "netns", "pids", self.namespace], capture_output=True, text=True, timeout=60)
         return [int(pid) for pid in listed.stdout.split()]
@@ -126,6 +155,8 @@ class Network:
                 host.etc.mkdir(parents=True)
                 (host.etc / "hosts").write_text(names)
                 (host.etc / "nsswitch.conf").write_text("passwd: files\ngroup: files\nshadow: files\nhosts: files\n")
+            for host in self.hosts:
+                host.await_link("eth0")
             undo.pop_all()
         return self
 
@@ -138,6 +169,17 @@ class Network:
         names = [self.switch, *(host.namespace for host in self.hosts)]
         lines = "\n".join(f"netns del {name}" for name in names)
         subprocess.run(["ip", "-force", "-batch", "-"], input=lines, text=True, capture_output=True, timeout=120)
+
+    def add_network(self, names, addresses):
+        """A second switch, with one more interface on each host. Addresses have their prefix lengths."""
+        bridge = f"br{uuid.uuid4().hex[:6]}"
+        ip(self.switch, f"link add {bridge} type bridge mcast_snooping 0", f"link set {bridge} up")
+        for host, name, address in zip(self.hosts, names, addresses, strict=True):
+            link = f"link add {bridge}{host.port} type veth peer name {name} netns {host.namespace}"
+            ip(self.switch, link, f"link set {bridge}{host.port} master {bridge} up")
+            host.ip(f"addr add {address} dev {name}{' nodad' * (':' in address)}", f"link set {name} up")
+        for host, name in zip(self.hosts, names, strict=True):
+            host.await_link(name)
 
     def everywhere(self, command, env=None, cwd=None, timeout=300):
         """Run `command(node_rank)` on every host at once, and return each one's Result."""

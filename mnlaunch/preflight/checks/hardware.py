@@ -30,7 +30,7 @@ def _gpus(node: Facts) -> Iterator[Finding]:
     setting = "" if visible is None else f" CUDA_VISIBLE_DEVICES is {visible!r}."
     used = node.gpus[: node.procs]
     if len(used) < node.procs:
-        message = f"It sees {len(node.gpus)} GPUs, and each of its {node.procs} ranks needs one.{setting}"
+        message = f"It sees {len(used)} GPU{'s' * (len(used) != 1)}, and its ranks need {node.procs}.{setting}"
         if node.device != "cuda":
             message = f"It sees no GPU, or was told to use none, while other nodes train on GPUs.{setting}"
         fix = "check `nvidia-smi -L` there" + (", unset CUDA_VISIBLE_DEVICES" if setting else "")

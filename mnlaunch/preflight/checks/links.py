@@ -115,17 +115,13 @@ def _broken(
 
     # Two nodes cannot tell which of them is at fault.
     blame = isolate(failed, probes.results) if len(nodes) > 2 else Blame([], [], sorted(failed))
-    texts = [
-        f"{nodes[rank].name} fails {role} every node that it was paired with: {evidence(min(p for p in failed if p[end] == rank))}."
-        for ranks, role, end in ((blame.unreachable, "to receive from", 1), (blame.mute, "to send to", 0))
-        for rank in ranks
-    ]
-    texts += [
-        f"The master port is open, but {evidence(pair)}."
-        if len(nodes) == 2 and code == "peer-blocked"
-        else f"On one link: {evidence(pair)}."
-        for pair in blame.links
-    ]
+    texts = []
+    for ranks, role, end in ((blame.unreachable, "can get through to", 1), (blame.mute, "can be reached from", 0)):
+        for rank in ranks:
+            example = evidence(min(pair for pair in failed if pair[end] == rank))
+            texts.append(f"No node {role} {nodes[rank].name}: {example}.")
+    lead = "The master port is open, but" if code == "peer-blocked" else "On the link"
+    texts += [f"{lead} {evidence(pair)}." for pair in blame.links]
     ranks = [*blame.unreachable, *blame.mute, *(rank for pair in blame.links for rank in reversed(pair))]
     return Finding(code, lines(texts), fix, nodes=names(nodes[rank] for rank in ranks))
 
@@ -137,7 +133,8 @@ def _wrong_interface(
     probes: Probes,
 ) -> Finding:
     blame = isolate(failed, probes.results)
-    texts, advice = [], {}
+    texts = []
+    advice: dict[str, list[tuple[Facts, str]]] = {}
     for rank in (blamed := sorted({*blame.unreachable, *(to for _, to in blame.links)})):
         node, sources = nodes[rank], [source for source, to in sorted(failed) if to == rank]
         address = failed[sources[0], rank][0]
@@ -227,5 +224,5 @@ def check_bandwidth(nodes: Sequence[Facts], links: Sequence[Interface], speeds: 
         for rank in slow
     ]
     name = links[slow[0]].name
-    fix = f"check the cable, `ethtool {name}` and `tc qdisc show dev {name}` there. Every step waits for the slowest node."
+    fix = f"check the cable, `ethtool {name}` and `tc qdisc show dev {name}` there: every step waits for it."
     return [Finding("slow-link", lines(texts), fix, "warning", names(nodes[rank] for rank in slow))]

@@ -23,14 +23,26 @@ def check_membership(
     """`hosts` names the expected nodes by rank, where that is known; `refused` describes callers turned away."""
     findings = _sizes(nodes) + _duplicates(nodes)
     if leader.rank != 0 and not any(node.machine == leader.machine and node.rank == 0 for node in nodes):
-        message = f"The master address {leader.master} belongs to {leader.name}, which has rank {leader.rank}, not 0."
-        fix = f"{master.SET_MASTER} Or give {leader.name} --node-rank 0."
         # With ranks counted from 1, the rank out of range is the cause.
         if ok(findings) or any(node.rank == 0 for node in nodes):
-            findings.append(Finding("master-address-invalid", message, fix, nodes=(leader.name,)))
+            findings.append(_not_node_0(leader, nodes))
     elif len(nodes) < min(node.nodes for node in nodes):
         findings += _missing(nodes, leader, hosts, refused)
     return findings
+
+
+def _not_node_0(leader: Facts, nodes: Sequence[Facts]) -> Finding:
+    own_name = leader.master.split(".")[0].lower() == leader.name.split(".")[0].lower()
+    if master.is_address(leader.master) or own_name or any(node.rank == 0 for node in nodes):
+        message = f"The master address {leader.master} belongs to {leader.name}, which has rank {leader.rank}, not 0."
+        fix = f"{master.SET_MASTER} Or give {leader.name} --node-rank 0."
+        return Finding("master-address-invalid", message, fix, nodes=(leader.name,))
+    message = (
+        f"On {listed(names(nodes))}, {leader.master} resolves to {leader.master_addresses[0]}, which belongs to "
+        f"{leader.name} (rank {leader.rank}). Node 0 never came there, so it resolves the name differently or is down."
+    )
+    fix = f"make `getent hosts {leader.master}` print node 0's address on every node, or {master.SET_MASTER}"
+    return Finding("master-unresolvable", message, fix, nodes=names(nodes))
 
 
 def absent(nodes: Sequence[Facts], hosts: Sequence[str]) -> dict[int, str]:
