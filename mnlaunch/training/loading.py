@@ -46,7 +46,7 @@ def check_model(name: str, args: Any, options: dict[str, Any], mesh: Mesh) -> An
     if mesh.tp > 1 and options.get("quantization_config"):
         raise refusal("Quantized weights cannot be split.")
     try:
-        skeleton = _skeleton(config, options)
+        skeleton = skeleton_of(config, options)
     except (ImportError, ValueError, OSError) as problem:
         if not attention:
             raise
@@ -58,7 +58,7 @@ def check_model(name: str, args: Any, options: dict[str, Any], mesh: Mesh) -> An
     return skeleton
 
 
-def _skeleton(config: Any, options: dict[str, Any]) -> Any:
+def skeleton_of(config: Any, options: dict[str, Any]) -> Any:
     config = copy.deepcopy(config)
     dtype = options.get("dtype", "float32")
     dtype = getattr(torch, dtype, config.dtype) if isinstance(dtype, str) else dtype

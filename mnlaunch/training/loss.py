@@ -69,7 +69,7 @@ class _Scores(torch.autograd.Function):
         merged = _merge(torch.stack(parts))
         if group is not None:
             everyone = merged.new_empty(dist.get_world_size(group), *merged.shape)
-            dist.all_gather_into_tensor(everyone.view(-1), merged.view(-1), group=group)
+            dist.all_gather_single(everyone.view(-1), merged.view(-1), group=group)
             merged = _merge(everyone)
         log_z, expected, target, _, hit = merged
         ctx.save_for_backward(hidden, targets, log_z)

@@ -53,7 +53,7 @@ class Mesh:
             return [list(numbers)]
         mine = torch.tensor(numbers, dtype=torch.float64, device=self.device)
         everyone = mine.new_empty(self.world_size * len(numbers))
-        dist.all_gather_into_tensor(everyone, mine)
+        dist.all_gather_single(everyone, mine)
         return list(everyone.view(self.world_size, -1).tolist())
 
     def barrier(self) -> None:

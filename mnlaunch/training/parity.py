@@ -9,6 +9,9 @@ from typing import Any
 from safetensors.torch import load_file
 
 LIMITS = {"loss": 1e-4, "grad_norm": 1e-3, "weights": 1e-4}  # in fp32; the gradient norm's is relative
+# Options under which faults show. Clipping is active, and the large epsilon keeps Adam from magnifying the rounding
+# noise in gradients that should be zero.
+PROBE = {"learning_rate": 3e-3, "weight_decay": 0.1, "max_grad_norm": 0.5, "adam_epsilon": 1e-5, "logging_steps": 1}
 
 
 def train_stock(train: dict[str, Any], global_batch: int, output: Path) -> None:

@@ -1,4 +1,4 @@
-"""Runs a user's unmodified script. Its Trainer gains mnlaunch's, or the run stops before step 1 with the line at fault."""
+"""Runs a user's unmodified script. Its Trainer gains mnlaunch's, or it stops before step 1 at the line at fault."""
 
 import inspect
 import json

@@ -8,17 +8,6 @@ import pytest
 import yaml
 
 GLOBAL_BATCH = 8
-# Clipping is active at every step. The large epsilon keeps Adam from magnifying noise in gradients that should be 0.
-TRAIN = {
-    "max_steps": 6,
-    "learning_rate": 3e-3,
-    "weight_decay": 0.1,
-    "max_grad_norm": 0.5,
-    "adam_epsilon": 1e-5,
-    "warmup_steps": 1,
-    "logging_steps": 1,
-    "save_strategy": "steps",
-}
 
 
 def merged(base, changes):
@@ -28,12 +17,14 @@ def merged(base, changes):
 class Workload:
     def __init__(self, folder, config=None, form="text", rows=45, **train):
         from mnlaunch.training import tiny
+        from mnlaunch.training.parity import PROBE
 
         self.folder, self.model, self.data = folder, folder / "model", folder / "data"
         config = config or tiny.llama()
         tiny.write_model(config, self.model)
         tiny.write_data(self.data, config.vocab_size, form, rows)
-        self.train = {"model_name_or_path": str(self.model), "dataset_name": str(self.data), **TRAIN, **train}
+        self.train = {"model_name_or_path": str(self.model), "dataset_name": str(self.data), **PROBE}
+        self.train |= {"max_steps": 6, "warmup_steps": 1, **train}
 
     def data_of_job(self, folder, **sections):
         job = {

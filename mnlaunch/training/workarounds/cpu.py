@@ -41,12 +41,12 @@ def halve_reduce_scatter() -> None:
     """gloo's reduce-scatter is an all-reduce, and sends twice the bytes that it needs to."""
     from deepspeed.comm import comm
 
-    comm.cdb.reduce_scatter_function = _reduce_scatter
+    comm.cdb.reduce_scatter_function = reduce_scatter
 
 
-def _reduce_scatter(output: torch.Tensor, tensor: torch.Tensor, op: Any, group: Any, async_op: bool) -> Any:
+def reduce_scatter(output: torch.Tensor, tensor: torch.Tensor, op: Any, group: Any, async_op: bool) -> Any:
     if async_op or op != dist.ReduceOp.SUM:
-        return dist.reduce_scatter_tensor(output, tensor, op, group, async_op)
+        return dist.reduce_scatter_single(output, tensor, op, group, async_op)
     received = torch.empty_like(tensor)
     dist.all_to_all_single(received, tensor, group=group)
     torch.sum(received.view(-1, *output.shape), 0, out=output)

@@ -1,0 +1,52 @@
+"""`mnlaunch demo`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mnlaunch.cli.output import reporting
+from mnlaunch.findings import Finding, UsageError, printable
+
+_MARK = "# Written by `mnlaunch demo`.\n"
+
+
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the model, data and run go.")] = Path("runs/demo"),
+) -> None:
+    """Preflight and tp 2 x dp 2 ZeRO-3 as two local nodes, on CPUs, offline, with a tiny model that it builds."""
+    from mnlaunch.configs.files import as_yaml, write_file
+    from mnlaunch.job.load import load_job
+    from mnlaunch.launch import local
+
+    path = out / "job.yaml"
+    train = {
+        "model_name_or_path": str(out / "model"),
+        "dataset_name": str(out / "data"),
+        "output_dir": str(out / "out"),
+    }
+    job = {
+        "name": "demo",
+        "cluster": {"nodes": 2, "procs_per_node": 2, "device": "cpu"},
+        "parallel": {"tp": 2, "zero_stage": 3},
+        "precision": "fp32",
+        "batch": {"global": 16, "micro": 8},
+        "train": {**train, "learning_rate": 0.02, "max_steps": 30, "logging_steps": 5},
+    }
+    with reporting():
+        ours = path.is_file() and path.read_bytes().startswith(_MARK.encode())
+        if out.is_dir() and any(out.iterdir()) and not ours:
+            raise UsageError(Finding("file-exists", "It holds other files.", "pass another --out.", file=str(out)))
+        write_file(path, _MARK + as_yaml(job))
+        typer.echo(printable(f"Building a tiny model in {out}, then: mnlaunch run {path} --local"))
+        os.environ["HF_HUB_OFFLINE"] = "1"
+        from transformers import logging
+
+        from mnlaunch.training import tiny
+
+        logging.disable_progress_bar()
+        config = tiny.llama(initializer_range=0.02)
+        tiny.write_model(config, out / "model")
+        tiny.write_data(out / "data", config.vocab_size, rows=480)
+        raise typer.Exit(local.launch(load_job(path), ["run", "--overwrite"], timeout=120))

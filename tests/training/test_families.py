@@ -1,0 +1,160 @@
+"""Each model family, LoRA and sequence parallelism under TP, against one stock process."""
+
+import pytest
+import transformers as hf
+
+from mnlaunch.findings import Failure
+from mnlaunch.training import tiny
+from tests.support.workload import Workload
+
+SIZES = {"hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 2, "vocab_size": 101}
+# 3 KV heads: at tp 2 one rank holds twice as many as the other.
+UNEVEN = {**SIZES, "num_attention_heads": 6, "num_key_value_heads": 3, "initializer_range": 0.2}
+GPT2 = {"n_embd": 24, "n_head": 3, "n_layer": 2, "n_positions": 64, "initializer_range": 0.2}
+GPT2 |= {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+T5 = {"d_model": 32, "d_kv": 8, "d_ff": 70, "num_layers": 2, "num_heads": 5, "vocab_size": 101, "dropout_rate": 0}
+CONFIGS = {
+    "llama": lambda: hf.LlamaConfig(**UNEVEN, attention_bias=True, mlp_bias=True),
+    "mistral": lambda: hf.MistralConfig(**UNEVEN, sliding_window=8),
+    "qwen2": lambda: hf.Qwen2Config(**UNEVEN),
+    "qwen3": lambda: hf.Qwen3Config(**UNEVEN, head_dim=16),
+    "gpt2": lambda: hf.GPT2Config(**GPT2, vocab_size=50257),
+    "gpt2-small-vocabulary": lambda: hf.GPT2Config(**GPT2, vocab_size=101),
+    "t5": lambda: hf.T5Config(**T5),
+    "t5-gated": lambda: hf.T5Config(**T5, feed_forward_proj="gated-gelu", tie_word_embeddings=False),
+    # No plan of ours: a soft-capped head and a scaled embedding, and a plan that gathers after each projection.
+    "gemma2": lambda: hf.Gemma2Config(**UNEVEN, head_dim=8, final_logit_softcapping=3.0),
+    "phi3": lambda: hf.Phi3Config(**UNEVEN),
+}
+LORA = {"use_peft": True, "lora_r": 4, "lora_dropout": 0.0, "max_grad_norm": 0.1}
+ALL_LINEAR = {**LORA, "lora_target_modules": ["all-linear"]}
+
+
+def workload_of(family, folder, **train):
+    return Workload(folder, CONFIGS[family](), "completion" if family.startswith("t5") else "text", **train)
+
+
+@pytest.mark.parametrize("family", [name for name in CONFIGS if "vocabulary" not in name])
+def test_family(pool, tmp_path, family):
+    work = workload_of(family, tmp_path)
+    pool.run(work.data_of_job(tmp_path, parallel={"tp": 2}))
+    work.assert_matches(tmp_path / "out")
+    assert ("mnlaunch verify" in pool.log) == (family in ("gemma2", "phi3"))
+
+
+@pytest.mark.parametrize(("family", "tp"), [("qwen3", 4), ("t5", 4), ("t5", 1)])
+def test_family_at_another_tp(pool, tmp_path, family, tp):
+    work = workload_of(family, tmp_path)
+    pool.run(work.data_of_job(tmp_path, parallel={"tp": tp}))
+    work.assert_matches(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("family", "tp", "stage", "options"),
+    [
+        ("llama", 2, 3, ALL_LINEAR),
+        ("llama", 2, 1, {**LORA, "use_rslora": True, "lora_modules_to_save": ["lm_head", "embed_tokens"]}),
+        ("qwen3", 4, 3, ALL_LINEAR),
+        ("mistral", 2, 3, {**ALL_LINEAR, "use_dora": True}),
+        ("qwen2", 2, 2, ALL_LINEAR),
+        ("gpt2-small-vocabulary", 2, 3, ALL_LINEAR),
+        ("t5", 2, 3, ALL_LINEAR),
+    ],
+    ids=["llama", "modules-to-save", "shared-kv-heads", "dora", "qwen2", "gpt2", "t5"],
+)
+def test_lora(pool, tmp_path, family, tp, stage, options):
+    import peft
+
+    work = workload_of(family, tmp_path, **options)
+    pool.run(work.data_of_job(tmp_path, parallel={"tp": tp, "zero_stage": stage}))
+
+    work.assert_matches(tmp_path / "out")
+    auto = peft.AutoPeftModelForSeq2SeqLM if family == "t5" else peft.AutoPeftModelForCausalLM
+    adapter = dict(auto.from_pretrained(tmp_path / "out").named_parameters())
+    assert all(value.any() for name, value in adapter.items() if "lora_B" in name)
+
+
+@pytest.mark.parametrize(
+    ("family", "tp", "options"),
+    [
+        ("mistral", 2, {}),
+        ("mistral", 4, {"packing": True, "max_length": 31, "activation_checkpointing": False}),
+        ("mistral", 2, ALL_LINEAR),
+        ("gpt2", 2, {"activation_checkpointing": False}),
+        ("gpt2-small-vocabulary", 2, {**ALL_LINEAR, "packing": True, "max_length": 31}),
+        ("llama", 2, {}),
+        ("qwen2", 2, {}),
+        ("qwen3", 2, {}),
+    ],
+    ids=["mistral", "packing", "lora", "gpt2", "gpt2-lora-packing", "llama", "qwen2", "qwen3"],
+)
+def test_sequence_parallel(pool, tmp_path, family, tp, options):
+    work = workload_of(family, tmp_path, **options)
+    pool.run(work.data_of_job(tmp_path, parallel={"tp": tp, "sequence_parallel": True}))
+    work.assert_matches(tmp_path / "out")
+
+
+def saved_activation_bytes(argv):
+    import torch
+
+    from mnlaunch.training import sft
+
+    trainer = sft.prepare(argv)
+    model, storages = trainer.model.train(), {}
+    if trainer.args.activation_checkpointing:
+        model.activation_checkpointing_enable()
+
+    def pack(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        model.base_model(torch.full((2, 256), 7), use_cache=False)
+    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)
+
+
+@pytest.mark.parametrize(("checkpointing", "most"), [(False, 0.85), (True, 0.65)])
+def test_sequence_parallel_saves_fewer_activations(pool, tmp_path, checkpointing, most):
+    config = hf.MistralConfig(**{**UNEVEN, "hidden_size": 64, "intermediate_size": 224, "num_hidden_layers": 16})
+    config.update({"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 8})
+    work = Workload(tmp_path, config, activation_checkpointing=checkpointing)
+    layout = {"tp": 4, "zero_stage": 1}
+    whole, split = (
+        max(pool.run(work.data_of_job(tmp_path, parallel=layout | {"sequence_parallel": on}), saved_activation_bytes))
+        for on in (False, True)
+    )
+    print(f"saved per rank at tp 4, checkpointing {checkpointing}: {whole:,} -> {split:,} bytes")
+    assert split < most * whole
+
+
+@pytest.mark.parametrize(
+    ("config", "parallel", "reason", "fix"),
+    [
+        (lambda: hf.MixtralConfig(**UNEVEN), {"tp": 2}, "mixture of experts", "tp to 1"),
+        (lambda: tiny.llama(quantization_config={"quant_method": "gptq", "bits": 4}), {"tp": 2}, "quantized", "to 1"),
+        (CONFIGS["gpt2"], {"tp": 4}, "only 3 attention heads", "tp to 2"),
+        (lambda: hf.BloomConfig(n_layer=1, vocab_size=101), {"tp": 2}, "no TP plan", "tp to 1"),
+        (CONFIGS["t5"], {"tp": 2, "sequence_parallel": True}, "Sequence parallelism", "sequence_parallel to false"),
+    ],
+    ids=["moe", "quantized", "too-few-heads", "no-plan", "sequence-parallel-t5"],
+)
+def test_refused_before_the_weights_load(pool, workload, tmp_path, config, parallel, reason, fix):
+    config().save_pretrained(tmp_path / "no-weights")
+    train = {"model_name_or_path": str(tmp_path / "no-weights")}
+    with pytest.raises(Failure) as refusal:
+        pool.run(workload.data_of_job(tmp_path, parallel=parallel, train=train))
+    (finding,) = refusal.value.findings
+    assert finding.code == "tp-unsupported"
+    assert reason in finding.message
+    assert fix in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("train", "code"),
+    [({"attn_implementation": "flash_attention_2"}, "attention-unavailable"), ({"optim": "adafactor"}, "optimizer-")],
+)
+def test_options_that_cannot_work_are_named_first(pool, workload, tmp_path, train, code):
+    tiny.llama().save_pretrained(tmp_path / "no-weights")
+    with pytest.raises(Failure, match=code):
+        pool.run(workload.data_of_job(tmp_path, train={"model_name_or_path": str(tmp_path / "no-weights"), **train}))

@@ -1,0 +1,80 @@
+"""The arithmetic under the trainer, in one process."""
+
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mnlaunch.training import loss
+from mnlaunch.training.batches import Dealer
+from mnlaunch.training.mesh import Mesh
+from mnlaunch.training.metrics import lines_of
+from mnlaunch.training.tensor_parallel.splits import Split, shares
+
+
+@given(st.integers(1, 40), st.integers(1, 8), st.integers(1, 3), st.integers(0, 1))
+def test_the_parts_of_a_split_join_to_the_whole(size, ranks, sections, dim):
+    whole = torch.arange(size * sections * 3).view(3, -1).transpose(1, dim)
+    split = Split(dim, shares(size, ranks), sections)
+    assert max(split.sizes) - min(split.sizes) <= 1
+    assert split.join([split.take(whole, rank) for rank in range(ranks)]).equal(whole)
+
+
+@given(st.integers(1, 60), st.integers(1, 4), st.integers(1, 4), st.integers(1, 3), st.integers(1, 2))
+def test_each_step_gets_the_rows_of_one_process(rows, micro, dp, accumulation, tp):
+    meshes = [Mesh(torch.device("cpu"), tp, dp, rank) for rank in range(tp * dp)]
+    dealers = [Dealer(range(rows), micro, mesh, 0, 1) for mesh in meshes]
+    dealt = [list(dealer) for dealer in dealers]
+    assert {len(batches) for batches in dealt} == {len(dealers[0])}
+    assert all(batches == dealt[rank - rank % tp] for rank, batches in enumerate(dealt))
+    size = micro * dp * accumulation
+    for step, start in enumerate(range(0, rows, size)):
+        passes = [batch for batches in dealt[::tp] for batch in batches[step * accumulation :][:accumulation]]
+        assert sorted(row for batch in passes for row in batch if row >= 0) == list(range(rows))[start : start + size]
+
+
+@pytest.mark.parametrize(("scale", "softcap", "biased"), [(1.0, None, False), (0.5, 2.0, True)])
+def test_chunked_scores_and_gradients_are_those_of_the_full_logits(monkeypatch, scale, softcap, biased):
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 1)
+    torch.manual_seed(0)
+    hidden, weight, bias = (torch.randn(*shape, requires_grad=True) for shape in ((9, 6), (777, 6), (777,)))
+    logits = (hidden @ weight.t() + bias * biased) * scale
+    logits = softcap * (logits / softcap).tanh() if softcap else logits
+    targets = torch.cat([logits[:3].argmax(1), torch.tensor([0, 255, 256, 511, 512, 776])])
+    expected = logits.log_softmax(1).gather(1, targets[:, None])[:, 0]
+
+    log_probs, entropy, is_top1 = loss.token_scores(hidden, weight, bias if biased else None, targets, scale, softcap)
+
+    torch.testing.assert_close(log_probs, expected)
+    torch.testing.assert_close(entropy, torch.distributions.Categorical(logits=logits).entropy())
+    assert is_top1.equal(logits.argmax(1) == targets)
+    leaves, upstream = [hidden, weight, bias][: 2 + biased], torch.randn(9)
+    gradients = (torch.autograd.grad(scores, leaves, upstream) for scores in (log_probs, expected))
+    torch.testing.assert_close(*gradients)
+
+
+def test_metrics_have_one_line_a_step():
+    history = [{"step": 0, "eval_loss": 5}, {"step": 2, "loss": 4}, {"step": 2, "eval_loss": 3, "epoch": 1}]
+    lines = lines_of([*history, {"step": 2, "train_runtime": 9}])
+    assert json.dumps(lines) == '[{"step": 2, "loss": 4, "grad_norm": null, "initial_eval_loss": 5, "eval_loss": 3}]'
+
+
+def test_mapped_weights_are_not_copied(tmp_path):
+    import psutil
+    import transformers
+
+    from mnlaunch.training.loading import load_mapped, skeleton_of
+
+    sizes = {"hidden_size": 24, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 64, "head_dim": 8}
+    config = transformers.Gemma2Config(**sizes)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path)
+    options = {"dtype": torch.float32}
+
+    model = load_mapped(str(tmp_path), options, skeleton_of(config, options))
+
+    maps = [entry.addr for entry in psutil.Process().memory_maps(grouped=False) if str(tmp_path) in entry.path]
+    spans = [range(*(int(end, 16) for end in span.split("-"))) for span in maps]
+    assert all(any(parameter.data_ptr() in span for span in spans) for parameter in model.parameters())
+    assert model.model.embed_tokens.embed_scale.item() == pytest.approx(24**0.5, rel=1e-6)

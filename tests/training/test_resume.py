@@ -1,0 +1,190 @@
+"""Checkpoints appear whole or not at all, and resume on any layout with the result of an uninterrupted run."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+from mnlaunch.findings import Failure
+from tests.support.workload import Workload
+
+# Two epochs of 6 steps, so that a resume has to find both the epoch and the place in it.
+LONG = {"max_steps": 9}
+SAVING = {**LONG, "save_steps": 2}
+
+
+def stop_after(argv, step):
+    from transformers import TrainerCallback
+
+    from mnlaunch.training import sft
+
+    class Stop(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            control.should_training_stop = state.global_step == step
+
+    trainer = sft.prepare(argv)
+    trainer.add_callback(Stop)
+    trainer.train()
+
+
+def checkpoints(folder):
+    return sorted(path.name for path in folder.glob("checkpoint-*"))
+
+
+def layout(tp, stage):
+    return {"tp": tp, "zero_stage": stage}
+
+
+@pytest.mark.parametrize(
+    "layouts",
+    [
+        [(2, 3), (2, 3), (2, 3)],
+        [(2, 3), (1, 3), (2, 3)],
+        [(1, 3), (4, 1), (1, 2)],
+        [(2, 1), (2, 1), (4, 3)],
+        [(2, 0), (1, 0), (2, 3)],
+        [(2, 2), (2, 0), (2, 0)],
+    ],
+    ids=lambda layouts: "-".join(f"tp{tp}z{stage}" for tp, stage in layouts),
+)
+def test_resumes_across_layouts(pool, workload, tmp_path, layouts):
+    first, second, last = (workload.data_of_job(tmp_path, parallel=layout(*each), train=SAVING) for each in layouts)
+    pool.run(first, stop_after, step=4)
+    pool.run(second, stop_after, step=8)
+    assert "checkpoint-4, at step 4 of 9" in pool.log
+    pool.run(last)
+
+    assert "checkpoint-8, at step 8 of 9" in pool.log
+    assert ("Converting" in pool.log) == (layouts[1] != layouts[2])
+    workload.assert_matches(tmp_path / "out", **LONG)
+    assert not (tmp_path / "out" / ".partial").exists()
+
+
+def test_lora_on_fused_projections_resumes(pool, tmp_path):
+    from transformers import GPT2Config
+
+    config = GPT2Config(n_embd=24, n_head=3, n_layer=2, vocab_size=101, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    lora = {"use_peft": True, "lora_dropout": 0.0, "lora_target_modules": ["all-linear"], "save_steps": 2}
+    work = Workload(tmp_path, config, **lora)
+    pool.run(work.data_of_job(tmp_path, parallel=layout(2, 3)), stop_after, step=2)
+    pool.run(work.data_of_job(tmp_path, parallel=layout(2, 3)), stop_after, step=4)
+    pool.run(work.data_of_job(tmp_path, parallel=layout(2, 2)))
+    work.assert_matches(tmp_path / "out")
+
+
+def test_dropout_resumes_with_the_same_masks(pool, tmp_path):
+    from mnlaunch.training import tiny
+    from mnlaunch.training.parity import Differences
+
+    work = Workload(tmp_path, tiny.llama(attention_dropout=0.3), neftune_noise_alpha=5, save_steps=3)
+    whole, resumed = (work.data_of_job(tmp_path / name, parallel={"tp": 2}) for name in ("whole", "resumed"))
+    pool.run(whole)
+    pool.run(resumed, stop_after, step=3)
+    pool.run(resumed)
+    assert not Differences.between(tmp_path / "resumed/out", tmp_path / "whole/out").beyond_limits()
+
+
+def test_rotation_the_last_step_and_another_batch(pool, workload, tmp_path):
+    out, train = tmp_path / "out", {"max_steps": 5, "save_steps": 1, "save_total_limit": 2}
+    job = workload.data_of_job(tmp_path, parallel={"tp": 2}, train=train)
+    pool.run(job, stop_after, step=5)
+    assert checkpoints(out) == ["checkpoint-4", "checkpoint-5"]
+    assert json.loads((out / "checkpoint-5/mnlaunch.json").read_text())["format"] == 1
+
+    with pytest.raises(Failure, match="set batch.global to 8"):
+        pool.run(workload.data_of_job(tmp_path, parallel={"tp": 2}, train=train, batch={"global": 16}))
+    pool.run(job)  # died before the final model: no step may be added
+    workload.assert_matches(out, max_steps=5)
+
+
+def test_best_model_is_kept_and_loaded(pool, workload, tmp_path):
+    from mnlaunch.training.parity import read_metrics, read_weights
+
+    out = tmp_path / "out"
+    train = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "save_total_limit": 2, "eval_on_start": True}
+    train |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}  # the first
+    pool.run(workload.data_of_job(tmp_path, parallel={"tp": 2}, train=train))
+
+    assert checkpoints(out) == ["checkpoint-2", "checkpoint-6"]
+    best = read_weights(out / "checkpoint-2")
+    assert all(tensor.equal(best[name]) for name, tensor in read_weights(out).items())
+    lines = read_metrics(out)
+    assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
+    assert lines[0]["initial_eval_loss"] > lines[5]["eval_loss"]
+
+
+def on_own_storage(argv, step):
+    from tests.support.pool_rank import train
+
+    argv = [f"{flag}-{os.environ['GROUP_RANK']}" if flag.startswith("--output_dir") else flag for flag in argv]
+    return stop_after(argv, step) if step else train(argv)
+
+
+@pytest.mark.parametrize(("tp", "stage"), [(2, 3), (2, 1), (4, 2)])
+def test_storage_that_is_not_shared(pool, workload, tmp_path, tp, stage):
+    job = workload.data_of_job(tmp_path, parallel=layout(tp, stage), train={"save_steps": 2})
+    pool.run(job, on_own_storage, step=4)
+    shutil.rmtree(tmp_path / "out-1/checkpoint-4")  # as if node 1 had died just before it got its name
+    with pytest.raises(Failure, match="storage that all nodes share"):
+        pool.run(job | {"parallel": layout(1, 3)}, on_own_storage, step=None)
+    pool.run(job, on_own_storage, step=None)
+
+    assert "checkpoint-2, at step 2" in pool.log
+    workload.assert_matches(tmp_path / "out-0")
+    workload.assert_matches(tmp_path / "out-1")
+
+
+def die_while_saving(argv):
+    from mnlaunch.training import sft
+
+    trainer = sft.prepare(argv)
+    save = trainer._save_rng_state
+
+    def save_or_die(folder):
+        if trainer.state.global_step == 4 and trainer.mesh.rank == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+        save(folder)
+
+    trainer._save_rng_state = save_or_die
+    trainer.train()
+
+
+@pytest.mark.slow
+def test_a_kill_during_a_save_keeps_the_last_checkpoint(pool, workload, tmp_path):
+    out = tmp_path / "out"
+    job = workload.data_of_job(tmp_path, parallel={"tp": 2}, train={"save_steps": 2, "save_total_limit": 1})
+    with pytest.raises(pytest.fail.Exception, match="a rank died"):
+        pool.run(job, die_while_saving)
+    assert checkpoints(out) == ["checkpoint-2"]
+    assert (out / ".partial/checkpoint-4/model.safetensors").exists()
+
+    pool.run(job)
+    workload.assert_matches(out)
+    assert checkpoints(out) == ["checkpoint-6"]
+
+
+@pytest.mark.slow
+def test_a_full_disk_keeps_the_last_checkpoint(workload, tmp_path):
+    from tests.support.hosts import MNLAUNCH, Process, require_namespaces
+
+    require_namespaces()
+    out = tmp_path / "out"
+    out.mkdir()
+    job = workload.job(tmp_path, train={"save_steps": 2, "save_total_limit": 1})
+    # Room for one checkpoint of 0.5 MB, and not for two.
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=850k", "tmpfs", out], check=True, timeout=30)
+    try:
+        result = Process([*MNLAUNCH, "run", job]).wait()
+        assert result.returncode == 1
+        assert "disk-full" in result.output, result.output
+        assert checkpoints(out) == ["checkpoint-2"]
+
+        subprocess.run(["mount", "-o", "remount,size=20m", out], check=True, timeout=30)
+        result = Process([*MNLAUNCH, "run", job]).wait()
+        assert result.returncode == 0, result.output
+        workload.assert_matches(out)
+    finally:
+        subprocess.run(["umount", out], check=True, timeout=30)
