@@ -17,7 +17,7 @@ from mnlaunch.cli.cluster_flags import (
 )
 from mnlaunch.cli.options import JobFile, Overrides
 from mnlaunch.cli.output import reporting
-from mnlaunch.findings import Finding, UsageError
+from mnlaunch.findings import Finding, UsageError, ok
 
 _OVERWRITE = (
     "Start afresh in an output_dir that holds results. Its checkpoints, metrics and model move to "
@@ -41,6 +41,7 @@ def run(
 ) -> None:
     """Run on every node: preflight, then `accelerate launch` under supervision. The same job again resumes."""
     from mnlaunch.cluster.placement import place
+    from mnlaunch.configs.check.deepspeed_keys import job_findings
     from mnlaunch.job.load import load_job
     from mnlaunch.launch import local as local_nodes
     from mnlaunch.launch import ssh
@@ -56,6 +57,8 @@ def run(
                 )
         sets = cluster_overrides(job_file, overrides, num_machines, num_processes, main_process_ip, main_process_port)
         job = load_job(job_file, sets)
+        if not ok(problems := job_findings(job)):
+            raise UsageError(*problems)
         flags = ["--overwrite"] * overwrite + ["--resume"] * resume
         if local:
             raise typer.Exit(local_nodes.launch(job, ["run", *flags], timeout))

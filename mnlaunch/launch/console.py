@@ -1,6 +1,7 @@
 """What `mnlaunch run` shows: one progress bar and the metrics on a terminal, and plain lines elsewhere."""
 
 import contextlib
+import io
 import queue
 import re
 import sys
@@ -26,6 +27,8 @@ class Console:
     """Prints from a thread of its own: a paused terminal or a full pipe must not stop the supervision."""
 
     def __init__(self) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a verdict must not be lost to the locale
+            sys.stdout.reconfigure(errors="replace")
         self._rich = RichConsole(file=sys.stdout, soft_wrap=True, highlight=False, markup=False, emoji=False)
         self._queue: queue.Queue[Callable[[], None]] = queue.Queue(_BACKLOG)
         self._bar: Progress | None = None
@@ -36,7 +39,7 @@ class Console:
     def _work(self) -> None:
         while True:
             job = self._queue.get()
-            with contextlib.suppress(OSError, UnicodeError, SystemExit):  # rich exits on a closed pipe
+            with contextlib.suppress(OSError, SystemExit):  # rich exits on a closed pipe
                 job()
             self._queue.task_done()
 

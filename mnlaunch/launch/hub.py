@@ -48,7 +48,7 @@ class Hub:
             verdict = await self._gather() or await self._watch()
             self._tell_all("verdict", verdict=verdict.to_dict())
             # Each node hangs up when it has the verdict. Closing first could reset the connection and lose it.
-            for _ in range(20):
+            for _ in range(10):
                 if self._left >= self._writers.keys():
                     break
                 await asyncio.sleep(TICK)

@@ -11,6 +11,7 @@ from datetime import timedelta
 
 from mnlaunch.cluster.placement import Placement
 from mnlaunch.configs.accelerate import launch_arguments, rank_environment
+from mnlaunch.configs.check.deepspeed_keys import job_findings
 from mnlaunch.configs.files import as_json, write_configs, write_file
 from mnlaunch.configs.frozen import frozen_job
 from mnlaunch.findings import Failure, Finding
@@ -109,7 +110,8 @@ class Run:
         # With other nodes, a refusal waits until they can hear it.
         if self._layout.nodes == 1 and (refusals := self._output.refusals()):
             return Verdict("failed", refusals)
-        with listen(0) if self._node == 0 else contextlib.nullcontext() as listener:
+        address = "127.0.0.1" if self._layout.nodes == 1 or local.is_local(self._environ) else ""
+        with listen(0, address) if self._node == 0 else contextlib.nullcontext() as listener:
             report = self._preflight(listener)
             self._signals.hold()
             if not report.ok:
@@ -133,7 +135,7 @@ class Run:
     def _warnings(self, report: Report) -> list[Finding]:
         sizes = [node.device_bytes for node in report.nodes if node.device_bytes]
         arithmetic = arithmetic_findings(self._job, self._layout.nodes, self._layout.procs_per_node)
-        return [*arithmetic, *fit_findings(self._job, self._layout, min(sizes, default=None))]
+        return [*arithmetic, *job_findings(self._job), *fit_findings(self._job, self._layout, min(sizes, default=None))]
 
     async def _supervise(self, report: Report, launcher: Launcher, listener: socket.socket | None) -> Verdict:
         hosts, token = [node.name for node in report.nodes], report.shared["token"]

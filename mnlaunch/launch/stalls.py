@@ -6,6 +6,7 @@ from statistics import median
 
 # Busy ranks that move no data may be tokenising, or may be in an endless loop: they get this many time-outs.
 BUSY_PATIENCE = 10
+_SHORTEST_TIMEOUT = 2  # states come twice a second
 _BUSY_CPU = 0.05  # of one core
 _BUSY_BYTES = 100_000  # a second
 
@@ -40,24 +41,26 @@ States = Mapping[int, RankState]
 
 class StallWatch:
     def __init__(self, timeout: float, now: float) -> None:
-        self.timeout = timeout
+        self.timeout, self._window = max(timeout, _SHORTEST_TIMEOUT), timeout / 5
         self._before: dict[int, tuple[float, RankState]] = {}
         self._progressed = self._busy = now
 
     def observe(self, rank: int, state: RankState, now: float, *, ahead: bool = False) -> None:
         then, before = self._before.get(rank, (now, None))
-        self._before[rank] = now, state
+        elapsed = now - then
         if before is None or state.progress != before.progress:
-            self._progressed = self._busy = now
+            self._before[rank], self._progressed, self._busy = (now, state), now, now
             return
+        if elapsed < self._window:  # averaged, so that a monitoring thread's bursts do not pass for work
+            return
+        self._before[rank] = now, state
         # NCCL spins while it waits, and so does a loop that a step never leaves: neither is work.
         if (state.waiting or ahead or state.phase == "training") and state.moves == before.moves:
             return
-        elapsed = max(now - then, 0.1)
         if state.phase != "training" and state.bytes_moved - before.bytes_moved > _BUSY_BYTES * elapsed:
-            self._progressed = self._busy = now
+            self._progressed, self._busy = max(self._progressed, then), max(self._busy, then)
         elif state.cpu_seconds - before.cpu_seconds > _BUSY_CPU * elapsed or state.log_bytes > before.log_bytes:
-            self._busy = now
+            self._busy = max(self._busy, then)
 
     def quiet_for(self, now: float) -> float:
         return now - self._progressed

@@ -76,7 +76,7 @@ def failed(fault: Fault, node: int, roster: Roster, states: States) -> Verdict:
     host = roster.hosts[node]
     state = states[roster.ranks_of(node)[0] if fault.rank is None else fault.rank]
     who = f"The launcher (accelerate) on {host}" if fault.rank is None else roster.name([fault.rank])
-    message = _lines(f"{who} {fault.what} {when(state)}.", fault.detail, f"Log: {fault.log}")
+    message = _lines(f"{who} {fault.what} {when(state)}.", fault.detail, fault.log and f"Log: {fault.log}")
     findings = [Finding(fault.code, message, fault.fix, nodes=(host,))]
     if fault.findings:
         own = [Finding.from_dict(item) for item in fault.findings]

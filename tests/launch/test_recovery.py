@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from tests.support.hosts import Network
-from tests.support.runs import await_text, processes_left, start, survive
+from tests.support.hosts import MNLAUNCH, Network
+from tests.support.runs import LOOP, await_text, processes_left, start, survive, verdicts
 from tests.support.slurm import Slurm, until
 
 pytestmark = pytest.mark.slow
@@ -46,6 +46,30 @@ def test_one_run_survives_a_kill_a_stop_and_a_cut_link(workload, tmp_path):
     assert results[0].stdout.count("Resuming from") == 3
     assert logged_steps(tmp_path / "out") == [1, 2, 3, 4, 5, 6]
     workload.assert_matches(tmp_path / "out")
+
+
+def test_a_users_trainer_that_spins_is_named_and_resumes_from_unshared_storage(workload, tmp_path):
+    job = workload.job(
+        tmp_path,
+        cluster={"nodes": 2, "procs_per_node": 1, "master_addr": "node-0"},
+        script=str(LOOP.with_name("spinning_sft.py")),
+        train={"save_steps": 2, "output_dir": "out"},
+        supervise={"max_restarts": 1, "stall_timeout": 8},
+    )
+    with Network(2) as net:
+        nodes = []
+        for rank, host in enumerate(net.hosts):
+            (tmp_path / host.name).mkdir()
+            nodes.append(host.start([*MNLAUNCH, "run", job, f"--node-rank={rank}"], cwd=tmp_path / host.name))
+        results = [node.wait(600) for node in nodes]
+        assert [result.returncode for result in results] == [0, 0], results
+        assert not processes_left(net.hosts)
+    (verdict,) = verdicts(results[0].stdout)
+    assert verdicts(results[1].stdout) == [verdict]
+    assert "Rank 1 on node-1 is stuck after step 3" in verdict and "in on_step_begin" in verdict
+    assert f"{tmp_path}/node-1/out/mnlaunch/logs/rank-1.log" in verdict
+    assert logged_steps(tmp_path / "node-0/out") == [1, 2, 3, 4, 5, 6]
+    workload.assert_matches(tmp_path / "node-0/out")
 
 
 def ours_left(slurm):

@@ -155,6 +155,18 @@ def test_moving_data_is_never_a_stall_and_mere_computing_is_one_in_the_end(phase
     assert "Rank 0 on gpu-0 is stuck" in text(cluster.run(2 * TIMEOUT, spin))
 
 
+def test_a_monitors_bursts_do_not_hide_a_stall():
+    cluster = Cluster()
+    cluster.wait_for(0)
+    cluster.states[0].phase = "saving"
+
+    def monitor(rank, state):
+        if cluster.now % 10 == 0:
+            state.bytes_moved, state.cpu_seconds = state.bytes_moved + 200_000, state.cpu_seconds + 0.1
+
+    assert "Rank 0 on gpu-0 is stuck after step 7 while saving" in text(cluster.run(TIMEOUT + 10, monitor))
+
+
 @given(st.integers(1, 4), st.integers(1, 4), st.data())
 def test_the_culprit_is_found_through_a_chain_of_waiting(tp, dp, data):
     """Its TP neighbours wait for it, and so are behind in their own DP groups."""
