@@ -7,6 +7,7 @@ from mnlaunch.configs.deepspeed import deepspeed_config
 from mnlaunch.configs.files import as_json, as_yaml, write_file
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.load import job_from
+from scripts.slurm_templates import templates
 
 ROOT = Path(__file__).parent.parent
 SETS = {
@@ -36,7 +37,7 @@ def train_options():
     yield "mnlaunch/job/train_options.json", as_json(option_kinds())
 
 
-GENERATORS = [configs, train_options]
+GENERATORS = [configs, train_options, templates]
 
 if __name__ == "__main__":
     for generator in GENERATORS:

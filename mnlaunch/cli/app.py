@@ -5,15 +5,21 @@ from typing import Annotated
 import typer
 
 from mnlaunch import __version__
+from mnlaunch.cli.check import check
+from mnlaunch.cli.demo import demo
+from mnlaunch.cli.explain import explain
 from mnlaunch.cli.generate import generate
-from mnlaunch.cli.init import init
+from mnlaunch.cli.init import InitCommand, init
+from mnlaunch.cli.plan import plan
+from mnlaunch.cli.preflight import preflight
+from mnlaunch.cli.run import run
+from mnlaunch.cli.submit import submit
+from mnlaunch.cli.verify import verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-app.command()(init)
-app.command()(generate)
-for _name in ("plan", "check", "preflight", "run", "submit", "verify", "explain", "demo"):
-    if __import__("importlib.util").util.find_spec(f"mnlaunch.cli.{_name}"):
-        app.command()(getattr(__import__(f"mnlaunch.cli.{_name}", fromlist=[_name]), _name))
+app.command(cls=InitCommand)(init)
+for command in (plan, generate, check, preflight, run, submit, verify, explain, demo):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -15,11 +15,9 @@ def deepspeed_config(job: Job, layout: Layout | None) -> dict[str, Any]:
     if parallel.zero_stage:
         zero |= {"overlap_comm": True, "contiguous_gradients": True, "reduce_bucket_size": "auto"}
     if parallel.zero_stage == 3:
-        zero |= {
-            "stage3_prefetch_bucket_size": "auto",
-            "stage3_param_persistence_threshold": "auto",
-            "stage3_gather_16bit_weights_on_model_save": True,
-        }
+        zero |= {"stage3_prefetch_bucket_size": "auto", "stage3_param_persistence_threshold": "auto"}
+    if parallel.zero_stage == 3 or parallel.tp > 1:  # despite its name, accelerate needs it to save under TP too
+        zero["stage3_gather_16bit_weights_on_model_save"] = True
     if parallel.offload != "none":
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": True}
     if parallel.offload == "all":

@@ -16,7 +16,7 @@ from mnlaunch.training import universal, zero
 from mnlaunch.training.checkpoints import FORMAT, Store, manifest_of
 from mnlaunch.training.mesh import Mesh, zero_stage
 from mnlaunch.training.metrics import MetricsFile
-from mnlaunch.training.workarounds import node_local
+from mnlaunch.training.workarounds import node_local, zero0
 
 logger = logging.getLogger("mnlaunch")
 
@@ -50,6 +50,8 @@ class ResumableTrainer(Trainer):
         if not self.is_deepspeed_enabled:
             return super()._prepare_for_training(max_steps, dataloader, resume)
         prepared = super()._prepare_for_training(max_steps, dataloader, None)
+        if not zero_stage(self.args):
+            zero0.apply(self.deepspeed)
         if not self.store.shared:
             node_local.apply(self.deepspeed, self.mesh, self.store.first_rank)
         if resume is not None:

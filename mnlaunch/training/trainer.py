@@ -18,7 +18,7 @@ from mnlaunch.training.mesh import Mesh, check_world, deepspeed_settings, zero_s
 from mnlaunch.training.resumable import ResumableTrainer
 from mnlaunch.training.tensor_parallel.parallelize import parallelize
 from mnlaunch.training.tensor_parallel.survey import unwrapped
-from mnlaunch.training.workarounds import cpu, zero0_norm
+from mnlaunch.training.workarounds import cpu
 
 # These look at a weight matrix as a whole, so on its parts they would take other steps.
 _WHOLE_MATRIX_OPTIMIZERS = re.compile("adafactor|galore|apollo|lomo|muon|lamb|stable_adamw|grokadamw", re.I)
@@ -86,8 +86,6 @@ class ParallelTrainer(ResumableTrainer):
     def _prepare_for_training(self, *args: Any) -> Any:
         prepared = super()._prepare_for_training(*args)
         self.guard = Guard(self.model, self.mesh)
-        if self.is_deepspeed_enabled and not zero_stage(self.args):
-            zero0_norm.apply(self.deepspeed)
         if self.mesh.tp > 1:
             self.deepspeed.first_dataloader_check.remove()  # the guard checks every batch, and pickles none
         if os.environ.get("MNLAUNCH_DEBUG_LAYERS", "").lower() in ("1", "true", "yes", "on"):

@@ -94,7 +94,7 @@ def test_rotation_the_last_step_and_another_batch(pool, workload, tmp_path):
     assert checkpoints(out) == ["checkpoint-4", "checkpoint-5"]
     assert json.loads((out / "checkpoint-5/mnlaunch.json").read_text())["format"] == 1
 
-    with pytest.raises(Failure, match="set batch.global to 8"):
+    with pytest.raises(Failure, match=r"set batch\.global to 8"):
         pool.run(workload.data_of_job(tmp_path, parallel={"tp": 2}, train=train, batch={"global": 16}))
     pool.run(job)  # died before the final model: no step may be added
     workload.assert_matches(out, max_steps=5)

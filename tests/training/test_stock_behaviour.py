@@ -54,14 +54,14 @@ def test_from_pretrained_refuses_tp_with_zero3(pool, workload, tmp_path):
     assert "Tensor Parallelism" in message
 
 
-def without_zero0_norm(argv):
-    trained(argv, zero0_norm=lambda engine: None)
+def without_zero0(argv):
+    trained(argv, zero0=lambda engine: None)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_deepspeed_has_no_right_norm_without_zero(pool, workload, tmp_path, precision):
     job = workload.data_of_job(tmp_path, parallel={"tp": 2, "zero_stage": 0}, precision=precision)
-    pool.run(job, without_zero0_norm)
+    pool.run(job, without_zero0)
     assert workload.differences(tmp_path / "out").grad_norm > 0.1
 
 
