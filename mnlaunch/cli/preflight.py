@@ -91,9 +91,12 @@ def preflight(
             node_rank = config.machine_rank
         options = Options(timeout, not no_collective, all_pairs, local_nodes.is_local(os.environ))
         placement = place(job, node_rank, os.environ)
-        with _live_line() as on_progress:
+        # Under srun all nodes write to one log. Each prints a failure, since Slurm may end node 0 before it can.
+        quiet = placement.scheduler == "slurm" and placement.node_rank != 0
+        with _live_line(quiet) as on_progress:
             report = run.preflight(job, placement, options, on_progress)
-        _print(report, as_json)
+        if as_json or not (quiet and report.ok):
+            _print(report, as_json)
 
 
 def _print(report: "Report", as_json: bool) -> None:
@@ -109,10 +112,10 @@ def _print(report: "Report", as_json: bool) -> None:
 
 
 @contextmanager
-def _live_line() -> Iterator[Callable[[str], None]]:
+def _live_line(quiet: bool) -> Iterator[Callable[[str], None]]:
     """On a terminal one line is rewritten; a log gets a line for each change."""
-    if not sys.stderr.isatty():
-        yield lambda text: typer.echo(printable(text), err=True)
+    if quiet or not sys.stderr.isatty():
+        yield lambda text: None if quiet else typer.echo(printable(text), err=True)
         return
     from rich.console import Console
     from rich.text import Text

@@ -79,9 +79,8 @@ class Search:
         if self.roll and (own or loopback or self.roll.members):
             return None
         obstacle = diagnose.Obstacle("unresolved")
-        for attempt in asyncio.as_completed(
-            tasks := [*map(asyncio.create_task, map(self._knock, facts.master_addresses))]
-        ):
+        knocks = [self._knock(one, _ATTEMPT_SECONDS if busy else GRACE_SECONDS) for one in facts.master_addresses]
+        for attempt in asyncio.as_completed(tasks := [*map(asyncio.create_task, knocks)]):
             outcome = await attempt
             if not isinstance(outcome, diagnose.Obstacle):
                 for task in tasks:
@@ -99,13 +98,13 @@ class Search:
             return diagnose.Obstacle("forbidden", detail=(problem.strerror or "").partition(" (")[0])
         return None
 
-    async def _knock(self, address: str) -> tuple[Channel, str] | diagnose.Obstacle:
+    async def _knock(self, address: str, seconds: float) -> tuple[Channel, str] | diagnose.Obstacle:
         try:
             channel = await connect(address, self.port, _ATTEMPT_SECONDS)
         except OSError as problem:
             return diagnose.Obstacle(dial_failure(problem), address)
         try:
-            return channel, await respond(channel, self.identity, GRACE_SECONDS)
+            return channel, await respond(channel, self.identity, seconds)
         except BaseException as problem:
             channel.close()
             if isinstance(problem, Refused):

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from mnlaunch.cluster.slurm import NODE_FAULTS
 from mnlaunch.findings import Finding, ok, printable
 from mnlaunch.job.layout import Layout
 from mnlaunch.preflight import routes
@@ -16,8 +17,6 @@ from mnlaunch.preflight.network import Network
 FORMAT = 1
 
 _ROWS = 12
-# Faults that another machine would not have.
-_OF_THE_MACHINE = {"peer-blocked", "mtu-blackhole", "slow-link", "gpu-unavailable", "collective-failed"}
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,8 @@ class Report:
     def exclude(self) -> list[str]:
         """The machines to leave out, where the others could do without them."""
         everyone = {node.name for node in self.nodes}
-        faults = [one for one in self.findings if one.code in _OF_THE_MACHINE and one.severity != "info"]
+        faults = [one for one in self.findings if one.severity == "error" or one.code == "slow-link"]
+        faults = [one for one in faults if one.code in NODE_FAULTS]
         return sorted({name for one in faults if set(one.nodes) < everyone for name in one.nodes})
 
     def to_dict(self) -> dict[str, Any]:
@@ -105,12 +105,12 @@ class Report:
         if self.pairs_probed < pairs:
             partners = self.pairs_probed // count
             reach = f"{self.pairs_probed} of {pairs} ordered pairs, {partners} partners a node; --all-pairs tries all"
-        versions = [("Versions", ", ".join(f"{name} {version}" for name, version in first.versions.items()))]
+        versions = [f"{name} {version}" for name, version in sorted(first.versions.items())]
         bus = ", ".join(f"{kind} {rate(value)}" for kind, value in self.bus_bytes_per_s.items())
         transport = listed(filter(None, (node.transport for node in self.nodes)))
         backend = f"{self.collective} over {transport}" if transport else self.collective
         facts = [
-            *versions,
+            *(("" if at else "Versions", ", ".join(versions[at : at + 4])) for at in range(0, len(versions), 4)),
             ("Network", reach if self.pairs_probed else "one machine, so nothing to probe"),
             ("Collective", f"{backend}, values checked" if backend else "not run"),
             *([("Bus bandwidth", bus)] if bus else []),

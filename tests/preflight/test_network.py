@@ -124,7 +124,7 @@ def test_a_firewalled_node_is_isolated_and_excluded_by_its_slurm_name(four):
     results = run_all(four, f"--main_process_port={PORT}", env=slurm, each=each)
     finding = fault(results, "peer-blocked", ["gpu10"])
     assert "times out" in finding["message"] and finding["fix"].count("--exclude=gpu10") == 1
-    assert verdict(results)["exclude"] == ["gpu10"]
+    assert "-s 10.77.0.0/16 -j ACCEPT" in finding["fix"] and verdict(results)["exclude"] == ["gpu10"]
 
 
 def test_a_node_that_cannot_dial_out(three):

@@ -175,8 +175,8 @@ def framed(data):
 held = [call() for _ in range(600)]
 for _ in range(50):
     call().close()
-for data in (b"GET / HTTP/1.1\\r\\n\\r\\n", b"\\xff" * 4 + b"x" * 3_000_000, framed(b"[" * 4000), framed(b"[]"), b"\\0\\0",
-             framed(b"\\xff\\xfe"), framed(b'{{"proof": ["\\\\ud800"]}}'), framed(b'{{"proof": "\\\\ud800"}}')):
+for data in (b"GET / HTTP/1.1\\r\\n\\r\\n", b"\\xff" * 4 + b"x" * 3_000_000, framed(b"[" * 4000), framed(b"[]"),
+             b"\\0\\0", framed(b"\\xff\\xfe"), framed(b'{{"proof": []}}'), framed(b'{{"proof": "\\\\ud800"}}')):
     held.append(call(data))
 print("all sent", flush=True)
 time.sleep(120)

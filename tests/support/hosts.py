@@ -95,7 +95,7 @@ class Host:
         ip(self.namespace, *lines)
 
     def filter(self, *rules, hook="input"):
-        """nftables rules, such as `tcp dport 29500 drop`. Loopback and open connections' replies are not spared."""
+        """nftables rules, such as `tcp dport 29500 drop`."""
         chain = f"chain {hook} {{ type filter hook {hook} priority 0; {'; '.join(rules)}; }}"
         self.run("nft", "-f", "-", input=f"table inet test {{\n{chain}\n}}\n")
 

@@ -1,5 +1,6 @@
 """Turns the probes between nodes into the node or the link at fault."""
 
+import ipaddress
 import statistics
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -74,9 +75,8 @@ def check_links(nodes: Sequence[Facts], plan: routes.Plan, probes: Probes) -> li
         findings.append(_wrong_interface(nodes, users, astray, probes))
     if blocked:
         fix = (
-            "allow all TCP ports between the job's nodes, in both directions (firewall or security group), as with "
-            f"`iptables -I INPUT -p tcp -s {nodes[min(blocked)[0]].via} -j ACCEPT` on {nodes[min(blocked)[1]].name}. "
-            "NCCL and gloo listen on ephemeral ports."
+            "NCCL and gloo listen on ephemeral ports, so allow all TCP between the job's nodes in the firewall or "
+            f"security group. With iptables: `{_allow(nodes, plan, blocked)}`."
         )
         findings.append(_broken("peer-blocked", nodes, blocked, probes, fix))
     if large:
@@ -89,6 +89,16 @@ def check_links(nodes: Sequence[Facts], plan: routes.Plan, probes: Probes) -> li
         )
         findings.append(_broken("mtu-blackhole", nodes, large, probes, fix))
     return findings
+
+
+def _allow(nodes: Sequence[Facts], plan: routes.Plan, blocked: Mapping[Pair, tuple[str, str]]) -> str:
+    """Rules for the nodes' subnet; where they are on several, for the nodes at the ends of the blocked links."""
+    (_, to), (address, _) = min(blocked.items())
+    subnet = ipaddress.ip_interface((*_holder(nodes[to], address).addresses, address)[0]).network
+    ends = sorted({plan[rank].address for pair in blocked for rank in pair})
+    peers = subnet if all(ipaddress.ip_address(end) in subnet for end in ends) else ",".join(ends)
+    program = "ip6tables" if ":" in address else "iptables"
+    return f"{program} -I INPUT -p tcp -s {peers} -j ACCEPT; {program} -I OUTPUT -p tcp -d {peers} -j ACCEPT"
 
 
 def _users(node: Facts, planned: Interface) -> dict[str, list[str]]:

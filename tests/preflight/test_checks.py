@@ -1,0 +1,176 @@
+"""The checks as pure functions, for what namespace hosts cannot show."""
+
+import math
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mnlaunch.cluster import nccl
+from mnlaunch.cluster.gpus import Gpu
+from mnlaunch.cluster.interfaces import Interface
+from mnlaunch.cluster.limits import Limits
+from mnlaunch.cluster.rdma import RdmaPort
+from mnlaunch.job.layout import Layout
+from mnlaunch.preflight import routes
+from mnlaunch.preflight.checks import agreement, collective, hardware, interfaces, links, master
+from mnlaunch.preflight.collective import RankState, WorkerState
+from mnlaunch.preflight.facts import Facts
+from mnlaunch.preflight.network import Network, pairs_to_probe
+from mnlaunch.preflight.report import describe
+
+UP, DOWN = RdmaPort("mlx5_0", 1, "ACTIVE", "InfiniBand", "400 Gb/sec"), RdmaPort("mlx5_1", 1, "DOWN")
+LOG = """\
+gpu-1:812:812 [1] NCCL INFO NCCL version 2.27.3+cuda12.9
+gpu-1:812:840 [1] NCCL INFO NET/IB : No device found.
+gpu-1:812:840 [1] NCCL INFO NET/Socket : Using [0]eth0:10.0.0.2<0>
+gpu-1:812:840 [1] NCCL INFO Using network Socket
+"""
+
+
+def cluster(count, **common):
+    def node(rank):
+        own = (
+            Interface("docker0", ("172.17.0.1/16",), mbps=400_000),
+            Interface("eth0", (f"10.0.0.{rank + 1}/24",), mbps=1000),
+            Interface("ib0", (f"10.{rank // 2 + 1}.0.{rank + 1}/24",), mbps=200_000),  # a subnet for each rack
+        )
+        gpus = tuple(Gpu(f"GPU-{rank}-{index}", "NVIDIA H100", 80 << 30, 0) for index in range(2))
+        limits = Limits(64, 1 << 40, 1 << 36)
+        facts = Facts(rank, f"gpu-{rank}", count, 2, limits, device="cuda", interfaces=own, gpus=gpus)
+        return replace(facts, via=own[1].address, **common)
+
+    return [node(rank) for rank in range(count)]
+
+
+def said(findings):
+    return [(finding.code, finding.severity, finding.nodes) for finding in findings]
+
+
+@given(st.integers(2, 600))
+def test_partners_grow_as_log_n_and_cover_every_pair_of_a_small_job(count):
+    pairs = set(pairs_to_probe(count))
+    assert all(source != to and (to, source) in pairs for source, to in pairs)
+    assert len(pairs) == count * (count - 1) if count <= 32 else len(pairs) <= count * 2 * math.ceil(math.log2(count))
+
+
+def test_all_pairs_on_request():
+    assert len(pairs_to_probe(40, all_pairs=True)) == 40 * 39
+
+
+@given(st.data(), st.integers(5, 130))
+def test_bad_nodes_are_isolated_and_no_good_one_is_blamed(data, count):
+    ways = data.draw(st.dictionaries(st.integers(0, count - 1), st.sampled_from(["in", "out", "in out"]), max_size=2))
+    tried = pairs_to_probe(count)
+    failed = {(source, to) for source, to in tried if "in" in ways.get(to, "") or "out" in ways.get(source, "")}
+    blame = links.isolate(failed, tried)
+    assert (sorted(blame.unreachable + blame.mute), blame.links) == (sorted(ways), [])
+
+
+def test_auto_ranks_a_routed_fast_network_first_and_never_a_bridge():
+    assert [{one.name for one in plan} for plan in routes.plans(cluster(4))] == [{"ib0"}, {"eth0"}]
+
+
+def test_a_users_variable_is_never_replaced():
+    (node,) = cluster(1, env={"NCCL_SOCKET_IFNAME": "ib"}, interface="eth0")
+    assert routes.environment(node, node.interfaces[1]) == {"GLOO_SOCKET_IFNAME": "eth0"}
+    assert said(interfaces.check_settings([node])) == [("env-mismatch", "warning", ("gpu-0",))]
+
+
+@pytest.mark.parametrize("env", [{"NCCL_SOCKET_IFNAME": "ens"}, {"GLOO_SOCKET_IFNAME": "eth0,ib"}])
+def test_a_variable_that_selects_nothing(env):
+    assert said(interfaces.check_settings(cluster(2, env=env))) == [("interface-missing", "error", ("gpu-0", "gpu-1"))]
+
+
+def test_mixed_address_families():
+    nodes = cluster(3)
+    nodes[2] = replace(nodes[2], interfaces=(Interface("eth0", ("fd00::3/64",)),), via="fd00::3")
+    assert said(interfaces.check_families(nodes, routes.plans(nodes)[0])) == [
+        ("interface-unreachable", "error", ("gpu-2",))
+    ]
+
+
+@pytest.mark.parametrize(
+    "text", ["me@node-0", "node-0:29500", "10.0.0.256", "0.0.0.0", "$MASTER_ADDR", "a b", "fe80::1", ""]
+)
+def test_malformed_master_addresses(text):
+    assert master.malformed(text).code == "master-address-invalid"
+
+
+@pytest.mark.parametrize("text", ["node-0", "job-master-0.job.svc.cluster.local.", "gpu_1", "10.0.0.1", "fd00::1"])
+def test_well_formed_master_addresses(text):
+    assert master.malformed(text) is None
+
+
+def test_a_password_in_the_master_address_is_not_printed():
+    assert "hunter2" not in str(master.malformed("ssh://me:hunter2@node-0"))
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"versions": {"python": "3.12.1"}}, [("version-mismatch", "error")]),
+        ({"versions": {"python": "3.11.9"}}, [("version-mismatch", "warning")]),
+        ({"versions": {"python": "3.11.7", "nccl": "2.27.3"}}, [("version-mismatch", "error")]),
+        ({"env": {"NCCL_IB_DISABLE": "1"}}, [("env-mismatch", "error")]),
+        ({"env": {"NCCL_IB_TIMEOUT": "22"}}, [("env-mismatch", "warning")]),
+        ({"env": {"NCCL_IB_DISABLE": "0", "NCCL_IB_HCA": "mlx5_3", "NCCL_DEBUG": "INFO"}}, []),
+    ],
+)
+def test_what_must_agree(change, expected):
+    nodes = cluster(3, versions={"python": "3.11.7"})
+    nodes[1] = replace(nodes[1], **change)
+    assert said(agreement.check_agreement(nodes)) == [(*each, ("gpu-1",)) for each in expected]
+
+
+def test_a_spare_rdma_port_is_a_note_and_a_lost_one_a_warning():
+    nodes = cluster(2, rdma=(UP, DOWN))
+    assert said(hardware.check_hardware(nodes)) == [("host-limit", "info", ("gpu-0", "gpu-1"))]
+    nodes[0] = replace(nodes[0], rdma=(UP, replace(DOWN, state="ACTIVE")))
+    assert said(hardware.check_hardware(nodes)) == [("host-limit", "warning", ("gpu-1",))]
+
+
+def test_limits_that_are_certain_to_fail_are_errors():
+    nodes = cluster(2, limits=Limits(64, 1 << 40, 1 << 20))
+    assert said(hardware.check_hardware(nodes)) == [("host-limit", "error", ("gpu-0", "gpu-1"))]
+
+
+def test_two_containers_on_the_same_gpus():
+    nodes = cluster(2, gpus=cluster(1)[0].gpus)
+    assert said(hardware.check_hardware(nodes)) == [("gpu-unavailable", "error", ("gpu-0", "gpu-1"))]
+
+
+def test_sockets_beside_working_rdma():
+    transport, version = nccl.read_log(LOG)
+    assert (transport, version) == ("Socket", "2.27.3")
+    assert said(hardware.check_transport(cluster(2, rdma=(UP,)), ["IB", transport])) == [
+        ("rdma-unused", "warning", ("gpu-1",))
+    ]
+    assert hardware.check_transport(cluster(2, rdma=(DOWN,)), [transport] * 2) == []
+    (disabled,) = hardware.check_transport(cluster(2, rdma=(UP,), env={"NCCL_IB_DISABLE": "1"}), [transport] * 2)
+    assert disabled.fix == "unset NCCL_IB_DISABLE."
+
+
+def test_the_rank_at_fault_is_named_and_not_those_that_lost_it():
+    reset, fell = RankState("dp", "NCCL error: remote process exited"), RankState("dp", "CUDA error: ECC error")
+    states = [WorkerState(ranks={0: reset, 1: RankState("dp")}), WorkerState(ranks={2: reset, 3: fell})]
+    (finding,) = collective.check_collective(cluster(2), states, 0)
+    assert finding.message == "Rank 3 on gpu-1, in the collectives over the DP groups: CUDA error: ECC error"
+
+
+def test_another_nccl_is_loaded_than_is_installed():
+    states = [WorkerState(ready=True, nccl_version=version) for version in ("2.27.3", "2.21.5", "2.27.3")]
+    assert said(collective.check_collective(cluster(3), states, 0)) == [("version-mismatch", "error", ("gpu-1",))]
+
+
+def test_the_report_of_128_gpu_nodes_is_one_screen():
+    nodes = cluster(128, rdma=(UP,), versions={"torch": "2.13.0"})
+    network = Network(routes.plans(nodes)[0], pairs=len(pairs_to_probe(128)), speeds=[2e9] * 128)
+    worker = WorkerState(transport="IB", ranks={0: RankState("done", speeds={"world": 4e10, "tp": 3e11, "dp": 2e10})})
+    report = describe([], nodes, Layout(128, 2, tp=2), network, [worker] * 128)
+    text = report.summary()
+    assert len(text.splitlines()) < 12 and max(map(len, text.splitlines())) <= 120
+    for part in ("0-127", "2 x NVIDIA H100, 80.0 GiB", "1 of 1 up", "nccl over IB", "tp 300.00 GB/s", "1664 of 16256"):
+        assert part in text
+    assert report.to_dict()["nodes"][127]["device_bytes"] == 80 << 30

@@ -1,0 +1,73 @@
+"""The command on this machine: --local, an accelerate config in place of a job, and NCCL where there are GPUs."""
+
+import json
+import os
+import socket
+
+import pytest
+
+from mnlaunch.cluster.gpus import visible_gpu_count
+from mnlaunch.findings import UsageError
+from mnlaunch.preflight.accelerate import AccelerateConfig, read_accelerate_config
+from tests.support.hosts import MNLAUNCH, Process
+from tests.support.preflights import passed
+
+CONFIG = """\
+compute_environment: LOCAL_MACHINE
+deepspeed_config:
+  deepspeed_config_file: ds.json
+gpu_ids: 2,3
+machine_rank: 1
+main_process_ip: node-0
+main_process_port: '9686'
+num_machines: 2
+num_processes: 4
+use_cpu: false
+"""
+
+
+def local(*flags):
+    return passed([Process([*MNLAUNCH, "preflight", "--local", "--json", *flags]).wait()])
+
+
+def test_local_nodes_pass_cleanly_with_tp_groups_that_span_them():
+    report = local("--num_machines=4", "--num_processes=4", "--set=parallel.tp=2", "--set=cluster.device=cpu")
+    assert [one for one in report["findings"] if one["code"] != "host-limit"] == []
+    assert report["coverage"]["collective"] == "gloo" and set(report["bus_bytes_per_s"]) == {"world", "tp", "dp"}
+
+
+def test_a_port_that_is_in_use_on_a_single_machine():
+    with socket.create_server(("127.0.0.1", 0)) as held:
+        port = held.getsockname()[1]
+        result = Process(
+            [*MNLAUNCH, "preflight", "--no-collective", "--timeout=0.1", f"--main_process_port={port}"]
+        ).wait()
+    assert result.returncode == 1 and "✗ port-in-use" in result.stdout and f"pid {os.getpid()}" in result.stdout
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_accelerate_config_describes_the_cluster(tmp_path, monkeypatch, encoding):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ds.json").write_text(json.dumps({"tensor_parallel": {"autotp_size": 2}}), encoding)
+    (tmp_path / "config.yaml").write_text(CONFIG, encoding, newline="\r\n")
+    sets = ("cluster.nodes=2", 'cluster.master_addr="node-0"', "cluster.master_port=9686", "parallel.tp=2")
+    assert read_accelerate_config(tmp_path / "config.yaml") == AccelerateConfig(sets, 1, 4, "2,3")
+
+
+def test_a_bad_value_in_an_accelerate_config_has_its_line(tmp_path):
+    (tmp_path / "config.yaml").write_text(CONFIG.replace("num_machines: 2", "num_machines: $NNODES"))
+    with pytest.raises(UsageError, match=r"config.yaml:8\n  num_machines is '\$NNODES'"):
+        read_accelerate_config(tmp_path / "config.yaml")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_nccl(nodes):
+    procs = visible_gpu_count(os.environ) // nodes
+    if not procs:
+        pytest.skip(f"needs {nodes} CUDA devices")
+    report = local(f"--num_machines={nodes}", f"--num_processes={nodes * procs}", f"--set=parallel.tp={procs}")
+    assert report["coverage"]["collective"] == "nccl"
+    assert all(node["device_bytes"] > 1 << 30 and len(node["gpus"]) == procs for node in report["nodes"])
+    if nodes * procs > 1:
+        assert report["bus_bytes_per_s"]["world"] > 1e8 and all(node["transport"] for node in report["nodes"])
