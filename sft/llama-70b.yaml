@@ -9,16 +9,16 @@ cluster:
   device: cuda
 
 parallel:
-  tp: 1
+  tp: 2
   zero_stage: 3
-  sequence_parallel: false
+  sequence_parallel: true
   offload: none
 
 precision: bf16
 
 batch:
   global: 128
-  micro: 1
+  micro: 8
 
 train:
   model_name_or_path: meta-llama/Llama-3.1-70B-Instruct

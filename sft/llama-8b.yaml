@@ -10,7 +10,7 @@ cluster:
 
 parallel:
   tp: 1
-  zero_stage: 3
+  zero_stage: 2
   sequence_parallel: false
   offload: none
 
@@ -18,7 +18,7 @@ precision: bf16
 
 batch:
   global: 128
-  micro: 1
+  micro: 8
 
 train:
   model_name_or_path: meta-llama/Llama-3.1-8B-Instruct

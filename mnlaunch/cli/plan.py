@@ -33,14 +33,13 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """List the layouts with their memory and traffic, and recommend one."""
-    from mnlaunch.job.load import layout_of, load_job
-    from mnlaunch.planning import advice, hardware, source, table
+    from mnlaunch.planning import advice, hardware, source, start, table
     from mnlaunch.planning.model import model_from
     from mnlaunch.planning.setup import Setup
     from mnlaunch.planning.write import write_choice
 
     with reporting(as_json):
-        job = load_job(job_file, overrides or (), trains=False)
+        job = start.load_to_plan(job_file, overrides or [])
         flags = hardware.Measured(
             device_bytes=hardware.parse_memory(device_memory, "--device-memory") if device_memory else None,
             host_bytes=hardware.parse_memory(host_memory, "--host-memory") if host_memory else None,
@@ -48,7 +47,7 @@ def plan(
         )
         nodes, procs, machines, notes = _cluster(job, flags, hardware.read_report(report) if report else None)
         model = model_from(*source.read_config(model_config or source.find_config(job, download=True)))
-        result = advice.make_plan(Setup(job, layout_of(job, nodes, procs), model, machines.cuda), machines)
+        result = advice.make_plan(Setup(job, start.starting_layout(job, nodes, procs), model, machines.cuda), machines)
         if not as_json:
             typer.echo(printable(table.render(result, notes, everything)))
         findings = result.findings

@@ -1,12 +1,13 @@
 """Loads the signatures of signatures.yaml."""
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
 from typing import Any, Literal
 
 import yaml
+
+from mnlaunch.explain.pattern import Pattern
 
 Kind = Literal["cause", "unknown", "place", "symptom", "consequence"]
 
@@ -18,8 +19,10 @@ class Signature:
     fix: str
     kind: Kind = "cause"
     repeats: bool = False  # a restart cannot help
-    pattern: re.Pattern[str] | None = None
+    pattern: Pattern | None = None
     needs: str | None = None  # a clue that must be somewhere in the logs too
+    unless: str | None = None  # a clue after which the pattern no longer counts
+    frame: str | None = None  # a pattern for the traceback's innermost frame
 
     @property
     def consequence(self) -> bool:
@@ -30,9 +33,15 @@ class Signature:
 @dataclass(frozen=True)
 class Catalogue:
     words: tuple[bytes, ...]
-    harmless: re.Pattern[str]
-    clues: dict[str, re.Pattern[str]]
+    harmless: Pattern
+    clues: dict[str, Pattern]
     signatures: tuple[Signature, ...]
+
+    def narrowed(self, text: str) -> "Catalogue":
+        """Without what cannot be found anywhere in `text`."""
+        clues = {name: pattern for name, pattern in self.clues.items() if pattern.possible(text)}
+        signatures = tuple(one for one in self.signatures if one.pattern and one.pattern.possible(text))
+        return replace(self, clues=clues, signatures=signatures)
 
 
 @cache
@@ -41,15 +50,11 @@ def catalogue() -> Catalogue:
     data = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     return Catalogue(
         tuple(word.encode() for word in data["words"]),
-        _any_of(data["harmless"]),
-        {name: _any_of(patterns) for name, patterns in data["clues"].items()},
+        Pattern(*data["harmless"]),
+        {name: Pattern(*patterns) for name, patterns in data["clues"].items()},
         tuple(_signature(**entry) for entry in data["signatures"]),
     )
 
 
 def _signature(patterns: list[str], **fields: Any) -> Signature:
-    return Signature(pattern=_any_of(patterns), **fields)
-
-
-def _any_of(patterns: list[str]) -> re.Pattern[str]:
-    return re.compile("|".join(patterns))
+    return Signature(pattern=Pattern(*patterns), **fields)

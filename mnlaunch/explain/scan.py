@@ -1,11 +1,12 @@
 """Reads logs as streams, and keeps each distinct error once, with the ranks that reported it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from mnlaunch.explain.catalogue import Signature, catalogue
+from mnlaunch.explain.catalogue import Catalogue, Signature, catalogue
 from mnlaunch.explain.origin import Origin, stamp_near
+from mnlaunch.explain.pattern import Pattern
 
 MAX_LINE = 4096  # of a longer line, the part around the telling word is read
 MAX_UNKNOWN = 200
@@ -25,12 +26,10 @@ CUT_OFF = Signature(
 )
 
 _ESCAPES = re.compile(rb"\x1b\[[0-?]{0,40}[ -/]{0,4}[@-~]")
-_VARYING = b"0123456789abcdef"
-_EXCEPTION = re.compile(
-    r"(?:^|[\]:|] {0,3})((?:\w+\.){0,12}(?:[A-Z]\w{0,60})?(?:Error|Exception)(?:: .*|$)|what\(\): .*)"
-)
-_ERROR_LINE = re.compile(r"(?:^|[\s\[:])(?:error:|ERROR\b|FATAL\b|CRITICAL\b|NCCL WARN\b|Fatal Python error)")
-_OWN_FINDING = re.compile(r"(?:^|[\]:] )✗ ([a-z][a-z0-9-]{2,60})(?:   |$)")
+_VARYING = b"0123456789bcdef"  # decimal and hexadecimal, but for the a of nan
+_EXCEPTION = Pattern(r"(?:^|[\]:|] {0,3})((?:\w+\.){0,12}(?:[A-Z]\w{0,60})?(?:Error|Exception)(?:: .*|$)|what\(\): .*)")
+_ERROR_LINE = Pattern(r"(?:^|[\s\[:])(?:error:|ERROR\b|FATAL\b|CRITICAL\b|NCCL WARN\b|Fatal Python error)")
+_OWN_FINDING = Pattern(r"(?:^|[\]:] )✗ ([a-z][a-z0-9-]{2,60})(?:   |$)")
 
 
 @dataclass(eq=False)
@@ -92,32 +91,42 @@ class Scan:
         if b"\x1b" in data:
             data = _ESCAPES.sub(b"", data)
         flat = data.replace(b"\r", b"\n")  # a progress bar redraws its line
-        seen = set()
-        for start, end in _telling_lines(flat.lower()):
-            line = flat[start:end]
-            # Lines that differ only in their numbers mean the same, unless the number is an exit status.
-            exact = b"code" in line or b"ignal" in line or b"arallel" in line or b"ARALLEL" in line
-            shape = line if exact else line.translate(None, _VARYING) + (b"nan" if b"nan" in line else b"")
-            matches = self._cache.get(shape)
-            if matches is None:
-                matches = self._classify(line, shape)
-            if matches and (exact or line not in seen):
-                seen.add(line)
-                for match in matches:
+        spans = _telling_lines(flat.lower())
+        lines = [flat[start:end] for start, end in spans]
+        done = set()
+        for (start, _), line, (shape, matches) in zip(spans, lines, self._classified(lines), strict=True):
+            if not matches:
+                continue
+            if line[:5] == b"[rank":  # then the rest of the line cannot name another rank
+                repeat = line[:16] + shape
+                if repeat in done:
+                    continue
+                done.add(repeat)
+            for match in matches:
+                if match.signature.unless not in self.clues:
                     self._record(match, line, data, start)
         self.everyone.add_labels(flat)
         self._line += data.count(b"\n")
         self._offset += len(data)
         self._before = (self._before + data[-16 * MAX_LINE :])[-16 * MAX_LINE :]
 
-    def _classify(self, line: bytes, shape: bytes) -> tuple[_Match, ...]:
-        text = line.decode(errors="replace").strip()
-        self.clues.update(name for name, pattern in catalogue().clues.items() if pattern.search(text))
-        self._cached_bytes += len(shape) + 200
-        if self._cached_bytes > _MAX_CACHED_BYTES:
-            self._cache, self._cached_bytes = {}, 0
-        self._cache[shape] = matches = _matches(text)
-        return matches
+    def _classified(self, lines: list[bytes]) -> Iterator[tuple[bytes, tuple[_Match, ...]]]:
+        """Lines that differ only in their numbers mean the same, unless a number is a status or a setting."""
+        cache, known = self._cache, None
+        for index, line in enumerate(lines):
+            shape = line.translate(None, _VARYING)
+            if shape not in cache and (b"code" in line or b"ignal" in line or b"arallel" in line or b"ARALLEL" in line):
+                shape = line
+            if shape not in cache:
+                if self._cached_bytes > _MAX_CACHED_BYTES:
+                    cache.clear()
+                    self._cached_bytes = 0
+                known = known or catalogue().narrowed(b"\n".join(lines[index:]).decode(errors="replace"))
+                text = line.decode(errors="replace").strip()
+                self.clues.update([name for name, pattern in known.clues.items() if pattern.search(text)])
+                cache[shape] = _matches(text, known)
+                self._cached_bytes += len(shape) + 200
+            yield shape, cache[shape]
 
     def _record(self, match: _Match, line: bytes, data: bytes, start: int) -> None:
         event = self._events.get((self._files, match.key))
@@ -141,6 +150,14 @@ class Scan:
             event.signature, event.text = _own_finding(own[1], data[start + len(line) : start + MAX_LINE]), ""
         elif exception := _EXCEPTION.search(text):
             event.text, event.frame = exception[1], _last_frame(before, line)
+            for known in catalogue().signatures if match.signature is UNKNOWN else ():
+                if (
+                    known.frame
+                    and known.pattern
+                    and known.pattern.search(text)
+                    and re.search(known.frame, event.frame or "")
+                ):
+                    event.signature = known
         return event
 
 
@@ -159,17 +176,19 @@ def _telling_lines(lowered: bytes) -> list[tuple[int, int]]:
     return sorted(spans.items())
 
 
-def _matches(text: str) -> tuple[_Match, ...]:
+def _matches(text: str, known: Catalogue) -> tuple[_Match, ...]:
     """The signatures that need a clue, up to the first that needs none; or else an unknown error."""
-    known = catalogue()
     if own := _OWN_FINDING.search(text):
         return (_Match(Signature(own[1], "", ""), own[1]),)
     exception = _EXCEPTION.search(text)
-    if not exception and known.harmless.search(re.sub(r"^(\S{1,80}: ?){1,3}(?= )", "", text)):
-        return ()
+    matches = _candidates(text, known, exception)
+    return () if matches and not exception and known.harmless.search(text) else matches
+
+
+def _candidates(text: str, known: Catalogue, exception: re.Match[str] | None) -> tuple[_Match, ...]:
     matches = []
     for signature in known.signatures:
-        if signature.pattern and signature.pattern.search(text):
+        if not signature.frame and signature.pattern and signature.pattern.search(text):
             matches.append(_Match(signature, signature.code))
             if not signature.needs:
                 return tuple(matches)

@@ -54,6 +54,9 @@ def _in_time(events: list[Event]) -> list[Event]:
 
 def _merged(events: list[Event]) -> list[Event]:
     first: dict[str | bytes, Event] = {}
+    lines = set()
     for event in events:
-        first.setdefault(event.key, event).origin.update(event.origin)
+        if event.position not in lines:  # a line can fit a signature that needs a clue, and a wider one too
+            lines.add(event.position)
+            first.setdefault(event.key, event).origin.update(event.origin)
     return list(first.values())

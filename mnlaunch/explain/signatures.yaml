@@ -5,6 +5,8 @@
 #            consequence, which follows from a failure elsewhere. Each yields to the kinds before it.
 #   repeats  a restart would fail the same way.
 #   needs    a clue that must be somewhere in the logs too.
+#   unless   a clue after which these lines no longer count.
+#   frame    a pattern for the innermost frame of the traceback that the line ends.
 
 # Only lines that hold one of these, in any letter case, are read. That is what makes a scan fast.
 words: [error, exception, warn, exit, signal, nan, kill, timeout, timed out, fail, memory, assert, traceback, interrupt,
@@ -18,10 +20,12 @@ harmless:
   - 'errno: 97 - Address family not supported'
   - will retry|willRetry=1| - retrying \(try=
   - Exception ignored in
-  - '^\W{0,40}(raise|except|assert) '
+  - '(^|  )(raise|except|assert) '
   - error_file|To enable traceback see
 
 clues:
+  forced-kill:  # torchrun itself kills the ranks that ignore its SIGTERM
+    - forcefully exiting via
   zero3-init:
     - partition_parameters\.py.{0,30} in _zero_init_param
   sequence-parallel:
@@ -70,16 +74,20 @@ signatures:
     fix: >-
       enlarge /dev/shm (docker run --shm-size=16g or --ipc=host; in Kubernetes, an emptyDir with medium Memory).
       If it is large already, check whether a memory-mapped data or model file changed during the run.
-  - code: rank-killed
+  - &killed
+    code: rank-killed
     patterns:
-      - (exit ?code|return code)\s*[:=]?\s*(-9|137)\b
-      - Signal 9 \(SIGKILL\)|died with <Signals.SIGKILL
-      - is killed by signal. Killed
+      - (\(exitcode:|return code =|exit code) (-9|137)\b
+      - died with <Signals.SIGKILL|is killed by signal. Killed
       - (tasks? [\d,-]+. |^)Killed$|line \d+. +\d+ Killed\b
     summary: A rank was killed from outside (SIGKILL, exit code -9). Most often the kernel did it, short of host memory.
     fix: >-
       look for "Killed process" in `dmesg -T` on that node, or OUT_OF_MEMORY in `sacct`. If it is there, ask for more
       memory, offload less, or use ZeRO stage 3, where no rank loads the whole model.
+  - <<: *killed
+    unless: forced-kill
+    patterns:
+      - exitcode +. -9\b|Signal 9 \(SIGKILL\)
   - code: rank-crashed
     patterns:
       - (exit ?code|return code)\s*[:=]?\s*(-11|-4|139)\b
@@ -176,7 +184,7 @@ signatures:
     patterns:
       - socket(Start|Poll)Connect.{0,200}(No route to host|unreachable|timed out)
       - '[Cc]onnect (to )?(172\.(1[7-9]|2\d|3[01])\.0\.1|127\.0\.\d+\.1|fe80:\S{1,60})<\d+>.{0,20}(failed|returned)'
-      - (connectFullMesh failed|failed to connect, willRetry=0).{0,400}(No route to host|unreachable)
+      - (connectFullMesh failed|failed to connect, willRetry=0|gloo/transport).{0,400}(No route to host|unreachable)
     summary: A rank could not reach the address that a peer offered. NCCL or gloo chose the wrong interface, or a firewall is in the way.
     fix: run `mnlaunch preflight`; it finds the interface that reaches every node, and tests the ports.
   - code: peer-blocked
@@ -307,7 +315,8 @@ signatures:
     fix: >-
       call the model through the engine that `prepare` returned. Prepare a second model (reference, teacher) too, or load it outside
       zero.Init; read weights inside deepspeed.zero.GatheredParameters. Do not combine ZeRO-3 with transformers' tp_plan.
-  - code: device-mesh-mismatch
+  - &mesh
+    code: device-mesh-mismatch
     repeats: true
     patterns:
       - Invalid mesh_dim_names
@@ -321,6 +330,10 @@ signatures:
     fix: >-
       build one mesh with named dimensions, init_device_mesh(device, (dp, tp), mesh_dim_names=("dp", "tp")), where dp x tp
       is the number of ranks on all nodes, and pass mesh["tp"] to the TP plan.
+  - <<: *mesh
+    frame: device_mesh\.py|_mesh_layout\.py
+    patterns:
+      - IndexError
   - code: logits-labels-mismatch
     repeats: true
     patterns:

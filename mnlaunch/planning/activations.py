@@ -7,7 +7,9 @@ from mnlaunch.planning.setup import Setup
 def saved_bytes(setup: Setup) -> float:
     """What is alive when the forward pass ends, the loss aside."""
     model = setup.model
-    outside = (_norm(setup) + _stream(setup, setup.element)) * (2 if model.encoder_layers else 1)
+    # Outside the layers, the sequence is whole: the last norm, what it passes on, and the dropouts at both ends.
+    outside = (_norm_element(setup) + setup.element + 2 * _mask(setup) * model.dropout) * model.hidden
+    outside *= 2 if model.encoder_layers else 1
     if setup.checkpointing:
         return setup.tokens * (model.blocks * _stream(setup, setup.element) + outside)
     return setup.tokens * (model.attentions * _attention(setup) + model.blocks * _mlp(setup) + outside)
@@ -30,9 +32,11 @@ def _stream(setup: Setup, size: float) -> float:
 
 
 def _norm(setup: Setup) -> float:
-    if setup.model.family == "gpt2":  # a fused LayerNorm keeps its input alone
-        return _stream(setup, setup.element)
-    return _stream(setup, _rms_norm(setup))
+    return _stream(setup, _norm_element(setup))
+
+
+def _norm_element(setup: Setup) -> int:
+    return setup.element if setup.model.family == "gpt2" else _rms_norm(setup)  # LayerNorm keeps its input alone
 
 
 def _rms_norm(setup: Setup) -> int:
@@ -58,7 +62,7 @@ def _inputs(setup: Setup, linears: list[Linear], saved_anyway: bool = False) -> 
 
 def _projections(setup: Setup) -> tuple[list[Linear], list[Linear], list[Linear], list[Linear]]:
     """Into attention, out of it, into the MLP, and out of it."""
-    linears = setup.shard.linears()
+    linears = setup.shard.linears
     out = next(index for index, linear in enumerate(linears) if linear.split == "row")
     return linears[:out], linears[out : out + 1], linears[out + 1 : -1], linears[-1:]
 

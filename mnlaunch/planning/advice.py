@@ -1,9 +1,11 @@
 """A plan: the layouts, the one to take and why, or what it would take for one to fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from mnlaunch.findings import Finding
+from mnlaunch.job.layout import arithmetic_findings
 from mnlaunch.planning.hardware import GIB, Hardware
 from mnlaunch.planning.model import CHECKED
 from mnlaunch.planning.search import MAX_NODES, Choice, Estimate, estimates, smallest_cluster
@@ -23,9 +25,10 @@ class Plan:
     def recommended(self) -> Estimate | None:
         return self.layouts[0] if self.layouts and self.layouts[0].fits else None
 
-    @property
+    @cached_property
     def current(self) -> Estimate | None:
-        return next((one for one in self.layouts if one.choice == Choice.of(self.setup)), None)
+        own = Choice.of(self.setup)
+        return next((one for one in self.layouts if one.choice == own), None)
 
     def to_dict(self) -> dict[str, Any]:
         best, hardware = self.recommended, self.hardware
@@ -74,9 +77,11 @@ def size(count: float) -> str:
 
 def _reasons(best: Estimate, layouts: list[Estimate], hardware: Hardware, larger: Estimate | None) -> list[str]:
     fitting = [one for one in layouts if one.fits]
+    quickest = min(one.seconds.total for one in fitting)
+    place = "is the fastest" if best.seconds.total == quickest else "leaves more room than the few slightly faster ones"
     reasons = [
-        f"It needs {best.memory.total / GIB:.1f} of {hardware.device_bytes / GIB:.1f} GiB, and has the shortest "
-        f"estimated step of the {len(fitting)} layouts that fit, of {len(layouts)}."
+        f"It needs {best.memory.total / GIB:.1f} of {hardware.device_bytes / GIB:.1f} GiB. "
+        f"Of the {len(fitting)} layouts that fit, it {place}."
     ]
     if best.layout.nodes > 1:
         reasons.append(
@@ -84,8 +89,8 @@ def _reasons(best: Estimate, layouts: list[Estimate], hardware: Hardware, larger
             f"about {best.seconds.waiting / best.seconds.total:.0%} of a step is spent waiting for data to move."
         )
     faster = min(layouts, key=lambda one: one.seconds.total)
-    if faster.seconds.total < 0.98 * best.seconds.total:
-        reasons.append(f"The fastest layout ({faster.choice}) would need {_need(faster, hardware)}.")
+    if not faster.fits and faster.seconds.total < 0.98 * best.seconds.total:
+        reasons.append(f"The fastest of all ({faster.choice}) would need {_need(faster, hardware)}.")
     rival = next((one for one in fitting if one.choice.tp != best.choice.tp), None)
     if rival:
         sends = f", and sends {size(rival.network_bytes)}" if best.layout.nodes > 1 else ""
@@ -109,7 +114,9 @@ def _nothing_fits(setup: Setup, hardware: Hardware, layouts: list[Estimate], opt
         f"No layout fits {layout.nodes} x {layout.procs_per_node} devices of {hardware.device_bytes / GIB:.1f} GiB."
     )
     if layouts:
-        message += f" The smallest needs {_need(layouts[0], hardware)}."
+        on_host = [one for one in layouts if one.memory.total <= hardware.usable_bytes]
+        nearest = min(on_host, key=lambda one: one.host_bytes, default=layouts[0])
+        message += f" The nearest ({nearest.choice}) needs {_need(nearest, hardware)}."
     ways = []
     for one in options:
         batch = one.layout.global_batch
@@ -128,11 +135,14 @@ def _caveats(setup: Setup) -> list[Finding]:
     if model.quantized or job.train.get("load_in_4bit") or job.train.get("load_in_8bit"):
         doubts.append("Quantized weights are counted at the job's precision, so they take less than is shown.")
     if job.script:
-        doubts.append("Your script is taken to train as TRL's SFT does, with all its logits held at once.")
+        doubts.append("Your script is taken to train as the built-in SFT does, but to hold all its logits at once.")
     if job.train.get("attn_implementation") == "eager":
         doubts.append("Eager attention keeps its scores too, which are not counted. sdpa does not keep them.")
     findings = [Finding("estimate-rough", doubt, severity="info") for doubt in doubts]
-    if setup.layout.tp > model.max_tp:
-        message = f"parallel.tp is {setup.layout.tp}, but this model splits {model.max_tp} ways at most."
+    for wrong in arithmetic_findings(job, setup.layout.nodes, setup.layout.procs_per_node):
+        if wrong.severity == "error":
+            findings.append(replace(wrong, severity="warning"))
+    if job.parallel.tp > model.max_tp:
+        message = f"parallel.tp is {job.parallel.tp}, but this model splits {model.max_tp} ways at most."
         findings.append(job.finding("tp-unsupported", "parallel.tp", message, "take a listed layout.", "warning"))
     return findings

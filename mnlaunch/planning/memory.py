@@ -1,12 +1,14 @@
 """The memory of the fullest rank and of its host, and the size of a checkpoint."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
 
 from mnlaunch.planning import activations
 from mnlaunch.planning.hardware import GIB
+from mnlaunch.planning.model import shards
 from mnlaunch.planning.setup import Setup, elements
 
-LOSS_CHUNK_ELEMENTS = 1 << 24
+TRL_TILE = (4096, 32768)  # the tokens and the words whose logits TRL's loss holds at once
+SPLIT_CHUNK = {True: 1 << 26, False: 1 << 22}  # the logits that the vocabulary-parallel loss holds, on CUDA or not
 CPU_PROCESS = 0.6 * GIB  # Python with torch, transformers and DeepSpeed
 CUDA_PROCESS = 3 * GIB  # the same with CUDA's and NCCL's libraries, on the host
 
@@ -26,12 +28,12 @@ class Memory(States):
 
     @property
     def total(self) -> float:
-        return sum(astuple(self))
+        return self.weights + self.gradients + self.optimizer + self.activations + self.logits + self.buffers
 
 
 def model_states(held: float, trained: float, dp: int, stage: int, element: int, moments: int = 8) -> States:
     """Bytes on one rank, for parameters counted after TP's split, before any offload."""
-    master = 4 if stage or element < 4 else 0  # ZeRO keeps an fp32 copy even of fp32 weights
+    master = 4 if element < 4 or stage in (1, 2) else 0  # those two stages copy even fp32 weights
     return States(
         element * held / (dp if stage >= 3 else 1),
         element * trained / (dp if stage >= 2 else 1),
@@ -40,8 +42,14 @@ def model_states(held: float, trained: float, dp: int, stage: int, element: int,
 
 
 def _states(setup: Setup) -> States:
-    held, trained = elements(setup.held(setup.shard)), elements(setup.trained(setup.shard))
-    return model_states(held, trained, setup.layout.dp, setup.stage, setup.element, setup.moment_bytes)
+    tensors, dp = setup.trained(setup.shard), setup.layout.dp
+    held, trained = elements(setup.held(setup.shard)), elements(tensors)
+    states = model_states(held, trained, dp, setup.stage, setup.element, setup.moment_bytes)
+    if setup.stage != 2 or dp == 1:
+        return states
+    # A gradient that crosses the end of a rank's partition is kept whole: on average, half a tensor more.
+    overhang = sum(size * size * copies for size, copies in tensors) / trained / 2
+    return replace(states, gradients=states.gradients + setup.element * overhang)
 
 
 def device_memory(setup: Setup) -> Memory:
@@ -62,9 +70,14 @@ def device_memory(setup: Setup) -> Memory:
 
 
 def _logits(setup: Setup) -> float:
-    """In fp32: the scores, their softmax and its gradient. The built-in loss holds one chunk of them at a time."""
-    scores = setup.tokens * setup.shard.vocab
-    return (setup.element + 8) * (scores if setup.job.script else min(scores, LOSS_CHUNK_ELEMENTS))
+    """What the loss holds. Scores come in the job's precision, then twice in fp32: the softmax and its gradient."""
+    shard, tokens = setup.shard, setup.tokens
+    if setup.job.script:
+        return (setup.element + 8) * tokens * setup.model.vocab
+    if setup.layout.tp > 1:
+        return (setup.element + 8) * min(tokens * shard.vocab, SPLIT_CHUNK[setup.cuda]) + 4 * tokens * shard.hidden
+    sums = tokens + (0 if setup.lora else shard.vocab)  # TRL adds up both gradients in fp32
+    return (setup.element + 4) * min(tokens, TRL_TILE[0]) * min(shard.vocab, TRL_TILE[1]) + 4 * sums * shard.hidden
 
 
 def _largest_module(setup: Setup) -> int:
@@ -102,13 +115,17 @@ def host_memory(setup: Setup) -> float:
         return procs * device_memory(setup).total + final
     states, each = _states(setup), float(CUDA_PROCESS)
     if setup.offload != "none":
-        each += states.optimizer + (4 + setup.element) * elements(setup.trained(setup.shard)) / setup.layout.dp
+        # fp32 weights, moments and gradients, and the pinned buffer that the gradients arrive in.
+        each += (8 + setup.moment_bytes + setup.element) * elements(setup.trained(setup.shard)) / setup.layout.dp
     if setup.offload == "all":
         each += states.weights
     return procs * each + final
 
 
 def checkpoint_bytes(setup: Setup) -> float:
-    """fp32 weights and the optimizer's moments, and the model in its own precision."""
-    trained = elements(setup.trained(setup.model))
-    return (4 + setup.moment_bytes + setup.element) * trained
+    """The model for loading, the optimizer's state, and before ZeRO-3 DeepSpeed's own copy of the weights."""
+    tp = setup.layout.tp
+    parts = tp * sum(share * elements(setup.trained(part)) for part, share in shards(setup.model, tp))
+    master = 4 if setup.stage or setup.element < 4 else 0
+    each = master + setup.moment_bytes + setup.element * (setup.stage < 3)
+    return setup.element * elements(setup.trained(setup.model)) + each * parts

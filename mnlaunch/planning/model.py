@@ -1,7 +1,9 @@
 """A model's shape, read from its config.json, and the part of it that one TP rank holds."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 from mnlaunch.findings import Finding, UsageError
@@ -47,6 +49,7 @@ class Model:
     attention_dropout: bool = False
     experts: int = 0
     quantized: bool = False
+    whole_kv_heads: int = 0  # set in a shard that shares its KV head with other ranks: it holds them all
 
     @property
     def blocks(self) -> int:
@@ -62,20 +65,22 @@ class Model:
 
     @property
     def max_tp(self) -> int:
-        return 1 if self.experts or self.quantized else min(self.kv_heads, self.ffn, self.vocab)
+        return 1 if self.experts or self.quantized else min(self.heads, self.ffn, self.vocab)
 
-    def shard(self, tp: int, rank: int = 0) -> "Model":
-        """Heads go by whole KV groups. Where tp does not divide a size, the first ranks get one more."""
+    def shard(self, tp: int, rank: int) -> "Model":
+        """Heads go by whole KV groups. Where ranks outnumber those, several ranks divide one group's heads."""
+        group = self.heads // self.kv_heads
+        part = replace(self, ffn=_shares(self.ffn, tp)[rank], vocab=_shares(self.vocab, tp)[rank])
+        if tp <= self.kv_heads:
+            groups = _shares(self.kv_heads, tp)[rank]
+            return replace(part, heads=groups * group, kv_heads=groups)
+        heads = [count for ranks in _shares(tp, self.kv_heads) for count in _shares(group, ranks)]
+        return replace(part, heads=heads[rank], kv_heads=1, whole_kv_heads=self.kv_heads)
 
-        def part(size: int) -> int:
-            return size // tp + (rank < size % tp)
-
-        groups = part(self.kv_heads)
-        heads = groups * self.heads // self.kv_heads
-        return replace(self, heads=heads, kv_heads=groups, ffn=part(self.ffn), vocab=part(self.vocab))
-
+    @cached_property
     def linears(self) -> list[Linear]:
-        hidden, queries, keys = self.hidden, self.heads * self.head_dim, self.kv_heads * self.head_dim
+        hidden, queries = self.hidden, self.heads * self.head_dim
+        keys = (self.whole_kv_heads or self.kv_heads) * self.head_dim
         if self.family == "gpt2":
             names = {"c_attn": 3 * queries}, "attn.c_proj", ["c_fc"], "mlp.c_proj"
         elif self.family == "t5":
@@ -91,11 +96,12 @@ class Model:
             Linear(down, self.ffn, hidden, "row", self.mlp_bias, mlps),
         ]
 
+    @cached_property
     def tensors(self) -> list[tuple[int, int]]:
         """Every parameter tensor, as (elements, copies)."""
         tensors = [(self.vocab * self.hidden, 1 if self.tied else 2)]
         tensors.append((self.hidden, self.norms * (2 if self.family == "gpt2" else 1)))
-        for linear in self.linears():
+        for linear in self.linears:
             tensors.append((linear.inputs * linear.outputs, linear.copies))
             tensors.append((linear.outputs, linear.copies * linear.bias))
         tensors.append((self.head_dim, 2 * self.layers * self.family.startswith("qwen3")))
@@ -105,13 +111,24 @@ class Model:
 
     @property
     def parameters(self) -> int:
-        return sum(size * copies for size, copies in self.tensors())
+        return sum(size * copies for size, copies in self.tensors)
+
+
+def _shares(total: int, parts: int) -> list[int]:
+    return [total // parts + (index < total % parts) for index in range(parts)]
+
+
+@lru_cache(maxsize=256)
+def shards(model: Model, tp: int) -> tuple[tuple[Model, float], ...]:
+    """The distinct parts of a TP group, the fullest first, each with the fraction of the ranks that hold one."""
+    counts = Counter(model.shard(tp, rank) for rank in range(tp))
+    return tuple((part, counts[part] / tp) for part in sorted(counts, key=lambda part: -part.parameters))
 
 
 def model_from(config: Mapping[str, Any], file: str = "config.json") -> Model:
     inner = config.get("text_config")
     read = _Reader({**config, **inner} if isinstance(inner, dict) else config, file)
-    family = str(read.config.get("model_type", "")).strip().lower()
+    family = str(read.config.get("model_type") or "").strip().lower()
     model = {"gpt2": _gpt2, "t5": _t5, "mt5": _t5}.get(family, _llama)(read, family)
     if model.heads % model.kv_heads or not model.head_dim:
         message = f"{model.heads} heads do not go with {model.kv_heads} KV heads and a width of {model.hidden}."

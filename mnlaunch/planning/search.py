@@ -1,7 +1,8 @@
 """Lists the valid layouts of a job on a cluster, fastest first, and finds the smallest cluster that holds it."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -9,6 +10,7 @@ from mnlaunch.job.layout import Layout, divisors
 from mnlaunch.job.schema import Job
 from mnlaunch.planning import memory, traffic
 from mnlaunch.planning.hardware import USABLE, Hardware
+from mnlaunch.planning.model import CHECKED
 from mnlaunch.planning.setup import Setup, checkpointing_key
 from mnlaunch.planning.speed import Seconds, step_seconds
 
@@ -28,10 +30,8 @@ class Choice:
 
     @classmethod
     def of(cls, setup: Setup) -> "Choice":
-        layout = setup.layout
-        return cls(
-            layout.tp, setup.stage, layout.micro_batch, setup.offload, setup.checkpointing, setup.sequence_parallel
-        )
+        tp, micro = setup.job.parallel.tp, setup.job.batch.micro
+        return cls(tp, setup.stage, micro, setup.offload, setup.checkpointing, setup.sequence_parallel)
 
     def keys(self, job: Job) -> dict[tuple[str, str], Any]:
         """The job keys that say this."""
@@ -62,9 +62,9 @@ class Estimate:
 
     def to_dict(self) -> dict[str, Any]:
         sizes = ("host_bytes", "network_bytes", "checkpoint_bytes")
-        parts = {**asdict(self.memory), "total": self.memory.total}
+        parts = {**vars(self.memory), "total": self.memory.total}
         return {
-            **asdict(self.choice),
+            **vars(self.choice),
             "dp": self.layout.dp,
             "accumulation": self.layout.accumulation,
             "fits": self.fits,
@@ -83,24 +83,33 @@ def estimate(setup: Setup, hardware: Hardware) -> Estimate:
 def estimates(setup: Setup, hardware: Hardware) -> list[Estimate]:
     """Every valid layout with the job's global batch. Those that fit come first, by speed; then the rest, by size."""
     found = [estimate(other, hardware) for other in _alternatives(setup)]
-    return sorted(found, key=lambda one: (not one.fits, one.seconds.total * one.fits, one.memory.total))
+
+    def cost(one: Estimate) -> float:
+        """Near the limit, a layout must be a few percent faster to be worth the risk."""
+        return one.seconds.total * (1 + 0.3 * max(0, one.memory.total / hardware.device_bytes - 0.8))
+
+    return sorted(found, key=lambda one: (not one.fits, cost(one) * one.fits, one.memory.total, one.host_bytes))
 
 
 def smallest_cluster(setup: Setup, hardware: Hardware, offloads: tuple[str, ...]) -> Estimate | None:
     """The fewest nodes, more than the job has, on which a layout fits. The global batch grows only if it must."""
     layout = setup.layout
-    for exact in (True, False):
-        for nodes in range(layout.nodes + 1, MAX_NODES + 1):
-            world = nodes * layout.procs_per_node
-            for tp, offload in product(_tps(setup, layout.procs_per_node), offloads):
-                dp = world // tp
-                if exact and layout.global_batch % dp:
-                    continue
+    procs, batch = layout.procs_per_node, layout.global_batch
+
+    def fitting(nodes: int, exact: bool = False) -> Estimate | None:
+        for tp, offload in product(_tps(setup, procs), offloads):
+            dp = nodes * procs // tp
+            if not exact or batch % dp == 0:
                 leanest = Choice(tp, 3, 1, offload, True, _splits_sequence(setup, tp))
-                larger = Layout(nodes, layout.procs_per_node, tp, 1, -(-layout.global_batch // dp))
-                if (found := estimate(_with(setup, leanest, larger), hardware)).fits:
+                found = estimate(_with(setup, leanest, Layout(nodes, procs, tp, 1, -(-batch // dp))), hardware)
+                if found.fits:
                     return found
-    return None
+        return None
+
+    sizes = range(layout.nodes + 1, MAX_NODES + 1)
+    enough = sizes[bisect_left(sizes, True, key=lambda nodes: bool(fitting(nodes))) :]
+    same_batch = next(filter(None, (fitting(nodes, exact=True) for nodes in enough)), None)
+    return same_batch or (fitting(enough[0]) if enough else None)
 
 
 def _alternatives(setup: Setup) -> Iterator[Setup]:
@@ -121,7 +130,7 @@ def _tps(setup: Setup, ranks: int) -> list[int]:
 
 
 def _splits_sequence(setup: Setup, tp: int) -> bool:
-    return tp > 1 and not setup.model.encoder_layers
+    return tp > 1 and setup.model.family in CHECKED and not setup.model.encoder_layers
 
 
 def _with(setup: Setup, choice: Choice, layout: Layout) -> Setup:

@@ -5,15 +5,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from mnlaunch.configs.deepspeed import deepspeed_config
+from mnlaunch.configs.deepspeed import deepspeed_config, zero_sizes
 from mnlaunch.job.document import scalar
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.schema import Job
 from mnlaunch.job.train import as_bool
-from mnlaunch.planning.model import Linear, Model
+from mnlaunch.planning.model import Linear, Model, shards
 
 _DEFAULT_TARGETS = {"gpt2": ("c_attn",), "t5": ("q", "v")}  # PEFT's
 _MOMENT_BYTES = {"sgd": 0, "adafactor": 0, "adagrad": 4, "rmsprop": 4, "lion_32bit": 4, "lion_8bit": 1, "8bit": 2}
+_DEEPSPEED_SIZES = {
+    "reduce_bucket_size": 5e8,
+    "stage3_prefetch_bucket_size": 5e7,
+    "stage3_param_persistence_threshold": 1e5,
+    "stage3_max_reuse_distance": 1e9,
+    "sub_group_size": 1e9,
+}
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,7 @@ class Setup:
     @cached_property
     def shard(self) -> Model:
         """What the fullest rank of a TP group holds."""
-        return self.model.shard(self.layout.tp)
+        return shards(self.model, self.layout.tp)[0][0]
 
     @cached_property
     def lora(self) -> Lora | None:
@@ -89,36 +96,31 @@ class Setup:
             scalar(str(train.get("lora_dropout", 0.05))) != 0,
             _names(train.get("lora_modules_to_save")),
         )
-        if any(lora.adapts(linear) for linear in self.model.linears()):
+        if any(lora.adapts(linear) for linear in self.model.linears):
             return lora
         return Lora(lora.rank, ("all-linear",), lora.dropout, lora.saved)  # names unknown here: assume the most
 
     def trained(self, part: Model) -> list[tuple[int, int]]:
         """The tensors of `part` that have gradients, as (elements, copies)."""
         if not self.lora:
-            return part.tensors()
-        adapted = [linear for linear in part.linears() if self.lora.adapts(linear)]
+            return part.tensors
+        adapted = [linear for linear in part.linears if self.lora.adapts(linear)]
         tensors = [(self.lora.rank * width, one.copies) for one in adapted for width in (one.inputs, one.outputs)]
         tables = sum(name in ("embed_tokens", "lm_head", "wte", "shared") for name in self.lora.saved)
         return [*tensors, (part.vocab * part.hidden, tables)]
 
     def held(self, part: Model) -> list[tuple[int, int]]:
-        return part.tensors() + (self.trained(part) if self.lora else [])
+        return part.tensors + (self.trained(part) if self.lora else [])
 
     def zero(self, key: str) -> float:
-        """A size in the job's DeepSpeed config, in elements, as transformers and DeepSpeed fill it in."""
-        hidden = self.model.hidden
-        automatic, default = {
-            "reduce_bucket_size": (hidden**2, 5e8),
-            "stage3_prefetch_bucket_size": (0.9 * hidden**2, 5e7),
-            "stage3_param_persistence_threshold": (10 * hidden, 1e5),
-        }.get(key, (1e9, 1e9))
-        value = self._zero.get(key, default)
-        return value if type(value) in (int, float) and 0 <= value < 1e30 else automatic
+        """A size in the job's DeepSpeed config, in elements, as the trainer fills it in."""
+        return self._sizes.get(key, _DEEPSPEED_SIZES[key])
 
     @cached_property
-    def _zero(self) -> dict[str, Any]:
-        return dict(deepspeed_config(self.job, self.layout)["zero_optimization"])
+    def _sizes(self) -> dict[str, float]:
+        given: dict[str, Any] = deepspeed_config(self.job, self.layout)["zero_optimization"]
+        derived = zero_sizes(elements(self.held(self.shard)), self.stage, self.layout.tp, self.offload == "all")
+        return derived | {key: size for key, size in given.items() if type(size) in (int, float) and 0 <= size < 1e30}
 
     def kept(self, part: Model) -> tuple[float, float]:
         """Under ZeRO-3, the elements that stay gathered: for the whole step, and from forward to backward."""

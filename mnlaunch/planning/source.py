@@ -54,7 +54,9 @@ def _not_json(text: str, problem: Exception, file: str) -> Finding:
     """transformers reads the file with a strict parser too, so what people add to JSON is named, not forgiven."""
     reason = getattr(problem, "msg", "it is nested too deeply, or a number is too long")
     bare = re.sub(_STRING + "?", '""', text)
-    if re.search(r"//|/\*|#", bare):
+    if not text.strip():
+        reason = "it is empty"
+    elif re.search(r"//|/\*|#", bare):
         reason = "it has a comment"
     elif re.search(r",\s*+[}\]]", bare):
         reason = "it has a trailing comma"

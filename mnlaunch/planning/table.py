@@ -9,8 +9,7 @@ from mnlaunch.planning.setup import elements
 
 SHOWN = 10
 BAR = 10
-_HEADS = ("", "tp", "ZeRO", "micro", "offload", "ckpt", "SP", "weight", "grad", "optim", "activ", "logit", "buffer")
-_HEADS += ("total", "", "host", "network", "time")
+_HEADS = ",tp,ZeRO,micro,offload,ckpt,SP,weight,grad,optim,activ,logit,buffer,total,,host,network,disk,time"
 
 
 def render(plan: Plan, notes: list[str], everything: bool) -> str:
@@ -23,15 +22,13 @@ def render(plan: Plan, notes: list[str], everything: bool) -> str:
         f"{layout.global_batch} x {setup.length} tokens a step on {layout.nodes} x {layout.procs_per_node} ranks",
         *notes,
         "",
-        *_aligned([_HEADS, *(_row(one, plan) for one in rows)]),
+        *_aligned([tuple(_HEADS.split(",")), *(_row(one, plan) for one in rows)]),
         "",
         "> recommended, * the job's, x does not fit. Memory is in GiB: weight to total for a device, host for a node.",
-        "network: sent by a node in a step. time: a step's, against the recommended one's.",
+        "network: sent by a node in a step. disk: one checkpoint. time: of a step, relative.",
     ]
     if len(rows) < len(plan.layouts):
         lines[-1] += f" --all lists all {len(plan.layouts)}."
-    if plan.layouts:
-        lines.append(f"A checkpoint takes {size(plan.layouts[0].checkpoint_bytes)}.")
     if best:
         lines += ["", f"Recommended: {best.choice}.", *(f"  {reason}" for reason in plan.reasons)]
     return "\n".join(lines)
@@ -59,6 +56,7 @@ def _row(one: Estimate, plan: Plan) -> tuple[str, ...]:
         f"{'█' * filled}{'·' * (BAR - filled)} {share:4.0%}",
         _gib(one.host_bytes),
         size(one.network_bytes),
+        size(one.checkpoint_bytes),
         f"{one.seconds.total / best.seconds.total:.2f}" if best else "-",
     )
 

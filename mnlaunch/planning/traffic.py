@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mnlaunch.job.layout import Layout
+from mnlaunch.planning.model import shards
 from mnlaunch.planning.setup import Setup, elements
 
 
@@ -14,6 +15,7 @@ class Flow:
     group: Literal["tp", "dp"]
     payload: float  # bytes x passes, in a step
     calls: float
+    direct: bool = False  # not a ring: each rank sends every other one its part
 
     def ranks(self, layout: Layout) -> int:
         return layout.tp if self.group == "tp" else layout.dp
@@ -27,7 +29,8 @@ class Flow:
         if layout.nodes == 1:
             return 0
         if self.group == "dp":
-            return min(tp, procs)
+            ranks, here = layout.dp, max(1.0, procs / tp)
+            return min(tp, procs) * (here * (ranks - here) / (ranks - 1) if self.direct else 1)
         cuts = sum(node * procs % tp != 0 for node in range(1, layout.nodes))
         spanning = len({node * procs // tp for node in range(1, layout.nodes) if node * procs % tp})
         return (cuts + spanning) / layout.nodes
@@ -42,27 +45,30 @@ def between_nodes(setup: Setup) -> float:
     return sum(flow.per_link(setup.layout) * flow.links_out(setup.layout) for flow in flows(setup))
 
 
-def _reduce_scatter(setup: Setup) -> int:
-    """In passes. gloo has none of its own, and does an all-reduce."""
-    return 1 if setup.cuda else 2
-
-
 def _tensor_parallel(setup: Setup) -> Flow:
     """Each attention and MLP sums its output going forward, and its input's gradient going back."""
     model = setup.model
     regions = model.attentions + model.blocks
     # Recomputing stops at the last tensor that is needed, which comes before a layer's last sum.
     sums = 2 * regions + 2 + (model.attentions if setup.checkpointing else 0)
-    passes = 1 + _reduce_scatter(setup) if setup.sequence_parallel else 2
-    sums *= setup.layout.accumulation
-    return Flow("tp", sums * passes * setup.tokens * model.hidden * setup.element, sums * (1 + setup.sequence_parallel))
+    # An all-gather and a reduce-scatter make an all-reduce, but gloo's reduce-scatter is a whole all-reduce.
+    passes = 3 if setup.sequence_parallel and not setup.cuda else 2
+    payload = sums * passes * setup.tokens * model.hidden + 2 * _summed_gradients(setup)
+    calls = sums * (1 + setup.sequence_parallel)
+    return Flow("tp", setup.layout.accumulation * payload * setup.element, setup.layout.accumulation * calls)
+
+
+def _summed_gradients(setup: Setup) -> float:
+    """The elements that every TP rank holds whole, and whose gradients the group adds up after each pass."""
+    tp = setup.layout.tp
+    together = tp * sum(share * elements(setup.trained(part)) for part, share in shards(setup.model, tp))
+    return (together - elements(setup.trained(setup.model))) / max(1, tp - 1)
 
 
 def _data_parallel(setup: Setup) -> list[Flow]:
     """The payloads are the mean over a TP group's ranks, whose shares may differ."""
-    tp, passes = setup.layout.tp, setup.layout.accumulation
-    parts = [setup.model.shard(tp, rank) for rank in range(tp)]
-    trained = sum(elements(setup.trained(part)) for part in parts) / tp
+    passes, parts = setup.layout.accumulation, shards(setup.model, setup.layout.tp)
+    trained = sum(share * elements(setup.trained(part)) for part, share in parts)
     gradients = trained * setup.element
     buckets = min(trained / max(1, setup.zero("reduce_bucket_size")), _count(setup.trained(setup.shard))) + 1
     if setup.stage == 0:
@@ -71,11 +77,11 @@ def _data_parallel(setup: Setup) -> list[Flow]:
         # DeepSpeed all-reduces each bucket and keeps its own part. Stage 2 does so after every backward pass.
         times = passes if setup.stage == 2 else 1
         return [Flow("dp", times * 2 * gradients, times * buckets), Flow("dp", gradients, 2)]
-    held = sum(elements(setup.held(part)) for part in parts) / tp
-    always, until_backward = (sum(values) / tp for values in zip(*map(setup.kept, parts), strict=True))
+    held = sum(share * elements(setup.held(part)) for part, share in parts)
+    always, until_backward = (sum(share * setup.kept(part)[index] for part, share in parts) for index in (0, 1))
     gathered = always + passes * (2 * (held - always) - until_backward)
     return [
-        Flow("dp", passes * _reduce_scatter(setup) * gradients, passes * buckets),
+        Flow("dp", passes * gradients, passes * buckets, direct=not setup.cuda),
         Flow("dp", gathered * setup.element, gathered / held * _count(setup.held(setup.shard))),
     ]
 

@@ -1,0 +1,113 @@
+"""Reading config.json: shapes against transformers' own models, and files as people save them."""
+
+import json
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mnlaunch.findings import Failure, UsageError
+from mnlaunch.job.load import job_from
+from mnlaunch.planning import source
+from mnlaunch.planning.model import CHECKED, model_from, shards
+
+CONFIGS = Path(__file__).parent / "configs"
+SMOL = json.loads((CONFIGS / "smol-135m.json").read_text())
+_DECODER = {"hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 3, "num_attention_heads": 6}
+_DECODER |= {"num_key_value_heads": 2}
+_T5 = {"d_model": 40, "d_ff": 70, "d_kv": 16, "num_heads": 3, "num_layers": 2}
+FAMILIES = [
+    ("llama", {**_DECODER, "attention_bias": True, "mlp_bias": True, "head_dim": 10}),
+    ("llama", {**_DECODER, "tie_word_embeddings": True}),
+    ("mistral", _DECODER),
+    ("qwen2", _DECODER),
+    ("qwen3", _DECODER),
+    ("mixtral", {**_DECODER, "num_local_experts": 4}),
+    ("gpt2", {"n_embd": 48, "n_head": 6, "n_layer": 2}),
+    ("t5", _T5),
+    ("t5", {**_T5, "feed_forward_proj": "gated-gelu", "num_decoder_layers": 3}),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "sizes"), FAMILIES)
+def test_counts_the_parameters_that_transformers_builds(family, sizes):
+    import transformers
+
+    assert set(CHECKED) <= {name for name, _ in FAMILIES}
+    auto = transformers.AutoModelForSeq2SeqLM if family == "t5" else transformers.AutoModelForCausalLM
+    built = auto.from_config(transformers.AutoConfig.for_model(family, vocab_size=101, **sizes))
+    assert model_from({"model_type": family, "vocab_size": 101, **sizes}).parameters == built.num_parameters()
+
+
+@pytest.mark.parametrize(
+    ("name", "published"), [("smol-135m", 134_515_008), ("llama-8b", 8_030_261_248), ("llama-70b", 70_553_706_496)]
+)
+def test_counts_the_parameters_of_known_models(name, published):
+    assert model_from(*source.read_config(CONFIGS / f"{name}.json")).parameters == published
+
+
+@given(st.integers(1, 8), st.integers(1, 5), st.data())
+def test_the_ranks_parts_add_up_to_the_model(kv_heads, group, data):
+    model = model_from({**SMOL, "num_attention_heads": kv_heads * group, "num_key_value_heads": kv_heads})
+    tp = data.draw(st.integers(1, model.max_tp))
+    parts = [model.shard(tp, rank) for rank in range(tp)]
+    for size in ("heads", "ffn", "vocab"):
+        assert sum(getattr(part, size) for part in parts) == getattr(model, size)
+    assert min(part.heads for part in parts) >= 1
+    assert shards(model, tp)[0][0].parameters == max(part.parameters for part in parts)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r\n").replace("  ", "\t").encode("utf-16"),
+        lambda text: text.replace("576", '"576"').replace("1536", "1.536e3").replace("true", '"True"').encode(),
+    ],
+)
+def test_reads_a_config_however_it_was_saved(save, tmp_path):
+    (tmp_path / "config.json").write_bytes(save(json.dumps(SMOL, indent=2)))
+    assert model_from(*source.read_config(tmp_path)) == model_from(SMOL)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{\n"a": "http://x", // note\n"b": 1}', "has a comment"),
+        ('{"a": "#", "b": 1,\n}', "trailing comma"),
+        ("[" * 100_000, "nested too deeply"),
+        ("[]", "no JSON object"),
+        ('{"model_type": "resnet"}', "no hidden_size"),
+        (json.dumps({**SMOL, "vocab_size": -1}), "vocab_size is -1"),
+        (json.dumps({**SMOL, "hidden_size": [1]}), "hidden_size is [1]"),
+        (json.dumps({**SMOL, "num_key_value_heads": 2}), "9 heads do not go with 2"),
+    ],
+)
+def test_a_bad_config_gets_a_message_that_names_the_cause(text, words, tmp_path):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(UsageError) as refused:
+        model_from(*source.read_config(tmp_path))
+    assert words in refused.value.findings[0].message
+
+
+def hub_job():
+    return job_from({"train": {"model_name_or_path": "some/model"}}, trains=False)
+
+
+def test_finds_a_config_in_the_hubs_cache(tmp_path, monkeypatch):
+    repository = tmp_path / "models--some--model"
+    for name, text in (("refs/main", "abc"), ("snapshots/abc/config.json", "{}")):
+        (repository / name).parent.mkdir(parents=True)
+        (repository / name).write_text(text)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert source.find_config(hub_job(), download=False) == repository / "snapshots/abc/config.json"
+
+
+def test_gives_up_on_a_hub_that_never_answers(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *args, **kwargs: time.sleep(60))
+    monkeypatch.setattr(source, "DOWNLOAD_SECONDS", 0.1)
+    with pytest.raises(Failure, match=r"(?s)did not answer.*--model-config"):
+        source.find_config(hub_job(), download=True)

@@ -1,0 +1,20 @@
+"""The estimates against real runs of the built-in SFT, on two namespace hosts."""
+
+import pytest
+
+from tests.planning.real_runs import CASES, run_case
+
+TOLERANCES = {"states": 0.02, "activations": 0.15, "traffic": 0.10, "checkpoint": 0.05}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("real-runs")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_estimates_match_what_a_run_holds_and_sends(case, pool, folder):
+    pairs = run_case(pool, folder, case).pairs()
+    errors = {term: estimated / measured - 1 for term, (estimated, measured) in pairs.items()}
+    assert all(abs(errors[term]) <= limit for term, limit in TOLERANCES.items()), errors
