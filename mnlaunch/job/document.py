@@ -63,10 +63,14 @@ def scalar(text: str) -> Any:
 
 def parse(text: str, file: str) -> Document:
     document = Document(file)
+    # Pasted from a web page, these look like indentation, and YAML would take them for part of a key.
+    if pasted := re.search(r"^ *+(?:[\w-]++:|-)?[\xa0\u3000]", text, re.M):
+        message, fix = "This is not valid YAML: it has a no-break space.", "replace no-break spaces with plain ones."
+        raise UsageError(Finding("syntax-error", message, fix, file=file, line=text.count("\n", 0, pasted.end()) + 1))
     try:
         _check_size(text, file)
         root = yaml.compose(text, LOADER)
-    except yaml.YAMLError as problem:
+    except (yaml.YAMLError, UnicodeError) as problem:
         raise _syntax_error(problem, text, file) from None
     if root is not None:
         document.data = _Builder(document).value(root, ())
@@ -123,14 +127,16 @@ def too_large(file: str, line: int) -> UsageError:
     return UsageError(Finding("file-unreadable", message, "check that it is the right file.", file=file, line=line))
 
 
-def _syntax_error(problem: yaml.YAMLError, text: str, file: str) -> UsageError:
+def _syntax_error(problem: Exception, text: str, file: str) -> UsageError:
     mark = getattr(problem, "problem_mark", None)
     line = mark.line + 1 if mark else None
     reason = getattr(problem, "problem", None) or getattr(problem, "reason", None) or "it cannot be parsed"
+    if getattr(problem, "context", "") == "while scanning a quoted scalar":
+        line, reason = problem.context_mark.line + 1, "a quote is left open"  # type: ignore[attr-defined]
+    elif "another document" in reason:
+        reason = "a second `---` begins another document"
     source = "".join(text.split("\n")[line - 1 : line]) if line else ""
     fix = "check the indentation, and quote values that hold `: `, ` #` or brackets."
     if "\t" in source:
         reason, fix = "it has a tab", "indent with spaces."
-    elif "\xa0" in text:
-        reason, fix = "it has a no-break space", "replace no-break spaces with plain ones."
     return UsageError(Finding("syntax-error", f"This is not valid YAML: {reason}.", fix, file=file, line=line))

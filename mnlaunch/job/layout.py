@@ -1,6 +1,7 @@
 """All the arithmetic of a job: world size, TP and DP groups, batch sizes."""
 
 from dataclasses import dataclass
+from math import isqrt
 
 from mnlaunch.findings import Finding, UsageError, ok
 from mnlaunch.job.schema import Job
@@ -59,7 +60,8 @@ class Layout:
 
 
 def divisors(number: int) -> list[int]:
-    return [candidate for candidate in range(1, min(number, 4096) + 1) if number % candidate == 0]
+    small = [candidate for candidate in range(1, isqrt(number) + 1) if number % candidate == 0]
+    return sorted({*small, *(number // candidate for candidate in small)})
 
 
 def nearest_divisors(number: int, wanted: int) -> str:
@@ -74,21 +76,37 @@ def arithmetic_findings(job: Job, nodes: int, procs_per_node: int) -> list[Findi
     world = nodes * procs_per_node
     if world % tp:
         message = f"parallel.tp ({tp}) does not divide nodes ({nodes}) x procs_per_node ({procs_per_node}) = {world}."
-        return [job.finding("tp-indivisible", "parallel.tp", message, f"use {nearest_divisors(world, tp)}.")]
+        return [
+            job.finding("tp-indivisible", "parallel.tp", message, f"use {nearest_divisors(world, tp)}."),
+            *micro_findings(job),
+        ]
 
     findings = []
     dp = world // tp
     per_pass = micro * dp
     if wanted is not None and wanted % per_pass:
-        below = wanted // per_pass * per_pass
         message = f"batch.global ({wanted}) is not a multiple of micro ({micro}) x dp ({dp}) = {per_pass}."
-        fix = f"use {_either([value for value in (below, below + per_pass) if value])}."
+        fix = f"use {_nearest_multiples(wanted, per_pass)}."
         findings.append(job.finding("batch-indivisible", "batch.global", message, fix))
     if Layout(nodes, procs_per_node, tp).tp_spans_nodes:
         message = f"A TP group of {tp} spans nodes of {procs_per_node} ranks: every layer will wait for the network."
         fix = f"for speed, use a tp that divides procs_per_node: {_either(divisors(procs_per_node))}."
         findings.append(job.finding("tp-spans-nodes", "parallel.tp", message, fix, "warning"))
     return findings
+
+
+def micro_findings(job: Job) -> list[Finding]:
+    """What is impossible on a cluster of any size."""
+    micro, wanted = job.batch.micro, job.batch.global_
+    if wanted is None or wanted % micro == 0:
+        return []
+    message = f"batch.global ({wanted}) is not a multiple of micro ({micro})."
+    return [job.finding("batch-indivisible", "batch.global", message, f"use {_nearest_multiples(wanted, micro)}.")]
+
+
+def _nearest_multiples(wanted: int, step: int) -> str:
+    below = wanted // step * step
+    return _either([value for value in (below, below + step) if value])
 
 
 def _either(values: list[int]) -> str:

@@ -18,7 +18,7 @@ def typed(value: Any, key: str = "") -> Any:
         return {name: typed(item, name) for name, item in value.items()}
     if isinstance(value, list):
         return [typed(item, key) for item in value]
-    if isinstance(value, str) and value.strip() and not key.endswith(_TEXT_KEYS):
+    if isinstance(value, str) and scalar(value.strip()) is not None and not key.endswith(_TEXT_KEYS):
         return _SWITCHES.get(value.lower(), scalar(value.strip()))
     return value
 
@@ -45,6 +45,8 @@ def contradictions(job: Job, layout: Layout | None) -> list[Finding]:
         "zero_optimization.stage": ([job.parallel.zero_stage], "parallel.zero_stage"),
         "zero_optimization.offload_optimizer.device": (_devices(offload != "none"), "parallel.offload"),
         "zero_optimization.offload_param.device": (_devices(offload == "all"), "parallel.offload"),
+        "zero_optimization.cpu_offload": ([offload != "none"], "parallel.offload"),
+        "zero_optimization.cpu_offload_param": ([offload == "all"], "parallel.offload"),
     }
     if layout:
         decided["gradient_accumulation_steps"] = ([layout.accumulation], "batch.global")

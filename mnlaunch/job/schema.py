@@ -1,5 +1,6 @@
 """The job file's keys, types and defaults."""
 
+from functools import cache
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
@@ -27,6 +28,10 @@ def _auto(value: str) -> Any:
     return "auto" if _word(value) == "auto" else value
 
 
+def _offload(value: Any) -> Any:
+    return "none" if str(value).lower() in ("false", "no", "off") else _word(value)
+
+
 Word = BeforeValidator(_word)
 Number = BeforeValidator(_not_bool)
 Count = Annotated[int, Field(ge=1, le=1 << 24), Number]
@@ -34,6 +39,20 @@ Count = Annotated[int, Field(ge=1, le=1 << 24), Number]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, serialize_by_alias=True, allow_inf_nan=False)
+
+
+def folded(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+@cache
+def keys_of(model: type[BaseModel]) -> dict[str, Any]:
+    return {field.alias or name: field.annotation for name, field in model.model_fields.items()}
+
+
+def section_of(model: type[BaseModel], key: str) -> type[BaseModel] | None:
+    annotation = keys_of(model).get(key)
+    return annotation if isinstance(annotation, type) and issubclass(annotation, BaseModel) else None
 
 
 class Cluster(Section):
@@ -50,7 +69,7 @@ class Parallel(Section):
     tp: Count = 1
     zero_stage: Annotated[int, Field(ge=0, le=3), Number] = 3
     sequence_parallel: bool = False
-    offload: Annotated[Literal["none", "optimizer", "all"], Word] = "none"
+    offload: Annotated[Literal["none", "optimizer", "all"], BeforeValidator(_offload)] = "none"
 
 
 class Batch(Section):
@@ -91,6 +110,8 @@ class Job(Section):
     def finding(self, code: str, key: str | KeyPath, message: str, fix: str, severity: Severity = "error") -> Finding:
         """A finding that points at the place where `key` was set."""
         path = tuple(key.split(".")) if isinstance(key, str) else key
-        if any(path[:length] in self._overridden for length in range(1, len(path) + 1)):
+        overridden = any(path[: len(key)] == key for key in self._overridden)
+        made_by_flag = path not in self._source.lines and any(key[: len(path)] == path for key in self._overridden)
+        if overridden or made_by_flag:
             return Finding(code, message, fix, severity, file="command line")
         return Finding(code, message, fix, severity, file=self.file or None, line=self._source.line(path))

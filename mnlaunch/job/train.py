@@ -1,18 +1,24 @@
 """The `train` section: TRL's option names and types, and the keys that the rest of the job already decides."""
 
 import json
+import os
+import re
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from mnlaunch.findings import Finding, nearest
+from mnlaunch.findings import Finding
+from mnlaunch.job import hints
 from mnlaunch.job.document import scalar
 from mnlaunch.job.layout import Layout
-from mnlaunch.job.schema import Job
+from mnlaunch.job.schema import Job, folded
+
+MAX_FINDINGS = 200
 
 # Names that TRL once had, and that people's files still use.
 RENAMED = {"max_seq_length": "max_length", "torch_dtype": "dtype", "evaluation_strategy": "eval_strategy"}
 
+_PATHS = ("model_name_or_path", "dataset_name", "output_dir", "chat_template_path", "resume_from_checkpoint")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _EXPECTED = {"bool": "true or false", "int": "a whole number", "float": "a number", "str": "text"}
 # Options that would start a second way of distributing the model.
@@ -37,18 +43,30 @@ def as_bool(value: Any) -> bool | None:
     return _BOOLEANS.get(str(value).strip().lower())
 
 
+def present_name(key: str) -> str:
+    return RENAMED.get(folded(key), folded(key))
+
+
 def typed(job: Job, spellings: dict[str, str]) -> tuple[dict[str, Any], list[Finding]]:
     """The built-in SFT's options under TRL's present names and types. A user's script defines its own."""
     train: dict[str, Any] = {}
-    findings = []
+    findings: list[Finding] = []
     for key, value in job.train.items():
-        name = key.lower().replace("-", "_")
-        name = RENAMED.get(name, name)
-        path = ("train", key)
-        if name not in options():
-            guess = nearest(name, options())
-            fix = f"did you mean {guess}?" if guess else "remove it, or set `script` to a script that takes it."
-            findings.append(job.finding("unknown-key", path, f"train.{key} is not an option of TRL's SFT.", fix))
+        name, path = key if job.script else present_name(key), ("train", key)
+        if len(findings) > MAX_FINDINGS:
+            break
+        if name in _PATHS and isinstance(value, str):
+            value = os.path.expanduser(value)
+            if re.match(r"\$(\w+/|\{\w+\})", value):
+                message = f"train.{name} begins with a variable, and a job file expands none."
+                fix = f'write the path out, or let your shell expand it: --set "train.{name}={value:.200}".'
+                findings.append(job.finding("invalid-value", path, message, fix))
+        if job.script:
+            is_version = re.fullmatch(r"\d+\.\d+0", spellings.get(key, ""))  # `tag: 1.10` must not arrive as 1.1
+            train[name] = spellings[key] if is_version else value
+        elif name not in options():
+            fix = hints.fix_for(path, list(options())) or "remove it, or set `script` to a script that takes it."
+            findings.append(job.finding("unknown-key", path, f"train.{key:.200} is not an option of TRL's SFT.", fix))
         elif name in train:
             findings.append(job.finding("duplicate-key", path, f"train.{name} is set twice.", "keep one."))
         else:
@@ -63,6 +81,8 @@ def typed(job: Job, spellings: dict[str, str]) -> tuple[dict[str, Any], list[Fin
 def _convert(kind: str, value: Any, spelling: str | None) -> Any:
     if value is None or kind == "any":
         return value
+    if kind in ("int", "float", "bool") and value == "None":
+        return None
     if "|" in kind:  # a choice; YAML tools write `no` as false
         word = "no" if value is False else str(value).strip().lower()
         if word in kind.split("|"):
@@ -95,12 +115,15 @@ def decided(job: Job, layout: Layout | None) -> dict[str, tuple[Any, str]]:
 
 def contradictions(job: Job, layout: Layout | None) -> list[Finding]:
     findings = []
+    spelt = {present_name(key): key for key in job.train}  # a user's script gets its options as they were typed
     for name, (value, owner) in decided(job, layout).items():
+        name = spelt.get(name, name)
         given = job.train.get(name)
         if given is not None and (as_bool(given) if isinstance(value, bool) else scalar(str(given))) != value:
             message = f"train.{name} is {given!r:.80}, but {owner} makes it {value}."
             findings.append(job.finding("contradiction", ("train", name), message, f"remove it, and set {owner}."))
     for name, fix in _TAKEN_OVER.items():
+        name = spelt.get(name, name)
         if job.train.get(name) and as_bool(job.train[name]) is not False:
             message = f"train.{name} would override how the job is distributed."
             findings.append(job.finding("contradiction", ("train", name), message, fix))
@@ -111,11 +134,14 @@ def contradictions(job: Job, layout: Layout | None) -> list[Finding]:
     return findings
 
 
-def missing(job: Job) -> list[Finding]:
-    """What the built-in SFT cannot start without."""
-    needed = () if job.script else ("model_name_or_path", "dataset_name")
+def missing(job: Job, rejected: set[str]) -> list[Finding]:
+    """What the built-in SFT cannot start without. A key that is there, misspelt or misplaced, was reported already."""
+    if job.script or rejected & {"train", "script"}:
+        return []
+    filled = [key for key, value in job.train.items() if value not in (None, "")][:MAX_FINDINGS]
+    present = rejected | {hints.meant(("train", key), list(options())) for key in filled}
     return [
         job.finding("missing-key", "train", f"train.{name} is not set.", f"add `{name}:` under `train`.")
-        for name in needed
-        if not job.train.get(name)
+        for name in ("model_name_or_path", "dataset_name")
+        if f"train.{name}" not in present
     ]

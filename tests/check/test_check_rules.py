@@ -123,7 +123,8 @@ FAULTS = {
         S,
         [
             script(
-                f'ARGS=({TORCHRUN}\n --node_rank "$SLURM_PROCID")\nARGS+=(a.py)\nsrun -l apptainer exec i.sif "${{ARGS[@]}}"'
+                f'ARGS=({TORCHRUN}\n --node_rank "$SLURM_PROCID")\nARGS+=(a.py)\n'
+                'srun -l apptainer exec i.sif "${ARGS[@]}"'
             )
         ],
         "rank-expanded-early train.sbatch:5",
@@ -259,7 +260,8 @@ def test_a_job_is_compared_with_the_files_beside_it(tmp_path):
 
 
 def test_a_job_s_own_sections_are_checked(tmp_path):
-    more = "deepspeed:\n  zero_optimization:\n    overlap_com: true\nenv: {NCCL_SOCKET_IFNAME: ^docker}\nslurm: {ntasks: 8}\n"
+    more = "deepspeed:\n  zero_optimization:\n    overlap_com: true\n"
+    more += "env: {NCCL_SOCKET_IFNAME: ^docker}\nslurm: {ntasks: 8}\n"
     write_files(tmp_path, ("job.yaml", "", JOB + more), script("srun mnlaunch run job.yaml"))
     assert verdict(S) == ["unknown-key job.yaml:6", "interface-unreachable job.yaml:7", "contradiction job.yaml:8"]
     assert check_files([S]).findings[0].fix == "did you mean overlap_comm?"

@@ -132,7 +132,7 @@ def launch(monkeypatch, own_port):
     return run
 
 
-INLINE = ACCELERATE.replace("deepspeed_config_file: ds.json", "zero_stage: 2")
+INLINE = ACCELERATE.replace("deepspeed_config_file: ds.json", "zero_stage: 3")
 ACCELERATE_FILES = {
     "healthy": (ACCELERATE, True),
     "bom and crlf": ("\ufeff" + ACCELERATE.replace("\n", "\r\n"), True),

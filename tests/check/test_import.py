@@ -73,7 +73,7 @@ CONFIGS = {
 def test_generating_gives_back_the_same_settings(tmp_path, changes):
     old = json.loads(DEEPSPEED) | changes | {"gradient_clipping": 0.5}
     write_files(tmp_path, (D, "", old))
-    job, left = imported(A)
+    _, left = imported(A)
     result = run("generate", "job.yaml", "--out", "new")
     assert (left, result.exit_code) == ([], 0)
     assert effective(json.loads(Path("new/ds_config.json").read_text())) == effective(old)

@@ -1,0 +1,73 @@
+"""Keys that are valid alone and not together, and text that must not travel with a job."""
+
+import re
+
+from mnlaunch.findings import Finding, ok
+from mnlaunch.job import overlay, train
+from mnlaunch.job.document import dotted
+from mnlaunch.job.layout import Layout, arithmetic_findings, micro_findings
+from mnlaunch.job.schema import Job
+from mnlaunch.job.secrets import holds_secret, is_secret_name
+
+_SIZE_KEYS = {"cluster", "parallel", "batch", "cluster.nodes", "cluster.procs_per_node", "parallel.tp", "batch.micro"}
+_DECIDING_KEYS = {
+    "precision",
+    "batch",
+    "batch.micro",
+    "parallel",
+    "parallel.tp",
+    "parallel.zero_stage",
+    "parallel.offload",
+}
+_LAUNCHER_VARIABLES = {
+    "WORLD_SIZE": "remove it, and set cluster.nodes and cluster.procs_per_node.",
+    "MASTER_ADDR": "remove it, and set cluster.master_addr.",
+    "MASTER_PORT": "remove it, and set cluster.master_port.",
+    "RANK": "remove it.",
+    "LOCAL_RANK": "remove it.",
+}
+
+
+def conflicts(job: Job, rejected: set[str]) -> list[Finding]:
+    """A rejected key fell back to its default, which proves nothing."""
+    findings = []
+    layout = None
+    nodes, procs, parallel = job.cluster.nodes, job.cluster.procs_per_node, job.parallel
+    if nodes and procs and not rejected & _SIZE_KEYS:
+        findings += arithmetic_findings(job, nodes, procs)
+        layout = Layout.of(job, nodes, procs) if ok(findings) and "batch.global" not in rejected else None
+    else:
+        findings += micro_findings(job)
+    if not rejected & _DECIDING_KEYS:
+        findings += train.contradictions(job, layout) + overlay.contradictions(job, layout)
+    needed = {"none": 0, "optimizer": 1, "all": 3}[parallel.offload]
+    if parallel.zero_stage < needed:
+        message = f"parallel.offload is {parallel.offload}, which ZeRO stage {parallel.zero_stage} cannot do."
+        fix = f"set parallel.zero_stage to {needed}{' or more' if needed < 3 else ''}, or offload less."
+        findings.append(job.finding("contradiction", "parallel.offload", message, fix))
+    if parallel.sequence_parallel and parallel.tp == 1 and "parallel.tp" not in rejected:
+        message = "Sequence parallelism splits activations across a TP group, but parallel.tp is 1."
+        fix = "set parallel.tp to 2 or more, or sequence_parallel to false."
+        findings.append(job.finding("contradiction", "parallel.sequence_parallel", message, fix))
+    for name in job.env.keys() & _LAUNCHER_VARIABLES:
+        message = f"env.{name} would have no effect: the launcher sets it for each rank."
+        findings.append(job.finding("contradiction", ("env", name), message, _LAUNCHER_VARIABLES[name]))
+    return findings
+
+
+def text_findings(job: Job) -> list[Finding]:
+    findings = []
+    for path, value in overlay.leaves(job.model_dump()):
+        if isinstance(value, str) and (holds_secret(value) or (value and is_secret_name(str(path[-1])))):
+            message = f"{dotted(path)} holds a secret, and the job is copied into generated files and reports."
+            fix = "remove it, and export the secret in your shell (HF_TOKEN for the hub): the ranks inherit it."
+            findings.append(job.finding("secret-in-job", path, message, fix))
+        elif re.search("[\0\ud800-\udfff]", f"{dotted(path)}{value}"):
+            message = f"{dotted(path)} holds a character that no command line can carry."
+            findings.append(job.finding("invalid-value", path, message, "remove the character."))
+    for section, pattern in (("env", r"[A-Za-z_]\w*"), ("train", r"[A-Za-z_][\w.-]*")):
+        for name in getattr(job, section):
+            if not re.fullmatch(pattern, name, re.ASCII):
+                message = f"{name!r:.80} cannot be a name under `{section}`."
+                findings.append(job.finding("invalid-value", (section, name), message, "use letters, digits and _."))
+    return findings
