@@ -17,7 +17,7 @@ def with_values(text: str, values: Mapping[tuple[str, str], Any]) -> str:
 
 
 def _set(text: str, section: str, key: str, value: str) -> str:
-    newline = "\r\n" if "\r\n" in text else "\n"
+    newline = next((ending for ending in ("\r\n", "\r") if ending in text), "\n")
     root = yaml.compose(text, yaml.SafeLoader)
     assert isinstance(root, yaml.MappingNode)
     name, body = _entry(root, section)
@@ -92,5 +92,4 @@ def _last_character(text: str, node: yaml.Node) -> int:
 
 
 def _line_end(text: str, index: int) -> int:
-    end = text.find("\n", index)
-    return len(text) if end < 0 else end - (text[end - 1] == "\r")
+    return min(at for at in (text.find("\r", index), text.find("\n", index), len(text)) if at >= 0)

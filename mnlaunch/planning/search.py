@@ -92,7 +92,7 @@ def estimates(setup: Setup, hardware: Hardware) -> list[Estimate]:
 
 
 def smallest_cluster(setup: Setup, hardware: Hardware, offloads: tuple[str, ...]) -> Estimate | None:
-    """The fewest nodes, more than the job has, on which a layout fits. The global batch grows only if it must."""
+    """The fewest nodes, more than the job has, that hold it with TP inside a node. The batch grows only if it must."""
     layout = setup.layout
     procs, batch = layout.procs_per_node, layout.global_batch
 

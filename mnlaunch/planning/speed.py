@@ -27,7 +27,7 @@ def step_seconds(setup: Setup, hardware: Hardware) -> Seconds:
     spent = {"tp": 0.0, "dp": 0.0}
     for flow in traffic.flows(setup):
         moving = flow.per_link(layout) * max(flow.links_out(layout) / hardware.network, 1 / hardware.local)
-        spent[flow.group] += moving + flow.calls * min(flow.ranks(layout) - 1, 16) * hardware.latency
+        spent[flow.group] += moving + flow.passes * min(flow.ranks(layout) - 1, 16) * hardware.latency
     # Before stage 2, gradients are sent during the last backward pass only.
     hidden = min(spent["dp"], hardware.overlap * passes / (1 if setup.stage >= 2 else layout.accumulation))
     # Hidden traffic still takes the GPU's time, so that less traffic always wins.

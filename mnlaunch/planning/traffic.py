@@ -14,7 +14,7 @@ class Flow:
 
     group: Literal["tp", "dp"]
     payload: float  # bytes x passes, in a step
-    calls: float
+    passes: float  # in a step; each costs a round of latency
     direct: bool = False  # not a ring: each rank sends every other one its part
 
     def ranks(self, layout: Layout) -> int:
@@ -53,16 +53,22 @@ def _tensor_parallel(setup: Setup) -> Flow:
     sums = 2 * regions + 2 + (model.attentions if setup.checkpointing else 0)
     # An all-gather and a reduce-scatter make an all-reduce, but gloo's reduce-scatter is a whole all-reduce.
     passes = 3 if setup.sequence_parallel and not setup.cuda else 2
-    payload = sums * passes * setup.tokens * model.hidden + 2 * _summed_gradients(setup)
-    calls = sums * (1 + setup.sequence_parallel)
-    return Flow("tp", setup.layout.accumulation * payload * setup.element, setup.layout.accumulation * calls)
+    whole, tensors = _summed_gradients(setup)
+    payload = (sums * passes * setup.tokens * model.hidden + 2 * whole) * setup.element
+    return Flow("tp", setup.layout.accumulation * payload, setup.layout.accumulation * (sums * passes + 2 * tensors))
 
 
-def _summed_gradients(setup: Setup) -> float:
-    """The elements that every TP rank holds whole, and whose gradients the group adds up after each pass."""
-    tp = setup.layout.tp
-    together = tp * sum(share * elements(setup.trained(part)) for part, share in shards(setup.model, tp))
-    return (together - elements(setup.trained(setup.model))) / max(1, tp - 1)
+def _summed_gradients(setup: Setup) -> tuple[int, int]:
+    """The elements and the tensors that TP ranks hold whole but use in part: the group adds up their gradients."""
+    shard, lora = setup.shard, setup.lora
+    shared = [one for one in shard.linears if shard.whole_kv_heads and one.name in ("k_proj", "v_proj")]
+    if lora:
+        tensors = [(lora.rank * shard.hidden, one.copies) for one in shard.linears if lora.adapts(one)]
+        tensors += [(lora.rank * one.outputs, one.copies) for one in shared if lora.adapts(one)]
+    else:
+        tensors = [(one.inputs * one.outputs, one.copies) for one in shared]
+        tensors.append((shard.hidden, shard.norms * setup.sequence_parallel))
+    return elements(tensors), _count(tensors)
 
 
 def _data_parallel(setup: Setup) -> list[Flow]:
@@ -72,11 +78,11 @@ def _data_parallel(setup: Setup) -> list[Flow]:
     gradients = trained * setup.element
     buckets = min(trained / max(1, setup.zero("reduce_bucket_size")), _count(setup.trained(setup.shard))) + 1
     if setup.stage == 0:
-        return [Flow("dp", 2 * gradients, buckets)]
+        return [Flow("dp", 2 * gradients, 2 * buckets)]
     if setup.stage < 3:
         # DeepSpeed all-reduces each bucket and keeps its own part. Stage 2 does so after every backward pass.
         times = passes if setup.stage == 2 else 1
-        return [Flow("dp", times * 2 * gradients, times * buckets), Flow("dp", gradients, 2)]
+        return [Flow("dp", times * 2 * gradients, times * 2 * buckets), Flow("dp", gradients, 2)]
     held = sum(share * elements(setup.held(part)) for part, share in parts)
     always, until_backward = (sum(share * setup.kept(part)[index] for part, share in parts) for index in (0, 1))
     gathered = always + passes * (2 * (held - always) - until_backward)

@@ -11,7 +11,7 @@ from mnlaunch.planning.speed import step_seconds
 from tests.planning.real_runs import measured, own_pool, write_rows
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LAYOUTS = ["2,0", "2,1", "2,3", "4,0", "1,0", "1,3"]
+LAYOUTS = ["2,3", "2,0", "4,0", "2,1", "1,2"]
 
 if __name__ == "__main__":
     print("| Layout | Estimated s | Measured s | Processor s, all ranks | MB sent by a node |\n|---|---|---|---|---|")

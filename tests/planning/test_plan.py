@@ -116,7 +116,7 @@ def test_when_nothing_fits_it_names_the_fewest_nodes_that_do():
     assert (result["status"], result["recommended"]) == (1, None)
     assert f"use {needed} nodes" in result["findings"][-1]["fix"]
     assert on(needed)["recommended"]
-    assert not on(needed - 1)["recommended"]
+    assert not [row for row in on(needed - 1)["layouts"] if row["fits"] and 8 % row["tp"] == 0]
 
 
 def test_lora_trains_and_sends_only_its_adapter():
@@ -227,12 +227,12 @@ def test_write_sets_the_layout_and_keeps_every_comment(text, tmp_path):
     assert not text.startswith("{") or json.loads(after)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
-def test_write_keeps_the_encoding_and_the_line_ends(encoding, tmp_path):
+@pytest.mark.parametrize(("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r")])
+def test_write_keeps_the_encoding_and_the_line_ends(encoding, ending, tmp_path):
     text = f"# café\n{CLUSTER}parallel:\n  tp: 1\n"
     plain = written(tmp_path, text.encode())[1].read_text()
-    _, path = written(tmp_path, text.replace("\n", "\r\n").encode(encoding))
-    assert path.read_bytes() == plain.replace("\n", "\r\n").encode(encoding)
+    _, path = written(tmp_path, text.replace("\n", ending).encode(encoding))
+    assert path.read_bytes() == plain.replace("\n", ending).encode(encoding)
 
 
 def test_write_mends_a_layout_that_does_not_divide_the_cluster(tmp_path):
