@@ -137,6 +137,8 @@ def _syntax_error(problem: Exception, text: str, file: str) -> UsageError:
         reason = "a second `---` begins another document"
     source = "".join(text.split("\n")[line - 1 : line]) if line else ""
     fix = "check the indentation, and quote values that hold `: `, ` #` or brackets."
-    if "\t" in source:
+    if source.startswith("```"):
+        reason, fix = "it has a Markdown code fence", "remove the ``` lines."
+    elif "\t" in source:
         reason, fix = "it has a tab", "indent with spaces."
     return UsageError(Finding("syntax-error", f"This is not valid YAML: {reason}.", fix, file=file, line=line))

@@ -88,7 +88,7 @@ FAULTS = {
     "port that YAML 1.1 reads as text": (A, [(A, "29500", "3e4")], "quoted-number accelerate.yaml:11"),
     "unquoted no": (
         A,
-        [(A, "DEEPSPEED", "NO"), (A, "  deepspeed_config_file: ds.json\n", "")],
+        [(A, "", "num_processes: 1\ndistributed_type: NO\n")],
         "invalid-value accelerate.yaml:2",
     ),
     "misspelt section": (D, [(D, "gradient_clipping", "gradient_cliping")], "unknown-key ds.json:5"),

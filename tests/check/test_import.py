@@ -97,6 +97,11 @@ def test_trl_s_configs_come_back_as_accelerate_would_build_them(stage):
     assert effective(json.loads(Path("new/ds_config.json").read_text())) == effective(old)
 
 
+def test_a_mistyped_kind_of_distribution_keeps_its_stage(tmp_path):
+    write_files(tmp_path, (A, "DEEPSPEED", "deepspeed"))
+    assert imported(A)[0].parallel.zero_stage == 3
+
+
 def test_other_kinds_of_distribution_get_their_nearest_stage():
     assert imported(TRL / "multi_gpu.yaml")[0].parallel.zero_stage == 0
     job, left = imported(TRL / "fsdp2.yaml")

@@ -101,6 +101,7 @@ MISTAKES = [
     ("deepspeed: ds.json", "invalid-value", 4, "init --from"),
     ("parallel:\n\ttp: 2", "syntax-error", 5, "tab"),
     ("parallel:\n\xa0\xa0tp: 2", "syntax-error", 5, "no-break space"),
+    ("```", "syntax-error", 4, "Markdown"),
     ("name: 'a\nprecision: bf16", "syntax-error", 4, "quote is left open"),
     ("  per_device_train_batch_size: 4", "contradiction", 4, "batch.micro makes it 1"),
     ("  per-device-train-batch-size: 4\nscript: a.py", "contradiction", 4, "batch.micro makes it 1"),

@@ -15,6 +15,7 @@ _TOKEN = re.compile(
 )
 _PYTHON = {"True": True, "False": False, "None": None}
 _STRAYS = dict.fromkeys("“”‘’", "a typographic quote") | {"\xa0": "a no-break space", '"': "a quote left open"}
+_STRAYS["`"] = "a Markdown code fence"
 
 
 @dataclass(frozen=True)

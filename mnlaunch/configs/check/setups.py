@@ -108,7 +108,10 @@ class Setup:
     def uses_deepspeed(self) -> bool:
         """Whether accelerate's launcher is in DeepSpeed mode."""
         other = self.flags["multi_gpu"] or self.flags["use_fsdp"]
-        return bool(self.flags["use_deepspeed"]) or (self.flags["distributed_type"].text == "DEEPSPEED" and not other)
+        kind = self.flags["distributed_type"].text
+        if kind not in known("accelerate")["distributed_types"] and self.flags["deepspeed_config"].value:
+            kind = "DEEPSPEED"  # mistyped, which has its own finding
+        return bool(self.flags["use_deepspeed"]) or (kind == "DEEPSPEED" and not other)
 
     @property
     def stage(self) -> int | None:

@@ -45,6 +45,8 @@ def read_source(file: str, expected: Kind | None = None) -> Source:
     raw = read_bytes(file)
     is_script = expected == "script" or file.endswith(_SCRIPT_SUFFIXES) or raw.startswith(b"#!")
     text = decode(raw, file, lenient=is_script)  # a shell takes a comment in any encoding
+    if not text.strip():
+        raise UsageError(Finding("file-unreadable", "It is empty.", "check that it is the right file.", file=file))
     if is_script or re.search(r"\A\s*+#!|^#SBATCH\s", text, re.M):
         if len(text) > MAX_SCRIPT:
             message = f"It is larger than the limit of {MAX_SCRIPT >> 10} KiB for a script."
