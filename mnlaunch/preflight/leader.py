@@ -146,7 +146,7 @@ class Leader:
         self.findings += paths.check_output(self.nodes, outputs)
         if not any(output.problem for output in outputs):
             sees = await self.roll.ask_all("see", bool, name=marks[0])
-            self.findings += paths.check_sharing(self.nodes, outputs[0].path, sees, self.job.supervise.max_restarts > 0)
+            self.findings += paths.check_sharing(self.nodes, outputs[0].path, sees)
         await self.roll.ask_all("unmark", bool)
 
     async def _run_collective(self, plan: routes.Plan) -> None:

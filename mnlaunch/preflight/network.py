@@ -15,7 +15,7 @@ from mnlaunch.preflight.roll import Roll
 
 ALL_PAIRS_UP_TO = 32
 
-_RETESTS = 2
+_RETESTS = 3
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,14 @@ async def survey(roll: Roll, nodes: Sequence[Facts], options: Options) -> Networ
     medians = [statistics.median(rates.values()) for rates in measured]
     best = next(index for index, median in enumerate(medians) if median >= max(medians) / 2)
     plan, carriers = rivals[best], _primaries(nodes, rivals[best])
-    speeds = await _retest(roll, nodes, carriers, measured[best])
+    speeds, median = await _retest(roll, nodes, carriers, measured[best])
     if (
         automatic
         and plans[0] not in working
         and (routes.speed(plans[0]) > routes.speed(plan) or _holed(plans[0], probes))
     ):
         findings += links.note_passed_over(nodes, plan, plans[0], probes)
-    findings += links.check_bandwidth(nodes, carriers, speeds)
+    findings += links.check_bandwidth(nodes, carriers, speeds, median)
     findings += links.note_defaults(nodes, plan, probes, options.launching) + interfaces.note_hostnames(nodes, plan)
     return Network(plan, findings, len(pairs), speeds)
 
@@ -117,7 +117,7 @@ async def _ring(roll: Roll, nodes: Sequence[Facts], carriers: Sequence[Interface
 
 async def _retest(
     roll: Roll, nodes: Sequence[Facts], carriers: Sequence[Interface], rates: dict[Pair, float]
-) -> list[float]:
+) -> tuple[list[float], float]:
     """A slow node drags its neighbours down. So turn the ring round, then pair each suspect with a fast node."""
 
     def keep_best(new: dict[Pair, float]) -> list[float]:
@@ -126,8 +126,9 @@ async def _retest(
 
     uneven = len(nodes) > 2 and min(rates.values()) < max(rates.values()) / 2
     speeds = keep_best(await _ring(roll, nodes, carriers, -1) if uneven else {})
+    median = statistics.median(speeds)  # of the rounds in which all took part; a retest has the network to itself
     for _ in range(_RETESTS):
         fastest = sorted(range(len(nodes)), key=lambda rank: -speeds[rank])
-        if matches := list(zip(links.slow_ranks(speeds), fastest, strict=False)):
+        if matches := list(zip(links.slow_ranks(speeds, median), fastest, strict=False)):
             speeds = keep_best(await _measure(roll, nodes, carriers, [*matches, *(pair[::-1] for pair in matches)]))
-    return speeds
+    return speeds, median

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mnlaunch.cluster.slurm import NODE_FAULTS
 from mnlaunch.findings import Finding, ok, printable
@@ -12,7 +12,9 @@ from mnlaunch.preflight import routes
 from mnlaunch.preflight.checks.words import listed, ranges, rate, size
 from mnlaunch.preflight.collective import WorkerState
 from mnlaunch.preflight.facts import Facts
-from mnlaunch.preflight.network import Network
+
+if TYPE_CHECKING:  # only the leader need load it
+    from mnlaunch.preflight.network import Network
 
 FORMAT = 1
 
@@ -158,7 +160,7 @@ def describe(
     findings: list[Finding],
     nodes: Sequence[Facts],
     layout: Layout,
-    network: Network | None,
+    network: "Network | None",
     workers: Sequence[WorkerState],
 ) -> Report:
     speeds = [rank.speeds for state in workers for rank in state.ranks.values()] if ok(findings) else []
@@ -173,7 +175,7 @@ def describe(
     )
 
 
-def _describe(node: Facts, network: Network | None, worker: WorkerState) -> NodeReport:
+def _describe(node: Facts, network: "Network | None", worker: WorkerState) -> NodeReport:
     planned = network.plan[node.rank] if network else None
     link = routes.primary(node, planned) if planned else None
     gpus = node.gpus[: node.procs]

@@ -9,14 +9,14 @@ from tests.support.preflights import fake_gpus, fault, found, mounted, passed, r
 slow = pytest.mark.slow
 
 
-def job_in(folder, output, rate="2e-5", extra=""):
+def job_in(folder, output, rate="2e-5"):
     """A folder with a job file, and the model, data and script that it names by relative paths."""
     (folder / "model").mkdir(parents=True)
     (folder / "model" / "model.safetensors").write_bytes(bytes(1 << 20))
     (folder / "train.jsonl").write_text("{}\n")
     (folder / "train.py").write_text("print(1)\n")
     train = f"model_name_or_path: model, dataset_name: train.jsonl, output_dir: {output}, learning_rate: {rate}"
-    (folder / "job.yaml").write_text(f"script: train.py\ntrain: {{{train}}}\n{extra}")
+    (folder / "job.yaml").write_text(f"script: train.py\ntrain: {{{train}}}\n")
     return {"cwd": folder}
 
 
@@ -47,13 +47,12 @@ def test_output_dir_is_unwritable_or_too_small(two, tmp_path, options, ranks, wh
     assert why in finding["message"]
 
 
-@pytest.mark.parametrize(("restarts", "severity"), [(0, "warning"), pytest.param(2, "error", marks=slow)])
-def test_output_dir_is_each_nodes_own_disk(two, tmp_path, restarts, severity):
+def test_output_dir_is_each_nodes_own_disk(two, tmp_path):
     (tmp_path / "out").mkdir()
-    job = job_in(tmp_path / "a", tmp_path / "out", extra=f"supervise: {{max_restarts: {restarts}}}")
+    job = job_in(tmp_path / "a", tmp_path / "out")
     each = {0: job, 1: {**job, "wrap": mounted(f"mount -t tmpfs none {tmp_path}/out")}}
     finding = found(verdict(run_all(two, "job.yaml", each=each)), "output-not-shared")
-    assert (finding["severity"], finding["nodes"]) == (severity, ["node-1"]) and "resumed" in finding["message"]
+    assert (finding["severity"], finding["nodes"]) == ("warning", ["node-1"]) and "resumed" in finding["message"]
 
 
 def test_versions_and_nccl_settings_differ(three, tmp_path):

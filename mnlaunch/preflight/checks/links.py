@@ -1,7 +1,6 @@
 """Turns the probes between nodes into the node or the link at fault."""
 
 import ipaddress
-import statistics
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -220,17 +219,17 @@ def node_rates(count: int, rates: Mapping[Pair, float]) -> list[float]:
     return list(map(min, sent, received))
 
 
-def slow_ranks(speeds: Sequence[float]) -> list[int]:
-    median = statistics.median(speeds)
+def slow_ranks(speeds: Sequence[float], median: float) -> list[int]:
     return [rank for rank, value in enumerate(speeds) if value < median / 2]
 
 
-def check_bandwidth(nodes: Sequence[Facts], links: Sequence[Interface], speeds: Sequence[float]) -> list[Finding]:
-    if not (slow := slow_ranks(speeds)):
+def check_bandwidth(
+    nodes: Sequence[Facts], links: Sequence[Interface], speeds: Sequence[float], median: float
+) -> list[Finding]:
+    if not (slow := slow_ranks(speeds, median)):
         return []
-    median = rate(statistics.median(speeds))
     texts = [
-        f"{nodes[rank].name} moves {rate(speeds[rank])} over {links[rank].name}; the median is {median}."
+        f"{nodes[rank].name} moves {rate(speeds[rank])} over {links[rank].name}; the median is {rate(median)}."
         for rank in slow
     ]
     name = links[slow[0]].name

@@ -51,14 +51,14 @@ def check_output(nodes: Sequence[Facts], outputs: Sequence[Output]) -> list[Find
     return findings
 
 
-def check_sharing(nodes: Sequence[Facts], path: str, sees: Sequence[bool], restarts: bool) -> list[Finding]:
+def check_sharing(nodes: Sequence[Facts], path: str, sees: Sequence[bool]) -> list[Finding]:
     if all(sees):
         return []
     apart = names(node for node in nodes if not sees[node.rank])
     message = (
-        f"A file written in {path} on {nodes[0].name} does not appear on {listed(apart)}. Each node would keep only "
-        "its own ranks' part of a checkpoint, so the run could not be resumed; the final model goes to node 0."
+        f"A file written in {path} on {nodes[0].name} does not appear on {listed(apart)}. Each node keeps only its "
+        "own part of a checkpoint, so the run can be resumed only on the same layout, with every node at the same "
+        "rank. The final model goes to node 0."
     )
-    fix = "set train.output_dir to storage that all nodes mount"
-    fix += ", or supervise.max_restarts to 0." if restarts else "."
-    return [Finding("output-not-shared", message, fix, "error" if restarts else "warning", apart)]
+    fix = "to survive a lost node or change the layout, set train.output_dir to storage that all nodes mount."
+    return [Finding("output-not-shared", message, fix, "warning", apart)]
