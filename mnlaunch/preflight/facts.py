@@ -12,6 +12,9 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 from mnlaunch import __version__
 from mnlaunch.cluster import nccl
@@ -38,8 +41,8 @@ _LONGEST_VALUE = 200
 class Facts:
     rank: int
     name: str  # Slurm's name for the node, or else its host name
-    nodes: int
-    procs: int
+    nodes: Annotated[int, Field(ge=1, le=65536)]  # checked when a leader receives them
+    procs: Annotated[int, Field(ge=1, le=256)]
     limits: Limits
     machine: str = ""  # the same for processes that share a kernel, a network stack and a host name
     device: str = "cpu"

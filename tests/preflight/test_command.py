@@ -2,7 +2,10 @@
 
 import json
 import os
+import pty
+import signal
 import socket
+import subprocess
 
 import pytest
 
@@ -10,7 +13,7 @@ from mnlaunch.cluster.gpus import visible_gpu_count
 from mnlaunch.findings import UsageError
 from mnlaunch.preflight.accelerate import AccelerateConfig, read_accelerate_config
 from tests.support.hosts import MNLAUNCH, Process
-from tests.support.preflights import passed
+from tests.support.preflights import command, fake_gpus, fault, passed
 
 CONFIG = """\
 compute_environment: LOCAL_MACHINE
@@ -43,6 +46,28 @@ def test_a_port_that_is_in_use_on_a_single_machine():
             [*MNLAUNCH, "preflight", "--no-collective", "--timeout=0.1", f"--main_process_port={port}"]
         ).wait()
     assert result.returncode == 1 and "✗ port-in-use" in result.stdout and f"pid {os.getpid()}" in result.stdout
+
+
+def test_a_terminal_gets_a_live_line_and_ctrl_c_leaves_no_process(two):
+    terminal, inner = pty.openpty()
+    node = subprocess.Popen(
+        two[0].wrap(command(two, 0, collective=True)), stderr=inner, env={**os.environ, "TERM": "xterm"}
+    )
+    os.close(inner)
+    shown = b""
+    while b"Not arrived: 1" not in shown:  # ends with an error when the node does, at its timeout
+        shown += os.read(terminal, 4096)
+    assert b"\n" not in shown and len(two[0].pids()) == 2
+    node.send_signal(signal.SIGINT)
+    assert (node.wait(30), two[0].pids()) == (130, [])
+    os.close(terminal)
+
+
+@pytest.mark.slow
+def test_gpus_that_torch_cannot_open(tmp_path):
+    env = {**fake_gpus(tmp_path / "bin", 1), "CUDA_VISIBLE_DEVICES": "GPU-aaaaaaaa-0000"}
+    finding = fault([Process([*MNLAUNCH, "preflight", "--local", "--json"], env).wait()], "collective-failed")
+    assert "Rank 0" in finding["message"] and "in opening the device" in finding["message"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

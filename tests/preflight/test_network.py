@@ -71,6 +71,7 @@ def test_nccl_would_use_a_bridge_although_gloo_works(three):
     assert "export NCCL_SOCKET_IFNAME='=eth0' on node-2" in finding["fix"]
 
 
+@slow
 def test_excluding_docker0_in_nccl_conf_admits_loopback(two, tmp_path):
     (tmp_path / ".nccl.conf").write_text("# my defaults\nNCCL_SOCKET_IFNAME=^docker0\n")
     results = run_all(two, each={1: {"env": {"HOME": str(tmp_path)}}})
@@ -127,6 +128,7 @@ def test_a_firewalled_node_is_isolated_and_excluded_by_its_slurm_name(four):
     assert "-s 10.77.0.0/16 -j ACCEPT" in finding["fix"] and verdict(results)["exclude"] == ["gpu10"]
 
 
+@slow
 def test_a_node_that_cannot_dial_out(three):
     three[1].filter(f"{EPHEMERAL} reject with tcp reset", hook="output")
     results = run_all(three, text=True)

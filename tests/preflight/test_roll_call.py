@@ -17,6 +17,7 @@ def test_a_url_is_not_a_master_address(two):
     assert "--main_process_ip node-0 --main_process_port 29500" in finding["fix"]
 
 
+@slow
 def test_spaces_around_the_address_are_cleaned(two):
     passed(run_all(two, master=" node-0 "))
 
@@ -54,12 +55,14 @@ def test_a_name_that_resolves_to_another_nodes_loopback(two):
     assert "127.0.1.1" in fault([result], "master-unresolvable", ["node-1"])["message"]
 
 
+@slow
 def test_a_name_that_resolves_to_another_node(three):
     (three[1].etc / "hosts").write_text("10.77.0.2 node-1 node-0\n")
     result = three[1].start(command(three, 1, "--timeout=1", master="node-0")).wait()
     assert "10.77.0.2" in fault([result], "master-unresolvable", ["node-1"])["message"]
 
 
+@slow
 def test_a_name_that_resolves_differently_yet_works(two):
     two[0].ip("addr add 10.77.5.5/16 dev eth0")
     (two[1].etc / "hosts").write_text("10.77.5.5 node-0\n10.77.0.2 node-1\n")
@@ -125,6 +128,7 @@ def test_nodes_start_in_any_order_and_may_start_again(three):
     passed([process.wait() for process in [master, *(three[rank].start(command(three, rank)) for rank in (1, 2))]])
 
 
+@slow
 def test_node_0_dies_during_the_roll_call(three):
     first, second = (three[rank].start(command(three, rank)) for rank in (0, 1))
     await_output(second, "Not arrived: 2")
@@ -229,6 +233,7 @@ def test_kubernetes_variables_and_an_accelerate_config_need_no_flags(two, tmp_pa
     assert passed([one.wait() for one in processes])["layout"] == {"nodes": 2, "procs_per_node": 2, "tp": 1, "dp": 4}
 
 
+@slow
 def test_node_0_behind_a_service_address(two):
     for host in two.hosts:
         rule = f"type nat hook output priority -100; ip daddr 10.77.8.8 dnat to {two[0].address};"
