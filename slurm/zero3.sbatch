@@ -15,7 +15,7 @@
 set -eo pipefail
 # mnlaunch must be on the PATH: activate its environment before sbatch, or here.
 # With no arguments: the example job, on whatever Slurm gives.
-[ $# -gt 0 ] || set -- sft/smol.yaml --set 'cluster={}' --set batch.global=null
+[ $# -gt 0 ] || set -- sft/smollm2-135m.yaml --set 'cluster={}' --set batch.global=null
 
 export MASTER_PORT="${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}"
 cpus=${SLURM_CPUS_PER_TASK:-$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | sort -n | sed 's/(.*//;q')}

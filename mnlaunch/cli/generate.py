@@ -9,7 +9,7 @@ import typer
 
 from mnlaunch.cli.options import JobFile, Overrides
 from mnlaunch.cli.output import reporting, show
-from mnlaunch.findings import Finding, ok, printable
+from mnlaunch.findings import Finding, UsageError, ok, printable
 
 if TYPE_CHECKING:
     from mnlaunch.job.schema import Job
@@ -23,24 +23,23 @@ def generate(
     overrides: Overrides = None,
 ) -> None:
     """Write the accelerate, DeepSpeed and sbatch files, and print each node's command."""
-    from mnlaunch.cluster.hosts import with_hosts_listed
     from mnlaunch.cluster.placement import known
     from mnlaunch.configs.accelerate import launch_arguments, rank_environment
     from mnlaunch.configs.files import write_configs, write_file
     from mnlaunch.configs.sbatch import sbatch_script
     from mnlaunch.configs.sbatch_options import requested_size, sbatch_options
     from mnlaunch.job.layout import arithmetic_findings
-    from mnlaunch.job.load import layout_of, load_job
+    from mnlaunch.job.load import layout_of
 
     with reporting():
-        job = with_hosts_listed(load_job(job_file, overrides or ()))
+        job, warnings = job_for_elsewhere(job_file, overrides)
         facts = known(job, os.environ)
         asked_nodes, asked_gpus = requested_size(job)
         nodes = job.cluster.nodes or asked_nodes or facts.nodes
         procs = facts.procs_per_node or asked_gpus
-        warnings: list[Finding] = []
         if not procs:
-            procs, warnings = _assume_procs(job, nodes)
+            procs, assumed = _assume_procs(job, nodes)
+            warnings += assumed
         layout = layout_of(job, nodes, procs)
         master = facts.master_addr or (MASTER_PLACEHOLDER if nodes > 1 else "127.0.0.1")
         if master == MASTER_PLACEHOLDER:
@@ -58,6 +57,18 @@ def generate(
             arguments = launch_arguments(job, layout, str(config), node, master, facts.master_port)
             typer.echo(f"\n# node {node}")
             typer.echo(printable(" ".join([*env, "accelerate launch", shlex.join(arguments)])))
+
+
+def job_for_elsewhere(job_file: Path, overrides: list[str] | None) -> tuple["Job", list[Finding]]:
+    """A job that will run later, on other machines: checked now, and needing no hostfile. Also its warnings."""
+    from mnlaunch.cluster.hosts import with_hosts_listed
+    from mnlaunch.configs.check.deepspeed_keys import job_findings
+    from mnlaunch.job.load import load_job
+
+    job = with_hosts_listed(load_job(job_file, overrides or ()))
+    if not ok(findings := job_findings(job)):
+        raise UsageError(*findings)
+    return job, findings
 
 
 def _assume_procs(job: "Job", nodes: int) -> tuple[int, list[Finding]]:

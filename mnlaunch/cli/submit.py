@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from mnlaunch.cli.generate import job_for_elsewhere
 from mnlaunch.cli.options import JobFile, Overrides
 from mnlaunch.cli.output import reporting, show
 from mnlaunch.findings import Finding, printable
@@ -23,21 +24,20 @@ def submit(
     resume: Annotated[bool, typer.Option("--resume", help="As for `mnlaunch run`.")] = False,
 ) -> None:
     """Submit the job to Slurm."""
-    from mnlaunch.cluster.hosts import with_hosts_listed
     from mnlaunch.configs.sbatch import sbatch_script
     from mnlaunch.configs.sbatch_options import request_findings, requested_size, sbatch_options
     from mnlaunch.job.layout import arithmetic_findings
-    from mnlaunch.job.load import layout_of, load_job
+    from mnlaunch.job.load import layout_of
     from mnlaunch.launch import slurm
     from mnlaunch.planning.fit import fit_findings
 
     with reporting():
-        job = with_hosts_listed(load_job(job_file, overrides or ()))
+        job, warnings = job_for_elsewhere(job_file, overrides)
         asked_nodes, asked_gpus = requested_size(job)
         nodes, procs = job.cluster.nodes or asked_nodes or 1, job.cluster.procs_per_node or asked_gpus
         options = sbatch_options(job, nodes, Path.cwd())
         script = sbatch_script(job, options, Path.cwd(), ["--overwrite"] * overwrite + ["--resume"] * resume)
-        warnings = request_findings(job)
+        warnings += request_findings(job)
         if procs and options["nodes"] == str(nodes):  # otherwise the size is Slurm's to choose
             layout = layout_of(job, nodes, procs)
             warnings += arithmetic_findings(job, nodes, procs) + fit_findings(job, layout, None)

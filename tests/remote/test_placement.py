@@ -144,6 +144,8 @@ def test_only_a_fault_of_some_nodes_gets_an_exclude():
     assert " --exclude=gpu-10 " in fix("peer-blocked", "GPU-10.cluster.example")
     assert fix("path-missing", "gpu-09", "gpu-10") == fix("job-mismatch", "gpu-10") == "mend it."
     assert fix("peer-blocked", "gpu-10", environ={}) == "mend it."
+    warning = Finding("host-limit", "", "mend it.", "warning", ("gpu-10",))
+    assert with_advice([warning], 8, STEP) == [warning]
     assert "#SBATCH --gpus-per-node=8" in fix("gpu-unavailable", "gpu-09", "gpu-10")
 
 

@@ -1,6 +1,7 @@
 """The sbatch script as text, and `generate`."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -16,7 +17,7 @@ from mnlaunch.configs.frozen import frozen_job
 from mnlaunch.configs.sbatch import sbatch_script
 from mnlaunch.configs.sbatch_options import request_findings, sbatch_options
 from mnlaunch.findings import UsageError
-from mnlaunch.job.load import job_from, load_job
+from mnlaunch.job.load import job_from, layout_of, load_job
 from tests.support.hosts import MNLAUNCH
 
 ROOT = Path(__file__).parents[2]
@@ -72,6 +73,14 @@ def test_templates_and_generated_scripts_pass_shellcheck(tmp_path):
 def test_the_job_s_options_are_laid_over_ours(slurm, expected):
     found = options(slurm, procs_per_node=8)
     assert {name: found.get(name) for name in expected} == expected
+
+
+@pytest.mark.parametrize("nodes", [2, 3, 16])
+def test_the_templates_default_job_fits_any_number_of_nodes(nodes):
+    words = shlex.split(re.search(r"set -- (.*)", (ROOT / "slurm/zero3_tp.sbatch").read_text())[1])
+    example = load_job(ROOT / words[0], ["parallel.tp=2", *words[2::2]])
+    assert example.cluster.nodes is None
+    assert layout_of(example, nodes, 8).dp == nodes * 4
 
 
 def test_a_cpu_job_asks_for_no_gpus_and_a_given_port_is_kept():
@@ -146,3 +155,15 @@ def test_generate_on_a_laptop_says_what_it_had_to_assume(tmp_path):
     assert "--main_process_ip=<address-of-node-0>" in commands[1]
     assert "assume 8 on each node" in result.stderr
     assert "procs_per_node" not in (tmp_path / "out/job.sbatch").read_text()
+
+
+@pytest.mark.parametrize("command", [["generate"], ["submit", "--dry-run"]])
+def test_a_misspelt_deepspeed_key_is_caught_before_the_queue(tmp_path, command):
+    (tmp_path / "job.yaml").write_text(
+        yaml.safe_dump({"train": TRAIN, "deepspeed": {"zero_optimization": {"overlap_com": True}}})
+    )
+    result = subprocess.run(
+        [*MNLAUNCH, *command, "job.yaml"], cwd=tmp_path, capture_output=True, text=True, timeout=120
+    )
+    assert result.returncode == 2
+    assert "overlap_comm" in result.stderr
