@@ -1,5 +1,7 @@
 """The `mnlaunch` command. A command imports its work when it is called, which keeps --help quick."""
 
+import atexit
+import gc
 from typing import Annotated
 
 import typer
@@ -36,4 +38,7 @@ def _mnlaunch(
 
 
 def main() -> None:
+    # Imports make many objects and no garbage. Collecting them, on the way and at exit, is a quarter of a command.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     app(prog_name="mnlaunch")

@@ -55,7 +55,8 @@ def test_the_stack_reads_what_the_job_says(tmp_path, sharding, tp, precision):
     config.trainer_config_process(options)
     config.trainer_config_finalize(options, SimpleNamespace(config=SimpleNamespace(hidden_size=64)), 10)
 
-    read = DeepSpeedConfig(config.config, SimpleNamespace(get_data_parallel_world_size=lambda: 16))
+    with mock.patch("deepspeed.runtime.config.dist", SimpleNamespace(get_rank=int, get_world_size=lambda: 16)):
+        read = DeepSpeedConfig(config.config)
     assert read.train_micro_batch_size_per_gpu * read.gradient_accumulation_steps * 16 // tp == 64
     assert (read.zero_optimization_stage, read.gradient_clipping) == (stage, 0.5)
     assert max(read.tensor_parallel_config.autotp_size, 1) == tp

@@ -55,6 +55,12 @@ def test_chunked_scores_and_gradients_are_those_of_the_full_logits(monkeypatch, 
     torch.testing.assert_close(*gradients)
 
 
+def test_a_batch_without_labels_has_no_gradient():
+    hidden, weight = torch.zeros(0, 6, requires_grad=True), torch.randn(300, 6, requires_grad=True)
+    loss.token_scores(hidden, weight, None, torch.zeros(0, dtype=torch.long))[0].sum().backward()
+    assert not weight.grad.any()
+
+
 def test_metrics_have_one_line_a_step():
     history = [{"step": 0, "eval_loss": 5}, {"step": 2, "loss": 4}, {"step": 2, "eval_loss": 3, "epoch": 1}]
     lines = lines_of([*history, {"step": 2, "train_runtime": 9}])

@@ -14,6 +14,8 @@ class Streams:
 
     def __init__(self, mesh: Mesh) -> None:
         device = mesh.device
+        if device.type == "cuda":
+            torch.cuda.init()  # which creates the generators
         self._generator = (
             torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         )
