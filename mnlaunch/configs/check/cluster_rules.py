@@ -94,7 +94,7 @@ def _master(setup: Setup) -> Iterator[Finding]:
         message = f"{flag} is not set, so the nodes cannot find each other."
         message += "" if in_sight else " That is fine if it is given at launch or in accelerate's default config."
         at = at or setup.flags["num_machines"]
-        yield at.finding("master-missing", message, fix, severity if in_sight else "warning")
+        yield at.finding("master-address-missing", message, fix, severity if in_sight else "warning")
     elif is_loopback(re.sub(r"(?<!:):\d+$", "", at.text)):
         message = f"{at.name} is {at.text}, which on each node means that node itself."
         yield at.finding("master-address-invalid", message, fix, severity)
