@@ -86,7 +86,7 @@ class ResumableTrainer(Trainer):
         was = f"tp {saved['tp']} x dp {saved['dp']}, ZeRO-{saved['zero_stage']}, {saved['precision']}"
         if not saved["adam"] or not saved["shared_storage"] or not self.store.shared:
             cause = "storage that all nodes share" if saved["adam"] else "an Adam optimizer"
-            message = f"{checkpoint} was written with {was}. Resuming on another layout needs {cause}."
+            message = f"{checkpoint.name} was written with {was}. Resuming on another layout needs {cause}."
             raise Failure(Finding("checkpoint-mismatch", message, "resume on the layout that wrote it."))
         self.say(f"Converting {checkpoint} from {was} to this layout.")
         with self.store.scratch_folder("universal") as folder:

@@ -24,6 +24,7 @@ def describe_splits(model: Any) -> None:
         split = split_of(parameter)
         if split is None:
             whole.append(name)
+            setattr(parameter, constants.DS_AUTOTP_UC_META, {"replicated": True})
             continue
         shape = list(parameter.shape)
         shape[split.dim] = sum(split.sizes) * split.sections
