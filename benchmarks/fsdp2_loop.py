@@ -24,7 +24,7 @@ if train["activation_checkpointing"]:
 policy = MixedPrecisionPolicy(torch.bfloat16 if job["precision"] == "bf16" else None)
 mesh = init_device_mesh(device, (world,))
 for module in (*model.model.layers, model):
-    fully_shard(module, mesh=mesh, mp_policy=policy)
+    fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=False)  # its fastest setting
 optimizer = torch.optim.AdamW(model.parameters(), train["learning_rate"], weight_decay=0.0, fused=True)
 
 tokenizer = AutoTokenizer.from_pretrained(train["model_name_or_path"])

@@ -56,7 +56,8 @@ def zero_sizes(parameters: int, stage: int, tp: int, offloads_weights: bool) -> 
         "stage3_prefetch_bucket_size": min(bucket, gathered // 4),
         "stage3_param_persistence_threshold": parameters if keeps_part else min(parameters // 1000, 10**5),
         "stage3_max_live_parameters": gathered,
-        "stage3_max_reuse_distance": gathered,
+        # Persistent weights are never released, and DeepSpeed's search for their next use is quadratic.
+        "stage3_max_reuse_distance": 0 if keeps_part else gathered,
     }
 
 

@@ -5,6 +5,7 @@ preflight runs; the arguments and the environment then arrive on the socket.
 """
 
 import contextlib
+import gc
 import json
 import os
 import select
@@ -63,6 +64,7 @@ def _reap() -> dict[int, int]:
 
 
 def _launch(supervisor: socket.socket) -> None:
+    gc.set_threshold(100_000)  # its imports make many objects and no garbage
     import deepspeed.launcher.runner  # noqa: F401  (accelerate would import it later, and it takes seconds)
     from accelerate.commands import launch
 

@@ -4,6 +4,7 @@ Under `mnlaunch run` it first gets a log file and a connection to the supervisor
 """
 
 import faulthandler
+import gc
 import logging
 import os
 import sys
@@ -57,8 +58,12 @@ def _train(script: str | None, flags: list[str], heartbeat: Heartbeat | None) ->
 
         user_script.run(script, flags)
     else:
+        # Imports make a million objects and no garbage. Without this, each full collection walks over them all.
+        gc.disable()
         from mnlaunch.training import sft
 
+        gc.freeze()
+        gc.enable()
         sft.main(flags)
 
 

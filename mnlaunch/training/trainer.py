@@ -55,7 +55,7 @@ class ParallelTrainer(ResumableTrainer):
         if self.mesh.tp > 1:
             zero.place(self.model, config.config, self.mesh, config.dtype())
         if cpu.wanted():
-            cpu.halve_reduce_scatter()
+            cpu.tune()
 
     def check_script(self) -> None:
         """Replaced for a user's own script, to stop it before the model is split."""

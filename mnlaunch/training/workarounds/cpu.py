@@ -1,8 +1,10 @@
 """Lets accelerate, transformers and DeepSpeed train together on CPUs. On GPUs none of this is applied."""
 
+import contextlib
 import os
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -37,11 +39,15 @@ def allow_bf16() -> None:
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True
 
 
-def halve_reduce_scatter() -> None:
-    """gloo's reduce-scatter is an all-reduce, and sends twice the bytes that it needs to."""
+def tune() -> None:
     from deepspeed.comm import comm
 
+    # gloo's reduce-scatter is an all-reduce, and sends twice the bytes that it needs to.
     comm.cdb.reduce_scatter_function = reduce_scatter
+    # gloo's socket thread wakes, takes the core from the thread that holds its lock, and spins. Batch threads wait.
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(OSError, AttributeError):
+            os.sched_setscheduler(thread.id, os.SCHED_BATCH, os.sched_param(0))
 
 
 def reduce_scatter(output: torch.Tensor, tensor: torch.Tensor, op: Any, group: Any, async_op: bool) -> Any:
