@@ -28,6 +28,7 @@ class Hardware:
     memory_rate: float  # bytes through an optimizer step or a norm
     latency: float  # of one step of a ring
     overlap: float  # the share of the compute that DP traffic can hide behind
+    hook: float  # seconds that a pass loses when ZeRO-3 fetches and releases one tensor
 
     @property
     def usable_bytes(self) -> float:
@@ -35,9 +36,9 @@ class Hardware:
 
 
 # An 80 GB data-centre GPU with NVLink, on 100 Gbit/s.
-GPU = Hardware(True, 80 * GIB, None, 12.5e9, 200e9, 400e12, 500, 2e12, 10e-6, 0.6)
+GPU = Hardware(True, 80 * GIB, None, 12.5e9, 200e9, 400e12, 500, 2e12, 10e-6, 0.6, 100e-6)
 # One core, with gloo. gloo moves bytes with the cores that compute, so nothing overlaps.
-CPU = Hardware(False, 4 * GIB, None, 1.25e9, 1.25e9, 60e9, 32, 8e9, 500e-6, 0.0)
+CPU = Hardware(False, 4 * GIB, None, 1.25e9, 1.25e9, 60e9, 32, 8e9, 500e-6, 0.0, 700e-6)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from mnlaunch.planning.setup import Setup, elements
 
 PCIE = 20e9  # bytes a second between a GPU and its host
 CPU_ADAM = 2e9  # parameters a second, for all the cores of a host
-HOOK = 100e-6  # seconds of Python for ZeRO-3 to fetch and release one tensor
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def _pass(setup: Setup, hardware: Hardware) -> float:
     rate = hardware.flops / (8 if setup.cuda and setup.element == 4 else 1)
     # Norms and residual sums, which TP repeats on every rank unless the sequence is split.
     stream = 20 * shard.norms * shard.hidden * setup.element / (setup.layout.tp if setup.sequence_parallel else 1)
-    hooks = 2 * HOOK * sum(copies for _, copies in setup.held(shard)) if setup.stage == 3 else 0
+    hooks = 2 * hardware.hook * sum(copies for _, copies in setup.held(shard)) if setup.stage == 3 else 0
     return flops * (tokens + hardware.half_speed_tokens) / rate + stream * tokens / hardware.memory_rate + hooks
 
 

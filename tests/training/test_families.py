@@ -43,6 +43,7 @@ def test_family(pool, tmp_path, family):
 
 
 @pytest.mark.parametrize(("family", "tp"), [("qwen3", 4), ("t5", 4), ("t5", 1)])
+@pytest.mark.slow
 def test_family_at_another_tp(pool, tmp_path, family, tp):
     work = workload_of(family, tmp_path)
     pool.run(work.data_of_job(tmp_path, parallel={"tp": tp}))
@@ -62,6 +63,7 @@ def test_family_at_another_tp(pool, tmp_path, family, tp):
     ],
     ids=["llama", "modules-to-save", "shared-kv-heads", "dora", "qwen2", "gpt2", "t5"],
 )
+@pytest.mark.slow
 def test_lora(pool, tmp_path, family, tp, stage, options):
     import peft
 
@@ -88,6 +90,7 @@ def test_lora(pool, tmp_path, family, tp, stage, options):
     ],
     ids=["mistral", "packing", "lora", "gpt2", "gpt2-lora-packing", "llama", "qwen2", "qwen3"],
 )
+@pytest.mark.slow
 def test_sequence_parallel(pool, tmp_path, family, tp, options):
     work = workload_of(family, tmp_path, **options)
     pool.run(work.data_of_job(tmp_path, parallel={"tp": tp, "sequence_parallel": True}))
@@ -115,6 +118,7 @@ def saved_activation_bytes(argv):
 
 
 @pytest.mark.parametrize(("checkpointing", "most"), [(False, 0.85), (True, 0.65)])
+@pytest.mark.slow
 def test_sequence_parallel_saves_fewer_activations(pool, tmp_path, checkpointing, most):
     config = hf.MistralConfig(**{**UNEVEN, "hidden_size": 64, "intermediate_size": 224, "num_hidden_layers": 16})
     config.update({"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 8})

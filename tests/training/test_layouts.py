@@ -66,6 +66,7 @@ def test_tied_head_and_token_metrics(pool, tmp_path):
     ],
     ids=["completion", "chat", "packing", "padding-free", "dft", "smoothing", "streaming"],
 )
+@pytest.mark.slow
 def test_data_forms_and_losses(pool, tmp_path, form, options):
     work = Workload(tmp_path, form=form, **options)
     pool.run(work.data_of_job(tmp_path, parallel={"tp": 2}))
@@ -76,6 +77,7 @@ def test_data_forms_and_losses(pool, tmp_path, form, options):
 # such roundings; the gradient norm, which passes through each layer twice, by eight.
 @pytest.mark.parametrize(("precision", "rounding"), [("bf16", 2**-8), ("fp16", 2**-11)])
 @pytest.mark.parametrize("stage", [3, 1, 0])
+@pytest.mark.slow
 def test_16_bits_track_fp32(pool, workload, tmp_path, precision, rounding, stage):
     scaling = {"fp16": {"initial_scale_power": 8}} if precision == "fp16" else {}
     parallel = {"tp": 2, "zero_stage": stage}
@@ -86,6 +88,7 @@ def test_16_bits_track_fp32(pool, workload, tmp_path, precision, rounding, stage
     assert differences.grad_norm < 8 * rounding, differences
 
 
+@pytest.mark.slow
 def test_fp16_skips_steps_until_the_scale_fits(pool, workload, tmp_path):
     scaling = {"fp16": {"initial_scale_power": 21, "hysteresis": 1}}
     train = {"max_steps": 10}

@@ -50,6 +50,7 @@ def layout(tp, stage):
     ],
     ids=lambda layouts: "-".join(f"tp{tp}z{stage}" for tp, stage in layouts),
 )
+@pytest.mark.slow
 def test_resumes_across_layouts(pool, workload, tmp_path, layouts):
     first, second, last = (workload.data_of_job(tmp_path, parallel=layout(*each), train=SAVING) for each in layouts)
     pool.run(first, stop_after, step=4)
@@ -75,6 +76,7 @@ def test_lora_on_fused_projections_resumes(pool, tmp_path):
     work.assert_matches(tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_dropout_resumes_with_the_same_masks(pool, tmp_path):
     from mnlaunch.training import tiny
     from mnlaunch.training.parity import Differences
@@ -100,6 +102,7 @@ def test_rotation_the_last_step_and_another_batch(pool, workload, tmp_path):
     workload.assert_matches(out, max_steps=5)
 
 
+@pytest.mark.slow
 def test_best_model_is_kept_and_loaded(pool, workload, tmp_path):
     from mnlaunch.training.parity import read_metrics, read_weights
 
@@ -124,6 +127,7 @@ def on_own_storage(argv, step):
 
 
 @pytest.mark.parametrize(("tp", "stage"), [(2, 3), (2, 1), (4, 2)])
+@pytest.mark.slow
 def test_storage_that_is_not_shared(pool, workload, tmp_path, tp, stage):
     job = workload.data_of_job(tmp_path, parallel=layout(tp, stage), train={"save_steps": 2})
     pool.run(job, on_own_storage, step=4)

@@ -9,6 +9,8 @@ from unittest import mock
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def trained(argv, **replaced):
     from mnlaunch.training import sft
@@ -120,7 +122,6 @@ except ValueError as refusal:
 """
 
 
-@pytest.mark.slow
 def test_without_a_gpu_accelerate_has_no_backend_and_transformers_no_bf16():
     env = {**os.environ, "LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": ""}
     said = subprocess.run([sys.executable, "-c", CPU_PROBE], env=env, capture_output=True, text=True, timeout=120)
