@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from mnlaunch.findings import Failure, Finding
 from mnlaunch.training.mesh import Mesh
 
 MANIFEST = "mnlaunch.json"
@@ -60,6 +61,11 @@ class Store:
         mine = [step for step in self.steps() if (manifest_of(self.path(step)) or {}).get("resumable")]
         rows = self.mesh.exchange((mine + [0] * _CANDIDATES)[:_CANDIDATES])
         step = int(max(set.intersection(*map(set, rows)), default=0))
+        if not step and any(row[0] for row in rows):
+            lacking = ", ".join(str(rank) for rank, row in enumerate(rows) if row[0] < max(rows)[0])
+            message = f"No checkpoint is on every node: the storage of ranks {lacking} lacks the newest."
+            fix = "use the same machines at the same node ranks, or pass --overwrite to start afresh."
+            raise Failure(Finding("checkpoint-mismatch", message, fix))
         return self.path(step) if step else None
 
     @contextmanager

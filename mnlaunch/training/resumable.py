@@ -10,6 +10,7 @@ from accelerate.utils import is_peft_model
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 from transformers.trainer import TRAINER_STATE_NAME, Trainer
 from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import get_last_checkpoint
 
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.training import universal, zero
@@ -36,15 +37,23 @@ class ResumableTrainer(Trainer):
         resume = resume_from_checkpoint
         if not self.is_deepspeed_enabled:
             return super().train(resume, *args, **kwargs)
-        newest = self.store.newest()
-        if newest and (resume is True or ("MNLAUNCH_WORLD_SIZE" in os.environ and resume is not False)):
-            resume = str(newest)
+        if resume is True or ("MNLAUNCH_WORLD_SIZE" in os.environ and resume is not False):
+            resume = self._own_checkpoint() or (None if resume is True else resume)
         if isinstance(resume, str) and not Path(resume, TRAINER_STATE_NAME).is_file():
             message = f"resume_from_checkpoint is {resume}, which is not a checkpoint."
             raise Failure(Finding("path-missing", message, "give a checkpoint-N folder, or remove the option."))
         self.remove_callback(MetricsFile)
         self.add_callback(MetricsFile(self.store.folder / "metrics.jsonl" if self.store.writer else None))
         return super().train(resume, *args, **kwargs)
+
+    def _own_checkpoint(self) -> str | None:
+        if newest := self.store.newest():
+            return str(newest)
+        last = get_last_checkpoint(self.store.folder)
+        if last and manifest_of(Path(last)):
+            self.say(f"{last} holds only weights (save_only_model), so training starts from the beginning.")
+            return None
+        return str(last) if last else None  # one that the stock stack wrote
 
     def _prepare_for_training(self, max_steps: int, dataloader: Any, resume: str | None) -> Any:
         if not self.is_deepspeed_enabled:

@@ -18,7 +18,7 @@ from mnlaunch.training.mesh import Mesh, check_world, deepspeed_settings, zero_s
 from mnlaunch.training.resumable import ResumableTrainer
 from mnlaunch.training.tensor_parallel.parallelize import parallelize
 from mnlaunch.training.tensor_parallel.survey import unwrapped
-from mnlaunch.training.workarounds import cpu
+from mnlaunch.training.workarounds import cpu, mean_loss
 
 # These look at a weight matrix as a whole, so on its parts they would take other steps.
 _WHOLE_MATRIX_OPTIMIZERS = re.compile("adafactor|galore|apollo|lomo|muon|lamb|stable_adamw|grokadamw", re.I)
@@ -97,6 +97,16 @@ class ParallelTrainer(ResumableTrainer):
         self.guard.check_batches(batches, self.state.global_step + 1)
         self._micro_step = 0
         return batches, count
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        own_loss = self.label_smoother is None and self.compute_loss_func is None
+        if num_items_in_batch is None or not own_loss or not mean_loss.ignores_count(type(unwrapped(self.model))):
+            return result
+        loss = mean_loss.as_share(result[0] if return_outputs else result, inputs["labels"], num_items_in_batch)
+        return (loss, result[1]) if return_outputs else loss
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         if self.is_deepspeed_enabled:

@@ -107,6 +107,22 @@ def test_the_demo_from_a_wheel_outside_the_checkout(tmp_path):
     assert losses[-1] < losses[0] / 2
 
 
+def train_and_time_the_guard(argv):
+    """The seconds of a step, and of the guard's work for one. In a run, its time would hold the wait for slower ranks."""
+    from mnlaunch.training import sft
+
+    trainer = sft.prepare(argv)
+    step = 1 / trainer.train().metrics["train_steps_per_second"]
+    trainer.save_model()
+    batches = [next(iter(trainer.get_train_dataloader()))]
+    trainer.mesh.barrier()
+    began = time.monotonic()
+    for number in range(50):
+        trainer.guard.check_batches(batches, number)
+        trainer.guard.check_step(number, skipped=False, scaled=False, thorough=False)
+    return step, (time.monotonic() - began) / 50
+
+
 def downloaded(name):
     from huggingface_hub import snapshot_download
 
@@ -146,6 +162,9 @@ def test_a_real_model_matches_one_process(pool, workload, tmp_path, name, no_dro
     train = {"model_name_or_path": downloaded(name), "dataset_name": str(ROOT / "sft/data/completion")}
     train |= {"model_init_kwargs": no_dropout, "max_steps": 2, "warmup_steps": 0, "learning_rate": 3e-4}
     train |= {"save_strategy": "no"}
-    pool.run(workload.data_of_job(tmp_path, parallel={"tp": 2}, batch={"micro": 4}, train=train))
-    print(workload.differences(tmp_path / "out", **train))
+    job = workload.data_of_job(tmp_path, parallel={"tp": 2}, batch={"micro": 4}, train=train)
+    step, guard = pool.run(job, train_and_time_the_guard)[0]
+
+    print(workload.differences(tmp_path / "out", **train), f"a step {step:.2f} s, the guard {guard * 1e3:.1f} ms")
     workload.assert_matches(tmp_path / "out", **train)
+    assert guard < step / 100

@@ -140,6 +140,10 @@ def test_storage_that_is_not_shared(pool, workload, tmp_path, tp, stage):
     workload.assert_matches(tmp_path / "out-0")
     workload.assert_matches(tmp_path / "out-1")
 
+    shutil.rmtree(tmp_path / "out-1")  # a replaced node must not make the run start again unnoticed
+    with pytest.raises(Failure, match="the storage of ranks 2, 3 lacks"):
+        pool.run(job, on_own_storage, step=None)
+
 
 def die_while_saving(argv):
     from mnlaunch.training import sft

@@ -111,6 +111,16 @@ def test_gloo_sends_a_reduce_scatter_twice(pool, workload, tmp_path):
     assert stock == pytest.approx(2 * ours, rel=0.05)
 
 
+def test_t5_takes_the_token_count_and_ignores_it():
+    import torch
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    config = T5Config(d_model=8, d_kv=4, d_ff=8, num_layers=1, vocab_size=9, decoder_start_token_id=0)
+    model, ids = T5ForConditionalGeneration(config).eval(), torch.tensor([[3, 4]])
+    assert getattr(model, "accepts_loss_kwargs", True)
+    assert model(ids, labels=ids, num_items_in_batch=100).loss == model(ids, labels=ids).loss
+
+
 CPU_PROBE = """
 from accelerate import PartialState
 from transformers import TrainingArguments

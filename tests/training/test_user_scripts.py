@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from mnlaunch.findings import Failure
+from tests.training.test_families import workload_of
 
 SCRIPTS = Path(__file__).parent / "scripts"
 
@@ -32,6 +33,13 @@ def test_trains_correctly(pool, workload, tmp_path, script, tp, stage):
     job = workload.data_of_job(tmp_path, script=path, parallel={"tp": tp, "zero_stage": stage})
     pool.run(job, as_script, path=path)
     workload.assert_matches(tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_a_t5_script_trains_correctly(pool, tmp_path):
+    path, work = str(SCRIPTS / "hf_seq2seq.py"), workload_of("t5", tmp_path)
+    pool.run(work.data_of_job(tmp_path, script=path, parallel={"tp": 2}), as_script, path=path)
+    work.assert_matches(tmp_path / "out")
 
 
 OWN_LOSS = """
