@@ -31,6 +31,11 @@ MainProcessPort = Annotated[
 ]
 
 
+def refuse_both(names: str, first: object, second: object) -> None:
+    if first and second:
+        raise UsageError(Finding("contradiction", f"{names} exclude each other.", "keep one.", file="command line"))
+
+
 def cluster_overrides(
     job_file: Path | None,
     overrides: Iterable[str] | None,

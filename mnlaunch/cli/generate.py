@@ -64,9 +64,10 @@ def job_for_elsewhere(job_file: Path, overrides: list[str] | None) -> tuple["Job
     from mnlaunch.cluster.hosts import with_hosts_listed
     from mnlaunch.configs.check.deepspeed_keys import job_findings
     from mnlaunch.job.load import load_job
+    from mnlaunch.job.splitting import splitting_findings
 
     job = with_hosts_listed(load_job(job_file, overrides or ()))
-    if not ok(findings := job_findings(job)):
+    if not ok(findings := job_findings(job) + splitting_findings(job)):
         raise UsageError(*findings)
     return job, findings
 

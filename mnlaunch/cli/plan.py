@@ -62,6 +62,7 @@ def _cluster(job: "Job", flags: "Measured", report: "Measured | None") -> tuple[
 
     from mnlaunch.cluster.gpus import visible_gpus
     from mnlaunch.cluster.placement import known
+    from mnlaunch.configs.sbatch_options import requested_size
     from mnlaunch.planning.hardware import GIB, Measured, hardware_of
 
     report = report or Measured()
@@ -72,8 +73,9 @@ def _cluster(job: "Job", flags: "Measured", report: "Measured | None") -> tuple[
         host_bytes=None if cuda else psutil.virtual_memory().total,
     )
     stated = known(job, os.environ)
-    nodes = stated.nodes if job.cluster.nodes or stated.nodes > 1 else report.nodes or 1
-    procs = stated.procs_per_node or report.procs_per_node or len(gpus) or (None if cuda else 1)
+    asked_nodes, asked_gpus = requested_size(job)
+    nodes = stated.nodes if job.cluster.nodes or stated.nodes > 1 else asked_nodes or report.nodes or 1
+    procs = stated.procs_per_node or asked_gpus or report.procs_per_node or len(gpus) or (None if cuda else 1)
     if procs is None:
         message = "cluster.procs_per_node is not set, and there are no GPUs here to count."
         fix = "set it, or pass --set cluster.procs_per_node=8. To plan for CPUs, set cluster.device to cpu."

@@ -18,10 +18,11 @@ from mnlaunch.cli.cluster_flags import (
     NumProcesses,
     Timeout,
     cluster_overrides,
+    refuse_both,
 )
 from mnlaunch.cli.options import Json, Overrides
 from mnlaunch.cli.output import conclude, reporting, show
-from mnlaunch.findings import Finding, UsageError, printable
+from mnlaunch.findings import printable
 
 if TYPE_CHECKING:
     from mnlaunch.preflight.report import Report
@@ -58,12 +59,8 @@ def preflight(
     from mnlaunch.preflight.options import Options
 
     with reporting(as_json):
-        clashes = {
-            "JOB and --config_file": file and config_file,
-            "--local and --node-rank": local and node_rank is not None,
-        }
-        if clash := next(filter(clashes.get, clashes), None):
-            raise UsageError(Finding("contradiction", f"{clash} exclude each other.", "keep one.", file="command line"))
+        refuse_both("JOB and --config_file", file, config_file)
+        refuse_both("--local and --node-rank", local, node_rank is not None)
         file = file or config_file
         if config := read_accelerate_config(file):
             file, overrides = None, [*config.overrides, *(overrides or ())]

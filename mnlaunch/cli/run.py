@@ -14,10 +14,11 @@ from mnlaunch.cli.cluster_flags import (
     NumProcesses,
     Timeout,
     cluster_overrides,
+    refuse_both,
 )
 from mnlaunch.cli.options import JobFile, Overrides
 from mnlaunch.cli.output import reporting
-from mnlaunch.findings import Finding, UsageError, ok
+from mnlaunch.findings import UsageError, ok
 
 _OVERWRITE = (
     "Start afresh in an output_dir that holds results. Its checkpoints, metrics and model move to "
@@ -43,21 +44,16 @@ def run(
     from mnlaunch.cluster.placement import place
     from mnlaunch.configs.check.deepspeed_keys import job_findings
     from mnlaunch.job.load import load_job
+    from mnlaunch.job.splitting import splitting_findings
     from mnlaunch.launch import local as local_nodes
     from mnlaunch.launch import ssh
 
     with reporting():
-        for clash, given in {
-            "--overwrite and --resume": overwrite and resume,
-            "--local and --node-rank": local and node_rank is not None,
-        }.items():
-            if given:
-                raise UsageError(
-                    Finding("contradiction", f"{clash} exclude each other.", "keep one.", file="command line")
-                )
+        refuse_both("--overwrite and --resume", overwrite, resume)
+        refuse_both("--local and --node-rank", local, node_rank is not None)
         sets = cluster_overrides(job_file, overrides, num_machines, num_processes, main_process_ip, main_process_port)
         job = load_job(job_file, sets)
-        if not ok(problems := job_findings(job)):
+        if not ok(problems := job_findings(job) + splitting_findings(job)):
             raise UsageError(*problems)
         flags = ["--overwrite"] * overwrite + ["--resume"] * resume
         if local:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from mnlaunch.cli.cluster_flags import refuse_both
 from mnlaunch.cli.generate import job_for_elsewhere
 from mnlaunch.cli.options import JobFile, Overrides
 from mnlaunch.cli.output import reporting, show
@@ -32,6 +33,7 @@ def submit(
     from mnlaunch.planning.fit import fit_findings
 
     with reporting():
+        refuse_both("--overwrite and --resume", overwrite, resume)
         job, warnings = job_for_elsewhere(job_file, overrides)
         asked_nodes, asked_gpus = requested_size(job)
         nodes, procs = job.cluster.nodes or asked_nodes or 1, job.cluster.procs_per_node or asked_gpus

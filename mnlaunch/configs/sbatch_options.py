@@ -13,7 +13,7 @@ Options = dict[str, str | bool]  # True is a switch
 WARNING_SECONDS = 300  # before the time limit, to save a checkpoint
 RESTARTABLE: Options = {"open-mode": "append", "requeue": True, "signal": f"USR1@{WARNING_SECONDS}"}
 
-_SHORT = {
+SHORT_NAMES = {
     **{"A": "account", "C": "constraint", "D": "chdir", "G": "gpus", "J": "job-name", "M": "clusters", "N": "nodes"},
     **{"c": "cpus-per-task", "d": "dependency", "e": "error", "n": "ntasks", "o": "output", "p": "partition"},
     **{"q": "qos", "t": "time", "w": "nodelist", "x": "exclude"},
@@ -31,7 +31,7 @@ _REFUSED = {
 
 def _name(key: str) -> str:
     name = key.strip().lstrip("-")
-    return _SHORT.get(name, name).lower().replace("_", "-")
+    return SHORT_NAMES.get(name, name).lower().replace("_", "-")
 
 
 def _section(job: Job) -> dict[str, tuple[str, Any]]:

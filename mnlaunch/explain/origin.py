@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 
 MAX_NAMES = 1 << 14  # of each sort, for one error
+SUMMARY_SPAN = 600  # bytes from the host's line of torchrun's summary to its exit code
 
 _RANK = re.compile(rb"\[rank ?(\d{1,7})\]")
 _RANK_IN_TEXT = re.compile(rb"[\[ ]Rank (\d{1,7})\]")
@@ -44,7 +45,7 @@ class Origin:
         if not ranks:
             if local := _LOCAL_RANK.search(line):
                 self.local_ranks.add(int(local[1]))
-            elif b"exitcode  :" in line and (summary := _SUMMARY.search(data, max(0, start - 600), start)):
+            elif b"exitcode  :" in line and (summary := _SUMMARY.search(data, max(0, start - SUMMARY_SPAN), start)):
                 _add(self.hosts, summary[1].decode(errors="replace"))
                 ranks = [summary[2]]
         for rank in ranks:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from mnlaunch.explain.catalogue import Catalogue, Signature, catalogue
-from mnlaunch.explain.origin import Origin, stamp_near
+from mnlaunch.explain.origin import SUMMARY_SPAN, Origin, stamp_near
 from mnlaunch.explain.pattern import Pattern
 
 MAX_LINE = 4096  # of a longer line, the part around the telling word is read
@@ -136,6 +136,9 @@ class Scan:
                     return
                 self._unknown[match.raised] += 1
             event = self._events[self._files, match.key] = self._first(match, line, data, start)
+        if start < SUMMARY_SPAN:  # what stands above this line may have come in the previous piece
+            data = self._before[-SUMMARY_SPAN:] + data[:start]
+            start = len(data)
         if not event.origin.add_line(line, data, start):
             event.origin.update(self._default)
 

@@ -6,7 +6,7 @@ from mnlaunch.findings import Finding, ok
 from mnlaunch.job import overlay, train
 from mnlaunch.job.document import dotted
 from mnlaunch.job.layout import Layout, arithmetic_findings, micro_findings
-from mnlaunch.job.schema import Job
+from mnlaunch.job.schema import LOWEST_STAGE, Job
 from mnlaunch.job.secrets import holds_secret, is_secret_name
 
 _SIZE_KEYS = {"cluster", "parallel", "batch", "cluster.nodes", "cluster.procs_per_node", "parallel.tp", "batch.micro"}
@@ -40,7 +40,7 @@ def conflicts(job: Job, rejected: set[str]) -> list[Finding]:
         findings += micro_findings(job)
     if not rejected & _DECIDING_KEYS:
         findings += train.contradictions(job, layout) + overlay.contradictions(job, layout)
-    needed = {"none": 0, "optimizer": 1, "all": 3}[parallel.offload]
+    needed = LOWEST_STAGE[parallel.offload]
     if parallel.zero_stage < needed:
         message = f"parallel.offload is {parallel.offload}, which ZeRO stage {parallel.zero_stage} cannot do."
         fix = f"set parallel.zero_stage to {needed}{' or more' if needed < 3 else ''}, or offload less."

@@ -59,6 +59,11 @@ class Layout:
         )
 
 
+def shares(total: int, parts: int) -> tuple[int, ...]:
+    """`total` in near-equal parts, the larger ones first: how TP deals out heads, features and the vocabulary."""
+    return tuple(total // parts + (index < total % parts) for index in range(parts))
+
+
 def divisors(number: int) -> list[int]:
     small = [candidate for candidate in range(1, isqrt(number) + 1) if number % candidate == 0]
     return sorted({*small, *(number // candidate for candidate in small)})

@@ -8,6 +8,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
 from mnlaunch.findings import Finding, Severity
 from mnlaunch.job.document import Document, KeyPath
 
+LOWEST_STAGE = {"none": 0, "optimizer": 1, "all": 3}  # the ZeRO stage that each offload needs
+
 _SYNONYMS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "gpu": "cuda"}
 
 

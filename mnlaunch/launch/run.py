@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import secrets
 import socket
 import time
@@ -34,12 +35,16 @@ from mnlaunch.preflight.run import preflight
 from mnlaunch.preflight.wire import listen
 
 
-def flight_recorder_environment(logs: Logs) -> dict[str, str]:
-    return {
+def gpu_environment(job: Job, procs: int, logs: Logs, environ: Mapping[str, str]) -> dict[str, str]:
+    """NCCL's flight recorder, and cores for an offloaded optimizer. A variable that the user set is left alone."""
+    env = {
         "TORCH_FR_BUFFER_SIZE": "2000",
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",
         "TORCH_FR_DUMP_TEMP_FILE": str(logs.flight_recorder_prefix),
     }
+    if job.parallel.offload != "none":  # torchrun would give each rank one thread
+        env["OMP_NUM_THREADS"] = str(max(len(os.sched_getaffinity(0)) // procs, 1))
+    return {name: value for name, value in env.items() if name not in environ and name not in job.env}
 
 
 class Run:
@@ -172,8 +177,7 @@ class Run:
         env = {**report.env, SOCKET_VARIABLE: supervisor, FOLDER_VARIABLE: str(logs.folder)}
         if self._placement.device == "cuda":
             logs.flight_recorder_prefix.parent.mkdir(exist_ok=True)
-            given = {**self._environ, **job.env}
-            env |= {name: value for name, value in flight_recorder_environment(logs).items() if name not in given}
+            env |= gpu_environment(job, self._layout.procs_per_node, logs, self._environ)
         master = report.master_addr, self._placement.master_port
         arguments = launch_arguments(job, self._layout, str(config), self._node, *master)
         launcher.launch(arguments, env, logs.launcher(self._node))

@@ -132,7 +132,8 @@ def _caveats(setup: Setup) -> list[Finding]:
     doubts = []
     if model.family not in CHECKED:
         doubts.append(f"The {model.family!r:.60} family is estimated as if its layers were Llama's.")
-    if model.quantized or job.train.get("load_in_4bit") or job.train.get("load_in_8bit"):
+        doubts.append("TP needs its transformers TP plan: run `mnlaunch verify` before you queue a tp above 1.")
+    if setup.quantized:
         doubts.append("Quantized weights are counted at the job's precision, so they take less than is shown.")
     if job.script:
         doubts.append("Your script is taken to train as the built-in SFT does, but to hold all its logits at once.")
@@ -142,7 +143,7 @@ def _caveats(setup: Setup) -> list[Finding]:
     for wrong in arithmetic_findings(job, setup.layout.nodes, setup.layout.procs_per_node):
         if wrong.severity == "error":
             findings.append(replace(wrong, severity="warning"))
-    if job.parallel.tp > model.max_tp:
-        message = f"parallel.tp is {job.parallel.tp}, but this model splits {model.max_tp} ways at most."
+    if job.parallel.tp > setup.max_tp:
+        message = f"parallel.tp is {job.parallel.tp}, but this job splits {setup.max_tp} ways at most."
         findings.append(job.finding("tp-unsupported", "parallel.tp", message, "take a listed layout.", "warning"))
     return findings

@@ -18,12 +18,12 @@ def fit_findings(job: Job, layout: Layout, device_bytes: int | None) -> list[Fin
         model = model_from(*read_config(find_config(job, download=False)))
     except Failure:
         return []
-    if model.quantized or job.train.get("load_in_4bit") or job.train.get("load_in_8bit") or layout.tp > model.max_tp:
-        return []
     cuda = job.cluster.device != "cpu"
+    setup = Setup(job, layout, model, cuda)
+    if setup.quantized or layout.tp > setup.max_tp:
+        return []
     host_bytes = None if cuda or device_bytes else psutil.virtual_memory().total
     hardware = hardware_of(cuda, layout.procs_per_node, Measured(device_bytes=device_bytes, host_bytes=host_bytes))
-    setup = Setup(job, layout, model, cuda)
     needed = estimate(setup, hardware).memory.total
     if needed <= hardware.usable_bytes:
         return []

@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 from mnlaunch.findings import Finding, UsageError
 from mnlaunch.job.document import scalar
+from mnlaunch.job.layout import shares
+from mnlaunch.job.splitting import EXPERT_COUNTS
 
 # Where each family's parameter count is tested against transformers. Any other is read as if it were a Llama.
 CHECKED = ("llama", "mistral", "qwen2", "qwen3", "gpt2", "t5")
-_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _MOST = 1 << 24
 
 
@@ -65,16 +66,16 @@ class Model:
 
     @property
     def max_tp(self) -> int:
-        return 1 if self.experts or self.quantized else min(self.heads, self.ffn, self.vocab)
+        return 1 if self.experts > 1 or self.quantized else min(self.heads, self.ffn, self.vocab)
 
     def shard(self, tp: int, rank: int) -> "Model":
         """Heads go by whole KV groups. Where ranks outnumber those, several ranks divide one group's heads."""
         group = self.heads // self.kv_heads
-        part = replace(self, ffn=_shares(self.ffn, tp)[rank], vocab=_shares(self.vocab, tp)[rank])
+        part = replace(self, ffn=shares(self.ffn, tp)[rank], vocab=shares(self.vocab, tp)[rank])
         if tp <= self.kv_heads:
-            groups = _shares(self.kv_heads, tp)[rank]
+            groups = shares(self.kv_heads, tp)[rank]
             return replace(part, heads=groups * group, kv_heads=groups)
-        heads = [count for ranks in _shares(tp, self.kv_heads) for count in _shares(group, ranks)]
+        heads = [count for ranks in shares(tp, self.kv_heads) for count in shares(group, ranks)]
         return replace(part, heads=heads[rank], kv_heads=1, whole_kv_heads=self.kv_heads)
 
     @cached_property
@@ -112,10 +113,6 @@ class Model:
     @property
     def parameters(self) -> int:
         return sum(size * copies for size, copies in self.tensors)
-
-
-def _shares(total: int, parts: int) -> list[int]:
-    return [total // parts + (index < total % parts) for index in range(parts)]
 
 
 @lru_cache(maxsize=256)
@@ -168,7 +165,7 @@ class _Reader:
 
 def _llama(read: _Reader, family: str) -> Model:
     hidden, heads = read.size("hidden_size"), read.size("num_attention_heads")
-    experts = next((read.size(key) for key in _EXPERTS if read.value(key)), 0)
+    experts = next((read.size(key) for key in EXPERT_COUNTS if read.value(key)), 0)
     bias = family not in ("mistral", "qwen2") and read.on("attention_bias")
     return Model(
         family or "unnamed",

@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 from mnlaunch.job.layout import Layout, divisors
-from mnlaunch.job.schema import Job
+from mnlaunch.job.schema import LOWEST_STAGE, Job
 from mnlaunch.planning import memory, traffic
 from mnlaunch.planning.hardware import USABLE, Hardware
 from mnlaunch.planning.model import CHECKED
@@ -16,7 +16,6 @@ from mnlaunch.planning.speed import Seconds, step_seconds
 
 MAX_NODES = 1024
 MAX_MICRO = 64
-_LOWEST_STAGE = {"none": 0, "optimizer": 1, "all": 3}
 
 
 @dataclass(frozen=True)
@@ -93,6 +92,8 @@ def estimates(setup: Setup, hardware: Hardware) -> list[Estimate]:
 
 def smallest_cluster(setup: Setup, hardware: Hardware, offloads: tuple[str, ...]) -> Estimate | None:
     """The fewest nodes, more than the job has, that hold it with TP inside a node. The batch grows only if it must."""
+    if not setup.shardable:
+        return None
     layout = setup.layout
     procs, batch = layout.procs_per_node, layout.global_batch
 
@@ -114,19 +115,19 @@ def smallest_cluster(setup: Setup, hardware: Hardware, offloads: tuple[str, ...]
 
 def _alternatives(setup: Setup) -> Iterator[Setup]:
     layout = setup.layout
-    offloads = [offload for offload in _LOWEST_STAGE if setup.cuda or offload in ("none", setup.offload)]
+    offloads = [offload for offload in LOWEST_STAGE if setup.cuda or offload in ("none", setup.offload)]
     for tp in _tps(setup, layout.world_size):
         per_replica, left = divmod(layout.global_batch, layout.world_size // tp)
         micros = [size for size in divisors(per_replica) if size <= MAX_MICRO or size == layout.micro_batch]
         splits = [False, True] if _splits_sequence(setup, tp) else [False]
         for micro, offload, recompute, split in product([] if left else micros, offloads, (False, True), splits):
             other = Layout(layout.nodes, layout.procs_per_node, tp, micro, per_replica // micro)
-            for stage in range(_LOWEST_STAGE[offload], 4):
+            for stage in range(LOWEST_STAGE[offload], 4 if setup.shardable else 1):
                 yield _with(setup, Choice(tp, stage, micro, offload, recompute, split), other)
 
 
 def _tps(setup: Setup, ranks: int) -> list[int]:
-    return [tp for tp in divisors(ranks) if tp <= setup.model.max_tp]
+    return [tp for tp in divisors(ranks) if tp <= setup.max_tp]
 
 
 def _splits_sequence(setup: Setup, tp: int) -> bool:

@@ -9,6 +9,7 @@ from mnlaunch.configs.deepspeed import deepspeed_config, zero_sizes
 from mnlaunch.job.document import scalar
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.schema import Job
+from mnlaunch.job.splitting import quantizes, tp_obstacle, whole_optimizer
 from mnlaunch.job.train import as_bool
 from mnlaunch.planning.model import Linear, Model, shards
 
@@ -52,6 +53,18 @@ class Setup:
     @property
     def sequence_parallel(self) -> bool:
         return self.job.parallel.sequence_parallel
+
+    @property
+    def quantized(self) -> bool:
+        return self.model.quantized or quantizes(self.job)
+
+    @cached_property
+    def shardable(self) -> bool:
+        return whole_optimizer(self.job) is None
+
+    @cached_property
+    def max_tp(self) -> int:
+        return self.model.max_tp if self.shardable and not tp_obstacle(self.job) else 1
 
     @property
     def element(self) -> int:

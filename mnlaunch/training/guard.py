@@ -16,21 +16,23 @@ DRIFT_EVERY = 10  # steps; the weights are also compared before every save
 _DEBUG_HINT = "set MNLAUNCH_DEBUG_LAYERS: 1 under `env` to find the first layer at fault"
 
 
-def disagreement(tensors: list[torch.Tensor], group: Any) -> int:
-    """The index of the first tensor that differs across the group by more than rounding explains, or -1."""
+def disagreement(tensors: list[torch.Tensor], group: Any, slack: float = 0.0) -> int:
+    """The index of the first tensor whose copies differ by more than rounding and `slack` (as an RMS), or -1."""
     sizes = [tensor.numel() for tensor in tensors]
     flat = torch.cat([tensor.detach().flatten() for tensor in tensors]).float()
     bounds = torch.stack([flat, -flat])
     dist.all_reduce(bounds, dist.ReduceOp.MAX, group)
-    spreads = torch.stack(torch._foreach_max(bounds.sum(0).split(sizes)))
-    largest = torch.stack(torch._foreach_max(bounds.amax(0).split(sizes)))
-    differs = (spreads > largest * max(4 * torch.finfo(tensors[0].dtype).eps, 1e-5)).tolist()
+    spreads, norms = (torch.stack(torch._foreach_norm(each.split(sizes))) for each in (bounds.sum(0), bounds.amax(0)))
+    rounding = max(4 * torch.finfo(tensors[0].dtype).eps, 1e-5)
+    differs = (spreads > rounding * norms + slack * norms.new_tensor(sizes).sqrt()).tolist()
     return differs.index(True) if True in differs else -1
 
 
 class Guard:
-    def __init__(self, model: Any, mesh: Mesh) -> None:
+    def __init__(self, model: Any, mesh: Mesh, args: Any) -> None:
         self.mesh = mesh
+        # Each DP group sums 16-bit gradients in its own order. Where they cancel, Adam makes a full step of that.
+        self.slack = args.learning_rate if args.bf16 or args.fp16 else 0.0
         self.replicated = {
             name: parameter
             for name, parameter in model.named_parameters()
@@ -77,7 +79,7 @@ class Guard:
         # Under ZeRO-3, TP peers hold the same shard of each whole parameter. One offloaded to NVMe has no data here.
         shards = [getattr(parameter, "ds_tensor", parameter) for parameter in self.replicated.values()]
         tensors = [shard.to(self.mesh.device) if shard.numel() else self.loss.new_zeros(1) for shard in shards]
-        return disagreement(tensors, self.mesh.tp_group) if tensors else -1
+        return disagreement(tensors, self.mesh.tp_group, self.slack) if tensors else -1
 
 
 def _digest(value: Any, crc: int = 0) -> int:

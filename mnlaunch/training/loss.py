@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor
 from trl.trainer.utils import maybe_gather_lm_head_ctx
 
-from mnlaunch.training.tensor_parallel.collectives import enter
 from mnlaunch.training.tensor_parallel.splits import split_of
 
 # Logits held at once. A CPU gains from staying near its cache, a GPU from fewer and larger products.
@@ -24,7 +23,7 @@ def token_scores(
         return _Scores.apply(hidden, weight, bias, targets, scale, softcap, None)
     mesh = weight.tp_mesh
     own_targets = targets - split.start(mesh.tp_rank)
-    return _Scores.apply(enter(hidden, mesh.tp_group), weight, bias, own_targets, scale, softcap, mesh.tp_group)
+    return _Scores.apply(hidden, weight, bias, own_targets, scale, softcap, mesh.tp_group)
 
 
 def _chunks(
@@ -52,6 +51,14 @@ def _merge(parts: Tensor) -> Tensor:
     return torch.stack([total, expected, target.sum(0), best, hit.gather(0, winner[None])[0]])
 
 
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """In fp32 throughout. The target's chunk and the others nearly cancel, so rounding each would bias training."""
+    if left.is_cuda and left.dtype != total.dtype:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total.addmm_(left.float(), right.float())
+
+
 class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -73,7 +80,7 @@ class _Scores(torch.autograd.Function):
             merged = _merge(everyone)
         log_z, expected, target, _, hit = merged
         ctx.save_for_backward(hidden, targets, log_z)
-        ctx.head, ctx.options = (weight, bias), (scale, softcap)
+        ctx.head, ctx.options = (weight, bias), (scale, softcap, group)
         entropy, is_top1 = log_z - expected, hit.bool()
         ctx.mark_non_differentiable(entropy, is_top1)
         return target - log_z, entropy, is_top1
@@ -81,9 +88,9 @@ class _Scores(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
         hidden, targets, log_z = ctx.saved_tensors
-        (weight, bias), (scale, softcap) = ctx.head, ctx.options
+        (weight, bias), (scale, softcap, group) = ctx.head, ctx.options
         with maybe_gather_lm_head_ctx(weight, bias):
-            d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+            d_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32)
             d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
             d_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
             for rows, logits, columns, inside in _chunks(hidden, weight, bias, targets, scale, softcap):
@@ -91,9 +98,11 @@ class _Scores(torch.autograd.Function):
                 d_logits = logits.sub_(log_z[:, None]).exp_().scatter_add_(1, columns, -inside[:, None].float())
                 d_logits *= -scale * upstream[:, None]
                 d_logits = (d_logits if slope is None else d_logits * slope).to(hidden.dtype)
-                d_hidden += d_logits @ weight[rows]
+                _add_product(d_hidden, d_logits, weight[rows])
                 if d_weight is not None:
                     torch.mm(d_logits.t(), hidden, out=d_weight[rows])
                 if d_bias is not None:
                     d_bias[rows] = d_logits.sum(0)
+        if group is not None:
+            dist.all_reduce(d_hidden, group=group)
         return d_hidden.to(hidden.dtype), d_weight, d_bias, None, None, None, None

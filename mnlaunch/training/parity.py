@@ -75,7 +75,8 @@ class Differences:
     def between(cls, output: Path, reference: Path) -> "Differences":
         ours, theirs = read_metrics(output), read_metrics(reference)
         loss = norm = math.inf
-        if ours and [line["step"] for line in ours] == [line["step"] for line in theirs]:
+        learnt = ours and all(line["grad_norm"] for line in theirs)  # two runs that do nothing prove nothing
+        if learnt and [line["step"] for line in ours] == [line["step"] for line in theirs]:
             loss = max(_gap(a["loss"], b["loss"]) for a, b in zip(ours, theirs, strict=True))
             norm = max(_gap(a["grad_norm"], b["grad_norm"]) / b["grad_norm"] for a, b in zip(ours, theirs, strict=True))
         saved, expected = read_weights(output), read_weights(reference)

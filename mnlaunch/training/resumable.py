@@ -2,15 +2,17 @@
 
 import logging
 import os
+from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils import is_peft_model
+from torch.distributed.distributed_c10d import _set_pg_timeout
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint
 from transformers.trainer import TRAINER_STATE_NAME, Trainer
 from transformers.trainer_callback import ExportableState
-from transformers.trainer_utils import get_last_checkpoint
+from transformers.trainer_utils import get_last_checkpoint, has_length
 
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.training import universal, zero
@@ -59,6 +61,9 @@ class ResumableTrainer(Trainer):
         if not self.is_deepspeed_enabled:
             return super()._prepare_for_training(max_steps, dataloader, resume)
         prepared = super()._prepare_for_training(max_steps, dataloader, None)
+        # transformers gives its time-out to the world alone, and NCCL's default for the other groups is 10 minutes.
+        for group in {self.deepspeed.data_parallel_group, self.mesh.tp_group} - {None}:
+            _set_pg_timeout(timedelta(seconds=self.args.ddp_timeout), group)
         if not zero_stage(self.args):
             zero0.apply(self.deepspeed)
         if not self.store.shared:
@@ -116,9 +121,15 @@ class ResumableTrainer(Trainer):
         elif saved.get("global_batch", batch) != batch:
             message = f"{checkpoint} was trained at a global batch of {saved['global_batch']}, and this is {batch}."
             fix = f"set batch.global to {saved['global_batch']}, which keeps the schedule and the place in the data."
+        elif saved.get("rows", self._rows()) != self._rows():
+            message = f"{checkpoint} was trained on {saved['rows']} rows, and there are now {self._rows()}."
+            fix = "restore the data and any held-out evaluation, or give the checkpoint as model_name_or_path."
         else:
             return
         raise Failure(Finding("checkpoint-mismatch", message, fix))
+
+    def _rows(self) -> int | None:
+        return len(self.train_dataset) if has_length(self.train_dataset) else None
 
     def _load_best_model(self) -> None:
         if not self.is_deepspeed_enabled:
@@ -133,6 +144,7 @@ class ResumableTrainer(Trainer):
             "step": self.state.global_step,
             "optimizer_steps": engine.global_steps - engine.skipped_steps,
             "global_batch": self.get_total_train_batch_size(self.args),
+            "rows": self._rows(),
             "loss_scale": _scaler(engine).cur_scale if self.args.fp16 else 1,
             "resumable": not self.args.save_only_model,
             "shared_storage": self.store.shared,

@@ -45,7 +45,10 @@ def write_model(config: Any, folder: Path) -> None:
 
 
 def write_data(folder: Path, vocabulary: int, form: str = "text", rows: int = 45) -> None:
-    """Rows of unequal length that count upwards, which a model can learn. `form`: text, completion or chat."""
+    """Rows of unequal length that count upwards, which a model can learn.
+
+    `form` is text, completion, chat, or ids for a family that imposes its own tokenizer class, as Qwen2 does.
+    """
     rng = random.Random(0)
     span = vocabulary - len(_SPECIAL)
     folder.mkdir(parents=True, exist_ok=True)
@@ -58,6 +61,7 @@ def write_data(folder: Path, vocabulary: int, form: str = "text", rows: int = 45
             chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
             forms = {
                 "text": {"text": " ".join(words)},
+                "ids": {"input_ids": [*(int(word[1:]) for word in words), EOS]},
                 "completion": {"prompt": prompt, "completion": f" {completion}"},
                 "chat": {"messages": chat},
             }

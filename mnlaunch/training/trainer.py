@@ -2,14 +2,14 @@
 
 import math
 import os
-import re
 import zlib
 from functools import partial
 from typing import Any
 
 import torch
 
-from mnlaunch.findings import Failure, Finding
+from mnlaunch.findings import Failure
+from mnlaunch.job.splitting import optimizer_finding
 from mnlaunch.training import universal, zero
 from mnlaunch.training.batches import MeshAccelerator
 from mnlaunch.training.guard import Guard
@@ -20,9 +20,6 @@ from mnlaunch.training.tensor_parallel.parallelize import parallelize
 from mnlaunch.training.tensor_parallel.survey import unwrapped
 from mnlaunch.training.workarounds import cpu, mean_loss
 
-# These look at a weight matrix as a whole, so on its parts they would take other steps.
-_WHOLE_MATRIX_OPTIMIZERS = re.compile("adafactor|galore|apollo|lomo|muon|lamb|stable_adamw|grokadamw", re.I)
-
 
 def sequence_parallel(args: Any) -> bool:
     return bool(getattr(args, "sequence_parallel", False) or os.environ.get("MNLAUNCH_SEQUENCE_PARALLEL"))
@@ -30,9 +27,8 @@ def sequence_parallel(args: Any) -> bool:
 
 def check_optimizer(args: Any, mesh: Mesh) -> None:
     name = deepspeed_settings(args).get("optimizer", {}).get("type") or str(args.optim.value)
-    if (mesh.tp > 1 or zero_stage(args)) and _WHOLE_MATRIX_OPTIMIZERS.search(name):
-        message = f"The {name} optimizer needs whole weight matrices, and TP and ZeRO hand it parts."
-        raise Failure(Finding("optimizer-unsupported", message, "use adamw_torch_fused, or tp 1 with ZeRO stage 0."))
+    if (mesh.tp > 1 or zero_stage(args)) and (refusal := optimizer_finding(name)):
+        raise Failure(refusal)
 
 
 class ParallelTrainer(ResumableTrainer):
@@ -85,7 +81,7 @@ class ParallelTrainer(ResumableTrainer):
 
     def _prepare_for_training(self, *args: Any) -> Any:
         prepared = super()._prepare_for_training(*args)
-        self.guard = Guard(self.model, self.mesh)
+        self.guard = Guard(self.model, self.mesh, self.args)
         if self.mesh.tp > 1:
             self.deepspeed.first_dataloader_check.remove()  # the guard checks every batch, and pickles none
         if os.environ.get("MNLAUNCH_DEBUG_LAYERS", "").lower() in ("1", "true", "yes", "on"):

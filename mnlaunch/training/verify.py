@@ -50,7 +50,7 @@ class Trial:
             survey(skeleton_of(config, options), mesh, job.parallel.sequence_parallel)
         small = shrink(config, tp)
         tiny.write_model(small, folder / "model")
-        tiny.write_data(folder / "data", small.vocab_size, "completion" if small.is_encoder_decoder else "text", 99)
+        tiny.write_data(folder / "data", small.vocab_size, "completion" if small.is_encoder_decoder else "ids", 99)
         train = {key: value for key, value in job.train.items() if key.startswith(_KEPT + _KEPT_TOO)}
         train |= {**PROBE, "max_steps": STEPS, "max_length": 37, "lora_dropout": 0.0, "save_strategy": "no"}
         train |= {"model_name_or_path": str(folder / "model"), "dataset_name": str(folder / "data")}

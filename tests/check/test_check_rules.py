@@ -61,8 +61,16 @@ FAULTS = {
     "too many processes": (S, [(S, "GPUS=4", "GPUS=8"), NO_TOTAL], "gpu-unavailable train.sbatch:13"),
     "machines against nodes": (S, [(S, "machines $SLURM_NNODES", "machines 4")], "world-size-mismatch train.sbatch:12"),
     "rank out of range": (A, [(A, "rank: 0", "rank: 2")], "world-size-mismatch accelerate.yaml:9"),
-    "no master, alone": (A, [(A, "main_process_ip: 10.0.0.1\n", "")], "warning master-address-missing accelerate.yaml:7"),
-    "no master": (S, [(A, "10.0.0.1", "null"), (S, "--main_process_ip $HEAD", "")], "master-address-missing train.sbatch:12"),
+    "no master, alone": (
+        A,
+        [(A, "main_process_ip: 10.0.0.1\n", "")],
+        "warning master-address-missing accelerate.yaml:7",
+    ),
+    "no master": (
+        S,
+        [(A, "10.0.0.1", "null"), (S, "--main_process_ip $HEAD", "")],
+        "master-address-missing train.sbatch:12",
+    ),
     "loopback": (A, [(A, "10.0.0.1", "127.0.1.1")], "master-address-invalid accelerate.yaml:10"),
     "localhost": (S, [(S, "ip $HEAD", "ip localhost")], "master-address-invalid train.sbatch:14"),
     "url": (A, [(A, "10.0.0.1", "tcp://node-a")], "master-address-invalid accelerate.yaml:10"),

@@ -108,7 +108,7 @@ def test_the_demo_from_a_wheel_outside_the_checkout(tmp_path):
 
 
 def train_and_time_the_guard(argv):
-    """The seconds of a step, and of the guard's work for one. In a run, its time would hold the wait for slower ranks."""
+    """The seconds of a step, and of the guard's work for one, without the wait for slower ranks."""
     from mnlaunch.training import sft
 
     trainer = sft.prepare(argv)

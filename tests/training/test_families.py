@@ -31,10 +31,12 @@ ALL_LINEAR = {**LORA, "lora_target_modules": ["all-linear"]}
 
 
 def workload_of(family, folder, **train):
-    return Workload(folder, CONFIGS[family](), "completion" if family.startswith("t5") else "text", **train)
+    form = "completion" if family.startswith("t5") else "ids" if family == "qwen2" else "text"
+    return Workload(folder, CONFIGS[family](), form, **train)
 
 
 @pytest.mark.parametrize("family", [name for name in CONFIGS if "vocabulary" not in name])
+@pytest.mark.slow
 def test_family(pool, tmp_path, family):
     work = workload_of(family, tmp_path)
     pool.run(work.data_of_job(tmp_path, parallel={"tp": 2}))

@@ -7,11 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mnlaunch.job.layout import shares
 from mnlaunch.training import loss
 from mnlaunch.training.batches import Dealer
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.metrics import lines_of
-from mnlaunch.training.tensor_parallel.splits import Split, shares
+from mnlaunch.training.tensor_parallel.splits import Split
 
 
 @given(st.integers(1, 40), st.integers(1, 8), st.integers(1, 3), st.integers(0, 1))

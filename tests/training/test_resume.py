@@ -64,6 +64,7 @@ def test_resumes_across_layouts(pool, workload, tmp_path, layouts):
     assert not (tmp_path / "out" / ".partial").exists()
 
 
+@pytest.mark.slow
 def test_lora_on_fused_projections_resumes(pool, tmp_path):
     from transformers import GPT2Config
 
@@ -98,6 +99,9 @@ def test_rotation_the_last_step_and_another_batch(pool, workload, tmp_path):
 
     with pytest.raises(Failure, match=r"set batch\.global to 8"):
         pool.run(workload.data_of_job(tmp_path, parallel={"tp": 2}, train=train, batch={"global": 16}))
+    fewer = Workload(tmp_path / "fewer", rows=44)
+    with pytest.raises(Failure, match="trained on 45 rows, and there are now 44"):
+        pool.run(job | {"train": job["train"] | {"dataset_name": str(fewer.data)}})
     pool.run(job)  # died before the final model: no step may be added
     workload.assert_matches(out, max_steps=5)
 

@@ -9,6 +9,8 @@ from unittest import mock
 
 import pytest
 
+from mnlaunch.findings import Failure
+
 pytestmark = pytest.mark.slow
 
 
@@ -23,17 +25,20 @@ def trained(argv, **replaced):
         trainer.save_model()
 
 
-def with_trl_kernel(argv):
+def with_trl_kernel(argv, guarded=False):
     import trl.trainer.utils
     from trl.kernels import ChunkedLogProbFunction
 
     trl.trainer.utils._ChunkedLogProbFunction = ChunkedLogProbFunction
-    trained(argv, split_head=lambda: None)
+    with contextlib.nullcontext() if guarded else mock.patch("mnlaunch.training.guard.Guard.check_step"):
+        trained(argv, split_head=lambda: None)
 
 
 def test_trl_scores_only_its_own_part_of_a_split_head(pool, workload, tmp_path):
     pool.run(workload.data_of_job(tmp_path, parallel={"tp": 2}), with_trl_kernel)
     assert workload.differences(tmp_path / "out").loss > 0.1
+    with pytest.raises(Failure, match="replica-drift"):
+        pool.run(workload.data_of_job(tmp_path / "guarded", parallel={"tp": 2}), with_trl_kernel, guarded=True)
 
 
 def load_as_stock(argv):

@@ -64,6 +64,7 @@ def with_planted(argv, fault):
     ("fault", "caught"),
     [("none", None), ("half-vocabulary", "loss"), ("bias-twice", "loss"), ("norm-of-one-rank", "grad_norm")],
 )
+@pytest.mark.slow
 def test_planted_faults(pool, trial, fault, caught):
     job = trial.job | {"cluster": {"device": "cpu"}}
     pool.run(job, with_planted, fault=fault)

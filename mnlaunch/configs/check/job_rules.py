@@ -12,18 +12,22 @@ from mnlaunch.configs.sbatch_options import requested_size, sbatch_options
 from mnlaunch.findings import Finding, UsageError
 from mnlaunch.job.layout import arithmetic_findings
 from mnlaunch.job.schema import Job
+from mnlaunch.job.splitting import splitting_findings
 
 
 def own_findings(job: Job) -> Iterator[Finding]:
     """What loading the job does not raise."""
     cluster = job.cluster
-    yield from job_findings(job)
+    yield from job_findings(job) + splitting_findings(job)
+    nodes, procs = cluster.nodes, cluster.procs_per_node
     try:
-        sbatch_options(job, cluster.nodes or requested_size(job)[0] or 1, Path())
+        asked_nodes, asked_gpus = requested_size(job)
+        nodes, procs = nodes or asked_nodes, procs or asked_gpus
+        sbatch_options(job, nodes or 1, Path())
     except UsageError as failure:
         yield from failure.findings
-    if cluster.nodes and cluster.procs_per_node:
-        yield from arithmetic_findings(job, cluster.nodes, cluster.procs_per_node)
+    if nodes and procs:
+        yield from arithmetic_findings(job, nodes, procs)
     if (cluster.nodes or 1) > 1 and is_loopback(cluster.master_addr or ""):
         message = f"cluster.master_addr is {cluster.master_addr}, so the nodes meet only if they share a machine."
         fix = "give node 0's address, unless you run it with --local."

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mnlaunch.configs.check.setting import Setting, Settings
 from mnlaunch.configs.check.shell_values import UNKNOWN
-from mnlaunch.configs.sbatch_options import _SHORT as SHORT_NAMES
+from mnlaunch.configs.sbatch_options import SHORT_NAMES
 from mnlaunch.findings import Finding, Severity
 
 _SHORT = SHORT_NAMES | {"a": "array", "b": "begin", "i": "input", "L": "licenses", "m": "distribution", "r": "relative"}

@@ -52,6 +52,8 @@ def _carry_directives(draft: Draft, setup: Setup, script: Script) -> None:
             draft.set(("slurm", name), at.count * (tasks or 1), at)
         elif name == "nodes" and not at.count:
             draft.leave(at, "a job has one size", "set cluster.nodes.")
+        elif holds_secret(str(at.value)):
+            draft.leave(at, "it holds a secret", "export it in your shell: the ranks inherit it.")
         elif name not in ("nodes", "ntasks", "ntasks-per-node"):
             draft.set(("slurm", name), at.value, at)
 

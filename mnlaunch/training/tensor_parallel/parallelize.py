@@ -11,10 +11,11 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
+from mnlaunch.job.layout import shares
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.tensor_parallel import collectives
 from mnlaunch.training.tensor_parallel.randomness import Streams
-from mnlaunch.training.tensor_parallel.splits import Split, shares, split_of
+from mnlaunch.training.tensor_parallel.splits import Split, split_of
 from mnlaunch.training.tensor_parallel.survey import Cut, cores, features, output_dim, survey, unwrapped
 
 Forward = Callable[..., Any]

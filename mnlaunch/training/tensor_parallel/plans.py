@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mnlaunch.job.splitting import EXPERT_COUNTS
+
 
 @dataclass(frozen=True)
 class Region:
@@ -56,7 +58,7 @@ class Unsplittable(Exception):
 def plan_for(model: Any) -> Plan:
     config = model.config
     text = config.get_text_config()
-    if any((getattr(text, key, 0) or 0) > 1 for key in ("num_local_experts", "num_experts", "n_routed_experts")):
+    if any((getattr(text, key, 0) or 0) > 1 for key in EXPERT_COUNTS):
         raise Unsplittable("it is a mixture of experts")
     if getattr(config, "quantization_config", None):
         raise Unsplittable("its weights are quantized")

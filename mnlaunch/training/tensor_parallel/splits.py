@@ -5,11 +5,6 @@ from dataclasses import dataclass
 import torch
 
 
-def shares(total: int, parts: int) -> tuple[int, ...]:
-    """`total` in near-equal parts, the larger ones first."""
-    return tuple(total // parts + (index < total % parts) for index in range(parts))
-
-
 @dataclass(frozen=True)
 class Split:
     """Rank r holds sizes[r] entries of `dim`, from each of `sections` tensors that are fused along it."""

@@ -12,10 +12,9 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from mnlaunch.findings import Failure, Finding
-from mnlaunch.job.layout import divisors
+from mnlaunch.job.layout import divisors, shares
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.tensor_parallel.plans import Plan, Region, Unsplittable, plan_for
-from mnlaunch.training.tensor_parallel.splits import shares
 
 
 @dataclass(frozen=True)
