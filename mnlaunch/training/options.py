@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from trl import ModelConfig, ScriptArguments, SFTConfig, TrlParser
 
 from mnlaunch.findings import Finding, UsageError, nearest
-from mnlaunch.job.train import RENAMED, as_bool
+from mnlaunch.job.train import RENAMED, as_bool, options
 
 
 @dataclass
@@ -25,10 +25,13 @@ GROUPS = (ScriptArguments, SFTConfig, ModelConfig)
 def parse_options(argv: list[str]) -> tuple[typing.Any, typing.Any, typing.Any]:
     """TRL's data, training and model options. Parsing the training options joins the process group."""
     flags = []
-    for word in argv:
+    for word, following in zip(argv, [*argv[1:], "--"], strict=False):
         name, equals, value = word.partition("=")
         if name.startswith("--"):
             name = "--" + RENAMED.get(name[2:].replace("-", "_"), name[2:])
+            # TRL's parser wants a value after --bf16, which people have always written bare.
+            if not equals and following.startswith("--") and options().get(name[2:]) == "bool":
+                equals, value = "=", "true"
         flags.append(name + equals + value)
     unlimited = {"--max_length=null", "--max_length=None"}
     parser = TrlParser((*GROUPS, ParallelArguments), allow_abbrev=False)

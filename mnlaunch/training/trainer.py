@@ -99,7 +99,7 @@ class ParallelTrainer(ResumableTrainer):
     ) -> Any:
         result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         own_loss = self.label_smoother is None and self.compute_loss_func is None
-        if num_items_in_batch is None or not own_loss or not mean_loss.ignores_count(type(unwrapped(self.model))):
+        if num_items_in_batch is None or not own_loss or not mean_loss.ignores_count(unwrapped(self.model).__class__):
             return result
         loss = mean_loss.as_share(result[0] if return_outputs else result, inputs["labels"], num_items_in_batch)
         return (loss, result[1]) if return_outputs else loss

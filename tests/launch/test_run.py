@@ -74,6 +74,15 @@ def test_ctrl_c_on_one_node_ends_all_and_leaves_nothing(net, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_killed_launcher_is_named(net, tmp_path):
+    nodes = start(net, loop_job(tmp_path))
+    await_text(nodes[0], "did step 3.")
+    rank_process(net[1], 1).parent().kill()
+    assert "launcher-killed   node-1" in common_verdict(nodes)
+    assert not processes_left(net.hosts)
+
+
+@pytest.mark.slow
 def test_a_killed_supervisor_takes_its_ranks_along(net, tmp_path):
     nodes = start(net, loop_job(tmp_path))
     await_text(nodes[0], "did step 3.")

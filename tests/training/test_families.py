@@ -32,7 +32,7 @@ ALL_LINEAR = {**LORA, "lora_target_modules": ["all-linear"]}
 
 def workload_of(family, folder, **train):
     form = "completion" if family.startswith("t5") else "ids" if family == "qwen2" else "text"
-    return Workload(folder, CONFIGS[family](), form, **train)
+    return Workload(folder, CONFIGS[family](), form, rows=21, max_steps=4, **train)
 
 
 @pytest.mark.parametrize("family", [name for name in CONFIGS if "vocabulary" not in name])
@@ -48,7 +48,7 @@ def test_family(pool, tmp_path, family):
 @pytest.mark.slow
 def test_family_at_another_tp(pool, tmp_path, family, tp):
     work = workload_of(family, tmp_path)
-    pool.run(work.data_of_job(tmp_path, parallel={"tp": tp}))
+    pool.run(work.data_of_job(tmp_path, parallel={"tp": tp}, batch={"micro": tp}))
     work.assert_matches(tmp_path / "out")
 
 
@@ -70,7 +70,7 @@ def test_lora(pool, tmp_path, family, tp, stage, options):
     import peft
 
     work = workload_of(family, tmp_path, **options)
-    pool.run(work.data_of_job(tmp_path, parallel={"tp": tp, "zero_stage": stage}))
+    pool.run(work.data_of_job(tmp_path, parallel={"tp": tp, "zero_stage": stage}, batch={"micro": tp}))
 
     work.assert_matches(tmp_path / "out")
     auto = peft.AutoPeftModelForSeq2SeqLM if family == "t5" else peft.AutoPeftModelForCausalLM
@@ -95,7 +95,7 @@ def test_lora(pool, tmp_path, family, tp, stage, options):
 @pytest.mark.slow
 def test_sequence_parallel(pool, tmp_path, family, tp, options):
     work = workload_of(family, tmp_path, **options)
-    pool.run(work.data_of_job(tmp_path, parallel={"tp": tp, "sequence_parallel": True}))
+    pool.run(work.data_of_job(tmp_path, parallel={"tp": tp, "sequence_parallel": True}, batch={"micro": tp}))
     work.assert_matches(tmp_path / "out")
 
 
