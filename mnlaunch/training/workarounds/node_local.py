@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from mnlaunch.training.mesh import Mesh
+from mnlaunch.training.tensor_parallel.survey import unwrapped
 
 
 def apply(engine: Any, mesh: Mesh, first_rank_on_storage: int) -> None:
@@ -21,5 +22,7 @@ def apply(engine: Any, mesh: Mesh, first_rank_on_storage: int) -> None:
             engine._write_latest_tag(folder, f"global_step{engine.global_steps}")
 
     engine.save_checkpoint = save_and_name
+    # transformers lets only rank 0 write a model, whatever save_on_each_node says.
+    unwrapped(engine.module).should_save_on_this_rank = bool
     engine._get_all_ckpt_names = lambda folder, tag: [engine._get_ckpt_name(folder, tag)] * mesh.tp
     engine._get_all_zero_checkpoint_names = own_optimizer_file
