@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import torch.distributed as dist
 from accelerate.state import AcceleratorState, GradientState
 from deepspeed.runtime.tensor_parallel import init_utils
 from deepspeed.runtime.zero import partition_parameters
@@ -33,10 +34,14 @@ def forget_the_last_case():
     AcceleratorState._reset_state()
     GradientState._reset_state()
     groups.mpu = groups._TENSOR_MODEL_PARALLEL_GROUP = groups._MODEL_PARALLEL_GROUP = None
-    groups._DATA_PARALLEL_GROUP = None
+    groups._DATA_PARALLEL_GROUP = groups._WORLD_GROUP = None
+    dist.barrier()
+    for group in set(dist.distributed_c10d._world.pg_map) - {dist.group.WORLD}:  # each has threads that keep polling
+        dist.destroy_process_group(group)
     init_utils._TP_MODEL_INIT_ARGS = None
     partition_parameters.Init.apply_param_persistence = False
     gc.collect()
+    gc.freeze()
 
 
 def run(case):
