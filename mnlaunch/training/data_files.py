@@ -15,6 +15,7 @@ FORMATS = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 MAX_CELL = 1 << 27  # characters
 
 _KNOWN = ("text", "prompt", "completion", "messages", "conversations", "input_ids")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class _BadLine(Exception):
@@ -32,7 +33,7 @@ def read_file(path: Path) -> Any:
     except (ValueError, OSError, datasets.exceptions.DatasetsError) as problem:
         cause = problem.__cause__ or problem
         line, reason = cause.args if isinstance(cause, _BadLine) else (None, str(cause).splitlines()[0])
-        fix = "give every row the same columns, and save the file as UTF-8."
+        fix = "correct it there. Every row needs the same columns, and the file must be UTF-8."
         raise Failure(Finding("data-invalid", f"Cannot read it: {reason}.", fix, file=str(path), line=line)) from None
 
 
@@ -40,25 +41,53 @@ def _rows(name: str, version: object) -> Iterator[dict[str, Any]]:
     with open(name, "rb") as raw:
         encoding = encoding_of(raw.read(4))
     reader = _table_rows if name.lower().endswith("sv") else _json_rows
-    needed: list[str] | None = None
+    needed: set[str] | None = None
     with open(name, encoding=encoding, errors="surrogateescape", newline=None) as file:
-        for line, row in reader(file):
-            if not isinstance(row, dict):
-                raise _BadLine(line, 'a row must be an object, such as {"text": "..."}')
+        for number, (line, row) in enumerate(reader(file), 1):
             try:
-                json.dumps(row, ensure_ascii=False).encode()
-            except UnicodeEncodeError:
-                raise _BadLine(line, "it is not UTF-8 text") from None
-            row = {key.strip().lower() if key.strip().lower() in _KNOWN else key: value for key, value in row.items()}
-            needed = [key for key in _KNOWN if row.get(key) is not None] if needed is None else needed
-            for key in needed:
-                if row.get(key) is None:
-                    raise _BadLine(line, f"this row has no {key}, and the first row has")
-                if isinstance(row[key], int | float):
-                    row[key] = json.dumps(row[key])
+                row = _tidy(row)
+                given = {key for key in _KNOWN if row.get(key) is not None}
+                needed = given if needed is None else needed
+                if key := min(needed ^ given, default=None):
+                    lacks, has = ("this row", "the first row") if key in needed else ("the first row", "this row")
+                    raise ValueError(f"{lacks} has no {key}, and {has} has")
+            except ValueError as problem:
+                raise _BadLine(line, str(problem) if line else f"{problem} (row {number})") from None
             yield row
     if needed is None:
         raise _BadLine(1, "it has no rows")
+
+
+def _tidy(row: Any) -> dict[str, Any]:
+    if not isinstance(row, dict):
+        raise ValueError('a row must be an object, such as {"text": "..."}')
+    try:
+        json.dumps(row, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise ValueError("it is not UTF-8 text") from None
+    row = {_spelt(key, _KNOWN): value for key, value in row.items()}
+    for key in row.keys() & _KNOWN:
+        if isinstance(row[key], int | float):
+            row[key] = json.dumps(row[key])
+        elif isinstance(row[key], list) and key != "input_ids":
+            row[key] = [_message(turn) if isinstance(turn, dict) else turn for turn in row[key]]
+    return row
+
+
+def _message(turn: dict[str, Any]) -> dict[str, Any]:
+    """A chat template prints `Assistant` or a missing text as it stands, and the model would learn that."""
+    if "from" in turn:  # ShareGPT's form, which TRL converts
+        return turn
+    turn = {_spelt(key, ("role", "content")): value for key, value in turn.items()}
+    # A tool call may stand in for the content.
+    if not isinstance(turn.get("role"), str) or sum(value is not None for value in turn.values()) < 2:
+        raise ValueError("a message needs a role and a content")
+    return {**turn, "role": _spelt(turn["role"], _ROLES)}
+
+
+def _spelt(word: str, known: tuple[str, ...]) -> str:
+    plain = word.strip().rstrip(".:").lower()
+    return plain if plain in known else word
 
 
 def _json_rows(file: TextIO) -> Iterator[tuple[int | None, Any]]:
@@ -69,10 +98,18 @@ def _json_rows(file: TextIO) -> Iterator[tuple[int | None, Any]]:
         try:
             value = json.loads(text.rstrip()) if text.strip() else []
         except json.JSONDecodeError as problem:
-            raise _BadLine(number + problem.lineno - 1, f"it is not valid JSON ({problem.msg})") from None
+            raise _BadLine(number + problem.lineno - 1, f"it is not valid JSON ({_cause(problem)})") from None
         except RecursionError:
             raise _BadLine(number, "it is nested too deeply") from None
         yield from ((None if is_list else number, row) for row in (value if isinstance(value, list) else [value]))
+
+
+def _cause(problem: json.JSONDecodeError) -> str:
+    before, after = problem.doc[: problem.pos].rstrip(), problem.doc[problem.pos :]
+    if after.startswith(("```", "#", "//", "/*")):
+        return "it has a Markdown code fence" if after[0] == "`" else "it has a comment"
+    trailing = (before.endswith(",") and after.startswith(("]", "}"))) or after == ","
+    return "it has a trailing comma" if trailing else problem.msg
 
 
 def _table_rows(file: TextIO) -> Iterator[tuple[int, Any]]:

@@ -44,6 +44,17 @@ def test_a_file_reads_like_a_clean_one(tmp_path, name, content):
     assert load(tmp_path / name)[0].to_list() == ROWS
 
 
+def test_a_role_is_read_however_it_is_spelt(tmp_path):
+    turns = [
+        {"Role": " User", "content": "Hi"},
+        {"role": "Assistant:", "content": "Ho"},
+        {"role": "Bot", "content": ""},
+    ]
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": turns}))
+    read = load(tmp_path / "a.jsonl")[0][0]["messages"]
+    assert [(turn["role"], turn["content"]) for turn in read] == [("user", "Hi"), ("assistant", "Ho"), ("Bot", "")]
+
+
 def test_parquet_saved_and_hub_style_folders(tmp_path):
     rows = datasets.Dataset.from_list(ROWS)
     rows.to_parquet(tmp_path / "hub/data/train-00000-of-00001.parquet")
@@ -77,6 +88,11 @@ def test_an_edited_file_is_read_again_and_rows_are_held_out(tmp_path):
     [
         ("a.jsonl", JSONL + '{"prompt": "cut', "a.jsonl:3\n.*not valid JSON"),
         ("a.jsonl", JSONL + '{"prompt": "alone"}', "a.jsonl:3\n.*has no completion"),
+        ("a.json", '[{"completion": "a"}, {"prompt": "b", "completion": "c"}]', r"first row has no prompt.*\(row 2\)"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": null}]}', "a.jsonl:1\n.*a role and a content"),
+        ("a.jsonl", "```json\n" + JSONL, "a.jsonl:1\n.*code fence"),
+        ("a.jsonl", JSONL + "// checked\n", "a.jsonl:3\n.*a comment"),
+        ("a.json", '[\n{"text": "a"},\n]', "a.json:3\n.*trailing comma"),
         ("a.jsonl", "[" * 100_000, "nested too deeply"),
         ("a.jsonl", "", "no rows"),
         ("a.jsonl", '{"question": "?"}', "has the columns: question"),
