@@ -11,9 +11,9 @@ from mnlaunch.findings import Failure, Finding, UsageError
 from mnlaunch.job.schema import Job
 from mnlaunch.job.secrets import redact
 from mnlaunch.job.text import read_text
+from mnlaunch.job.train import HUB_NAME
 
 DOWNLOAD_SECONDS = 20
-_HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _STRING = r'"(?:[^"\\]|\\.)*+"'
 _BY_HAND = "pass the model's config.json with --model-config."
 
@@ -26,7 +26,7 @@ def find_config(job: Job, download: bool) -> Path:
         raise UsageError(job.finding("missing-key", "train", f"{key} is not set.", f"set it, or {_BY_HAND}"))
     if os.path.exists(folder := os.path.expanduser(name)):
         return Path(folder)
-    if not _HUB_NAME.fullmatch(name):
+    if not HUB_NAME.fullmatch(name):
         message = f"{name!r:.200} is neither a folder here nor a name on the hub."
         raise Failure(job.finding("path-missing", key, message, f"correct it, or {_BY_HAND}"))
     found = _cached(name, revision) or (_downloaded(name, revision) if download else "it is not in the hub's cache")

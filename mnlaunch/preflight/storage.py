@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mnlaunch.job.schema import Job
+from mnlaunch.job.train import HUB_NAME
 
 _INPUT_KEYS = ("model_name_or_path", "dataset_name", "eval_dataset_name")
-_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _DATA_FILE = re.compile(r".*\.(jsonl?|csv|tsv|parquet|txt|arrow)(\.gz|\.zst)?", re.I)
 
 
@@ -39,7 +39,7 @@ def inputs_of(job: Job) -> tuple[Input, ...]:
         if isinstance(name := job.train.get(key), str) and name and "://" not in name and not re.search(r"[*?]", name):
             path = os.path.abspath(os.path.expanduser(name))
             # A user's script may take any kind of name.
-            hub = bool(_HUB_NAME.fullmatch(name)) and not _DATA_FILE.fullmatch(name)
+            hub = bool(HUB_NAME.fullmatch(name)) and not _DATA_FILE.fullmatch(name)
             inputs.append(Input(f"train.{key}", path, os.access(path, os.R_OK), hub, _weight_bytes(Path(path))))
     if job.script:
         path = os.path.abspath(os.path.expanduser(job.script))
