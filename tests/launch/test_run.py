@@ -63,13 +63,14 @@ def test_a_stopped_rank_is_named_with_its_stack(net, tmp_path):
     assert not processes_left(net.hosts)
 
 
-def test_ctrl_c_on_one_node_ends_all_and_leaves_nothing(net, tmp_path):
+@pytest.mark.parametrize("sent", [signal.SIGINT, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)])
+def test_ctrl_c_or_a_closed_terminal_on_one_node_ends_all_and_leaves_nothing(net, tmp_path, sent):
     nodes = start(net, loop_job(tmp_path, supervise={"max_restarts": 3}))
     await_text(nodes[0], "did step 3.")
-    os.killpg(nodes[1].popen.pid, signal.SIGINT)
+    os.killpg(nodes[1].popen.pid, sent)
     for node in nodes:
         result = node.wait(20)
-        assert result.returncode == 130 and "Node 1 (node-1) got SIGINT" in result.stdout, result
+        assert result.returncode == 128 + sent and f"Node 1 (node-1) got {sent.name}" in result.stdout, result
     assert not processes_left(net.hosts)
 
 
@@ -79,6 +80,18 @@ def test_a_killed_launcher_is_named(net, tmp_path):
     await_text(nodes[0], "did step 3.")
     rank_process(net[1], 1).parent().kill()
     assert "launcher-killed   node-1" in common_verdict(nodes)
+    assert not processes_left(net.hosts)
+
+
+@pytest.mark.slow
+def test_a_launcher_that_cannot_start_is_named(net, tmp_path):
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken/deepspeed.py").write_text("raise RuntimeError('this install is damaged')")
+    command = [*MNLAUNCH, "run", loop_job(tmp_path)]
+    envs = [{}, {"PYTHONPATH": str(tmp_path / "broken")}]
+    nodes = [net[rank].start([*command, f"--node-rank={rank}"], env, tmp_path) for rank, env in enumerate(envs)]
+    verdict = common_verdict(nodes)
+    assert "launcher-failed   node-1" in verdict and "this install is damaged" in verdict
     assert not processes_left(net.hosts)
 
 
