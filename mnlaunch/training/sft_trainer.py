@@ -21,6 +21,8 @@ from mnlaunch.training.workarounds import split_head
 
 class SFTTrainer(sft_trainer.SFTTrainer, ParallelTrainer):
     def __init__(self, model: Any, args: Any = None, *more: Any, **kwargs: Any) -> None:
+        if isinstance(args, SFTConfig) and not torch.accelerator.is_available():
+            args.activation_offloading = False  # they are in host memory already, and TRL would crash
         if isinstance(model, str) and isinstance(args, SFTConfig):
             options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
             if kwargs.get("quantization_config"):

@@ -47,6 +47,13 @@ def test_matches_one_cpu_process(tmp_path, family, gpus, parallel, train):
 
 
 @pytest.mark.parametrize("gpus", [1, 2])
+def test_activation_offloading(tmp_path, workload, gpus):
+    need(gpus)
+    train_on(gpus, workload, tmp_path, parallel={"tp": gpus}, train={"activation_offloading": True})
+    workload.assert_matches(tmp_path / "out")
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
 def test_bf16_tracks_fp32(tmp_path, workload, gpus):
     need(gpus)
     train_on(gpus, workload, tmp_path, parallel={"tp": gpus}, precision="bf16")

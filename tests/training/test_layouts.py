@@ -73,6 +73,12 @@ def test_data_forms_and_losses(pool, tmp_path, form, options):
     work.assert_matches(tmp_path / "out")
 
 
+@pytest.mark.slow
+def test_a_job_that_offloads_activations_can_be_tried_on_cpus(pool, workload, tmp_path):
+    pool.run(workload.data_of_job(tmp_path, parallel={"tp": 2}, train={"activation_offloading": True}))
+    workload.assert_matches(tmp_path / "out")
+
+
 # Every activation is rounded to 2^-8 (bf16) or 2^-11 (fp16) of its size. The loss is about 5, and may be off by two
 # such roundings; the gradient norm, which passes through each layer twice, by eight.
 @pytest.mark.parametrize(("precision", "rounding"), [("bf16", 2**-8), ("fp16", 2**-11)])
