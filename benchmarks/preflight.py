@@ -11,7 +11,7 @@ from pathlib import Path
 
 import mnlaunch
 from tests.support.hosts import Network
-from tests.support.preflights import PORT, command, fault, passed, run_all
+from tests.support.preflights import PORT, await_output, command, fault, passed, run_all
 
 BARE_ALL_REDUCE = """
 import torch, torch.distributed as dist
@@ -35,21 +35,31 @@ def spread(values):
     return f"{statistics.median(values):.1f} ({min(values):.1f}-{max(values):.1f})"
 
 
+def from_last_start(net):
+    """The others are up and waiting, as on real nodes, which start Python side by side and not on two shared cores."""
+    *early, last = range(len(net))
+    waiting = [net[rank].start(command(net, rank, "--timeout=600")) for rank in early]
+    await_output(waiting[0], f"Not arrived: {last}", 300)
+    results, seconds, _ = timed(lambda: [each.wait() for each in [*waiting, net[last].start(command(net, last))]])
+    return results, seconds
+
+
 def scale(sizes, repeats):
-    print("| Hosts | Seconds | CPU seconds a host | Partners a host | Seconds with one host firewalled |")
-    print("|---|---|---|---|---|")
+    """Partners are the hosts that one host probes."""
+    print("| Hosts | Partners | From the last start | The same, one firewalled | From the first start | CPU a host |")
+    print("|---|---|---|---|---|---|")
     for count in sizes:
         with Network(count) as net:
             healthy = [timed(lambda: run_all(net)) for _ in range(repeats)]
-            reports = [passed(results) for results, _, _ in healthy]
+            late = [from_last_start(net) for _ in range(repeats)]
+            reports = [passed(run[0]) for run in healthy + late]
             net[count // 2].filter(f"tcp flags & (syn|ack) == syn tcp dport != {PORT} drop")
-            results, faulty, _ = timed(lambda: run_all(net))
+            results, faulty = from_last_start(net)
             fault(results, "peer-blocked", [net[count // 2].name])
         cpu = statistics.median(run[2] for run in healthy) / count
         partners = reports[0]["coverage"]["pairs_probed"] // count
-        print(
-            f"| {count} | {spread([run[1] for run in healthy])} | {cpu:.2f} | {partners} | {faulty:.1f} |", flush=True
-        )
+        last, first = (spread([run[1] for run in runs]) for runs in (late, healthy))
+        print(f"| {count} | {partners} | {last} | {faulty:.1f} | {first} | {cpu:.2f} |", flush=True)
         for finding in (finding for report in reports for finding in report["findings"]):
             print(f"  {finding['severity']} on healthy hosts: {finding['code']} {finding['nodes']}", file=sys.stderr)
 

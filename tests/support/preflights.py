@@ -64,8 +64,8 @@ def passed(results):
     return report
 
 
-def await_output(process, text):
-    deadline = time.monotonic() + 60
+def await_output(process, text, timeout=60):
+    deadline = time.monotonic() + timeout
     while text not in process.so_far().output:
         assert time.monotonic() < deadline and process.popen.poll() is None, process.so_far().output
         time.sleep(0.05)
