@@ -1,6 +1,7 @@
 """Reads a small text file however an editor saved it."""
 
 import codecs
+import json
 from pathlib import Path
 
 from mnlaunch.findings import Finding, UsageError
@@ -55,6 +56,15 @@ def decode(data: bytes, path: str | Path, lenient: bool = False) -> str:
         message = f"It is not {encoding.upper()} text: byte 0x{problem.object[problem.start]:02x} is invalid."
         raise _unreadable(path, message, "save it as UTF-8.", data.count(b"\n", 0, problem.start) + 1) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def json_mistake(problem: json.JSONDecodeError) -> str:
+    """Names what people add to JSON, where the parser says only what it expected."""
+    before, after = problem.doc[: problem.pos].rstrip(), problem.doc[problem.pos :]
+    if after.startswith(("```", "#", "//", "/*")):
+        return "it has a Markdown code fence" if after[0] == "`" else "it has a comment"
+    trailing = (before.endswith(",") and after.startswith(("]", "}"))) or after == ","
+    return "it has a trailing comma" if trailing else problem.msg
 
 
 def _unreadable(path: str | Path, message: str, fix: str, line: int | None = None) -> UsageError:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import threading
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,10 @@ from typing import Any
 from mnlaunch.findings import Failure, Finding, UsageError
 from mnlaunch.job.schema import Job
 from mnlaunch.job.secrets import redact
-from mnlaunch.job.text import read_text
+from mnlaunch.job.text import json_mistake, read_text
 from mnlaunch.job.train import HUB_NAME
 
 DOWNLOAD_SECONDS = 20
-_STRING = r'"(?:[^"\\]|\\.)*+"'
 _BY_HAND = "pass the model's config.json with --model-config."
 
 
@@ -52,14 +50,12 @@ def read_config(path: Path) -> tuple[dict[str, Any], str]:
 
 def _not_json(text: str, problem: Exception, file: str) -> Finding:
     """transformers reads the file with a strict parser too, so what people add to JSON is named, not forgiven."""
-    reason = getattr(problem, "msg", "it is nested too deeply, or a number is too long")
-    bare = re.sub(_STRING + "?", '""', text)
     if not text.strip():
         reason = "it is empty"
-    elif re.search(r"//|/\*|#", bare):
-        reason = "it has a comment"
-    elif re.search(r",\s*+[}\]]", bare):
-        reason = "it has a trailing comma"
+    elif isinstance(problem, json.JSONDecodeError):
+        reason = json_mistake(problem)
+    else:
+        reason = "it is nested too deeply, or a number is too long"
     message = f"This is not valid JSON, and transformers would refuse it too: {reason}."
     return Finding("syntax-error", message, "correct it.", file=file, line=getattr(problem, "lineno", None))
 

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 import datasets
 
 from mnlaunch.findings import Failure, Finding
-from mnlaunch.job.text import encoding_of
+from mnlaunch.job.text import encoding_of, json_mistake
 
 FORMATS = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 MAX_CELL = 1 << 27  # characters
@@ -98,18 +98,10 @@ def _json_rows(file: TextIO) -> Iterator[tuple[int | None, Any]]:
         try:
             value = json.loads(text.rstrip()) if text.strip() else []
         except json.JSONDecodeError as problem:
-            raise _BadLine(number + problem.lineno - 1, f"it is not valid JSON ({_cause(problem)})") from None
+            raise _BadLine(number + problem.lineno - 1, f"it is not valid JSON ({json_mistake(problem)})") from None
         except RecursionError:
             raise _BadLine(number, "it is nested too deeply") from None
         yield from ((None if is_list else number, row) for row in (value if isinstance(value, list) else [value]))
-
-
-def _cause(problem: json.JSONDecodeError) -> str:
-    before, after = problem.doc[: problem.pos].rstrip(), problem.doc[problem.pos :]
-    if after.startswith(("```", "#", "//", "/*")):
-        return "it has a Markdown code fence" if after[0] == "`" else "it has a comment"
-    trailing = (before.endswith(",") and after.startswith(("]", "}"))) or after == ","
-    return "it has a trailing comma" if trailing else problem.msg
 
 
 def _table_rows(file: TextIO) -> Iterator[tuple[int, Any]]:
