@@ -11,7 +11,8 @@ from pathlib import Path
 
 import mnlaunch
 from tests.support.hosts import Network
-from tests.support.preflights import PORT, await_output, command, fault, passed, run_all
+from tests.support.preflights import PORT, command, fault, passed, run_all
+from tests.support.runs import await_text
 
 BARE_ALL_REDUCE = """
 import torch, torch.distributed as dist
@@ -39,7 +40,7 @@ def from_last_start(net):
     """The others are up and waiting, as on real nodes, which start Python side by side and not on two shared cores."""
     *early, last = range(len(net))
     waiting = [net[rank].start(command(net, rank, "--timeout=600")) for rank in early]
-    await_output(waiting[0], f"Not arrived: {last}", 300)
+    await_text(waiting[0], f"Not arrived: {last}")
     results, seconds, _ = timed(lambda: [each.wait() for each in [*waiting, net[last].start(command(net, last))]])
     return results, seconds
 

@@ -2,9 +2,9 @@
 
 import json
 import os
-import time
 
 from tests.support.hosts import MNLAUNCH
+from tests.support.runs import await_text
 
 PORT = 29500
 
@@ -64,11 +64,8 @@ def passed(results):
     return report
 
 
-def await_output(process, text, timeout=60):
-    deadline = time.monotonic() + timeout
-    while text not in process.so_far().output:
-        assert time.monotonic() < deadline and process.popen.poll() is None, process.so_far().output
-        time.sleep(0.05)
+def await_output(process, text):
+    await_text(process, text, timeout=60)
 
 
 def fake_gpus(folder, count, used_mib=0, tag="a"):

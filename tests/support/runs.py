@@ -42,8 +42,8 @@ def await_condition(condition, nodes, timeout=300):
     return time.monotonic()
 
 
-def await_text(node, text, count=1):
-    return await_condition(lambda: node.so_far().output.count(text) >= count, [node])
+def await_text(node, text, count=1, timeout=300):
+    return await_condition(lambda: node.so_far().output.count(text) >= count, [node], timeout)
 
 
 def rank_process(host, rank):
