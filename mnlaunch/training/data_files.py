@@ -16,6 +16,7 @@ MAX_CELL = 1 << 27  # characters
 
 _KNOWN = ("text", "prompt", "completion", "messages", "conversations", "input_ids")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_CONTENTS = ("content", "tool_calls", "tool_responses", "function_call")  # a message needs one of these
 
 
 class _BadLine(Exception):
@@ -79,8 +80,7 @@ def _message(turn: dict[str, Any]) -> dict[str, Any]:
     if "from" in turn:  # ShareGPT's form, which TRL converts
         return turn
     turn = {_spelt(key, ("role", "content")): value for key, value in turn.items()}
-    # A tool call may stand in for the content.
-    if not isinstance(turn.get("role"), str) or sum(value is not None for value in turn.values()) < 2:
+    if not isinstance(turn.get("role"), str) or all(turn.get(key) is None for key in _CONTENTS):
         raise ValueError("a message needs a role and a content")
     return {**turn, "role": _spelt(turn["role"], _ROLES)}
 
@@ -121,7 +121,7 @@ def _table_rows(file: TextIO) -> Iterator[tuple[int, Any]]:
             if len(cells) < len(header) or any(cells[len(header) :]):
                 raise _BadLine(line, f"this row has {len(cells)} cells, and the header has {len(header)}")
             row: dict[str, Any] = {key: cell for key, cell in zip(header, cells, strict=False) if key}
-            yield line, {key: json.loads(v) if key.strip().lower() in _KNOWN[3:] else v for key, v in row.items()}
+            yield line, {key: json.loads(v) if _spelt(key, _KNOWN) in _KNOWN[3:] else v for key, v in row.items()}
     except (csv.Error, json.JSONDecodeError) as problem:
         raise _BadLine(skipped + 1 + reader.line_num, str(problem)) from None
 

@@ -55,6 +55,12 @@ def test_a_role_is_read_however_it_is_spelt(tmp_path):
     assert [(turn["role"], turn["content"]) for turn in read] == [("user", "Hi"), ("assistant", "Ho"), ("Bot", "")]
 
 
+def test_a_cell_of_messages_is_parsed_under_any_spelling_and_may_hold_a_tool_call(tmp_path):
+    turns = [{"role": "assistant", "tool_calls": [{"name": "add"}]}]
+    (tmp_path / "a.csv").write_text('Messages:\n"' + json.dumps(turns).replace('"', '""') + '"\n')
+    assert load(tmp_path / "a.csv")[0][0]["messages"] == turns
+
+
 def test_parquet_saved_and_hub_style_folders(tmp_path):
     rows = datasets.Dataset.from_list(ROWS)
     rows.to_parquet(tmp_path / "hub/data/train-00000-of-00001.parquet")
@@ -90,6 +96,7 @@ def test_an_edited_file_is_read_again_and_rows_are_held_out(tmp_path):
         ("a.jsonl", JSONL + '{"prompt": "alone"}', "a.jsonl:3\n.*has no completion"),
         ("a.json", '[{"completion": "a"}, {"prompt": "b", "completion": "c"}]', r"first row has no prompt.*\(row 2\)"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": null}]}', "a.jsonl:1\n.*a role and a content"),
+        ("a.jsonl", '{"messages": [{"role": "user", "text": "Hi"}]}', "a.jsonl:1\n.*a role and a content"),
         ("a.jsonl", "```json\n" + JSONL, "a.jsonl:1\n.*code fence"),
         ("a.jsonl", JSONL + "// checked\n", "a.jsonl:3\n.*a comment"),
         ("a.json", '[\n{"text": "a"},\n]', "a.json:3\n.*trailing comma"),
