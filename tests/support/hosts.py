@@ -87,6 +87,8 @@ class Host:
         return Process(self.wrap(command), env, cwd)
 
     def run(self, *command, input=None):
+        if not shutil.which(command[0]):
+            pytest.skip(f"needs {command[0]}, which .ci/run installs")
         return subprocess.run(
             self.wrap(command), input=input, text=True, check=True, capture_output=True, timeout=60
         ).stdout
