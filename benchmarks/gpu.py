@@ -25,7 +25,7 @@ from mnlaunch.job.load import job_from, layout_of
 from mnlaunch.measure import launch
 from mnlaunch.planning.hardware import GIB
 from mnlaunch.planning.memory import device_memory
-from mnlaunch.planning.setup import Setup
+from mnlaunch.planning.setup import TrainingSetup
 from mnlaunch.runtime.processes import end_with_parent
 
 CONTENDERS = ("mnlaunch", "stock-zero3", "liger-zero3", "fsdp2-compiled")
@@ -48,7 +48,7 @@ class Run:
     packed: bool
     contender: str
     folder: Path
-    setup: Setup
+    setup: TrainingSetup
     process: subprocess.Popen | None = None
 
     @property
@@ -111,7 +111,7 @@ def runs_of(options, folder):
         cluster = {"nodes": nodes, "procs_per_node": gpus, "device": "cpu" if options.small else "cuda"}
         kernels = "on" if options.small else "auto"
         job = job_from({"cluster": cluster, "kernels": kernels, "batch": {"micro": micro}, "train": train})
-        setup = Setup(job, layout_of(job, nodes, gpus), shape_of(ModelConfig(config)), cuda=not options.small)
+        setup = TrainingSetup(job, layout_of(job, nodes, gpus), shape_of(ModelConfig(config)), cuda=not options.small)
         yield Run(model, packed, contender, own, setup)
 
 

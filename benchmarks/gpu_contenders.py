@@ -19,7 +19,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from mnlaunch.compat import cpu, fake_group
+from mnlaunch.compat import cpu
+from mnlaunch.compat.torch import fake_group
 from mnlaunch.job.load import layout_of, load_job
 from mnlaunch.measure import meter, rank
 from mnlaunch.measure.stand_ins import randomise

@@ -8,8 +8,8 @@ import time
 
 import torch
 
-from mnlaunch.training.kernels.compiler import Kernel
 from mnlaunch.training.loss import token_scores
+from mnlaunch.training.model.kernels.compiler import Kernel
 
 SIZES = {"cuda": (4096, 4096, 16032), "cpu": (512, 576, 24576)}
 

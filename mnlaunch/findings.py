@@ -3,7 +3,7 @@
 import io
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any, Literal
@@ -85,3 +85,20 @@ def nearest(name: str, valid: Iterable[str], *, surely: bool = False) -> str | N
     spelling = name[:200].strip().lower().replace("-", "_")
     matches = get_close_matches(spelling, list(valid), n=1, cutoff=0.85 if surely else 0.6)
     return matches[0] if matches else None
+
+
+def listed(names: Sequence[object], most: int = 5) -> str:
+    """Names for a message, as "a, b and c". Past the first `most` they are counted: "a, b and 3 more"."""
+    words = [str(name) for name in names[:most]]
+    if len(names) > most:
+        words.append(f"{len(names) - most} more")
+    if len(words) <= 1:
+        return "".join(words)
+    return f"{', '.join(words[:-1])} and {words[-1]}"
+
+
+def first_lines(lines: Sequence[str], most: int = 5) -> list[str]:
+    """The first `most` lines for a message, and then one that counts the rest."""
+    if len(lines) <= most:
+        return list(lines)
+    return [*lines[:most], f"And {len(lines) - most} more."]

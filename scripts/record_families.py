@@ -17,7 +17,7 @@ from transformers.models.auto import modeling_auto
 from mnlaunch.families.catalog import check_weights, family_of
 from mnlaunch.families.config import EXPERT_COUNTS
 from mnlaunch.families.regions import Unsplittable
-from mnlaunch.training.tensor_parallel.plan import ModulePlan, plan_modules
+from mnlaunch.training.model.tensor_parallel.plan import ModulePlan, plan_modules
 
 # Checkpoints of a multimodal type name its multimodal class, so that comes first.
 MAPPINGS = (

@@ -6,7 +6,7 @@ from itertools import chain
 
 from mnlaunch.check.environment_rules import variable_findings
 from mnlaunch.check.script import Script
-from mnlaunch.check.setups import Setup
+from mnlaunch.check.setups import LaunchSetup
 from mnlaunch.check.shell_values import BATCH_RANK, UNKNOWN
 from mnlaunch.findings import Finding, Severity
 
@@ -14,17 +14,17 @@ _MPI_RUNNERS = ("openmpi", "mpich", "mvapich", "impi")
 _IN_TASK = "srun bash -c '... {}=$SLURM_NODEID ...', in single quotes or with the $ escaped."
 
 
-def cluster_findings(setup: Setup) -> Iterator[Finding]:
+def cluster_findings(setup: LaunchSetup) -> Iterator[Finding]:
     for rule in (_multinode_launcher, _runner_flags, _node_rank, _launchers_per_node):
         yield from rule(setup)
 
 
-def size_finding(setup: Setup) -> Finding | None:
+def size_finding(setup: LaunchSetup) -> Finding | None:
     """The first fault in the numbers of machines and processes. The others usually follow from it."""
     return next(chain(_step_size(setup), _node_count(setup), _processes(setup), _hostfile_size(setup)), None)
 
 
-def if_several(setup: Setup) -> Severity | None:
+def if_several(setup: LaunchSetup) -> Severity | None:
     """How bad a fault is that shows only on several machines: it is a warning where their number is unknown."""
     if setup.machines is not None:
         return "error" if setup.machines > 1 else None
@@ -34,13 +34,13 @@ def if_several(setup: Setup) -> Severity | None:
     return "error" if step and (step.nodes or 0) > 1 else "warning"
 
 
-def passed_at_launch(setup: Setup, flag: str) -> bool:
+def passed_at_launch(setup: LaunchSetup, flag: str) -> bool:
     """A config that is checked alone can say so in a comment."""
     text = setup.accelerate.text if setup.accelerate and not setup.launch else ""
     return any(f"--{flag}" in line for line in text.split("\n") if "#" in line)
 
 
-def _multinode_launcher(setup: Setup) -> Iterator[Finding]:
+def _multinode_launcher(setup: LaunchSetup) -> Iterator[Finding]:
     launcher, hostfile = setup.flags["deepspeed_multinode_launcher"], setup.flags["deepspeed_hostfile"]
     severity = if_several(setup)
     if not (setup.uses_deepspeed and severity) or launcher.value in ("standard", UNKNOWN):
@@ -59,7 +59,7 @@ def _multinode_launcher(setup: Setup) -> Iterator[Finding]:
         yield at.finding("multinode-launcher", f"{message}accelerate also {leak}", fix, severity)
 
 
-def _runner_flags(setup: Setup) -> Iterator[Finding]:
+def _runner_flags(setup: LaunchSetup) -> Iterator[Finding]:
     if not setup.launch or setup.tool != "deepspeed":
         return
     flags = setup.launch.flags
@@ -74,14 +74,14 @@ def _runner_flags(setup: Setup) -> Iterator[Finding]:
         yield limit.finding("multinode-launcher", message, fix, "error" if setup.machines else "warning")
 
 
-def _hostfile_size(setup: Setup) -> Iterator[Finding]:
+def _hostfile_size(setup: LaunchSetup) -> Iterator[Finding]:
     at, listed = setup.flags["num_machines"], len(setup.hostfile)
     if listed and at.count and at.count > listed:
         message = f"{at.name} is {at.count}, but the hostfile lists {listed}, and only those are started."
         yield at.finding("world-size-mismatch", message, "list every machine in the hostfile.")
 
 
-def _processes(setup: Setup) -> Iterator[Finding]:
+def _processes(setup: LaunchSetup) -> Iterator[Finding]:
     at, machines, gpus = setup.flags["num_processes"], setup.machines, setup.gpus
     processes = at.count
     if setup.tool == "accelerate" and processes and machines and machines > 1:
@@ -109,7 +109,7 @@ def _processes(setup: Setup) -> Iterator[Finding]:
         yield at.finding("gpu-unavailable", message, "start one process for each GPU, or ask for more GPUs.")
 
 
-def _step_size(setup: Setup) -> Iterator[Finding]:
+def _step_size(setup: LaunchSetup) -> Iterator[Finding]:
     step = setup.launch.step if setup.launch else None
     allocated = setup.script.directives["nodes"].count if setup.script else None
     if setup.launch and step and step.nodes and allocated and step.nodes > allocated:
@@ -117,7 +117,7 @@ def _step_size(setup: Setup) -> Iterator[Finding]:
         yield setup.launch.at.finding("world-size-mismatch", message, "remove srun's --nodes, or ask for more nodes.")
 
 
-def _node_count(setup: Setup) -> Iterator[Finding]:
+def _node_count(setup: LaunchSetup) -> Iterator[Finding]:
     step, machines = setup.launch.step if setup.launch else None, setup.machines
     if not (setup.launch and step and step.nodes and machines) or setup.tool not in ("accelerate", "torchrun"):
         return
@@ -130,7 +130,7 @@ def _node_count(setup: Setup) -> Iterator[Finding]:
         yield at.finding("world-size-mismatch", message, f"pass {flag}=$SLURM_NNODES.")
 
 
-def _node_rank(setup: Setup) -> Iterator[Finding]:
+def _node_rank(setup: LaunchSetup) -> Iterator[Finding]:
     at, launch = setup.flags["machine_rank"], setup.launch
     if at.count is not None and setup.machines and at.count >= setup.machines:
         message = (
@@ -159,7 +159,7 @@ def _node_rank(setup: Setup) -> Iterator[Finding]:
         yield (launch.flags["machine_rank"] or launch.at).finding("duplicate-node-rank", message, fix, severity)
 
 
-def _launchers_per_node(setup: Setup) -> Iterator[Finding]:
+def _launchers_per_node(setup: LaunchSetup) -> Iterator[Finding]:
     launch = setup.launch
     if not (launch and launch.step) or launch.tool == "python":
         return
@@ -176,7 +176,7 @@ def _launchers_per_node(setup: Setup) -> Iterator[Finding]:
         yield launch.at.finding("several-launchers", message, "drop srun, or drop the hostfile.")
 
 
-def script_findings(script: Script, setups: list[Setup]) -> Iterator[Finding]:
+def script_findings(script: Script, setups: list[LaunchSetup]) -> Iterator[Finding]:
     nodes = script.directives["nodes"]
     several = (nodes.count or 0) > 1
     counts = [nodes.count, *(1 if setup.shares_one_host else setup.machines for setup in setups)]

@@ -5,7 +5,7 @@ from itertools import islice
 from math import prod
 
 from mnlaunch.check.fsdp import AXES, FSDP, SECTIONS, STRATEGIES, flag_name, strategy_of
-from mnlaunch.check.setups import Setup
+from mnlaunch.check.setups import LaunchSetup
 from mnlaunch.check.sources import Setting, Source
 from mnlaunch.findings import Finding, Severity, nearest
 from mnlaunch.job.layout import nearest_divisors
@@ -20,7 +20,7 @@ _CHOICES = {
 _SWITCHES = ("offload_params", "cpu_ram_efficient_loading", "sync_module_states", "activation_checkpointing")
 
 
-def fsdp_findings(setup: Setup, size_is_right: bool) -> Iterator[Finding]:
+def fsdp_findings(setup: LaunchSetup, size_is_right: bool) -> Iterator[Finding]:
     if setup.accelerate:
         yield from islice(_keys(setup.accelerate), MAX_PROBLEMS)
     if fsdp := setup.fsdp:
@@ -90,7 +90,7 @@ def _loading(fsdp: FSDP) -> Iterator[Finding]:
         yield sync.finding("contradiction", message, "set it to true, or fsdp_cpu_ram_efficient_loading to false.")
 
 
-def _axes(setup: Setup, fsdp: FSDP) -> Iterator[Finding]:
+def _axes(setup: LaunchSetup, fsdp: FSDP) -> Iterator[Finding]:
     stated = [name for name in AXES if fsdp.size(name) > 1]
     if not stated:
         return
@@ -113,13 +113,13 @@ def _axes(setup: Setup, fsdp: FSDP) -> Iterator[Finding]:
         yield fsdp.axis("tp").finding("tp-spans-nodes", message, fix, "warning")
 
 
-def _fills_dp(setup: Setup, fsdp: FSDP, world: int) -> bool:
+def _fills_dp(setup: LaunchSetup, fsdp: FSDP, world: int) -> bool:
     """mnlaunch's trainer gives the DP axis whatever processes there are."""
     group = fsdp.size("tp") * (fsdp.size("dp_shard") if fsdp.size("dp_replicate") > 1 else 1)
     return setup.runs_mnlaunch and world % group == 0
 
 
-def _stock_tp(setup: Setup, fsdp: FSDP) -> Iterator[Finding]:
+def _stock_tp(setup: LaunchSetup, fsdp: FSDP) -> Iterator[Finding]:
     if fsdp.size("tp") == 1 or fsdp.version != 2 or setup.runs_mnlaunch:
         return
     message = (
@@ -134,7 +134,7 @@ def _stock_tp(setup: Setup, fsdp: FSDP) -> Iterator[Finding]:
         yield fsdp.axis("tp").finding("tp-stock-trainer", message, fix, "warning")
 
 
-def job_pairs(job: Job, setup: Setup) -> list[tuple[str, object, object, Setting]]:
+def job_pairs(job: Job, setup: LaunchSetup) -> list[tuple[str, object, object, Setting]]:
     """What a job and these files both state: the job's key, its value, theirs, and where they state it."""
     parallel, fsdp, kind = job.parallel, setup.fsdp, setup.flags["distributed_type"]
     if not fsdp:

@@ -8,7 +8,7 @@ from pathlib import Path
 from mnlaunch.check.hostfiles import read_hostfile
 from mnlaunch.check.launches import Launch, program
 from mnlaunch.check.script import Script, read_script
-from mnlaunch.check.setups import DEEPSPEED_OPTIONS, Setup
+from mnlaunch.check.setups import DEEPSPEED_OPTIONS, LaunchSetup
 from mnlaunch.check.shell_values import UNKNOWN, is_known
 from mnlaunch.check.sources import Kind, Setting, Source, read_source
 from mnlaunch.findings import Finding, UsageError
@@ -28,7 +28,7 @@ _WRONG_KIND = {
 class Inputs:
     sources: dict[str, Source | None] = field(default_factory=dict)  # by real path; None if it could not be parsed
     scripts: list[Script] = field(default_factory=list)
-    setups: list[Setup] = field(default_factory=list)
+    setups: list[LaunchSetup] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     given: list[Source] = field(default_factory=list)
     named: set[Source] = field(default_factory=set)
@@ -110,7 +110,7 @@ def read_inputs(files: list[str]) -> Inputs:
         inputs.setups += [_launched(inputs, script, launch) for launch in launches[:MAX_LAUNCHES]]
     for source in inputs.of_kind("accelerate"):
         if source not in inputs.named:
-            inputs.setups.append(_with_deepspeed(inputs, Setup(accelerate=source)))
+            inputs.setups.append(_with_deepspeed(inputs, LaunchSetup(accelerate=source)))
 
     loose = [source for source in inputs.of_kind("deepspeed") if source not in inputs.named]
     lacking = [setup for setup in inputs.setups if not setup.deepspeed and setup.tool != "mnlaunch"]
@@ -119,10 +119,10 @@ def read_inputs(files: list[str]) -> Inputs:
             replace(lacking[0], deepspeed=loose[0], guessed=True, unread=lacking[0].unread - {"deepspeed"})
         ]
     else:
-        inputs.setups += [Setup(deepspeed=source) for source in loose]
+        inputs.setups += [LaunchSetup(deepspeed=source) for source in loose]
     recipes = [source for source in inputs.of_kind("options") if source not in inputs.named]
     if len(recipes) == 1 and len(inputs.setups) <= 1 and not any(setup.recipe for setup in inputs.setups):
-        inputs.setups = [_with_deepspeed(inputs, replace((inputs.setups or [Setup()])[0], recipe=recipes[0]))]
+        inputs.setups = [_with_deepspeed(inputs, replace((inputs.setups or [LaunchSetup()])[0], recipe=recipes[0]))]
     inputs.setups = [_with_hostfile(inputs, setup) for setup in inputs.setups]
     return inputs
 
@@ -132,8 +132,8 @@ def _is_distributed(launch: Launch) -> bool:
     return launch.tool != "python" or any(launch.options[name] for name in DEEPSPEED_OPTIONS)
 
 
-def _launched(inputs: Inputs, script: Script, launch: Launch) -> Setup:
-    setup = Setup(script, launch)
+def _launched(inputs: Inputs, script: Script, launch: Launch) -> LaunchSetup:
+    setup = LaunchSetup(script, launch)
     files = [word for word in launch.operands if word.endswith((".yaml", ".yml")) or word == UNKNOWN][:1]
     operand = replace(launch.at, value=files[0]) if files else Setting()
     if launch.tool == "mnlaunch":
@@ -161,7 +161,7 @@ def _launched(inputs: Inputs, script: Script, launch: Launch) -> Setup:
     return _with_deepspeed(inputs, setup)
 
 
-def _with_hostfile(inputs: Inputs, setup: Setup) -> Setup:
+def _with_hostfile(inputs: Inputs, setup: LaunchSetup) -> LaunchSetup:
     reference = setup.flags["deepspeed_hostfile"]
     is_rewritten = setup.script and program(str(reference.value)) in setup.script.written
     if reference.text and setup.starts_nodes_itself and not is_rewritten and (path := inputs.find(reference, None)):
@@ -171,7 +171,7 @@ def _with_hostfile(inputs: Inputs, setup: Setup) -> Setup:
     return setup
 
 
-def _with_deepspeed(inputs: Inputs, setup: Setup) -> Setup:
+def _with_deepspeed(inputs: Inputs, setup: LaunchSetup) -> LaunchSetup:
     references = [setup.options[name] for name in DEEPSPEED_OPTIONS]
     references += [setup.flags["deepspeed_config_file"]] if setup.uses_deepspeed else []
     reference = next((item for item in references if isinstance(item.value, str) and item.value != "none"), None)

@@ -6,7 +6,7 @@ from mnlaunch.check.environment_rules import variable_findings
 from mnlaunch.check.fsdp_rules import job_pairs
 from mnlaunch.check.master_rules import is_loopback
 from mnlaunch.check.script import Script
-from mnlaunch.check.setups import STAGE, TP, Setup
+from mnlaunch.check.setups import STAGE, TP, LaunchSetup
 from mnlaunch.check.sources import Setting
 from mnlaunch.configs.sbatch_options import requested_size
 from mnlaunch.findings import Finding, ok
@@ -36,7 +36,7 @@ def own_findings(job: Job) -> Iterator[Finding]:
         yield from variable_findings(Setting(name, value, job.file, line), cluster.nodes, cluster.device == "cpu")
 
 
-def disagreements(job: Job, setups: list[Setup], scripts: list[Script]) -> Iterator[Finding]:
+def disagreements(job: Job, setups: list[LaunchSetup], scripts: list[Script]) -> Iterator[Finding]:
     pairs: list[tuple[str, object, object, Setting]] = []
     for script in scripts:
         asked = script.directives["nodes"]

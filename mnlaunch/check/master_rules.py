@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterator
 
 from mnlaunch.check.cluster_rules import if_several, passed_at_launch
-from mnlaunch.check.setups import Setup
+from mnlaunch.check.setups import LaunchSetup
 from mnlaunch.check.shell_values import NODE_LIST, TASK_OWN
 from mnlaunch.check.sources import Setting
 from mnlaunch.findings import Finding, Severity
 from mnlaunch.preflight.checks.master import malformed
 
 
-def master_findings(setup: Setup) -> Iterator[Finding]:
+def master_findings(setup: LaunchSetup) -> Iterator[Finding]:
     yield from _port(setup)
     yield from _backend(setup)
     if setup.tool == "python" and setup.launch and (setup.machines or 1) > 1:  # each task is a rank
@@ -32,7 +32,7 @@ def is_loopback(host: str) -> bool:
     return address.is_loopback or address.is_unspecified
 
 
-def _backend(setup: Setup) -> Iterator[Finding]:
+def _backend(setup: LaunchSetup) -> Iterator[Finding]:
     """Plugins may register other names, so only the collectives' backends are certain to be wrong."""
     at = setup.launch.flags["rdzv_backend"] if setup.launch and setup.tool == "torchrun" else Setting()
     if (at.text or "").lower() in ("nccl", "gloo", "mpi"):
@@ -40,7 +40,7 @@ def _backend(setup: Setup) -> Iterator[Finding]:
         yield at.finding("invalid-value", message, "use c10d or static.")
 
 
-def _port(setup: Setup) -> Iterator[Finding]:
+def _port(setup: LaunchSetup) -> Iterator[Finding]:
     at, severity = setup.flags["main_process_port"], if_several(setup)
     port = at.number
     if endpoint := re.fullmatch(r".*:(\d{1,9})", str(setup.flags["rdzv_endpoint"].value)):
@@ -58,7 +58,7 @@ def _port(setup: Setup) -> Iterator[Finding]:
         yield run_id.finding("invalid-value", message, "use $SLURM_JOB_ID.", severity)
 
 
-def _master(setup: Setup, severity: Severity) -> Iterator[Finding]:
+def _master(setup: LaunchSetup, severity: Severity) -> Iterator[Finding]:
     at = setup.flags["rdzv_endpoint"] or setup.flags["main_process_ip"]
     flag = "main_process_ip" if setup.tool == "accelerate" else "master_addr"
     fix = f"give node 0's address, the same on every node, as {flag} or --{flag}."
@@ -82,7 +82,7 @@ def _master(setup: Setup, severity: Severity) -> Iterator[Finding]:
     yield at.finding("master-address-missing", message, fix, severity if sees_both else "warning")
 
 
-def _may_be_node_0_alone(setup: Setup) -> bool:
+def _may_be_node_0_alone(setup: LaunchSetup) -> bool:
     """Outside Slurm, the script may be node 0's own, or be run several times on one machine."""
     if not (setup.launch and setup.script) or setup.launch.step or setup.script.directives:
         return False

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mnlaunch.check.setups import Setup
+from mnlaunch.check.setups import LaunchSetup
 from mnlaunch.check.sources import Source
 from mnlaunch.findings import Finding
 from mnlaunch.validation.known_keys import key_problems
@@ -12,7 +12,7 @@ from mnlaunch.validation.known_keys import key_problems
 _CONVERTED = ("zero_optimization", "bf16", "fp16")  # sections in which DeepSpeed itself reads "3" as 3
 
 
-def reader_findings(source: Source, setups: list[Setup]) -> Iterator[Finding]:
+def reader_findings(source: Source, setups: list[LaunchSetup]) -> Iterator[Finding]:
     """accelerate and transformers use json.load. DeepSpeed, when it is given the path itself, uses the laxer hjson."""
     readers = {setup.deepspeed_reader for setup in setups if setup.deepspeed is source} or {None}
     if None in readers and re.search(r"""["']auto["']""", source.text):  # only they fill these in

@@ -20,13 +20,13 @@ _ABOUT_ABSENCE = ("missing-key", "master-address-missing", "multinode-launcher",
 
 
 @dataclass(frozen=True)
-class Report:
+class CheckReport:
     files: dict[str, Kind]  # each file that was read, and its kind
     findings: list[Finding]
     invalid_job: bool
 
 
-def check_files(files: list[str]) -> Report:
+def check_files(files: list[str]) -> CheckReport:
     inputs = read_inputs(files)
     findings = file_findings(inputs)
     invalid_job = False
@@ -50,7 +50,7 @@ def check_files(files: list[str]) -> Report:
         dict.fromkeys(map(redacted, findings)),
         key=lambda item: (order.get(item.file or "", len(order)), item.line or 0),
     )
-    return Report(kinds, unique, invalid_job)
+    return CheckReport(kinds, unique, invalid_job)
 
 
 def file_findings(inputs: Inputs) -> list[Finding]:

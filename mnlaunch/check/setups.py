@@ -42,7 +42,7 @@ TOPOLOGY = ("num_machines", "num_processes", "nproc_per_node", "machine_rank", "
 
 
 @dataclass(eq=False)
-class Setup:
+class LaunchSetup:
     script: Script | None = None
     launch: Launch | None = None
     accelerate: Source | None = None

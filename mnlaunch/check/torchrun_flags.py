@@ -2,7 +2,7 @@
 
 from difflib import get_close_matches
 
-from mnlaunch.check.setups import Setup
+from mnlaunch.check.setups import LaunchSetup
 from mnlaunch.findings import Finding
 
 _FLAGS = (
@@ -11,7 +11,7 @@ _FLAGS = (
 )
 
 
-def misspelt_flag(setup: Setup) -> Finding | None:
+def misspelt_flag(setup: LaunchSetup) -> Finding | None:
     """A flag that resembles none of these may be a newer torch's. argparse also takes the beginning of a flag."""
     if not setup.launch or setup.tool != "torchrun":
         return None

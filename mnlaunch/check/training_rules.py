@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mnlaunch.check.fsdp_rules import fsdp_findings
-from mnlaunch.check.setups import ACCUMULATION, GATHER, INLINE, MICRO, STAGE, TOTAL, TP, Setup
+from mnlaunch.check.setups import ACCUMULATION, GATHER, INLINE, MICRO, STAGE, TOTAL, TP, LaunchSetup
 from mnlaunch.check.sources import Settings
 from mnlaunch.findings import Finding, Severity
 from mnlaunch.job.layout import nearest_divisors
@@ -22,7 +22,7 @@ _TRAINER_OPTIONS = {
 }
 
 
-def training_findings(setup: Setup, size_is_right: bool) -> Iterator[Finding]:
+def training_findings(setup: LaunchSetup, size_is_right: bool) -> Iterator[Finding]:
     """Arithmetic on a number that has its own finding would only repeat that."""
     yield from fsdp_findings(setup, size_is_right)
     if setup.fsdp:
@@ -38,7 +38,7 @@ def training_findings(setup: Setup, size_is_right: bool) -> Iterator[Finding]:
         yield from rule(setup)
 
 
-def _both_files(setup: Setup) -> Iterator[Finding]:
+def _both_files(setup: LaunchSetup) -> Iterator[Finding]:
     reference = setup.flags["deepspeed_config_file"]
     if reference and setup.accelerate and not setup.uses_deepspeed:
         message = f"distributed_type is not DEEPSPEED, so accelerate ignores {reference.name}."
@@ -66,7 +66,7 @@ def _both_files(setup: Setup) -> Iterator[Finding]:
         yield setup.accelerate.setting(paths[0]).finding("set-in-both", message, fix, severity)
 
 
-def _precision(setup: Setup) -> Iterator[Finding]:
+def _precision(setup: LaunchSetup) -> Iterator[Finding]:
     chosen = setup.precisions
     for name, at in chosen:
         first, first_at = chosen[0]
@@ -82,7 +82,7 @@ def _precision(setup: Setup) -> Iterator[Finding]:
             yield at.finding("precision-conflict", message, f'set {off.name} to "auto".')
 
 
-def _trainer_options(setup: Setup) -> Iterator[Finding]:
+def _trainer_options(setup: LaunchSetup) -> Iterator[Finding]:
     if setup.deepspeed_reader == "hjson":  # no Trainer compares them
         return
     for name, option in _TRAINER_OPTIONS.items():
@@ -93,7 +93,7 @@ def _trainer_options(setup: Setup) -> Iterator[Finding]:
             yield ours.finding(code, f"{message}transformers rejects that.", f'set {ours.name} to "auto".')
 
 
-def _batch(setup: Setup, world: int | None) -> Iterator[Finding]:
+def _batch(setup: LaunchSetup, world: int | None) -> Iterator[Finding]:
     at, micro, accumulation = setup.ds[TOTAL], setup.micro.count, setup.accumulation.count
     if setup.deepspeed and not (at or setup.ds[MICRO]):
         message = f"DeepSpeed needs {MICRO} or {TOTAL}, and neither is set. That is fine only if your code adds one."
@@ -129,7 +129,7 @@ def _splits_otherwise(settings: Settings) -> bool:
     return any(re.search("^pipeline|(sequence|model)_parallel_size", name) for name in settings)
 
 
-def _tp_size(setup: Setup) -> Iterator[Finding]:
+def _tp_size(setup: LaunchSetup) -> Iterator[Finding]:
     tp, world, per_node = setup.tp, setup.world, setup.per_node
     if world and world % tp:
         message = f"autotp_size ({tp}) does not divide the {world} processes."
@@ -139,7 +139,7 @@ def _tp_size(setup: Setup) -> Iterator[Finding]:
         yield setup.ds[TP].finding("tp-spans-nodes", message, f"use {nearest_divisors(per_node, tp)}.", "warning")
 
 
-def _gathering(setup: Setup) -> Iterator[Finding]:
+def _gathering(setup: LaunchSetup) -> Iterator[Finding]:
     gather = setup.ds[GATHER]
     if (setup.stage == 3 or setup.tp > 1) and not gather.switch and not setup.runs_mnlaunch:
         if gather.value == "auto" and not setup.tool:
@@ -152,7 +152,7 @@ def _gathering(setup: Setup) -> Iterator[Finding]:
         yield at.finding("weights-not-gathered", message, f"set {key} to true.", "warning")
 
 
-def _stock_tp(setup: Setup) -> Iterator[Finding]:
+def _stock_tp(setup: LaunchSetup) -> Iterator[Finding]:
     if setup.tp == 1 or setup.runs_mnlaunch:
         return
     entry = setup.launch.entry if setup.launch else ""
@@ -173,7 +173,7 @@ def _stock_tp(setup: Setup) -> Iterator[Finding]:
         yield replace(finding, fix=f"nothing, if you {fix}") if severity == "info" else finding
 
 
-def _keeps_head_whole(setup: Setup) -> bool:
+def _keeps_head_whole(setup: LaunchSetup) -> bool:
     """A partition_config replaces the model's own plan, so it splits the head only if it names it."""
     specs = setup.ds["tensor_parallel.partition_config.layer_specs"].value
     if not isinstance(specs, list) or setup.ds["tensor_parallel.vocab_parallel_lm_head"].switch:

@@ -42,7 +42,7 @@ def plan(
     from mnlaunch.families.catalog import shape_of
     from mnlaunch.families.config import find_config, read_config
     from mnlaunch.planning import advice, hardware, table
-    from mnlaunch.planning.setup import Setup, load_to_plan, starting_layout
+    from mnlaunch.planning.setup import TrainingSetup, load_to_plan, starting_layout
     from mnlaunch.planning.write import write_choice
 
     with reporting(as_json):
@@ -54,7 +54,9 @@ def plan(
         )
         nodes, procs, machines, notes = _cluster(job, flags, hardware.read_report(report) if report else None)
         model = shape_of(read_config(model_config or find_config(job, download=True)))
-        result = advice.make_plan(Setup(job, starting_layout(job, nodes, procs), model, machines.cuda), machines)
+        result = advice.make_plan(
+            TrainingSetup(job, starting_layout(job, nodes, procs), model, machines.cuda), machines
+        )
         if not as_json:
             typer.echo(printable(table.render(result, notes, everything)))
         findings = result.findings

@@ -15,7 +15,7 @@ from mnlaunch.cli.output import conclude, reporting
 from mnlaunch.findings import printable, show
 
 if TYPE_CHECKING:
-    from mnlaunch.preflight.report import Report
+    from mnlaunch.preflight.report import PreflightReport
 
 _FILE = "A job file or an accelerate config. Without one, the flags and the environment describe the cluster."
 _NO_COLLECTIVE = "Stop before the collective, and so never import torch."
@@ -81,7 +81,7 @@ def preflight(
             _print(report, as_json)
 
 
-def _print(report: "Report", as_json: bool) -> None:
+def _print(report: "PreflightReport", as_json: bool) -> None:
     if as_json:
         conclude(report.findings, True, **{key: value for key, value in report.to_dict().items() if key != "findings"})
     if report.ok:

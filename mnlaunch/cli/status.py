@@ -17,7 +17,7 @@ from mnlaunch.findings import Finding, UsageError, printable, show
 
 if TYPE_CHECKING:
     from mnlaunch.cli.curves import Curves
-    from mnlaunch.supervision.status import Status
+    from mnlaunch.supervision.status import RunStatus
 
 _SOURCE = "A job file, or its output_dir."
 _CLEAR_SCREEN = "\x1b[2J\x1b[H"
@@ -36,7 +36,7 @@ def status(
     from mnlaunch.cli import curves
     from mnlaunch.job.load import load_job
     from mnlaunch.runtime.processes import wait_until
-    from mnlaunch.supervision.status import WRITE_SECONDS, Status, has_started
+    from mnlaunch.supervision.status import WRITE_SECONDS, RunStatus, has_started
 
     with reporting(as_json):
         if source.is_dir() and overrides:
@@ -46,7 +46,7 @@ def status(
             typer.echo(printable(f"Waiting for a run to start in {folder}."), err=True)
             wait_until(lambda: has_started(folder), float("inf"), interval=1)
         while True:
-            now = Status.of(folder)
+            now = RunStatus.of(folder)
             name, ok = now.record.name or folder.absolute().name, now.record.state not in ("failed", "dead")
             if plot and (now.lines or not watch):
                 curves.plot(_curves(now), name, plot)
@@ -62,18 +62,18 @@ def status(
             time.sleep(WRITE_SECONDS)
 
 
-def _curves(status: "Status") -> "Curves":
+def _curves(status: "RunStatus") -> "Curves":
     speed = "tokens_per_second" if status.curve("tokens_per_second") else "step_time"
     return {name: curve for name in ("loss", "eval_loss", speed) if (curve := status.curve(name))}
 
 
-def _facts(status: "Status") -> dict[str, object]:
+def _facts(status: "RunStatus") -> dict[str, object]:
     facts = {"findings": [finding.to_dict() for finding in status.verdict], **status.record.model_dump()}
     latest = status.lines[-1] if status.lines else {}
     return facts | {"goodput": status.goodput, "checkpoint": status.checkpoint, "metrics": latest}
 
 
-def _lines(name: str, status: "Status") -> Iterator[str]:
+def _lines(name: str, status: "RunStatus") -> Iterator[str]:
     from mnlaunch.cli.curves import sparkline
     from mnlaunch.supervision.console import speed_items
 

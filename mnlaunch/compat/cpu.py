@@ -8,8 +8,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from mnlaunch.compat.distributed import reduce_scatter_single
 from mnlaunch.compat.targets import Target
+from mnlaunch.compat.torch.distributed import reduce_scatter_single
 
 _PREPARE_BACKEND = Target("accelerate.state:PartialState._prepare_backend", "cpu sagemaker_dp backend")
 _BF16_AVAILABLE = Target("transformers.training_args:is_torch_bf16_gpu_available")

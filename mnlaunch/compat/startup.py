@@ -12,26 +12,26 @@ from mnlaunch.findings import Failure
 
 # Each module that declares targets, and the library that it needs. A script pays only for those that it imports.
 MODULES = {
-    "autograd": "torch",
-    "compiler": "torch",
+    "torch.autograd": "torch",
+    "torch.compiler": "torch",
     "cpu": "torch",
-    "data_workers": "torch",
-    "distributed": "torch",
-    "fake_group": "torch.testing._internal.distributed.fake_pg",  # only `plan --measure` imports it
-    "flight_recorder": "torch",
+    "torch.data_workers": "torch",
+    "torch.distributed": "torch",
+    "torch.fake_group": "torch.testing._internal.distributed.fake_pg",  # only `plan --measure` imports it
+    "torch.flight_recorder": "torch",
     "forking": "torch",
-    "torchrun": "torch",
-    "attention": "transformers",
-    "callbacks": "transformers",
-    "experts": "transformers",
+    "torch.torchrun": "torch",
+    "torch.attention": "transformers",
+    "transformers.callbacks": "transformers",
+    "transformers.experts": "transformers",
     "fsdp": "transformers",
-    "layers": "transformers",
-    "models": "transformers",
-    "trainer": "transformers",
-    "deepspeed_engine": "deepspeed",
-    "dpo": "trl",
-    "seeding": "trl",
-    "sft": "trl",
+    "transformers.layers": "transformers",
+    "transformers.models": "transformers",
+    "transformers.trainer": "transformers",
+    "deepspeed.engine": "deepspeed",
+    "trl.dpo": "trl",
+    "trl.seeding": "trl",
+    "trl.sft": "trl",
 }
 
 

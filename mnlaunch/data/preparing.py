@@ -21,9 +21,9 @@ from trl.data_utils import pack_dataset
 
 from mnlaunch.data.cache import Cache, key_of
 from mnlaunch.data.progress import progress
-from mnlaunch.data.report import LISTED_ROWS, Fault, Occurrences, Report, finding_of
+from mnlaunch.data.report import LISTED_ROWS, DataReport, Fault, Occurrences, finding_of
 from mnlaunch.data.sources import IMAGE_COLUMNS
-from mnlaunch.data.splits import Options, Rows, Split
+from mnlaunch.data.splits import DataSplit, Options, Rows
 from mnlaunch.data.table import PAIR_COLUMNS, Row, rows_of, rows_per_batch
 from mnlaunch.data.template import MODEL
 from mnlaunch.data.tokenizing import IGNORED, NO_TURNS, RowTokenizer, Tokens
@@ -113,10 +113,10 @@ class Fitting:
 
 @dataclass(frozen=True)
 class Prepared:
-    split: Split
+    split: DataSplit
     fitting: Fitting
     rows: Rows  # for the trainer
-    report: Report
+    report: DataReport
     digests: np.ndarray  # of each row's tokens
     is_sample: bool  # whether the report covers only the first rows
 
@@ -125,7 +125,7 @@ class Prepared:
 class _Chunk:
     batch: pa.RecordBatch
     digests: bytes
-    report: Report
+    report: DataReport
 
 
 def is_preparable(rows: object, options: Options) -> bool:
@@ -144,7 +144,7 @@ class Preparer:
         self._encoder_decoder: bool = tokenize.model.config.is_encoder_decoder
         self._shuffles = options.get("shuffle_dataset") and not self._encoder_decoder
 
-    def prepare(self, split: Split, *, evaluation: bool = False) -> Prepared:
+    def prepare(self, split: DataSplit, *, evaluation: bool = False) -> Prepared:
         options, fitting = self._options, self._fitting(evaluation)
         if isinstance(split.rows, IterableDataset):
             return self._prepare_stream(split, fitting)
@@ -159,12 +159,12 @@ class Preparer:
             rows = self._packed_stream(rows.to_iterable_dataset(), fitting)
         elif self._shuffles:
             rows = rows.shuffle(seed=options["seed"], keep_in_memory=True)
-        report = Report.from_json((folder / _REPORT_FILE).read_text())
+        report = DataReport.from_json((folder / _REPORT_FILE).read_text())
         digests = np.memmap(folder / _DIGESTS_FILE, np.uint64, "r") if len(split.rows) else np.empty(0, np.uint64)
         return Prepared(split, fitting, rows, report, digests, is_sample=False)
 
     def _fill(self, rows: Dataset, fitting: Fitting, packs: bool, folder: Path) -> None:
-        report = Report()
+        report = DataReport()
         with (
             pa.OSFile(str(folder / _TOKENS_FILE), "wb") as file,
             pa.ipc.new_stream(file, fitting.features.arrow_schema) as writer,
@@ -191,7 +191,7 @@ class Preparer:
         (folder / _TOKENS_FILE).unlink()
         return len(packed)
 
-    def _prepare_stream(self, split: Split, fitting: Fitting) -> Prepared:
+    def _prepare_stream(self, split: DataSplit, fitting: Fitting) -> Prepared:
         """Its first rows are checked now, and the others as the trainer reaches them."""
         chunk = _tokenized(islice(split.rows, SAMPLE_ROWS), 0, self.tokenize, fitting)
         tokenize = partial(_stream_row, self.tokenize, fitting, split.files[:1], accepted(self._options))
@@ -213,7 +213,9 @@ class Preparer:
         for fault, seen in report.faults.items():
             if fault.code == "data-template-drops":
                 fault = fault._replace(severity="warning", fix="use a chat template that renders that.")
-                findings.append(finding_of(fault, seen, Split.of(given), report.counts.rows, f"{noun} in the sample"))
+                findings.append(
+                    finding_of(fault, seen, DataSplit.of(given), report.counts.rows, f"{noun} in the sample")
+                )
         return self._named(findings)
 
     def _named(self, findings: list[Finding]) -> list[Finding]:
@@ -278,7 +280,7 @@ def _overlap(train: Prepared, evaluation: Prepared) -> list[Finding]:
 
 
 def _tokenized(rows: Iterable[Row], first: int, tokenize: RowTokenizer, fitting: Fitting) -> _Chunk:
-    report, digests, kept = Report(), bytearray(), []
+    report, digests, kept = DataReport(), bytearray(), []
     counts = report.counts
     for index, row in enumerate(rows, first):
         whole = tokenize(row)

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field, fields
 from typing import NamedTuple
 
-from mnlaunch.data.splits import Place, Split
+from mnlaunch.data.splits import DataSplit, Place
 from mnlaunch.findings import Finding, Severity
 
 MOST_VARIANTS = 10  # of faults with one code and severity; a fault that quotes its row has no end of them
@@ -38,7 +38,7 @@ class Counts:
 
 
 @dataclass
-class Report:
+class DataReport:
     counts: Counts = field(default_factory=Counts)
     lengths: Counter[int] = field(default_factory=Counter)  # how many rows have each length, before cutting
     faults: dict[Fault, Occurrences] = field(default_factory=dict)
@@ -51,7 +51,7 @@ class Report:
             seen.count += count
             seen.first_rows += rows[: LISTED_ROWS - len(seen.first_rows)]
 
-    def add(self, later: "Report") -> None:
+    def add(self, later: "DataReport") -> None:
         for item in fields(Counts):
             setattr(self.counts, item.name, getattr(self.counts, item.name) + getattr(later.counts, item.name))
         self.lengths += later.lengths
@@ -64,13 +64,13 @@ class Report:
         return json.dumps([asdict(self.counts), list(self.lengths.items()), faults, self.has_chats])
 
     @classmethod
-    def from_json(cls, text: str) -> "Report":
+    def from_json(cls, text: str) -> "DataReport":
         counts, lengths, faults, has_chats = json.loads(text)
         occurrences = {Fault(*fault): Occurrences(**seen) for fault, seen in faults}
         return cls(Counts(**counts), Counter(dict(lengths)), occurrences, has_chats)
 
 
-def finding_of(fault: Fault, seen: Occurrences, split: Split, total: int, noun: str) -> Finding:
+def finding_of(fault: Fault, seen: Occurrences, split: DataSplit, total: int, noun: str) -> Finding:
     """It points at the first row with the fault, and lists the next few. `noun` is as in "training rows"."""
     first, *others = map(split.place, seen.first_rows)
     message = f"Row {first.row}: {fault.what}."

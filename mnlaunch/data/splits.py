@@ -41,7 +41,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Split:
+class DataSplit:
     rows: Rows
     key: str | None = None  # stands for the rows' content
     files: list[str] = field(default_factory=list)
@@ -50,7 +50,7 @@ class Split:
     streaming: bool = False  # whether the trainer gets a stream, even of a table
 
     @classmethod
-    def of(cls, rows: Rows) -> "Split":
+    def of(cls, rows: Rows) -> "DataSplit":
         """Rows that a script has changed or made are known by their number and their content alone."""
         known = _LOADED.get(rows)
         return known or cls(rows, streaming=isinstance(rows, IterableDataset))
@@ -62,7 +62,7 @@ class Split:
         place = self.places[index]
         return Place(self.files[place["place"]], place["line"] or None, place["number"])
 
-    def select(self, indices: np.ndarray) -> "Split":
+    def select(self, indices: np.ndarray) -> "DataSplit":
         picked = indices if self.picked is None else np.asarray(self.picked)[indices]
         key = self.key and key_of(self.key, hashlib.sha256(indices.tobytes()).hexdigest())
         return replace(self, rows=self.rows.select(indices, keep_in_memory=True), key=key, picked=picked)
@@ -79,13 +79,13 @@ class Split:
 
 @dataclass(frozen=True)
 class Splits:
-    train: Split
-    evaluation: Split | None
+    train: DataSplit
+    evaluation: DataSplit | None
     findings: list[Finding]
 
 
 # What `load_splits` has handed to a script, which may hand it on to `make_trainer`.
-_LOADED: WeakKeyDictionary[Rows, Split] = WeakKeyDictionary()
+_LOADED: WeakKeyDictionary[Rows, DataSplit] = WeakKeyDictionary()
 
 
 def load_splits(options: "ScriptArguments", args: "SFTConfig | DPOConfig") -> tuple[Rows, Rows | None]:
@@ -106,7 +106,7 @@ def report_findings(findings: list[Finding], rank: int) -> None:
             logger.warning(str(finding))
 
 
-def _handed_out(split: Split) -> Rows:
+def _handed_out(split: DataSplit) -> Rows:
     is_table = isinstance(split.rows, Dataset)
     rows = split.rows.to_iterable_dataset() if split.streaming and is_table else split.rows.with_format(None)
     _LOADED[rows] = split
@@ -161,7 +161,7 @@ def _evaluation_parts(opened: list[tuple[Source, dict[str, Part]]], wanted: str)
 
 
 def _held_out(
-    whole: Split, sources: list[Source], size: float | None, seed: int, findings: list[Finding], sample: int | None
+    whole: DataSplit, sources: list[Source], size: float | None, seed: int, findings: list[Finding], sample: int | None
 ) -> Splits:
     """The rows that `Dataset.train_test_split` would choose."""
     total = len(whole.rows)
@@ -179,7 +179,9 @@ def _held_out(
     return Splits(whole.select(order[count:]), whole.select(order[:count]), findings)
 
 
-def _joined(parts: list[Part], options: Options, cache: Cache, sample: int | None, findings: list[Finding]) -> Split:
+def _joined(
+    parts: list[Part], options: Options, cache: Cache, sample: int | None, findings: list[Finding]
+) -> DataSplit:
     standard, streaming = Standardizer.of(options), options["dataset_streaming"]
     files = [place for part in parts for place in part.places]
     if len(parts) == 1 and not isinstance(parts[0].content, list) and not sample:
@@ -191,7 +193,7 @@ def _joined(parts: list[Part], options: Options, cache: Cache, sample: int | Non
     if any(isinstance(part.content, IterableDataset) for part in parts) and not sample:
         for part in parts:
             _refuse_window(part)
-        return Split(IterableDataset.from_generator(partial(_stream, parts, standard)), streaming=True)
+        return DataSplit(IterableDataset.from_generator(partial(_stream, parts, standard)), streaming=True)
 
     identities = [part.places if sample else part.identity(cache) for part in parts]
     key = key_of(identities, standard, sample)
@@ -207,10 +209,10 @@ def _joined(parts: list[Part], options: Options, cache: Cache, sample: int | Non
         ]
         findings.append(Finding("data-mixture", f"The mixture has the first {', '.join(shares)}.", "", "info"))
     rows, places = (Dataset.from_file(str(folder / name)) for name in (reading.ROWS_FILE, reading.PLACES_FILE))
-    return Split(rows, key, files, places, streaming=streaming)
+    return DataSplit(rows, key, files, places, streaming=streaming)
 
 
-def _as_it_is(part: Part, standard: Standardizer, cache: Cache) -> Split:
+def _as_it_is(part: Part, standard: Standardizer, cache: Cache) -> DataSplit:
     """A table or a stream of `datasets` is not copied. Its rows are brought into form as they are tokenized."""
     rows: Rows = part.content
     source = part.source
@@ -229,10 +231,10 @@ def _as_it_is(part: Part, standard: Standardizer, cache: Cache) -> Split:
         raise Failure(Finding("data-invalid", f"Row 1: {problem}.", problem.fix, file=source.label)) from None
     if isinstance(rows, IterableDataset):
         _refuse_window(part)
-        return Split(rows, files=[source.label])
+        return DataSplit(rows, files=[source.label])
     window = source.window(len(rows))
     key = key_of(part.identity(cache)) if rows.cache_files else None
-    return Split(rows if len(window) == len(rows) else rows.select(window), key, [source.label], picked=window)
+    return DataSplit(rows if len(window) == len(rows) else rows.select(window), key, [source.label], picked=window)
 
 
 def _refuse_window(part: Part) -> None:

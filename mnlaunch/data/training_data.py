@@ -12,7 +12,7 @@ from trl import DPOConfig, SFTConfig
 from mnlaunch.data.cache import Cache
 from mnlaunch.data.pairs import tokenizer_of
 from mnlaunch.data.preparing import Preparer, is_preparable
-from mnlaunch.data.splits import Rows, Split, report_findings
+from mnlaunch.data.splits import DataSplit, Rows, report_findings
 from mnlaunch.data.tokenizing import Model
 
 _CHAT = {"messages": [{"role": "user", "content": ""}, {"role": "assistant", "content": ""}]}
@@ -22,8 +22,8 @@ class TrainingData:
     def __init__(self, model: Model, args: SFTConfig | DPOConfig, train: Rows, evaluations: list[Rows]) -> None:
         self._args, options = args, dict(vars(args))
         self._preparer = Preparer(tokenizer_of(model, options), options, Cache.default())
-        training = self._preparer.prepare(Split.of(train))
-        evaluated = [self._preparer.prepare(Split.of(rows), evaluation=True) for rows in evaluations]
+        training = self._preparer.prepare(DataSplit.of(train))
+        evaluated = [self._preparer.prepare(DataSplit.of(rows), evaluation=True) for rows in evaluations]
         report_findings(self._preparer.findings(training, evaluated), args.process_index)
 
         # TRL judges a data set by its first row, which says nothing about a mixture. It gets one that does.
@@ -64,7 +64,7 @@ class TrainingData:
                 return prepared.rows
         if not is_preparable(rows, vars(self._args)):
             return None
-        prepared = self._preparer.prepare(Split.of(rows), evaluation=True)
+        prepared = self._preparer.prepare(DataSplit.of(rows), evaluation=True)
         report_findings(self._preparer.findings(None, [prepared]), self._args.process_index)
         return prepared.rows
 

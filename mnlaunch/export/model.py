@@ -38,7 +38,7 @@ _MODEL = ("config.json", "generation_config.json", "*processor_config.json", "*.
 
 
 @dataclass
-class Report:
+class ExportReport:
     dtype: str = ""
     merged: bool = False
     bytes: int = 0
@@ -46,7 +46,7 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
 
 
-def write_model(request: Request, say: Say) -> Report:
+def write_model(request: Request, say: Say) -> ExportReport:
     out = request.out.resolve()
     partial = out.with_name(f".{out.name}.partial-{uuid.uuid4().hex[:8]}")
     try:
@@ -64,10 +64,10 @@ def write_model(request: Request, say: Say) -> Report:
     return report
 
 
-def _write(request: Request, folder: Path, say: Say) -> Report:
+def _write(request: Request, folder: Path, say: Say) -> ExportReport:
     source = request.source
     is_adapter = bool(weight_files(source, ADAPTER_WEIGHTS)) and not weight_files(source)
-    report = Report(merged=is_adapter and request.merge)
+    report = ExportReport(merged=is_adapter and request.merge)
     if is_adapter and not request.merge:
         stored = StoredWeights(source, ADAPTER_WEIGHTS)
         report.dtype, tensors = _cast(((key, stored.read(key)) for key in stored.meta), stored, request.dtype)

@@ -20,7 +20,7 @@ from mnlaunch.job.secrets import redact
 from mnlaunch.measure.measurement import Measurement
 from mnlaunch.planning.hardware import GIB
 from mnlaunch.planning.memory import device_memory, host_memory
-from mnlaunch.planning.setup import Setup
+from mnlaunch.planning.setup import TrainingSetup
 from mnlaunch.runtime.processes import end_with_parent
 
 JOB, RESULT = "job.yaml", "result.json"
@@ -36,7 +36,7 @@ _LEFT_OUT = re.compile(
 _LOG_TAIL = 2000
 
 
-def refusal(setup: Setup) -> Finding | None:
+def refusal(setup: TrainingSetup) -> Finding | None:
     """Why the job cannot be measured on this machine."""
     job = setup.job
     if job.script:
@@ -50,7 +50,7 @@ def refusal(setup: Setup) -> Finding | None:
     return None
 
 
-def measure(setup: Setup) -> Measurement:
+def measure(setup: TrainingSetup) -> Measurement:
     with tempfile.TemporaryDirectory(prefix="mnlaunch-measure-") as name:
         folder = Path(name)
         job, layout = shortened(setup, folder)
@@ -67,7 +67,7 @@ def measure(setup: Setup) -> Measurement:
     return Measurement.from_dict(result)
 
 
-def shortened(setup: Setup, folder: Path) -> tuple[Job, Layout]:
+def shortened(setup: TrainingSetup, folder: Path) -> tuple[Job, Layout]:
     """The job with a few short steps, on stand-ins for its model and data in `folder`, that leaves nothing behind."""
     job = setup.job
     layout = replace(setup.layout, accumulation=min(setup.layout.accumulation, MAX_PASSES))

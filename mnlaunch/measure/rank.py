@@ -81,7 +81,7 @@ def write_stand_ins(job: Job, layout: Layout, folder: Path, config_file: Path) -
 
 def join_alone(job: Job, layout: Layout, folder: Path) -> None:
     """This process becomes rank 0 of the job, as `accelerate launch` would start it."""
-    from mnlaunch.compat import fake_group
+    from mnlaunch.compat.torch import fake_group
 
     config = write_configs(job, layout, folder)
     os.environ.update(fake_group.launch_environment(launch_arguments(job, layout, str(config), 0, "127.0.0.1", 0)))

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerFast, TrainerCallback
 
-from mnlaunch.training.loading import read_config, skeleton_of
+from mnlaunch.training.model.loading import read_config, skeleton_of
 from mnlaunch.training.trainer import ParallelTrainer
 
 FILE_BYTES = 4 << 30  # the kernel refuses to map a file that is larger than the host's memory

@@ -11,13 +11,13 @@ from mnlaunch.job.engines import ENGINE_NAMES
 from mnlaunch.job.layout import Layout, arithmetic_findings
 from mnlaunch.planning.hardware import GIB, Hardware
 from mnlaunch.planning.search import MAX_NODES, Choice, Estimate, estimates, objections, smallest_cluster
-from mnlaunch.planning.setup import Setup
+from mnlaunch.planning.setup import TrainingSetup
 from mnlaunch.validation.validate import LAYOUT_CODES, job_findings
 
 
 @dataclass(frozen=True)
 class Plan:
-    setup: Setup
+    setup: TrainingSetup
     hardware: Hardware
     layouts: list[Estimate]
     reasons: list[str]
@@ -55,7 +55,7 @@ class Plan:
         }
 
 
-def make_plan(setup: Setup, hardware: Hardware) -> Plan:
+def make_plan(setup: TrainingSetup, hardware: Hardware) -> Plan:
     findings = _caveats(setup) + _validated(setup)
     layouts = estimates(setup, hardware)
     if not layouts:  # the job's own tp is refused, and its global batch is too small for the DP groups of any other
@@ -129,7 +129,9 @@ def _need(one: Estimate, hardware: Hardware) -> str:
     return f"{one.host_bytes / GIB:.1f} GiB of host memory"
 
 
-def _nothing_fits(setup: Setup, hardware: Hardware, layouts: list[Estimate], options: list[Estimate]) -> Finding:
+def _nothing_fits(
+    setup: TrainingSetup, hardware: Hardware, layouts: list[Estimate], options: list[Estimate]
+) -> Finding:
     layout = setup.layout
     message = (
         f"No layout fits {layout.nodes} x {layout.procs_per_node} devices of {hardware.device_bytes / GIB:.1f} GiB."
@@ -147,7 +149,7 @@ def _nothing_fits(setup: Setup, hardware: Hardware, layouts: list[Estimate], opt
     return setup.job.finding("does-not-fit", "cluster.nodes", message, fix)
 
 
-def _caveats(setup: Setup) -> list[Finding]:
+def _caveats(setup: TrainingSetup) -> list[Finding]:
     job, model = setup.job, setup.model
     config, doubts = model.config, []
     if not has_known_sizes(config):
@@ -171,7 +173,7 @@ def _caveats(setup: Setup) -> list[Finding]:
     return [Finding("estimate-rough", doubt, severity="info") for doubt in doubts]
 
 
-def _validated(setup: Setup) -> list[Finding]:
+def _validated(setup: TrainingSetup) -> list[Finding]:
     """Raises what no layout would fix. What is wrong with the job's own layout is a warning."""
     job, layout = setup.job, setup.layout
     arithmetic = arithmetic_findings(job, layout.nodes, layout.procs_per_node)

@@ -10,16 +10,16 @@ from mnlaunch.job.schema import Job
 from mnlaunch.planning import memory
 from mnlaunch.planning.hardware import GIB, USABLE, Hardware, Measured, hardware_of
 from mnlaunch.planning.search import estimates
-from mnlaunch.planning.setup import Setup
+from mnlaunch.planning.setup import TrainingSetup
 
 
-def _setup(job: Job, layout: Layout, cuda: bool) -> Setup | None:
+def _setup(job: Job, layout: Layout, cuda: bool) -> TrainingSetup | None:
     """None when the model's config.json is not at hand, or describes a model whose size would be a guess."""
     try:
         model = shape_of(read_config(find_config(job, download=False)))
     except Failure:
         return None
-    return Setup(job, layout, model, cuda)
+    return TrainingSetup(job, layout, model, cuda)
 
 
 def checkpoint_bytes(job: Job) -> float:
@@ -52,7 +52,7 @@ def fit_findings(
     return []
 
 
-def _device_shortage(setup: Setup, hardware: Hardware, assumed: bool) -> str:
+def _device_shortage(setup: TrainingSetup, hardware: Hardware, assumed: bool) -> str:
     needed = memory.device_memory(setup).total
     if needed <= hardware.usable_bytes:
         return ""
@@ -65,7 +65,7 @@ def _device_shortage(setup: Setup, hardware: Hardware, assumed: bool) -> str:
     )
 
 
-def _host_shortage(setup: Setup, host_bytes: int | None) -> str:
+def _host_shortage(setup: TrainingSetup, host_bytes: int | None) -> str:
     """On CPUs the host's memory is the device's."""
     needed = memory.host_memory(setup)
     if not setup.cuda or not host_bytes or needed <= USABLE * host_bytes:

@@ -1,7 +1,7 @@
 """What FSDP2 holds and gathers on one rank, where that differs from DeepSpeed."""
 
 from mnlaunch.families.shape import Shape
-from mnlaunch.planning.setup import Setup, elements
+from mnlaunch.planning.setup import TrainingSetup, elements
 
 BLOCK_HEADER = 1700  # the bytes that torch's distributed checkpoint spends on each block that a rank writes
 
@@ -11,12 +11,12 @@ def root(shard: Shape) -> int:
     return shard.vocab * shard.hidden * (1 if shard.tied else 2)
 
 
-def used(setup: Setup, shard: Shape) -> int:
+def used(setup: TrainingSetup, shard: Shape) -> int:
     """The elements that a pass gathers. Text reaches no other tower."""
     return elements(setup.held(shard)) - shard.tower_parameters
 
 
-def states(setup: Setup) -> tuple[float, float, float]:
+def states(setup: TrainingSetup) -> tuple[float, float, float]:
     """The bytes of the weights, the gradients and the optimizer. The trained weights rest in fp32, with no copy."""
     held, trained = elements(setup.held(setup.shard)), elements(setup.trained(setup.shard))
     shards = setup.layout.dp_shard
@@ -24,7 +24,7 @@ def states(setup: Setup) -> tuple[float, float, float]:
     return weights / shards, 4 * trained / shards, setup.moment_bytes * trained / shards
 
 
-def buffers(setup: Setup) -> float:
+def buffers(setup: TrainingSetup) -> float:
     """The gathered weights, the whole gradients that wait for their reduce-scatter, and both collectives' copies."""
     shard = setup.shard
     whole, trained = used(setup, shard), elements(setup.trained(shard))
@@ -37,14 +37,14 @@ def buffers(setup: Setup) -> float:
     return setup.element * (gathered + root_gradients + layer_gradients + in_flight)
 
 
-def checkpoint_state(setup: Setup) -> float:
+def checkpoint_state(setup: TrainingSetup) -> float:
     """In bytes. It holds whole tensors, so what several ranks have is written once."""
     trained, writers = setup.trained(setup.model), setup.layout.tp * setup.layout.dp_shard
     blocks = sum(copies for _, copies in trained) * (3 * writers + 1)  # the weight, two moments, and the step
     return (4 + setup.moment_bytes) * elements(trained) + BLOCK_HEADER * blocks
 
 
-def gathered_in_a_step(setup: Setup, shard: Shape) -> float:
+def gathered_in_a_step(setup: TrainingSetup, shard: Shape) -> float:
     """In elements."""
     if setup.stage == 2:
         return used(setup, shard)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from mnlaunch.families.shape import Linear, shards
 from mnlaunch.planning import fsdp2
 from mnlaunch.planning.hardware import GIB
-from mnlaunch.planning.setup import Setup, elements
+from mnlaunch.planning.setup import TrainingSetup, elements
 
 TRL_TILE = (4096, 32768)  # the tokens and the words whose logits TRL's loss holds at once
 SPLIT_CHUNK = {True: 1 << 26, False: 1 << 22}  # the logits that the vocabulary-parallel loss holds, on CUDA or not
@@ -42,7 +42,7 @@ def model_states(held: float, trained: float, dp: int, stage: int, element: int,
     )
 
 
-def _states(setup: Setup) -> States:
+def _states(setup: TrainingSetup) -> States:
     if setup.fsdp2:
         return States(*fsdp2.states(setup))
     tensors, dp = setup.trained(setup.shard), setup.layout.dp
@@ -57,7 +57,7 @@ def _states(setup: Setup) -> States:
     return replace(states, gradients=states.gradients + setup.element * overhang)
 
 
-def device_memory(setup: Setup) -> Memory:
+def device_memory(setup: TrainingSetup) -> Memory:
     states = _states(setup)
     offload = setup.offload if setup.cuda else "none"
     quantized = elements(setup.quantized_tensors(setup.shard)) * (setup.quantized_element or 0)
@@ -79,7 +79,7 @@ def device_memory(setup: Setup) -> Memory:
     )
 
 
-def _logits(setup: Setup) -> float:
+def _logits(setup: TrainingSetup) -> float:
     """What the loss holds. Scores come in the job's precision, then twice in fp32: the softmax and its gradient."""
     shard, tokens = setup.shard, setup.tokens
     if setup.job.script:
@@ -90,11 +90,11 @@ def _logits(setup: Setup) -> float:
     return (setup.element + 4) * min(tokens, TRL_TILE[0]) * min(shard.vocab, TRL_TILE[1]) + 4 * sums * shard.hidden
 
 
-def _largest_module(setup: Setup) -> int:
+def _largest_module(setup: TrainingSetup) -> int:
     return max(size for size, _ in setup.held(setup.shard))
 
 
-def _gathered(setup: Setup) -> float:
+def _gathered(setup: TrainingSetup) -> float:
     """ZeRO-3's whole copies: those that it keeps, the module in use, and what it prefetches."""
     if setup.stage < 3 or (setup.layout.dp == 1 and setup.offload != "all"):
         return 0
@@ -102,12 +102,12 @@ def _gathered(setup: Setup) -> float:
     return setup.element * min(wanted, elements(setup.held(setup.shard)))
 
 
-def _dequantized(setup: Setup) -> float:
+def _dequantized(setup: TrainingSetup) -> float:
     """One matrix at a time, with the 32-bit values that it is unpacked into."""
     return (setup.element + 8) * max((size for size, _ in setup.quantized_tensors(setup.shard)), default=0)
 
 
-def _buckets(setup: Setup) -> float:
+def _buckets(setup: TrainingSetup) -> float:
     """Two buckets of gradients, one filling while the other is sent, and the largest gradient before it is split."""
     trained = setup.trained(setup.shard)
     bucket = min(setup.zero("reduce_bucket_size"), elements(trained))
@@ -115,14 +115,14 @@ def _buckets(setup: Setup) -> float:
     return setup.element * ((2 if setup.stage else 1) * bucket + largest)
 
 
-def _stepping(setup: Setup) -> float:
+def _stepping(setup: TrainingSetup) -> float:
     trained = elements(setup.trained(setup.shard)) / (setup.layout.dp if setup.stage else 1)
     if setup.stage == 3:
         trained = min(trained, setup.zero("sub_group_size"))
     return 4 * trained if setup.stage or setup.element < 4 else 0
 
 
-def host_memory(setup: Setup) -> float:
+def host_memory(setup: TrainingSetup) -> float:
     """Of node 0, which also gathers the final model. Data sets and data loader workers are not counted."""
     procs = setup.layout.procs_per_node
     final = 0 if setup.fsdp2 else _saved_model(setup)  # FSDP2 gathers it into files
@@ -150,7 +150,7 @@ def _pinned(size: float) -> float:
     return 1 << (math.ceil(size) - 1).bit_length() if size else 0
 
 
-def checkpoint_bytes(setup: Setup) -> float:
+def checkpoint_bytes(setup: TrainingSetup) -> float:
     """The model for loading, the optimizer's state, and before ZeRO-3 DeepSpeed's own copy of the weights."""
     models = _saved_model(setup) * (2 if setup.saves_reference else 1)
     if setup.fsdp2:
@@ -164,11 +164,11 @@ def checkpoint_bytes(setup: Setup) -> float:
     return models + each * sharded + frozen
 
 
-def _saved_model(setup: Setup) -> float:
+def _saved_model(setup: TrainingSetup) -> float:
     return setup.element * (elements(setup.trained(setup.model)) if setup.lora else setup.model.parameters)
 
 
-def _saved_activations(setup: Setup) -> float:
+def _saved_activations(setup: TrainingSetup) -> float:
     """What the forward pass saves for the backward pass, with transformers' layers and SDPA, the loss aside."""
     model = setup.model
     # Outside the layers, the sequence is whole: the last norm, what it passes on, and the dropouts at both ends.
@@ -179,7 +179,7 @@ def _saved_activations(setup: Setup) -> float:
     return setup.tokens * (setup.recomputed * inputs + (1 - setup.recomputed) * whole + outside)
 
 
-def _working_activations(setup: Setup) -> float:
+def _working_activations(setup: TrainingSetup) -> float:
     """What the backward pass adds while it is inside one layer: the gradients, and the layer if it is recomputed."""
     shard = setup.shard
     inner = setup.element * 2 * shard.active_ffn
@@ -193,30 +193,30 @@ def _working_activations(setup: Setup) -> float:
 # The functions below give bytes per token.
 
 
-def _stream(setup: Setup, size: float) -> float:
+def _stream(setup: TrainingSetup, size: float) -> float:
     """A tensor of the residual stream, which sequence parallelism splits."""
     return size * setup.model.hidden / (setup.layout.tp if setup.sequence_parallel else 1)
 
 
-def _norm(setup: Setup) -> float:
+def _norm(setup: TrainingSetup) -> float:
     return _stream(setup, _norm_element(setup)) * (1 + setup.model.post_norms)
 
 
-def _norm_element(setup: Setup) -> int:
+def _norm_element(setup: TrainingSetup) -> int:
     return setup.element if setup.model.layer_norm else _rms_norm(setup)  # LayerNorm keeps its input alone
 
 
-def _rms_norm(setup: Setup) -> int:
+def _rms_norm(setup: TrainingSetup) -> int:
     """Per element: the input in fp32, and for the weight's gradient the normalised value. Fused, the input alone."""
     return setup.element if setup.fused else 4 + (0 if setup.lora else setup.element)
 
 
-def _mask(setup: Setup) -> int:
+def _mask(setup: TrainingSetup) -> int:
     """Per element of a dropout: CUDA's fused kernel keeps a byte, the CPU's a number."""
     return 1 if setup.cuda else setup.element
 
 
-def _inputs(setup: Setup, linears: list[Linear], saved_anyway: bool = False) -> float:
+def _inputs(setup: TrainingSetup, linears: list[Linear], saved_anyway: bool = False) -> float:
     """What projections that share one input keep of it."""
     lora, size, width = setup.lora, setup.element, linears[0].inputs
     shared = 0 if saved_anyway else size * width
@@ -227,7 +227,7 @@ def _inputs(setup: Setup, linears: list[Linear], saved_anyway: bool = False) -> 
     return inputs + adapted * size * lora.rank
 
 
-def _attention(setup: Setup) -> float:
+def _attention(setup: TrainingSetup) -> float:
     shard, size = setup.shard, setup.element
     queries, keys = shard.heads * shard.head_dim, shard.kv_heads * shard.head_dim
     into, out = shard.attention_linears[:-1], shard.attention_linears[-1:]
@@ -241,12 +241,12 @@ def _attention(setup: Setup) -> float:
     return total + size * (2 * queries + 2 * keys) + 4 * shard.heads + _inputs(setup, out, saved_anyway=True)
 
 
-def _saved_mlp(setup: Setup) -> float:
+def _saved_mlp(setup: TrainingSetup) -> float:
     """A tiled MLP keeps only its input."""
     return _norm(setup) + _stream(setup, setup.element) if setup.mlp_tiles > 1 else _mlp(setup)
 
 
-def _mlp(setup: Setup) -> float:
+def _mlp(setup: TrainingSetup) -> float:
     shard, size = setup.shard, setup.element
     into, out = shard.mlp_linears[:-1], shard.mlp_linears[-1:]
     total = _norm(setup) + _inputs(setup, into) + _stream(setup, _mask(setup)) * shard.dropout

@@ -12,7 +12,7 @@ from mnlaunch.job.layout import Layout, divisors
 from mnlaunch.job.schema import LOWEST_STAGE, Job, Parallel
 from mnlaunch.planning import memory, traffic
 from mnlaunch.planning.hardware import USABLE, Hardware
-from mnlaunch.planning.setup import Setup, checkpointing_key
+from mnlaunch.planning.setup import TrainingSetup, checkpointing_key
 from mnlaunch.planning.speed import Seconds, step_seconds
 from mnlaunch.validation.long_sequences import (
     EVERY,
@@ -47,7 +47,7 @@ class Choice:
     mlp_tiles: int = 1
 
     @classmethod
-    def of(cls, setup: Setup) -> "Choice":
+    def of(cls, setup: TrainingSetup) -> "Choice":
         tp, micro = setup.job.parallel.tp, setup.job.batch.micro
         parallel = setup.job.parallel
         engine = parallel.engine, None if parallel.shard_nodes == setup.layout.nodes else parallel.shard_nodes
@@ -104,14 +104,14 @@ class Estimate:
         }
 
 
-def estimate(setup: Setup, hardware: Hardware) -> Estimate:
+def estimate(setup: TrainingSetup, hardware: Hardware) -> Estimate:
     device, host = memory.device_memory(setup), memory.host_memory(setup)
     fits = device.total <= hardware.usable_bytes and (not hardware.host_bytes or host <= USABLE * hardware.host_bytes)
     sizes = host, traffic.between_nodes(setup), memory.checkpoint_bytes(setup)
     return Estimate(Choice.of(setup), setup.layout, device, *sizes, step_seconds(setup, hardware), fits)
 
 
-def estimates(setup: Setup, hardware: Hardware) -> list[Estimate]:
+def estimates(setup: TrainingSetup, hardware: Hardware) -> list[Estimate]:
     """Every valid layout with the job's global batch. Those that fit come first, by speed; then the rest, by size."""
     found = [one for other in _alternatives(setup) for one in _ways_to_recompute(other, Choice.of(setup), hardware)]
 
@@ -123,7 +123,7 @@ def estimates(setup: Setup, hardware: Hardware) -> list[Estimate]:
     return sorted(found, key=lambda one: (not one.fits, cost(one) * one.fits, one.memory.total, one.host_bytes))
 
 
-def smallest_cluster(setup: Setup, hardware: Hardware, offloads: tuple[str, ...]) -> Estimate | None:
+def smallest_cluster(setup: TrainingSetup, hardware: Hardware, offloads: tuple[str, ...]) -> Estimate | None:
     """The fewest nodes, more than the job has, that hold it with TP inside a node. The batch grows only if it must."""
     layout = setup.layout
     procs, batch = layout.procs_per_node, layout.global_batch
@@ -150,7 +150,7 @@ def smallest_cluster(setup: Setup, hardware: Hardware, offloads: tuple[str, ...]
     return same_batch or (fitting(enough[0]) if enough else None)
 
 
-def _ways_to_recompute(setup: Setup, own: Choice, hardware: Hardware) -> list[Estimate]:
+def _ways_to_recompute(setup: TrainingSetup, own: Choice, hardware: Hardware) -> list[Estimate]:
     """No layer and every layer; between or beyond those, the least that fits; and the job's own way."""
     choice = Choice.of(setup)
 
@@ -170,7 +170,7 @@ def _ways_to_recompute(setup: Setup, own: Choice, hardware: Hardware) -> list[Es
     return found
 
 
-def _tiled(setup: Setup, hardware: Hardware) -> Estimate | None:
+def _tiled(setup: TrainingSetup, hardware: Hardware) -> Estimate | None:
     """With the fewest tiles that make it fit. A script's model may not be the one that was planned for."""
     config = setup.model.config
     if setup.job.script or tiling_refusal(config.model_type, config.text_type):
@@ -182,7 +182,7 @@ def _tiled(setup: Setup, hardware: Hardware) -> Estimate | None:
     return next(one for one in map(tiled, TILES) if one.fits) if tiled(TILES[-1]).fits else None
 
 
-def _alternatives(setup: Setup) -> Iterator[Setup]:
+def _alternatives(setup: TrainingSetup) -> Iterator[TrainingSetup]:
     """Each with every layer checkpointed."""
     yield from _with_engine(setup, "deepspeed", None)
     if setup.job.deepspeed:  # FSDP2 would refuse that section
@@ -191,7 +191,7 @@ def _alternatives(setup: Setup) -> Iterator[Setup]:
         yield from _with_engine(setup, "fsdp2", None if shard_nodes == setup.layout.nodes else shard_nodes)
 
 
-def _with_engine(setup: Setup, engine: str, shard_nodes: int | None) -> Iterator[Setup]:
+def _with_engine(setup: TrainingSetup, engine: str, shard_nodes: int | None) -> Iterator[TrainingSetup]:
     layout = setup.layout
     replicas = layout.nodes // (shard_nodes or layout.nodes)
     offloads = [offload for offload in OFFLOADS[engine] if setup.cuda or offload in ("none", setup.offload)]
@@ -204,7 +204,7 @@ def _with_engine(setup: Setup, engine: str, shard_nodes: int | None) -> Iterator
                 yield with_choice(setup, Choice(tp, stage, micro, offload, True, split, engine, shard_nodes), other)
 
 
-def _valid_parallelism(setup: Setup, ranks: int, engine: str) -> Iterator[tuple[int, int, bool]]:
+def _valid_parallelism(setup: TrainingSetup, ranks: int, engine: str) -> Iterator[tuple[int, int, bool]]:
     """Each tp that divides `ranks`, ZeRO stage and sequence parallelism that validation has no doubt about."""
     tps = [tp for tp in divisors(ranks) if tp <= setup.model.max_tp]
     for tp, stage, split in product(tps, STAGES[engine], (False, True)):
@@ -213,7 +213,7 @@ def _valid_parallelism(setup: Setup, ranks: int, engine: str) -> Iterator[tuple[
 
 
 def objections(
-    setup: Setup, tp: int, zero_stage: int = 0, sequence_parallel: bool = False, engine: str = "deepspeed"
+    setup: TrainingSetup, tp: int, zero_stage: int = 0, sequence_parallel: bool = False, engine: str = "deepspeed"
 ) -> list[Finding]:
     """What validation would say of the job with this `parallel` section."""
     parallel = Parallel(tp=tp, zero_stage=zero_stage, sequence_parallel=sequence_parallel)
@@ -227,7 +227,7 @@ def put(values: Values, sections: dict[str, Any], job: Job) -> None:
         sections[section][key] = {**checkpointing_options(job), inner[0]: value} if inner else value
 
 
-def with_choice(setup: Setup, choice: Choice, layout: Layout) -> Setup:
+def with_choice(setup: TrainingSetup, choice: Choice, layout: Layout) -> TrainingSetup:
     job = setup.job
     sections: dict[str, dict[str, Any]] = {"parallel": {}, "batch": {}, "train": dict(job.train)}
     put(choice.keys(job), sections, job)

@@ -55,7 +55,7 @@ class Lora:
 
 
 @dataclass(frozen=True)
-class Setup:
+class TrainingSetup:
     job: Job
     layout: Layout
     model: Shape

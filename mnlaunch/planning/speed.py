@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mnlaunch.planning import fsdp2, traffic
 from mnlaunch.planning.hardware import Hardware
-from mnlaunch.planning.setup import Setup, elements
+from mnlaunch.planning.setup import TrainingSetup, elements
 
 PCIE = 20e9  # bytes a second between a GPU and its host
 CPU_ADAM = 2e9  # parameters a second, for all the cores of a host
@@ -20,7 +20,7 @@ class Seconds:
         return self.compute + self.waiting
 
 
-def step_seconds(setup: Setup, hardware: Hardware) -> Seconds:
+def step_seconds(setup: TrainingSetup, hardware: Hardware) -> Seconds:
     layout = setup.layout
     passes = layout.accumulation * _pass(setup, hardware)
     spent = {"tp": 0.0, "dp": 0.0, "replicas": 0.0}
@@ -38,7 +38,7 @@ def step_seconds(setup: Setup, hardware: Hardware) -> Seconds:
     return Seconds(passes + _optimizer(setup, hardware), waiting)
 
 
-def _pass(setup: Setup, hardware: Hardware) -> float:
+def _pass(setup: TrainingSetup, hardware: Hardware) -> float:
     """One micro batch, forward and backward."""
     shard, tokens = setup.shard, setup.tokens
     attention, mlp = (
@@ -65,14 +65,14 @@ def _pass(setup: Setup, hardware: Hardware) -> float:
     return work / rate + stream * tokens / hardware.memory_rate + hooks
 
 
-def _optimizer(setup: Setup, hardware: Hardware) -> float:
+def _optimizer(setup: TrainingSetup, hardware: Hardware) -> float:
     owned = elements(setup.trained(setup.shard)) / (setup.layout.dp_shard if setup.stage else 1)
     if setup.offload != "none":
         return owned * setup.layout.procs_per_node / CPU_ADAM
     return 48 * owned / hardware.memory_rate
 
 
-def _offloading(setup: Setup) -> float:
+def _offloading(setup: TrainingSetup) -> float:
     if setup.offload == "none":
         return 0
     layout = setup.layout

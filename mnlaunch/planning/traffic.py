@@ -6,7 +6,7 @@ from typing import Literal
 from mnlaunch.families.shape import shards
 from mnlaunch.job.layout import Layout
 from mnlaunch.planning import fsdp2
-from mnlaunch.planning.setup import Setup, elements
+from mnlaunch.planning.setup import TrainingSetup, elements
 
 
 @dataclass(frozen=True)
@@ -39,17 +39,17 @@ class Flow:
         return (cuts + spanning) / layout.nodes
 
 
-def flows(setup: Setup) -> list[Flow]:
+def flows(setup: TrainingSetup) -> list[Flow]:
     data_parallel = _fully_sharded(setup) if setup.fsdp2 else _data_parallel(setup)
     return [flow for flow in (_tensor_parallel(setup), *data_parallel) if flow.ranks(setup.layout) > 1]
 
 
-def between_nodes(setup: Setup) -> float:
+def between_nodes(setup: TrainingSetup) -> float:
     """The bytes that a node sends in a step."""
     return sum(flow.per_link(setup.layout) * flow.links_out(setup.layout) for flow in flows(setup))
 
 
-def _tensor_parallel(setup: Setup) -> Flow:
+def _tensor_parallel(setup: TrainingSetup) -> Flow:
     """Each attention and MLP sums its output going forward, and its input's gradient going back."""
     model = setup.model
     regions = model.attentions + model.blocks
@@ -67,7 +67,7 @@ def _tensor_parallel(setup: Setup) -> Flow:
     return Flow("tp", setup.layout.accumulation * payload, setup.layout.accumulation * rounds)
 
 
-def _summed_gradients(setup: Setup) -> tuple[int, int]:
+def _summed_gradients(setup: TrainingSetup) -> tuple[int, int]:
     """The elements and the tensors that TP ranks replicate but use in part: the group all-reduces their gradients."""
     shard, lora = setup.shard, setup.lora
     shared = [one for one in shard.linears if one.split == "replicated"]
@@ -80,7 +80,7 @@ def _summed_gradients(setup: Setup) -> tuple[int, int]:
     return elements(tensors), _count(tensors)
 
 
-def _data_parallel(setup: Setup) -> list[Flow]:
+def _data_parallel(setup: TrainingSetup) -> list[Flow]:
     """The payloads are the mean over a TP group's ranks, whose shares may differ."""
     passes, group = setup.layout.accumulation, shards(setup.model, setup.layout.tp)
     trained = sum(share * elements(setup.trained(shard)) for shard, share in group)
@@ -106,7 +106,7 @@ def _data_parallel(setup: Setup) -> list[Flow]:
     ]
 
 
-def _fully_sharded(setup: Setup) -> list[Flow]:
+def _fully_sharded(setup: TrainingSetup) -> list[Flow]:
     """FSDP2 makes one collective for each layer, and one for the rest."""
     layout, group, units = setup.layout, shards(setup.model, setup.layout.tp), setup.model.blocks + 1
     gradients = setup.element * sum(share * elements(setup.trained(shard)) for shard, share in group)

@@ -10,7 +10,7 @@ from mnlaunch.preflight import messages, probes, routes
 from mnlaunch.preflight.checks.master import Obstacle, blocked
 from mnlaunch.preflight.collective import Worker
 from mnlaunch.preflight.facts import Facts
-from mnlaunch.preflight.report import Report
+from mnlaunch.preflight.report import PreflightReport
 from mnlaunch.preflight.storage import Output, OutputTrial
 from mnlaunch.runtime.blocking import bounded
 from mnlaunch.runtime.channel import Channel
@@ -29,7 +29,7 @@ class Agent:
     worker: Worker | None
     secret: str = field(repr=False)
 
-    async def serve(self, channel: Channel, on_progress: Callable[[str], None]) -> Report:
+    async def serve(self, channel: Channel, on_progress: Callable[[str], None]) -> PreflightReport:
         """Raises WireError if the coordinator goes."""
         while True:
             match await channel.receive(Message, _SILENCE_SECONDS, _REPORT_BYTES):

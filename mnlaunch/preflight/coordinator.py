@@ -20,7 +20,7 @@ from mnlaunch.preflight.facts import Facts
 from mnlaunch.preflight.master import GRACE_SECONDS
 from mnlaunch.preflight.network import Network, survey
 from mnlaunch.preflight.rendezvous import Lost, Member, Options, Rendezvous
-from mnlaunch.preflight.report import Report, describe
+from mnlaunch.preflight.report import PreflightReport, describe
 
 _SETTLE_SECONDS = {True: 0.5, False: 2.0}  # for a surplus node that was started along with the others
 _IMPORT_SECONDS = 600  # torch, on a cold network file system
@@ -42,7 +42,7 @@ class Coordinator:
 
     async def run(self) -> None:
         if await self._await_nodes():
-            return await self.rendezvous.announce(Report([master.loopback_master(self.me.hello.facts)]))
+            return await self.rendezvous.announce(PreflightReport([master.loopback_master(self.me.hello.facts)]))
         arrived = list(self.rendezvous.members)
         self.findings = self._membership()
         if ok(self.findings):

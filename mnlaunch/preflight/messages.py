@@ -3,7 +3,7 @@
 from mnlaunch.preflight.collective import WorkerState
 from mnlaunch.preflight.facts import Facts
 from mnlaunch.preflight.probes import Target
-from mnlaunch.preflight.report import Report
+from mnlaunch.preflight.report import PreflightReport
 from mnlaunch.preflight.storage import Output
 from mnlaunch.runtime.messages import Message
 
@@ -19,7 +19,7 @@ class Status(Message):
 
 
 class Outcome(Message):
-    report: Report
+    report: PreflightReport
 
 
 class Reach(Message):

@@ -20,7 +20,7 @@ from mnlaunch.preflight.master import Search
 from mnlaunch.preflight.messages import Hello
 from mnlaunch.preflight.probes import ProbeServer
 from mnlaunch.preflight.rendezvous import Options
-from mnlaunch.preflight.report import Report
+from mnlaunch.preflight.report import PreflightReport
 from mnlaunch.preflight.storage import OutputTrial
 from mnlaunch.runtime.channel import Channel
 from mnlaunch.runtime.handshake import Identity
@@ -33,7 +33,7 @@ Progress = Callable[[str], None]
 class Session:
     """A preflight's report, and its authenticated connections, over which supervision goes on."""
 
-    report: Report
+    report: PreflightReport
     channel: Channel | None = None  # to the coordinator, if the report is good
     address: str = ""  # this node's, on that channel; empty on the coordinator
     members: Sequence[Channel] = ()  # on the coordinator: to each node, by rank
@@ -42,8 +42,8 @@ class Session:
     checks: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
 
 
-def preflight(job: Job, placement: Placement, options: Options, on_progress: Progress) -> Report:
-    async def report() -> Report:
+def preflight(job: Job, placement: Placement, options: Options, on_progress: Progress) -> PreflightReport:
+    async def report() -> PreflightReport:
         async with preflight_session(job, placement, options, on_progress) as session:
             return session.report
 
@@ -67,7 +67,7 @@ async def preflight_session(
             try:
                 session = await _take_part(job, placement, options, say, connections, checks)
             except Failure as failure:
-                session = Session(Report(failure.findings))
+                session = Session(PreflightReport(failure.findings))
             findings = with_advice(session.report.findings, placement.layout.procs_per_node, os.environ)
             yield replace(session, report=replace(session.report, findings=findings), checks=checks)
 
@@ -125,7 +125,7 @@ async def _take_part(
     return Session(report, channel, facts.via, members)
 
 
-async def _follow(agent: Agent, channel: Channel, hello: Hello, say: Progress) -> Report:
+async def _follow(agent: Agent, channel: Channel, hello: Hello, say: Progress) -> PreflightReport:
     try:
         channel.send(hello)
         return await agent.serve(channel, say)

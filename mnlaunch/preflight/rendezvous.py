@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from mnlaunch.cluster.interfaces import plain
 from mnlaunch.preflight.messages import Hello, Outcome, Status
-from mnlaunch.preflight.report import Report
+from mnlaunch.preflight.report import PreflightReport
 from mnlaunch.runtime.channel import Channel, Server, broadcast
 from mnlaunch.runtime.forks import ForkServer
 from mnlaunch.runtime.handshake import Identity, Refusal, Refused, challenge
@@ -28,7 +28,7 @@ class Options:
     all_pairs: bool = False  # probe every pair of nodes, however many there are
     local: bool = False  # all nodes are processes on this machine
     patient: bool = False  # wait out a busy port or an absent master too, as after a crash
-    launching: bool = False  # the caller starts the ranks itself, with Report.env
+    launching: bool = False  # the caller starts the ranks itself, with PreflightReport.env
     fork_server: ForkServer | None = None  # the caller's, which has imported torch
 
 
@@ -124,7 +124,7 @@ class Rendezvous:
         replies = await self.ask(dict.fromkeys(range(len(self.admitted)), request), reply)
         return list(replies.values())
 
-    async def announce(self, report: Report) -> None:
+    async def announce(self, report: PreflightReport) -> None:
         """Preflight's last message. The port is freed first, so that training or the next preflight can have it."""
         self._server.close()
         self._heartbeat.cancel()

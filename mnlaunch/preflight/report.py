@@ -44,7 +44,7 @@ class NodeReport:
 
 
 @dataclass(frozen=True)
-class Report:
+class PreflightReport:
     findings: list[Finding]
     layout: dict[str, int] = field(default_factory=dict)
     nodes: list[NodeReport] = field(default_factory=list)
@@ -153,10 +153,10 @@ def describe(
     layout: Layout,
     network: "Network | None",
     workers: Sequence[WorkerState],
-) -> Report:
+) -> PreflightReport:
     speeds = [rank.speeds for state in workers for rank in state.ranks.values()] if ok(findings) else []
     order = ("error", "warning", "info")
-    return Report(
+    return PreflightReport(
         findings=sorted(findings, key=lambda finding: order.index(finding.severity)),
         layout={"nodes": layout.nodes, "procs_per_node": layout.procs_per_node, "tp": layout.tp, "dp": layout.dp},
         nodes=[_describe(node, network, workers[node.rank] if workers else WorkerState()) for node in nodes],

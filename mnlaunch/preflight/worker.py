@@ -19,7 +19,7 @@ from typing import TypedDict
 import torch
 import torch.distributed as dist
 
-from mnlaunch.compat.distributed import all_gather_single, reduce_scatter_single
+from mnlaunch.compat.torch.distributed import all_gather_single, reduce_scatter_single
 
 _TIMEOUT = timedelta(minutes=10)  # the coordinator gives up long before
 _SMALLEST_BYTES = 1 << 18

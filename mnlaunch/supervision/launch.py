@@ -8,7 +8,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 
 from mnlaunch.compat.forking import reseed
-from mnlaunch.compat.torchrun import Command, Environment, RankProcess, start_ranks_with
+from mnlaunch.compat.torch.torchrun import Command, Environment, RankProcess, start_ranks_with
 from mnlaunch.runtime.processes import end_with_parent, fork, run_module
 
 _MODULE_COMMAND = (sys.executable, "-u", "-m")  # how torchrun starts a `--module`

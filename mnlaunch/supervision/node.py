@@ -26,7 +26,7 @@ from mnlaunch.launchers.local import is_local
 from mnlaunch.planning.fit import fit_findings
 from mnlaunch.preflight.node import Session, preflight_session
 from mnlaunch.preflight.rendezvous import Options
-from mnlaunch.preflight.report import Report
+from mnlaunch.preflight.report import PreflightReport
 from mnlaunch.runtime.blocking import bounded
 from mnlaunch.runtime.forks import ForkServer
 from mnlaunch.runtime.processes import KILL_SECONDS, wait_until
@@ -88,7 +88,7 @@ class Run:
         self._console = Console(repeats_node_0=self._node == 0 or environ.get(SHARED_LOG_VARIABLE) != "1")
         self._signals = Signals()
         self._restarts = Restarts(job.supervise.max_restarts, Rejoining(environ, timeout), self._console.announce)
-        self._claimed, self._report = False, Report([])
+        self._claimed, self._report = False, PreflightReport([])
         self._began = time.monotonic()
         self._status: StatusFile | None = None
 
@@ -248,7 +248,7 @@ class Run:
             accelerate.start()
             return await self._supervise(session, accelerate)
 
-    def _warnings(self, report: Report) -> list[Finding]:
+    def _warnings(self, report: PreflightReport) -> list[Finding]:
         sizes = [node.device_bytes for node in report.nodes if node.device_bytes]
         arithmetic = arithmetic_findings(self._job, self._layout.nodes, self._layout.procs_per_node)
         host_bytes = min(node.memory_bytes for node in report.nodes)
@@ -274,11 +274,11 @@ class Run:
         await session.checks.aclose()
         return Ready(str(self._output.logs.folder), self._restarts.count, await self._refusals())
 
-    async def _prepare(self, report: Report, order: Prepare) -> RunAccelerate:
+    async def _prepare(self, report: PreflightReport, order: Prepare) -> RunAccelerate:
         self._restarts.count = order.restarts
         return await self._on_storage(partial(self._write_files, report, order.stamp))
 
-    def _write_files(self, report: Report, stamp: str) -> RunAccelerate:
+    def _write_files(self, report: PreflightReport, stamp: str) -> RunAccelerate:
         """Claim output_dir, and write what the ranks read. Every node does, since they may not share storage."""
         job, logs, say = self._job, self._output.logs, self._console.announce
         if self._node == 0 and not self._claimed:

@@ -12,7 +12,7 @@ import sys
 import threading
 from functools import partial
 
-from mnlaunch.compat.torchrun import RankProcess
+from mnlaunch.compat.torch.torchrun import RankProcess
 from mnlaunch.runtime.forks import SKIPPED_VARIABLE
 from mnlaunch.runtime.messages import read_messages, write_message
 from mnlaunch.runtime.processes import adopt_orphans, end_with_parent, fork, kill_descendants, name_process, reap

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mnlaunch.preflight.report import Report
+from mnlaunch.preflight.report import PreflightReport
 from mnlaunch.supervision.rejoining import Rejoining
 from mnlaunch.supervision.spares import Spares
 from mnlaunch.supervision.verdict import Verdict
@@ -22,7 +22,7 @@ class Restarts:
     def possible(self) -> bool:
         return bool(self.limit or self.rejoining.enabled or self.spares)
 
-    def follows(self, verdict: Verdict, report: Report, seconds: float) -> bool:
+    def follows(self, verdict: Verdict, report: PreflightReport, seconds: float) -> bool:
         """After an attempt that took this long, and whose preflight gave this report. Says why, or why not."""
         if why := self.rejoining.reason(verdict, seconds):
             self.say(f"{why}: waiting for its replacement, then resuming from the newest checkpoint.")

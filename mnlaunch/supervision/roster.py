@@ -13,7 +13,7 @@ from mnlaunch.findings import Finding, UsageError
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.load import layout_of
 from mnlaunch.job.schema import Job
-from mnlaunch.preflight.report import Report
+from mnlaunch.preflight.report import PreflightReport
 
 PATIENCE = 90  # seconds for which a node that is late, or still ending its ranks, is preferred to a spare
 
@@ -77,7 +77,7 @@ class Roster:
         """During an attempt, a lost node may have come back, and a spare may have gone."""
         self._lost = set(self._everyone) - self._barred - {*self.seats, *present}
 
-    def blame(self, findings: Sequence[Finding], report: Report) -> bool:
+    def blame(self, findings: Sequence[Finding], report: PreflightReport) -> bool:
         """Takes out the nodes that an attempt's errors name. Returns whether there were any. Node 0 always stays."""
         numbers = {node.name: self.seats[node.rank] for node in report.nodes if 0 < node.rank < len(self.seats)}
         before = self._lost | self._barred

@@ -9,7 +9,7 @@ from mnlaunch.cluster.placement import Placement
 from mnlaunch.findings import Finding
 from mnlaunch.job.schema import Job
 from mnlaunch.launchers.local import is_local
-from mnlaunch.preflight.report import Report
+from mnlaunch.preflight.report import PreflightReport
 from mnlaunch.runtime.handshake import Identity
 from mnlaunch.runtime.processes import wait_until
 from mnlaunch.supervision.console import Console
@@ -75,7 +75,7 @@ class Spares:
         lost = Verdict("failed", [Finding("master-unreachable", message, f"see its output. Then {RESUME}")])
         return asyncio.run(self._answering.next_order(self._timeout)) or last or lost
 
-    def replaces_a_node(self, verdict: Verdict, report: Report) -> bool:
+    def replaces_a_node(self, verdict: Verdict, report: PreflightReport) -> bool:
         """On node 0, after a failure: whether it was the fault of nodes that the job can do without."""
         if (verdict.step or 0) > self._furthest_step:
             self._changes, self._furthest_step = 0, verdict.step or 0

@@ -93,14 +93,14 @@ class StatusFile:
 
 
 @dataclass
-class Status:
+class RunStatus:
     record: Record
     lines: list[dict[str, float]]  # metrics.jsonl's numbers
     checkpoint: str | None  # the newest that can be resumed
     verdict: list[Finding] = field(default_factory=list)  # of the last attempt that ended
 
     @classmethod
-    def of(cls, folder: Path) -> "Status":
+    def of(cls, folder: Path) -> "RunStatus":
         own = folder / "mnlaunch"
         record, verdict = _read(Record, own / "status.json"), _read(_Verdict, own / "verdict.json")
         lines = _metrics(folder / results.METRICS)

@@ -68,7 +68,7 @@ class DPOTrainer(ReferenceTrainer):
         batches, count = super().get_batch_samples(*args, **kwargs)
         if self._weighs_passes and batches:
             (total,) = _summed([sum(self._weight(batch, training=True) for batch in batches)], self.mesh)
-            self._scale = len(batches) * self.mesh.dp / total  # the Trainer and the engine divide by those two
+            self._scale = len(batches) * self.mesh.loss.size / total  # the Trainer and the engine divide by those two
         return batches, count
 
     def compute_loss(
@@ -117,7 +117,7 @@ def _token_weights(completion_mask: Tensor) -> dict[str, int]:
 
 def _summed(numbers: list[float], mesh: Mesh) -> list[float]:
     """Over the DP ranks."""
-    return [sum(column) for column in zip(*mesh.exchange(numbers)[:: mesh.tp], strict=True)]
+    return [sum(column) for column in zip(*mesh.exchange(numbers)[:: mesh.tp.size], strict=True)]
 
 
 class _Means:

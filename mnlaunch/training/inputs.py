@@ -25,7 +25,7 @@ import mnlaunch
 from mnlaunch.artifacts.fingerprints import Fingerprint, affordable, model_files, tokenizer_files
 from mnlaunch.artifacts.options import START_AFRESH
 from mnlaunch.cluster.names import host_label
-from mnlaunch.compat import models
+from mnlaunch.compat.transformers import models
 from mnlaunch.data.paths import local_files
 from mnlaunch.data.table import PAIR_COLUMNS
 from mnlaunch.findings import Failure, Finding

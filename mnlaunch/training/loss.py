@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from trl.trainer.utils import maybe_gather_lm_head_ctx
 
-from mnlaunch.compat.distributed import all_gather_single
-from mnlaunch.training.kernels.check import Comparison, tokens_for
-from mnlaunch.training.kernels.compiler import kernel
-from mnlaunch.training.tensor_parallel import collectives
-from mnlaunch.training.tensor_parallel.splits import split_of
+from mnlaunch.compat.torch.distributed import all_gather_single
+from mnlaunch.training.model.kernels.check import Comparison, tokens_for
+from mnlaunch.training.model.kernels.compiler import kernel
+from mnlaunch.training.model.tensor_parallel import collectives
+from mnlaunch.training.model.tensor_parallel.splits import split_of
 
 # Logits held at once. A CPU gains from staying near its cache, a GPU from fewer and larger products.
 CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 26}
@@ -44,8 +44,8 @@ def token_scores(
     if split is None:
         return Scores(*_Scores.apply(*factors, targets, scale, softcap, len(weight), None))
     mesh, vocabulary = weight.tp_mesh, sum(split.sizes)
-    own_targets = targets - split.start(mesh.tp_rank)
-    return Scores(*_Scores.apply(*factors, own_targets, scale, softcap, vocabulary, mesh.tp_group))
+    own_targets = targets - split.start(mesh.tp.rank)
+    return Scores(*_Scores.apply(*factors, own_targets, scale, softcap, vocabulary, mesh.tp.group))
 
 
 def _as_autocast(tensor: Tensor | None) -> Tensor | None:

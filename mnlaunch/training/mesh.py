@@ -1,23 +1,43 @@
-"""This rank's place on each axis of the layout, its process groups, and small exchanges between all ranks."""
+"""This rank's place on each parallel axis, and small exchanges between all ranks."""
 
 import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
 from transformers import TrainingArguments
 
-from mnlaunch.compat.distributed import all_gather_single
+from mnlaunch.compat.torch.distributed import all_gather_single
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.layout import Layout
 
 
 @dataclass(frozen=True)
+class Axis:
+    """The ranks that differ from this one in a single coordinate."""
+
+    size: int
+    rank: int  # this rank's coordinate, from 0
+    group: ProcessGroup | None  # None is torch's default group, the world
+
+
+@dataclass(frozen=True)
 class Mesh:
-    """`groups` has this rank's process group on each axis. Without TP there may be none, and DP is the world."""
+    """The ranks of a run, along four named axes.
+
+    `batch`, `loss` and `shard` are three meanings of "data parallel". Ask for the one that you mean: hybrid sharding
+    already makes `shard` shorter than the other two.
+
+    Attributes:
+        device: Where this rank computes.
+        layout: The sizes of the run.
+        rank: This rank's number in the world.
+        groups: This rank's process group on each axis, by the axis's name. The engine makes them.
+    """
 
     device: torch.device
     layout: Layout
@@ -29,54 +49,60 @@ class Mesh:
         return self.layout.world_size
 
     @property
-    def tp(self) -> int:
-        return self.layout.tp
-
-    @property
-    def dp(self) -> int:
-        return self.layout.dp
-
-    @property
     def node(self) -> int:
+        """The node rank of this rank's machine."""
         return self.rank // self.layout.procs_per_node
 
-    @property
-    def tp_rank(self) -> int:
-        return self.layout.coordinate(self.rank, "tp")
+    @cached_property
+    def tp(self) -> Axis:
+        """The ranks that each hold a slice of the same layers, and see the same rows."""
+        return Axis(self.layout.tp, self.layout.coordinate(self.rank, "tp"), self.groups.get("tp"))
 
-    @property
-    def dp_rank(self) -> int:
-        return self.layout.coordinate(self.rank, "dp")
+    @cached_property
+    def batch(self) -> Axis:
+        """The ranks that get different rows of a step."""
+        return Axis(self.layout.dp, self.layout.coordinate(self.rank, "dp"), self.groups.get("batch"))
 
-    @property
-    def tp_group(self) -> ProcessGroup | None:
-        return self.groups.get("tp")
+    @cached_property
+    def loss(self) -> Axis:
+        """The ranks whose losses, token counts and metrics add up to a step's."""
+        return Axis(self.layout.dp, self.layout.coordinate(self.rank, "dp"), self.groups.get("loss"))
 
-    @property
-    def dp_group(self) -> ProcessGroup | None:
-        return self.groups.get("dp")
+    @cached_property
+    def shard(self) -> Axis:
+        """The ranks over which ZeRO or FSDP2 shards one copy of a TP rank's weights and optimizer state."""
+        size = self.layout.dp_shard
+        return Axis(size, self.layout.coordinate(self.rank, "dp") % size, self.groups.get("shard"))
 
     def exchange(self, numbers: Sequence[float] | torch.Tensor) -> list[list[float]]:
-        """Every rank's numbers, by rank. Also a barrier."""
+        """A collective of the world that returns every rank's numbers, by rank."""
         if self.world_size == 1:
-            return [numbers.tolist() if isinstance(numbers, torch.Tensor) else list(numbers)]
+            if isinstance(numbers, torch.Tensor):
+                return [numbers.tolist()]
+            return [list(numbers)]
         mine = torch.as_tensor(numbers, dtype=torch.float64, device=self.device)
         everyone = mine.new_empty(self.world_size * len(numbers))
         all_gather_single(everyone, mine)
-        return list(everyone.view(self.world_size, -1).tolist())
+        return everyone.view(self.world_size, -1).tolist()
 
     def gather(self, value: object) -> list[Any]:
-        """Every rank's value, by rank. It travels as JSON, so nothing is unpickled."""
+        """A collective of the world that returns every rank's value, by rank.
+
+        The values travel as JSON, so nothing is unpickled.
+        """
         text = json.dumps(value).encode()
         if self.world_size == 1:
             return [json.loads(text)]
-        longest = int(max(self.exchange([len(text)]))[0])
-        mine = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8).to(self.device)
+        longest = max(int(length) for (length,) in self.exchange([len(text)]))
+        padded = bytearray(text.ljust(longest))
+        mine = torch.frombuffer(padded, dtype=torch.uint8).to(self.device)
         everyone = mine.new_empty(self.world_size * longest)
         all_gather_single(everyone, mine)
-        return [json.loads(row.tobytes()) for row in everyone.view(self.world_size, -1).cpu().numpy()]
+        rows = everyone.view(self.world_size, -1).cpu().numpy()
+        return [json.loads(row.tobytes()) for row in rows]
 
     def barrier(self) -> None:
+        """Waits until every rank has called it."""
         self.exchange([0])
 
 

@@ -15,7 +15,7 @@ from typing import TextIO, cast
 from wrapt import register_post_import_hook
 
 from mnlaunch.cluster.compile_caches import compile_cache_environment
-from mnlaunch.compat.data_workers import survive_stop_signal
+from mnlaunch.compat.torch.data_workers import survive_stop_signal
 from mnlaunch.compat.versions import explaining_imports
 from mnlaunch.findings import Failure, show
 from mnlaunch.job.secrets import redact

@@ -13,13 +13,13 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from trl import DPOConfig
 from trl.trainer.utils import add_fused_lm_head, create_model_from_path
 
-from mnlaunch.compat import models
-from mnlaunch.compat.dpo import HookedDPOTrainer, without_model_hash
+from mnlaunch.compat.transformers import models
+from mnlaunch.compat.trl.dpo import HookedDPOTrainer, without_model_hash
 from mnlaunch.data.splits import Rows
 from mnlaunch.training.engines import engine_of
-from mnlaunch.training.kernels.setup import use_kernels
-from mnlaunch.training.loading import load_mapped, read_config, skeleton_of
-from mnlaunch.training.tensor_parallel.parallelize import parallelize
+from mnlaunch.training.model.kernels.setup import use_kernels
+from mnlaunch.training.model.loading import load_mapped, read_config, skeleton_of
+from mnlaunch.training.model.tensor_parallel.parallelize import parallelize
 from mnlaunch.training.trainer import sequence_parallel
 from mnlaunch.training.trl_trainer import TRLTrainer, loading_options, maps_weights
 
@@ -77,7 +77,7 @@ class ReferenceTrainer(HookedDPOTrainer, TRLTrainer):
     @torch.enable_grad()  # the kernels' check needs gradients, and the first use may be in an evaluation
     def _shard(self, model: nn.Module) -> nn.Module:
         model.requires_grad_(False).eval()
-        if self.mesh.tp > 1:
+        if self.mesh.tp.size > 1:
             parallelize(model, self.mesh, sequence_parallel(self.args))
         use_kernels(model, self.args, self.mesh)
         add_fused_lm_head(model)
@@ -128,8 +128,8 @@ class ReferenceTrainer(HookedDPOTrainer, TRLTrainer):
         model, last = self.ref_model or self.model_wrapped, len(dataset) - 1
         model.eval()
         parts = []
-        for start in range(0, len(dataset), batch_size * self.mesh.dp):
-            own = start + self.mesh.dp_rank * batch_size
+        for start in range(0, len(dataset), batch_size * self.mesh.batch.size):
+            own = start + self.mesh.batch.rank * batch_size
             rows = [dataset[min(index, last)] for index in range(own, own + batch_size)]
             batch = send_to_device(self.data_collator(rows), self.mesh.device)
             pairs = torch.stack(self.compute_ref_log_probs(model, batch), dim=1)

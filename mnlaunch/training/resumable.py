@@ -17,16 +17,17 @@ from transformers.trainer_utils import has_length
 
 from mnlaunch.artifacts import options, results
 from mnlaunch.artifacts.manifest import Manifest, manifest_of
-from mnlaunch.compat.trainer import HookedTrainer
+from mnlaunch.compat.transformers.trainer import HookedTrainer
 from mnlaunch.families.catalog import had_other_shards
 from mnlaunch.findings import Failure, Finding
-from mnlaunch.training import inputs, resuming
-from mnlaunch.training.checkpoints import Store
+from mnlaunch.training import inputs
+from mnlaunch.training.checkpoint import resuming
+from mnlaunch.training.checkpoint.saving import Saver, bytes_of_rank, readers_of_checkpoints
+from mnlaunch.training.checkpoint.store import Store
 from mnlaunch.training.engines.base import Engine
 from mnlaunch.training.mesh import Mesh
-from mnlaunch.training.metrics import MetricsFile
-from mnlaunch.training.saving import Saver, bytes_of_rank, readers_of_checkpoints
-from mnlaunch.training.towers import has_frozen_towers
+from mnlaunch.training.model.towers import has_frozen_towers
+from mnlaunch.training.monitoring.metrics import MetricsFile
 
 logger = logging.getLogger("mnlaunch")
 

@@ -11,14 +11,15 @@ import torch
 from trl import DPOConfig, ModelConfig, SFTConfig, get_peft_config, get_quantization_config
 
 from mnlaunch.cluster.compile_caches import compile_cache_environment
-from mnlaunch.compat import cpu, models, startup
+from mnlaunch.compat import cpu, startup
+from mnlaunch.compat.transformers import models
 from mnlaunch.data.splits import load_splits
 from mnlaunch.findings import Failure, Finding, show
 from mnlaunch.training import hub_access, inputs, options
 from mnlaunch.training.dpo_trainer import DPOTrainer
 from mnlaunch.training.engines import engine_of, mesh_of
-from mnlaunch.training.loading import read_config
 from mnlaunch.training.mesh import check_world
+from mnlaunch.training.model.loading import read_config
 from mnlaunch.training.sft_trainer import Seq2SeqSFTTrainer, SFTTrainer
 from mnlaunch.training.trl_trainer import TRLTrainer
 

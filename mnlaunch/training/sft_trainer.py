@@ -11,11 +11,11 @@ from torch.utils.data import DataLoader
 from transformers import DataCollatorForSeq2Seq, TrainingArguments
 from trl.trainer import utils
 
-from mnlaunch.compat.sft import HookedSFTTrainer
+from mnlaunch.compat.trl.sft import HookedSFTTrainer
 from mnlaunch.data.splits import Rows
 from mnlaunch.data.training_data import check_trls_rows
 from mnlaunch.training.loss import token_scores
-from mnlaunch.training.tensor_parallel.plan import unwrapped
+from mnlaunch.training.model.tensor_parallel.plan import unwrapped
 from mnlaunch.training.trl_trainer import TRLTrainer
 
 
@@ -63,8 +63,8 @@ class SFTTrainer(HookedSFTTrainer, TRLTrainer):
         """TRL averages the routers' auxiliary loss over all ranks' batches. Those that are fillers are left out."""
         coefficient, idle_ranks = self.router_aux_loss_coef, len(self._fillers)
         if self.aux_loss_enabled and idle_ranks:
-            passes, dp = self.current_gradient_accumulation_steps, self.mesh.dp
-            is_filler = self._micro_step == passes - 1 and self.mesh.dp_rank >= dp - idle_ranks
+            passes, dp = self.current_gradient_accumulation_steps, self.mesh.batch.size
+            is_filler = self._micro_step == passes - 1 and self.mesh.batch.rank >= dp - idle_ranks
             self.router_aux_loss_coef *= 0 if is_filler else passes * dp / (passes * dp - idle_ranks)
         try:
             return super().training_step(*args, **kwargs)

@@ -13,20 +13,21 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 
-from mnlaunch.compat import mean_loss, startup
-from mnlaunch.compat.loop import LOOP_METHODS
+from mnlaunch.compat import startup
+from mnlaunch.compat.transformers import mean_loss
+from mnlaunch.compat.transformers.loop import LOOP_METHODS
 from mnlaunch.findings import Failure
 from mnlaunch.training.engines import engine_of, mesh_of
-from mnlaunch.training.expert_load import ExpertLoad
-from mnlaunch.training.guard import Guard, GuardAudit
-from mnlaunch.training.kernels.setup import adapt_options, use_kernels
-from mnlaunch.training.layer_debug import LayerWatch
+from mnlaunch.training.model.kernels.setup import adapt_options, use_kernels
+from mnlaunch.training.model.tensor_parallel.parallelize import parallelize
+from mnlaunch.training.model.tensor_parallel.plan import unwrapped
+from mnlaunch.training.model.tiled_mlp import tile_mlps
+from mnlaunch.training.model.towers import freeze_on_text
+from mnlaunch.training.monitoring.expert_load import ExpertLoad
+from mnlaunch.training.monitoring.guard import Guard, GuardAudit
+from mnlaunch.training.monitoring.layer_debug import LayerWatch
+from mnlaunch.training.monitoring.speed import Speed
 from mnlaunch.training.resumable import ResumableTrainer
-from mnlaunch.training.speed import Speed
-from mnlaunch.training.tensor_parallel.parallelize import parallelize
-from mnlaunch.training.tensor_parallel.plan import unwrapped
-from mnlaunch.training.tiled_mlp import tile_mlps
-from mnlaunch.training.towers import freeze_on_text
 from mnlaunch.validation.options import optimizer_finding
 
 _STOCK_LOOP = ("mnlaunch.", "transformers.")
@@ -42,7 +43,11 @@ def mlp_tiles(args: TrainingArguments) -> int:
 
 def check_optimizer(args: TrainingArguments) -> None:
     engine = engine_of(args)
-    if engine and (engine.mesh.tp > 1 or engine.zero_stage) and (refusal := optimizer_finding(engine.optimizer_name)):
+    if (
+        engine
+        and (engine.mesh.tp.size > 1 or engine.zero_stage)
+        and (refusal := optimizer_finding(engine.optimizer_name))
+    ):
         raise Failure(refusal)
 
 
@@ -50,14 +55,14 @@ class ParallelTrainer(ResumableTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         startup.check()
         super().__init__(*args, **kwargs)
-        self.args.eval_use_gather_object &= self.mesh.tp == 1  # it would gather each row once per TP rank
+        self.args.eval_use_gather_object &= self.mesh.tp.size == 1  # it would gather each row once per TP rank
         self._micro_step = 0
         self._watch: LayerWatch | None = None
         self.check_script()
         check_optimizer(self.args)
         freeze_on_text(unwrapped(self.model), self.data_collator)
         self._expert_load = ExpertLoad(self.model, self.mesh)
-        if self.mesh.tp > 1:
+        if self.mesh.tp.size > 1:
             parallelize(self.model, self.mesh, sequence_parallel(self.args))
         adapt_options(self.args, self.accelerator, self.mesh)
         use_kernels(self.model, self.args, self.mesh)
@@ -70,7 +75,7 @@ class ParallelTrainer(ResumableTrainer):
         self.guard = Guard(self.mesh, self.args, self.engine)
         # At tp 1 a script may run the steps its own way, and so go without the guard.
         own_loop = any(not getattr(self, name).__module__.startswith(_STOCK_LOOP) for name in LOOP_METHODS)
-        self.add_callback(GuardAudit(self.guard, required=self.mesh.tp > 1 or not own_loop))
+        self.add_callback(GuardAudit(self.guard, required=self.mesh.tp.size > 1 or not own_loop))
         config = getattr(self.model, "config", None)
         self._speed = Speed(self.mesh, config, is_peft_model(self.model), self._tokens_so_far)
         self.add_callback(self._speed)
@@ -101,12 +106,12 @@ class ParallelTrainer(ResumableTrainer):
             super().hook_move_model_to_device(model, device)
 
     def get_tp_size(self) -> int:
-        return self.mesh.tp if self.mesh.tp > 1 else int(super().get_tp_size())
+        return self.mesh.tp.size if self.mesh.tp.size > 1 else int(super().get_tp_size())
 
     def hook_get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Tensor | None:
         # Stock divides by tp, for the duplicates that MeshAccelerator.gather has already left out.
         count = super().hook_get_num_items_in_batch(*args, **kwargs)
-        return count if count is None or self.mesh.tp == 1 else (count * self.mesh.tp).round()
+        return count if count is None or self.mesh.tp.size == 1 else (count * self.mesh.tp.size).round()
 
     def hook_prepare_for_training(self, *args: Any, **kwargs: Any) -> tuple[nn.Module, DataLoader]:
         prepared = super().hook_prepare_for_training(*args, **kwargs)
@@ -134,7 +139,7 @@ class ParallelTrainer(ResumableTrainer):
     def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         if self.engine:
             # Alike in a TP group, unlike between DP ranks, and the same after a resume.
-            place = (self.args.seed, self.state.global_step, self._micro_step, self.mesh.dp_rank)
+            place = (self.args.seed, self.state.global_step, self._micro_step, self.mesh.batch.rank)
             torch.manual_seed(zlib.crc32(repr(place).encode()))
         self._micro_step += 1
         with self._expert_load.counting(inputs):

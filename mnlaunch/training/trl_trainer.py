@@ -11,15 +11,15 @@ from transformers import AutoTokenizer, TrainingArguments
 from trl import DPOConfig, SFTConfig
 
 from mnlaunch.artifacts.manifest import manifest_of
-from mnlaunch.compat.seeding import load_as_trl_would
-from mnlaunch.compat.sft import CountsTokens, score_split_heads
+from mnlaunch.compat.trl.seeding import load_as_trl_would
+from mnlaunch.compat.trl.sft import CountsTokens, score_split_heads
 from mnlaunch.data.splits import Rows
 from mnlaunch.data.tokenizing import load_processor
 from mnlaunch.data.training_data import TrainingData
 from mnlaunch.training.engines import engine_of, mesh_of
-from mnlaunch.training.loading import check_model, hub_options, load_mapped, read_config
 from mnlaunch.training.loss import token_scores
-from mnlaunch.training.tensor_parallel.splits import split_of
+from mnlaunch.training.model.loading import check_model, hub_options, load_mapped, read_config
+from mnlaunch.training.model.tensor_parallel.splits import split_of
 from mnlaunch.training.trainer import ParallelTrainer
 
 
@@ -44,7 +44,7 @@ class TRLTrainer(CountsTokens, ParallelTrainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.mesh.tp > 1:
+        if self.mesh.tp.size > 1:
             score_split_heads(split_of, token_scores)
         elif self.engine and self.engine.name == "fsdp2" and self.args.device.type == "cpu":
             # Without Triton, TRL's kernel takes 40% longer. DPO keeps it: policy and reference must round alike.

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from wrapt import register_post_import_hook
 
-from mnlaunch.compat.loop import NOT_UNDER_TP
+from mnlaunch.compat.transformers.loop import NOT_UNDER_TP
 from mnlaunch.findings import Failure, Finding
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def _on_cpu(workaround: str) -> None:
 
 
 def _load_unsharded() -> None:
-    from mnlaunch.compat import models
+    from mnlaunch.compat.transformers import models
 
     models.load_unsharded_under_tp()
 
@@ -60,7 +60,7 @@ def _stop(message: str, fix: str, method: Callable[..., Any] | None = None) -> F
 
 
 def _extend_trainers() -> None:
-    from mnlaunch.compat.trainer import substitute_classes
+    from mnlaunch.compat.transformers.trainer import substitute_classes
 
     substitute_classes(_extended)
 
@@ -102,14 +102,14 @@ def _launched_with() -> dict[str, Any]:
 def _check(trainer: "ParallelTrainer", kind: type) -> None:
     args = trainer.args
     wanted = _launched_with()
-    if not trainer.engine or (trainer.engine.name, trainer.mesh.tp) != (wanted.pop("engine"), wanted.pop("tp")):
+    if not trainer.engine or (trainer.engine.name, trainer.mesh.tp.size) != (wanted.pop("engine"), wanted.pop("tp")):
         message = "This Trainer's arguments replace the job's DeepSpeed or FSDP2 config: it would train another layout."
         raise _stop(message, "remove `deepspeed`, `fsdp` and `use_cpu` from its arguments.")
     for name, value in wanted.items():
         if value not in ("auto", getattr(args, name)):
             message = f"This Trainer has {name}={getattr(args, name)}, but the job's batch makes it {value}."
             raise _stop(message, "read the arguments from the command line with HfArgumentParser, or change `batch`.")
-    if trainer.mesh.tp == 1:
+    if trainer.mesh.tp.size == 1:
         return
     fix = "or set parallel.tp to 1."
     if trainer.model_init is not None or args.train_sampling_strategy == "batch_rebalance":
@@ -122,7 +122,7 @@ def _check(trainer: "ParallelTrainer", kind: type) -> None:
 
 
 def _refuse_autotp() -> None:
-    from mnlaunch.compat.deepspeed_engine import refuse_autotp
+    from mnlaunch.compat.deepspeed.engine import refuse_autotp
 
     message = "This starts DeepSpeed's own TP outside a Trainer, where mnlaunch cannot keep the loss right."
     fix = "train with transformers' Trainer or TRL's SFTTrainer or DPOTrainer, or set parallel.tp to 1."

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from mnlaunch.compat.loop import NOT_UNDER_TP
+from mnlaunch.compat.transformers.loop import NOT_UNDER_TP
 from mnlaunch.findings import Finding, UsageError
 from mnlaunch.job.text import read_bytes
 

@@ -15,8 +15,8 @@ from mnlaunch.job.layout import Layout
 from mnlaunch.job.load import job_from
 from mnlaunch.job.schema import Job
 from mnlaunch.runtime.processes import end_with_parent
-from mnlaunch.training.loading import read_config, skeleton_of
-from mnlaunch.training.tensor_parallel.plan import plan_split
+from mnlaunch.training.model.loading import read_config, skeleton_of
+from mnlaunch.training.model.tensor_parallel.plan import plan_split
 from mnlaunch.validation.dpo import BATCH_LOSSES
 from mnlaunch.validation.options import module_names
 from mnlaunch.verify import tiny

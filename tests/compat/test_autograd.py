@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from mnlaunch.compat import autograd
+from mnlaunch.compat.torch import autograd
 
 
 class Scale(torch.autograd.Function):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mnlaunch.compat import compiler
+from mnlaunch.compat.torch import compiler
 
 TUNING = ("triton.autotune_pointwise", "dynamic_scale_rblock")
 

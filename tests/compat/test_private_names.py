@@ -17,7 +17,7 @@ def is_private(name):
 
 def test_no_private_name_of_a_library_is_used_outside_compat():
     """A private name counts as mnlaunch's own where mnlaunch defines it, unless a Trainer has it too."""
-    files = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "compat"]
+    files = [path for path in PACKAGE.rglob("*.py") if not path.is_relative_to(PACKAGE / "compat")]
     nodes = [(path, node) for path in files for node in ast.walk(ast.parse(path.read_text()))]
     trainers = {name for name in dir(trl.SFTTrainer) if callable(getattr(trl.SFTTrainer, name))}
     own = {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}

@@ -13,8 +13,8 @@ def test_a_family_that_draws_numbers_while_it_loads(tmp_path):
     import peft
     import trl
 
-    from mnlaunch.compat.seeding import load_as_trl_would
-    from mnlaunch.training.loading import load_mapped, read_config, skeleton_of
+    from mnlaunch.compat.trl.seeding import load_as_trl_would
+    from mnlaunch.training.model.loading import load_mapped, read_config, skeleton_of
 
     name = str(workload_of("qwen3_5_text", tmp_path).model)
     rows = datasets.Dataset.from_dict({"input_ids": [[5, 6, 7]]})

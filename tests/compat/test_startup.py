@@ -43,7 +43,8 @@ def test_the_installed_libraries_have_every_target():
 
 
 def test_each_module_that_declares_a_target_is_checked():
-    declaring = {path.stem for path in (PACKAGE / "compat").glob("*.py") if "Target(" in path.read_text()}
+    files = [path for path in (PACKAGE / "compat").rglob("*.py") if "Target(" in path.read_text()]
+    declaring = {".".join(path.relative_to(PACKAGE / "compat").with_suffix("").parts) for path in files}
     assert declaring == set(startup.MODULES)
 
 

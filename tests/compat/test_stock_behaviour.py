@@ -42,7 +42,7 @@ def test_from_pretrained_refuses_tp_with_zero3(pool, workload, tmp_path):
 
 
 def without_zero0(argv):
-    trained(argv, without="mnlaunch.compat.deepspeed_engine.fix_stage_0")
+    trained(argv, without="mnlaunch.compat.deepspeed.engine.fix_stage_0")
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
@@ -58,7 +58,7 @@ def load_with_only_its_own_files(argv):
     trainer = sft.prepare(argv)
     trainer.train()
     folder = f"{trainer.args.output_dir}/copy-{trainer.mesh.rank}"
-    others = shutil.ignore_patterns(f"zero_pp_rank_{1 - trainer.mesh.dp_rank}_*")
+    others = shutil.ignore_patterns(f"zero_pp_rank_{1 - trainer.mesh.shard.rank}_*")
     shutil.copytree(f"{trainer.args.output_dir}/checkpoint-1", folder, ignore=others)
     with pytest.raises(Exception, match="Unable to load ZeRO checkpoint") as refusal:
         trainer.deepspeed.load_checkpoint(folder)
@@ -76,7 +76,7 @@ def bytes_of_a_reduce_scatter(argv):
     import torch.distributed as dist
 
     from mnlaunch.compat.cpu import reduce_scatter
-    from mnlaunch.compat.distributed import reduce_scatter_single
+    from mnlaunch.compat.torch.distributed import reduce_scatter_single
     from mnlaunch.training import sft
     from mnlaunch.training.engines import mesh_of
 
@@ -85,8 +85,8 @@ def bytes_of_a_reduce_scatter(argv):
         mesh.barrier()
         before, part = psutil.net_io_counters(pernic=True)["eth0"].bytes_sent, torch.empty(1 << 20)
         mesh.barrier()
-        collective(part, torch.arange(2.0).repeat_interleave(1 << 20), dist.ReduceOp.SUM, mesh.dp_group, False)
-        assert part.unique().tolist() == [2.0 * mesh.dp_rank]
+        collective(part, torch.arange(2.0).repeat_interleave(1 << 20), dist.ReduceOp.SUM, mesh.shard.group, False)
+        assert part.unique().tolist() == [2.0 * mesh.shard.rank]
         mesh.barrier()
         sent.append(psutil.net_io_counters(pernic=True)["eth0"].bytes_sent - before)
     return sent

@@ -82,7 +82,7 @@ def test_counts_a_multimodal_models_towers(data):
     import torch
     import transformers
 
-    from mnlaunch.training.towers import tower_parameters
+    from mnlaunch.training.model.towers import tower_parameters
     from mnlaunch.verify.tiny import auto_class
 
     config = transformers.AutoConfig.for_model(**copy.deepcopy(data))

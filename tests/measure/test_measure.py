@@ -16,7 +16,7 @@ from mnlaunch.measure import launch, stand_ins
 from mnlaunch.measure.measurement import Comparison, Measurement, Peak
 from mnlaunch.planning.hardware import CPU
 from mnlaunch.planning.search import estimate
-from mnlaunch.planning.setup import Setup
+from mnlaunch.planning.setup import TrainingSetup
 from mnlaunch.verify import tiny
 from tests.support import tensor_memory
 from tests.support.families import ALL_LINEAR
@@ -39,7 +39,7 @@ def job_of(folder, config=None, **sections):
 def setup_of(data):
     job = job_from(data)
     layout = layout_of(job, job.cluster.nodes, job.cluster.procs_per_node)
-    return Setup(job, layout, shape_of(read_config(Path(job.train["model_name_or_path"]))), cuda=False)
+    return TrainingSetup(job, layout, shape_of(read_config(Path(job.train["model_name_or_path"]))), cuda=False)
 
 
 def plan(folder, data, *flags):

@@ -37,7 +37,7 @@ from mnlaunch.supervision.messages import (
 )
 from mnlaunch.supervision.output_dir import OutputDir
 from mnlaunch.supervision.spares import Seat
-from mnlaunch.supervision.status import Status, has_started
+from mnlaunch.supervision.status import RunStatus, has_started
 from mnlaunch.supervision.verdict import Verdict
 from tests.support.slurm import until
 
@@ -70,7 +70,7 @@ def test_a_failed_preflight_shows_in_status_unless_the_folder_is_another_runs(ru
     (tmp_path / "out/model.safetensors").unlink()
     run._record_failed_start(verdict)
     run._status.end("failed", 60)
-    status = Status.of(tmp_path / "out")
+    status = RunStatus.of(tmp_path / "out")
     assert (status.record.state, status.verdict) == ("failed", verdict.findings)
     assert not run._output.refusals()
 

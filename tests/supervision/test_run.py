@@ -9,7 +9,7 @@ import signal
 import psutil
 import pytest
 
-from mnlaunch.supervision.status import Status
+from mnlaunch.supervision.status import RunStatus
 from tests.support.hosts import MNLAUNCH, Network, Process
 from tests.support.runs import await_condition, await_text, loop_job, processes_left, rank_process, start, verdicts
 
@@ -67,14 +67,14 @@ def test_a_second_start_leaves_the_run_alone_and_a_killed_rank_is_named_on_every
     await_text(nodes[0], "did step 40.")
     for again in start(net, job, "--overwrite"):
         assert again.wait().returncode == 1 and "is running here already" in again.so_far().stdout
-    assert Status.of(tmp_path / "out").record.state == "running"
+    assert RunStatus.of(tmp_path / "out").record.state == "running"
 
     rank_process(net[1], 1).kill()
     verdict = common_verdict(nodes)
     assert "rank-killed   node-1" in verdict and "Rank 1 on node-1 was killed by SIGKILL" in verdict
     assert f"{tmp_path}/out/mnlaunch/logs/rank-1.log" in verdict and "Connection" not in verdict
     assert not processes_left(net.hosts)
-    status = Status.of(tmp_path / "out")
+    status = RunStatus.of(tmp_path / "out")
     assert (status.record.state, status.verdict[0].code) == ("failed", "rank-killed")
 
 

@@ -16,7 +16,7 @@ from mnlaunch.configs.sbatch_options import sbatch_options
 from mnlaunch.findings import Finding, UsageError
 from mnlaunch.job.load import job_from, layout_of
 from mnlaunch.supervision.roster import PATIENCE, Roster, layouts_of
-from mnlaunch.supervision.status import Status
+from mnlaunch.supervision.status import RunStatus
 from tests.support.hosts import MNLAUNCH, Network
 from tests.support.runs import LOOP, await_text, loop_job, processes_of, rank_process, remove_node
 from tests.support.slurm import Slurm, until
@@ -183,7 +183,7 @@ def lose_two_nodes(hosts, tmp_path, output):
 def assert_went_on(workload, tmp_path, output):
     assert "Node 1 (node-1, rank 1) was lost" in output and "Node 1 (node-2, rank 1) was lost" in output, output
     assert "1 x 1 ranks, tp 1 x dp 1, global batch 8" in output
-    record = Status.of(tmp_path / "out").record
+    record = RunStatus.of(tmp_path / "out").record
     assert (record.state, record.restarts) == ("finished", 2)
     workload.assert_matches(tmp_path / "out")
 

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from mnlaunch.cli.app import app
 from mnlaunch.cli.curves import sparkline
-from mnlaunch.supervision.status import DEAD_SECONDS, Record, Status, StatusFile
+from mnlaunch.supervision.status import DEAD_SECONDS, Record, RunStatus, StatusFile
 
 RELEASED = Path(__file__).parents[1] / "released/0fc37e3"
 
@@ -95,7 +95,7 @@ def test_the_plot(tmp_path):
 def test_a_resumed_run_counts_on(tmp_path, afresh, restarts, step):
     write_run(tmp_path, seconds=1e6)
     StatusFile(tmp_path / "mnlaunch", "job", time.monotonic(), afresh, lambda: (0, 0)).end("stopped", 60)
-    record = Status.of(tmp_path).record
+    record = RunStatus.of(tmp_path).record
     assert (record.state, record.restarts, record.step, record.seconds >= 1e6) == (
         "stopped",
         restarts,

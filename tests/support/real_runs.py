@@ -17,7 +17,7 @@ from mnlaunch.families.catalog import shape_of
 from mnlaunch.families.config import find_config, read_config
 from mnlaunch.job.load import job_from, layout_of
 from mnlaunch.planning import memory, traffic
-from mnlaunch.planning.setup import Setup
+from mnlaunch.planning.setup import TrainingSetup
 from tests.support.pool import Pool
 from tests.support.workload import merged
 
@@ -82,7 +82,7 @@ EXPERT_LORA = ("qwen3_moe", 2, 1, 2, {"train": {**_LORA["train"], "lora_dropout"
 
 @dataclass
 class Run:
-    setup: Setup
+    setup: TrainingSetup
     ranks: list  # what each rank measured
 
     def most(self, *keys):
@@ -126,7 +126,9 @@ def measured(pool, folder, model, *changes):
     if data.get("method") == "dpo":
         data["train"]["dataset_name"] = str(folder / "pairs.jsonl")
     job = job_from(data)
-    setup = Setup(job, layout_of(job, 2, 2), shape_of(read_config(find_config(job, download=False))), cuda=False)
+    setup = TrainingSetup(
+        job, layout_of(job, 2, 2), shape_of(read_config(find_config(job, download=False))), cuda=False
+    )
     return Run(setup, pool.run(data, measure, timeout=600))
 
 

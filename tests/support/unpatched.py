@@ -18,5 +18,5 @@ def with_trl_kernel(argv, guarded=False):
     from trl.kernels import ChunkedLogProbFunction
 
     trl.trainer.utils._ChunkedLogProbFunction = ChunkedLogProbFunction
-    with contextlib.nullcontext() if guarded else mock.patch("mnlaunch.training.guard.Guard.check_step"):
+    with contextlib.nullcontext() if guarded else mock.patch("mnlaunch.training.monitoring.guard.Guard.check_step"):
         trained(argv, without="mnlaunch.training.trl_trainer.score_split_heads")

@@ -130,7 +130,7 @@ def with_broken_reference(argv):
 
     trainer = sft.prepare(argv)
     norm = trainer.ref_model.get_parameter("module.model.norm.weight")
-    if trainer.mesh.dp_rank == 1:
+    if trainer.mesh.batch.rank == 1:
         norm.data.fill_(float("nan"))
     trainer.train()
 

@@ -158,7 +158,7 @@ def test_resumes_on_another_layout(pool, tmp_path, family, adapter, layouts):
 def with_planted(argv, fault):
     from unittest import mock
 
-    from mnlaunch.training.tensor_parallel import collectives
+    from mnlaunch.training.model.tensor_parallel import collectives
     from tests.support.pool_rank import train
 
     def every_rank_adds_the_auxiliary_gradient(logits, tokens, group):
@@ -222,8 +222,8 @@ def test_refused_before_the_queue_and_by_the_ranks(tmp_path, config, tp, reason)
     from mnlaunch.families.config import read_config
     from mnlaunch.job.layout import Layout
     from mnlaunch.job.load import job_from
-    from mnlaunch.training.loading import skeleton_of
-    from mnlaunch.training.tensor_parallel.plan import plan_split
+    from mnlaunch.training.model.loading import skeleton_of
+    from mnlaunch.training.model.tensor_parallel.plan import plan_split
     from mnlaunch.validation.model import tp_findings
 
     config().save_pretrained(tmp_path)
@@ -248,8 +248,8 @@ def test_loading_copies_no_expert_until_a_rank_reads_its_own(tmp_path, family):
 
     import psutil
 
-    from mnlaunch.training.loading import load_mapped, skeleton_of
-    from mnlaunch.training.tensor_parallel.experts import expert_splits, read_shard
+    from mnlaunch.training.model.loading import load_mapped, skeleton_of
+    from mnlaunch.training.model.tensor_parallel.experts import expert_splits, read_shard
 
     config = CONFIGS[family]()
     tiny.write_model(config, tmp_path)
@@ -272,7 +272,7 @@ def test_loading_copies_no_expert_until_a_rank_reads_its_own(tmp_path, family):
 def test_a_checkpoint_that_lacks_an_expert_does_not_load(tmp_path):
     from safetensors.torch import save_file
 
-    from mnlaunch.training.loading import load_mapped, skeleton_of
+    from mnlaunch.training.model.loading import load_mapped, skeleton_of
 
     config = CONFIGS["mixtral"]()
     tiny.write_model(config, tmp_path)
@@ -284,8 +284,8 @@ def test_a_checkpoint_that_lacks_an_expert_does_not_load(tmp_path):
 
 def test_the_load_counts_tokens_and_not_padding():
     from mnlaunch.job.layout import Layout
-    from mnlaunch.training.expert_load import ExpertLoad
     from mnlaunch.training.mesh import Mesh
+    from mnlaunch.training.monitoring.expert_load import ExpertLoad
 
     torch.manual_seed(0)
     model = hf.AutoModelForCausalLM.from_config(CONFIGS["gpt_oss"]())

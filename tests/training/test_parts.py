@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from mnlaunch.job.layout import Layout, shares
 from mnlaunch.training import loss
 from mnlaunch.training.mesh import Mesh
-from mnlaunch.training.metrics import lines_of
+from mnlaunch.training.model.tensor_parallel.splits import Split
+from mnlaunch.training.monitoring.metrics import lines_of
 from mnlaunch.training.sampler import ShardedBatchSampler
-from mnlaunch.training.tensor_parallel.splits import Split
 
 
 @given(st.integers(1, 40), st.integers(1, 8), st.integers(1, 3), st.integers(0, 1))
@@ -107,7 +107,7 @@ def test_mapped_weights_are_not_copied(tmp_path):
     import psutil
     import transformers
 
-    from mnlaunch.training.loading import load_mapped, skeleton_of
+    from mnlaunch.training.model.loading import load_mapped, skeleton_of
 
     sizes = {"hidden_size": 24, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 64, "head_dim": 8}
     config = transformers.Gemma2Config(**sizes)
@@ -128,8 +128,8 @@ def test_checkpointing_recomputes_a_layer_with_the_same_dropout_masks(monkeypatc
     import peft
     import transformers
 
-    from mnlaunch.training.tensor_parallel import collectives
-    from mnlaunch.training.tensor_parallel.parallelize import parallelize
+    from mnlaunch.training.model.tensor_parallel import collectives
+    from mnlaunch.training.model.tensor_parallel.parallelize import parallelize
     from mnlaunch.verify import tiny
 
     for name in ("enter", "leave", "scatter", "gather", "all_reduce"):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mnlaunch.findings import Failure
-from mnlaunch.training.quantized.formats import FourBit, Gptq
+from mnlaunch.training.model.quantized.formats import FourBit, Gptq
 from tests.support import quantized
 from tests.support.families import ALL_LINEAR
 from tests.support.interruptions import stop_after

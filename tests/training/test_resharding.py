@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 
 from mnlaunch.artifacts.manifest import manifest_of
 from mnlaunch.job.layout import shares
+from mnlaunch.training.checkpoint.resuming import place_in_stream
 from mnlaunch.training.engines.deepspeed.resharding import SavedState, zero3_fragments
-from mnlaunch.training.resuming import place_in_stream
-from mnlaunch.training.tensor_parallel.splits import Split
+from mnlaunch.training.model.tensor_parallel.splits import Split
 
 CHECKPOINT = Path(__file__).parents[1] / "released/0fc37e3/out/checkpoint-3"  # tp 2 x dp 2, ZeRO-3, fp32
 MANIFEST = manifest_of(CHECKPOINT)

@@ -14,7 +14,8 @@ from transformers import TrainerCallback
 
 from mnlaunch.artifacts import results
 from mnlaunch.findings import Failure
-from mnlaunch.training import saving, sft
+from mnlaunch.training import sft
+from mnlaunch.training.checkpoint import saving
 
 BACKGROUND = {"MNLAUNCH_SAVES": "background"}
 

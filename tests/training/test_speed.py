@@ -9,10 +9,10 @@ import torch
 import transformers as hf
 from torch.utils.flop_counter import FlopCounterMode
 
-from mnlaunch.compat.peak_flops import peak_flops
+from mnlaunch.compat.trl.peak_flops import peak_flops
 from mnlaunch.families.catalog import shape_of
 from mnlaunch.families.config import ModelConfig
-from mnlaunch.training import speed
+from mnlaunch.training.monitoring import speed
 from mnlaunch.verify import tiny
 
 

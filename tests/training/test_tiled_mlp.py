@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from mnlaunch.findings import Failure
-from mnlaunch.training import tiled_mlp
+from mnlaunch.training.model import tiled_mlp
 from mnlaunch.verify import tiny
 from mnlaunch.verify.parity import Differences
 from tests.support.families import ALL_LINEAR, workload_of

@@ -13,8 +13,8 @@ from mnlaunch.check.report import check_files
 from mnlaunch.cli.app import app
 from mnlaunch.findings import Failure, ok
 from mnlaunch.job.layout import Layout
-from mnlaunch.training.loading import check_architecture
-from mnlaunch.training.tensor_parallel.plan import plan_split
+from mnlaunch.training.model.loading import check_architecture
+from mnlaunch.training.model.tensor_parallel.plan import plan_split
 from scripts.generate import SLOW_GENERATORS
 from scripts.record_families import default_configs, weightless
 

@@ -42,7 +42,7 @@ def trial(tmp_path_factory):
 def with_planted(argv, fault):
     import torch
 
-    from mnlaunch.training.tensor_parallel import parallelize
+    from mnlaunch.training.model.tensor_parallel import parallelize
     from tests.support.pool_rank import train
     from tests.support.unpatched import with_trl_kernel
 

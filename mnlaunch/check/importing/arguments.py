@@ -7,7 +7,7 @@ from dataclasses import replace
 from mnlaunch.check.importing.draft import Draft
 from mnlaunch.check.importing.launcher import RUN_TIME
 from mnlaunch.check.launches import Launch
-from mnlaunch.check.setups import ACCUMULATION, Setup
+from mnlaunch.check.setups import ACCUMULATION, LaunchSetup
 from mnlaunch.check.shell_values import is_known
 from mnlaunch.check.sources import Setting
 from mnlaunch.job import train
@@ -20,7 +20,7 @@ _TRAINER_PARSERS = r"\b(HfArgumentParser|TrlParser|H4ArgumentParser|parse_option
 _OTHER_PARSERS = r"\bArgumentParser\(|\b(import|from) (fire|click|typer|hydra|tyro|jsonargparse|absl)\b|sys\.argv"
 
 
-def carry_options(draft: Draft, setup: Setup) -> None:
+def carry_options(draft: Draft, setup: LaunchSetup) -> None:
     launch = setup.launch
     entry = launch.entry if launch else ""
     is_built_in = not launch or bool(re.search(r"^mnlaunch|(^|/)(trl.scripts.sft|sft/sft)(\.py)?$", entry))
@@ -54,7 +54,7 @@ def carry_options(draft: Draft, setup: Setup) -> None:
             draft.assume(f"train.{key}", example, "the files do not name it")
 
 
-def _takes_trainer_flags(setup: Setup) -> bool:
+def _takes_trainer_flags(setup: LaunchSetup) -> bool:
     """The script's source tells, or else its flags do."""
     code = setup.entry_text or ""
     if setup.runs_mnlaunch or (setup.launch and setup.launch.entry.startswith("trl")):
@@ -85,7 +85,9 @@ def _carry_words(draft: Draft, launch: Launch) -> None:
     draft.note(message, "set `trainer_flags: true` if it reads TrainingArguments with HfArgumentParser.")
 
 
-def _carry_odd_words(draft: Draft, setup: Setup, launch: Launch, options: dict[str, Setting]) -> dict[str, Setting]:
+def _carry_odd_words(
+    draft: Draft, setup: LaunchSetup, launch: Launch, options: dict[str, Setting]
+) -> dict[str, Setting]:
     """What `--name=value` cannot say goes to script_args. Returns the other options."""
     words = [word for word in _operands(setup, launch) if _can_travel(draft, launch, [word])]
     groups = [group for group in _groups(launch.arguments) if group[0].startswith("--")]
@@ -101,7 +103,7 @@ def _carry_odd_words(draft: Draft, setup: Setup, launch: Launch, options: dict[s
     return {key: at for key, at in options.items() if key not in odd}
 
 
-def _operands(setup: Setup, launch: Launch) -> list[str]:
+def _operands(setup: LaunchSetup, launch: Launch) -> list[str]:
     return [word for word in launch.operands if not (setup.recipe and word.endswith((".yaml", ".yml")))]
 
 

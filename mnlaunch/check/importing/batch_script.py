@@ -7,7 +7,7 @@ from mnlaunch.check.importing.draft import Draft
 from mnlaunch.check.importing.launcher import RUN_TIME
 from mnlaunch.check.launches import Launch, program
 from mnlaunch.check.script import Script
-from mnlaunch.check.setups import Setup
+from mnlaunch.check.setups import LaunchSetup
 from mnlaunch.check.shell_values import is_known
 from mnlaunch.check.slurm_options import tasks_per_node
 from mnlaunch.check.sources import Setting, Settings
@@ -21,7 +21,7 @@ _STEP_SIZE = ("nodes", "ntasks", "ntasks-per-node", "jobid", "kill-on-bad-exit",
 _ADD_TO_SETUP = "add it under slurm.setup if the job needs it first."
 
 
-def carry_script(draft: Draft, setup: Setup, script: Script) -> None:
+def carry_script(draft: Draft, setup: LaunchSetup, script: Script) -> None:
     _carry_directives(draft, setup, script)
     lines = sorted([*_carry_exports(draft, setup, script), *_set_up_commands(draft, setup, script)])
     draft.set("slurm.setup", [text for _, text in lines] or None, Setting("The set-up lines", None, script.source.file))
@@ -87,7 +87,7 @@ def _shown(word: str) -> str:
     return word if re.fullmatch(r"[\w./-]+", word) else "on this line"
 
 
-def _carry_directives(draft: Draft, setup: Setup, script: Script) -> None:
+def _carry_directives(draft: Draft, setup: LaunchSetup, script: Script) -> None:
     for name, at in script.directives.items():
         if "$" in str(at.value):
             draft.skip(at, "sbatch would not expand its variable", f"set slurm.{name} to the value itself.")
@@ -104,7 +104,7 @@ def _carry_directives(draft: Draft, setup: Setup, script: Script) -> None:
             draft.set(("slurm", name), at.value, at)
 
 
-def _carry_exports(draft: Draft, setup: Setup, script: Script) -> list[tuple[int, str]]:
+def _carry_exports(draft: Draft, setup: LaunchSetup, script: Script) -> list[tuple[int, str]]:
     """A fixed value goes under `env`. One that the cluster's own variables decide stays a line of shell."""
     lines = []
     source = script.source.text.split("\n")
@@ -132,7 +132,7 @@ def _carry_exports(draft: Draft, setup: Setup, script: Script) -> list[tuple[int
     return lines
 
 
-def _set_up_commands(draft: Draft, setup: Setup, script: Script) -> list[tuple[int, str]]:
+def _set_up_commands(draft: Draft, setup: LaunchSetup, script: Script) -> list[tuple[int, str]]:
     lines = []
     launched = setup.launch.at.line if setup.launch else None
     for command, is_sure in script.others:

@@ -9,7 +9,7 @@ from mnlaunch.check.importing.launcher import carry_batch, carry_cluster, carry_
 from mnlaunch.check.importing.zero import carry_overlay, carry_parallel
 from mnlaunch.check.inputs import Inputs, read_inputs
 from mnlaunch.check.report import file_findings
-from mnlaunch.check.setups import Setup
+from mnlaunch.check.setups import LaunchSetup
 from mnlaunch.configs.sbatch_options import sbatch_options
 from mnlaunch.findings import Finding, UsageError, ok
 from mnlaunch.job.document import parse
@@ -39,7 +39,7 @@ def import_job(files: list[str]) -> tuple[str, list[Finding]]:
     return draft.text(header)[0], notes
 
 
-def _the_setup(inputs: Inputs) -> Setup:
+def _the_setup(inputs: Inputs) -> LaunchSetup:
     for source in inputs.of_kind("job"):
         raise _unusable("It holds an mnlaunch job already.", "use that job as it is.", source.file)
     setups = inputs.setups
@@ -50,12 +50,12 @@ def _the_setup(inputs: Inputs) -> Setup:
         places += [script.source.file for script in inputs.scripts if not script.launches]
         message = f"The files describe more than one run: {', '.join(places)}."
         raise _unusable(message, "give one script, one accelerate config and one DeepSpeed config at most.", None)
-    setup = setups[0] if setups else Setup()
+    setup = setups[0] if setups else LaunchSetup()
     setup.script = setup.script or next(iter(inputs.scripts), None)
     return setup
 
 
-def _config_of(setup: Setup) -> str:
+def _config_of(setup: LaunchSetup) -> str:
     source = setup.accelerate or setup.deepspeed
     return source.file if source else ""
 

@@ -6,7 +6,7 @@ from mnlaunch.check.hostfiles import included
 from mnlaunch.check.importing.draft import Draft
 from mnlaunch.check.importing.fsdp import is_absorbed
 from mnlaunch.check.master_rules import is_loopback
-from mnlaunch.check.setups import INLINE, TOTAL, Setup
+from mnlaunch.check.setups import INLINE, TOTAL, LaunchSetup
 
 RUN_TIME = "its value is known only when the script runs"
 
@@ -21,7 +21,7 @@ _ABSORBED = {
 _IDLE_VALUES = ("no", "false", "none", "main", "[]", "{}", "{'dynamo_backend': 'no'}")
 
 
-def carry_cluster(draft: Draft, setup: Setup) -> None:
+def carry_cluster(draft: Draft, setup: LaunchSetup) -> None:
     flags = setup.flags
     allocated = setup.script.directives["nodes"] if setup.script else flags["nodes"]
     nodes = setup.machines or allocated.count
@@ -60,7 +60,7 @@ def carry_cluster(draft: Draft, setup: Setup) -> None:
             draft.skip(at, "a job has no such setting")
 
 
-def _carry_hosts(draft: Draft, setup: Setup) -> None:
+def _carry_hosts(draft: Draft, setup: LaunchSetup) -> None:
     hostfile, at = setup.flags["deepspeed_hostfile"], setup.flags["include"]
     hosts = included(at.text or "")
     if not hosts:
@@ -77,11 +77,11 @@ def _carry_hosts(draft: Draft, setup: Setup) -> None:
         draft.set("env.CUDA_VISIBLE_DEVICES", lists.pop() or None, at)
 
 
-def procs_per_node(setup: Setup) -> int | None:
+def procs_per_node(setup: LaunchSetup) -> int | None:
     return setup.per_node or (setup.gpus if setup.script else None)
 
 
-def carry_precision(draft: Draft, setup: Setup) -> None:
+def carry_precision(draft: Draft, setup: LaunchSetup) -> None:
     mixed = setup.flags["mixed_precision"]
     switches = [setup.ds["bf16.enabled"], setup.ds["fp16.enabled"]]
     if mixed.text == "fp8":
@@ -103,7 +103,7 @@ def carry_precision(draft: Draft, setup: Setup) -> None:
         draft.assume("precision", "bf16", "the files leave it to the training script")
 
 
-def carry_batch(draft: Draft, setup: Setup) -> None:
+def carry_batch(draft: Draft, setup: LaunchSetup) -> None:
     micro, accumulation, total = setup.micro.count, setup.accumulation.count, setup.ds[TOTAL]
     nodes, procs = draft.values.get(("cluster", "nodes")), procs_per_node(setup)
     world = nodes * procs if nodes and procs else setup.world

@@ -5,7 +5,7 @@ from typing import Any
 
 from mnlaunch.check.importing.draft import Draft
 from mnlaunch.check.importing.fsdp import carry_fsdp
-from mnlaunch.check.setups import GATHER, OFFLOAD_OPTIMIZER, OFFLOAD_PARAM, STAGE, TP, Setup, flat_settings
+from mnlaunch.check.setups import GATHER, OFFLOAD_OPTIMIZER, OFFLOAD_PARAM, STAGE, TP, LaunchSetup, flat_settings
 from mnlaunch.check.sources import Setting
 from mnlaunch.configs.deepspeed import deepspeed_config
 from mnlaunch.findings import Finding
@@ -22,7 +22,7 @@ _IMPROVED = {
 }
 
 
-def carry_parallel(draft: Draft, setup: Setup) -> None:
+def carry_parallel(draft: Draft, setup: LaunchSetup) -> None:
     if setup.fsdp:
         carry_fsdp(draft, setup.fsdp)
         return
@@ -56,7 +56,7 @@ def carry_parallel(draft: Draft, setup: Setup) -> None:
         draft.set("train.max_grad_norm", _default("gradient_clipping"), comment="DeepSpeed's default")
 
 
-def carry_overlay(draft: Draft, setup: Setup, job: Job) -> None:
+def carry_overlay(draft: Draft, setup: LaunchSetup, job: Job) -> None:
     """`job` is the draft so far: only what its generated config lacks, or has otherwise, goes under `deepspeed`."""
     generated = {dotted(path): value for path, value in flat_settings(deepspeed_config(job, None))}
     problems = key_problems(setup.deepspeed.data) if setup.deepspeed else []
@@ -84,7 +84,7 @@ def carry_overlay(draft: Draft, setup: Setup, job: Job) -> None:
         _keep_defaults(draft, setup, job, generated)
 
 
-def _keep_defaults(draft: Draft, setup: Setup, job: Job, generated: dict[str, Any]) -> None:
+def _keep_defaults(draft: Draft, setup: LaunchSetup, job: Job, generated: dict[str, Any]) -> None:
     """The old config left these to DeepSpeed, where the generated one would choose."""
     for name, value in generated.items():
         default = job.parallel.zero_stage == 3 if name.endswith(".overlap_comm") else _default(name)

@@ -41,7 +41,7 @@ class ContainerStatus(Part):
     state: ContainerState = ContainerState()
 
 
-class Status(Part):
+class ObjectStatus(Part):
     phase: str = ""
     reason: str = ""
     message: str = ""
@@ -61,7 +61,7 @@ class Object(Part):
     kind: str
     metadata: Metadata
     spec: Spec = Spec()
-    status: Status = Status()
+    status: ObjectStatus = ObjectStatus()
 
     def condition(self, *types: str, status: str = "True") -> Condition | None:
         return next((one for one in self.status.conditions or () if one.type in types and one.status == status), None)

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from types import CodeType, FrameType
 
-from mnlaunch.compat import flight_recorder
+from mnlaunch.compat.torch import flight_recorder
 from mnlaunch.runtime.messages import Message, WireError, read_messages, validator, write_message
 from mnlaunch.supervision import messages
 from mnlaunch.supervision.logs import Logs

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers.trainer_callback import TrainerCallback, TrainerControl, TrainerState
 
-from mnlaunch.compat.callbacks import report_progress_to
+from mnlaunch.compat.transformers.callbacks import report_progress_to
 from mnlaunch.supervision.messages import Metrics, Saved, Step
 from mnlaunch.supervision.rank.heartbeat import Heartbeat
 

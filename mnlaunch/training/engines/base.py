@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mnlaunch.compat.trainer import HookedTrainer
-from mnlaunch.training.checkpoints import Store
+from mnlaunch.compat.transformers.trainer import HookedTrainer
+from mnlaunch.training.checkpoint.store import Store
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.sampler import MeshAccelerator
 
@@ -24,7 +24,7 @@ class Engine(ABC):
     @property
     def places_weights(self) -> bool:
         """Whether `shard` takes a model that is still on the CPU, best memory-mapped, and leaves parts in it."""
-        return self.mesh.tp > 1
+        return self.mesh.tp.size > 1
 
     def adopt(self, trainer: HookedTrainer) -> None:
         """Called once the trainer has its Accelerator, and before `shard`."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 
-from mnlaunch.training.towers import is_in_adapter
+from mnlaunch.training.model.towers import is_in_adapter
 
 
 def whole_state_dict(model: nn.Module, gather: Callable[[Tensor], Tensor | None]) -> dict[str, Tensor]:

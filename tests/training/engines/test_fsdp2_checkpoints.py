@@ -8,7 +8,7 @@ import torch
 from mnlaunch.findings import Failure
 from mnlaunch.training.engines.fsdp2.pieces import Holding
 from mnlaunch.training.engines.fsdp2.sharding import rows_by_rank
-from mnlaunch.training.tensor_parallel.splits import Split
+from mnlaunch.training.model.tensor_parallel.splits import Split
 from mnlaunch.verify.parity import read_metrics, read_weights
 from tests.support import experts, families
 from tests.support.interruptions import stop_after

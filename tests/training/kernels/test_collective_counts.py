@@ -14,8 +14,8 @@ from transformers import LlamaForCausalLM
 from mnlaunch.job.layout import Layout
 from mnlaunch.training import loss
 from mnlaunch.training.mesh import Mesh
-from mnlaunch.training.tensor_parallel import collectives
-from mnlaunch.training.tensor_parallel.parallelize import parallelize
+from mnlaunch.training.model.tensor_parallel import collectives
+from mnlaunch.training.model.tensor_parallel.parallelize import parallelize
 from mnlaunch.verify import tiny
 
 LAYERS = 2

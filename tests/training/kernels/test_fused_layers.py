@@ -8,10 +8,10 @@ import torch
 import transformers as hf
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-from mnlaunch.compat import attention as libraries
+from mnlaunch.compat.torch import attention as libraries
 from mnlaunch.job.layout import Layout
-from mnlaunch.training.kernels import attention, compiler, layers, regions, setup
 from mnlaunch.training.mesh import Mesh
+from mnlaunch.training.model.kernels import attention, compiler, layers, regions, setup
 from tests.support.families import CONFIGS, UNEVEN
 
 CPU = torch.device("cpu")

@@ -20,7 +20,7 @@ def train_and_count_graphs(argv):
     from torch._dynamo.utils import counters
 
     from mnlaunch.training import sft
-    from mnlaunch.training.kernels.compiler import Kernel
+    from mnlaunch.training.model.kernels.compiler import Kernel
 
     trainer = sft.prepare(argv)
     checked = counters["stats"]["unique_graphs"]

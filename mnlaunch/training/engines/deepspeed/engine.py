@@ -12,16 +12,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import TrainingArguments
 
-from mnlaunch.compat import cpu, deepspeed_engine, distributed, models
-from mnlaunch.compat.trainer import HookedTrainer
+from mnlaunch.compat import cpu
+from mnlaunch.compat.deepspeed import engine as deepspeed_engine
+from mnlaunch.compat.torch import distributed
+from mnlaunch.compat.transformers import models
+from mnlaunch.compat.transformers.trainer import HookedTrainer
 from mnlaunch.findings import Failure, Finding
-from mnlaunch.training.checkpoints import Store
+from mnlaunch.training.checkpoint.store import Store
 from mnlaunch.training.engines.base import Engine
 from mnlaunch.training.engines.deepspeed import resharding, zero
 from mnlaunch.training.engines.weights import whole_state_dict
-from mnlaunch.training.expert_load import expert_blocks
 from mnlaunch.training.mesh import Mesh, launched_layout
-from mnlaunch.training.tensor_parallel.plan import unwrapped
+from mnlaunch.training.model.tensor_parallel.plan import unwrapped
+from mnlaunch.training.monitoring.expert_load import expert_blocks
 
 
 class DeepSpeed(Engine):
@@ -30,7 +33,10 @@ class DeepSpeed(Engine):
     def __init__(self, args: TrainingArguments) -> None:
         config = args.deepspeed_plugin.deepspeed_config
         layout = launched_layout(args, tp=int(config.get("tensor_parallel", {}).get("autotp_size") or 1))
-        groups = dict(zip(("tp", "dp"), deepspeed_engine.make_groups(layout.tp), strict=True)) if layout.tp > 1 else {}
+        groups = {}
+        if layout.tp > 1:
+            tp, dp = deepspeed_engine.make_groups(layout.tp)
+            groups = {"tp": tp, "batch": dp, "loss": dp, "shard": dp}
         self.mesh = Mesh(args.device, layout, args.process_index, groups)
         self.zero_stage = int(config.get("zero_optimization", {}).get("stage", 0))
         self.optimizer_name = config.get("optimizer", {}).get("type") or str(args.optim.value)
@@ -39,12 +45,12 @@ class DeepSpeed(Engine):
 
     def shard(self, model: nn.Module) -> None:
         config = self._args.deepspeed_plugin.hf_ds_config
-        zero.fill_sizes(config.config, model, self.mesh.tp)
+        zero.fill_sizes(config.config, model, self.mesh.tp.size)
         for block in expert_blocks(
             model
         ):  # adapters on experts are used outside their own forward, where ZeRO-3 gathers
             set_z3_leaf_module(block, True)
-        if self.mesh.tp > 1:
+        if self.mesh.tp.size > 1:
             resharding.describe_splits(model)
             zero.place(model, config.config, self.mesh, config.dtype())
         if cpu.wanted():
@@ -54,7 +60,7 @@ class DeepSpeed(Engine):
         self.shard(model)
         config = zero.forward_only(self._args.deepspeed_plugin.deepspeed_config)
         engine, *_ = deepspeed.initialize(model=model, config=config)
-        if self.mesh.tp > 1:
+        if self.mesh.tp.size > 1:
             deepspeed_engine.skip_batch_check(engine)
         engine.eval()  # unlike a module's, it returns nothing
         return engine
@@ -67,14 +73,14 @@ class DeepSpeed(Engine):
         engine, mesh = trainer.deepspeed, self.mesh
         self._trainer, self._engine = trainer, engine
         # transformers gives its time-out to the world alone, and NCCL's default for the other groups is 10 minutes.
-        for group in {engine.data_parallel_group, mesh.tp_group} - {None}:
+        for group in {engine.data_parallel_group, mesh.tp.group} - {None}:
             distributed.set_timeout(group, self._args.ddp_timeout)
         if not self.zero_stage:
             deepspeed_engine.fix_stage_0(engine)
         if not store.shared:
-            deepspeed_engine.use_node_local_storage(engine, mesh.tp, mesh.dp, store.first_rank)
+            deepspeed_engine.use_node_local_storage(engine, mesh.tp.size, mesh.batch.size, store.first_rank)
             models.save_on_any_rank(unwrapped(engine.module))
-        if mesh.tp > 1:
+        if mesh.tp.size > 1:
             deepspeed_engine.skip_batch_check(engine)  # the guard checks every batch, and pickles none
 
     @property

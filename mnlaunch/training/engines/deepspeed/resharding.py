@@ -21,7 +21,7 @@ from mnlaunch.artifacts.manifest import Manifest
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.training.engines.deepspeed.zero import at_rest
 from mnlaunch.training.mesh import Mesh
-from mnlaunch.training.tensor_parallel.splits import Split, split_of
+from mnlaunch.training.model.tensor_parallel.splits import Split, split_of
 
 _MASTER = "fp32"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -228,13 +228,13 @@ def load(engine: DeepSpeedEngine, mesh: Mesh, checkpoint: Path, manifest: Manife
         state = optimizer.state_dict()
         masters, adam = (state[key] for key in _ZERO3_KEYS)
         sizes = [{engine.param_names[each]: each.ds_numel for each in group} for group in optimizer.fp16_groups]
-        fragments = zero3_fragments(sizes, mesh.dp)
+        fragments = zero3_fragments(sizes, mesh.shard.size)
     else:
         masters = [master for group in adam_groups for master in group["params"]]
         state = optimizer.state_dict() if stage else {}
         adam = state[_ZERO12_KEYS[1]] if stage else engine.basic_optimizer.state_dict()
         if stage:
-            fragments = zero12_fragments(mesh.gather(_places(state))[mesh.tp_rank :: mesh.tp])
+            fragments = zero12_fragments(mesh.gather(_places(state))[mesh.tp.rank :: mesh.tp.size])
         else:
             fragments = zero3_fragments([{name: each.numel()} for name, each in parameters.items()], 1)
 
@@ -243,17 +243,17 @@ def load(engine: DeepSpeedEngine, mesh: Mesh, checkpoint: Path, manifest: Manife
         group: {"step": manifest["optimizer_steps"], **{key: torch.zeros_like(master) for key in _MOMENTS}}
         for group, master in enumerate(masters)
     }
-    dp_rank = mesh.dp_rank if stage else 0
+    dp_rank = mesh.shard.rank if stage else 0
     for name, parameter in parameters.items():
         for fragment in (each for each in fragments[name] if each.dp_rank == dp_rank):
             buffers = {**adam["state"][fragment.group], _MASTER: masters[fragment.group]}
             for key in (_MASTER, *_MOMENTS):
                 target = buffers[key].view(-1).narrow(0, fragment.offset, fragment.length)
-                target.copy_(saved.stretch(name, key, parameter, mesh.tp_rank, fragment))
+                target.copy_(saved.stretch(name, key, parameter, mesh.tp.rank, fragment))
 
     if stage:
         with at_rest(engine):
-            optimizer.load_state_dict([state] * mesh.dp, load_from_fp32_weights=True)
+            optimizer.load_state_dict([state] * mesh.shard.size, load_from_fp32_weights=True)
     else:
         engine.basic_optimizer.load_state_dict(adam)
         for parameter, master in zip(parameters.values(), masters, strict=True):

@@ -11,9 +11,9 @@ from deepspeed.utils import groups
 
 from mnlaunch.configs.deepspeed import zero_sizes
 from mnlaunch.training.mesh import Mesh
-from mnlaunch.training.tensor_parallel.collectives import all_gather
-from mnlaunch.training.tensor_parallel.experts import read_shard
-from mnlaunch.training.tensor_parallel.splits import split_of
+from mnlaunch.training.model.tensor_parallel.collectives import all_gather
+from mnlaunch.training.model.tensor_parallel.experts import read_shard
+from mnlaunch.training.model.tensor_parallel.splits import split_of
 
 
 def fill_sizes(config: dict[str, Any], model: Any, tp: int) -> None:
@@ -32,14 +32,14 @@ def place(model: Any, config: dict[str, Any], mesh: Mesh, dtype: torch.dtype) ->
     for parameter in model.parameters():
         parameter.data = read_shard(parameter).to(mesh.device, dtype, copy=True, memory_format=torch.contiguous_format)
         if split_of(parameter) is None:  # a script may have initialised it without a seed
-            torch.distributed.broadcast(parameter.data, group=mesh.tp_group, group_src=0)
+            torch.distributed.broadcast(parameter.data, group=mesh.tp.group, group_src=0)
         if sharder is not None:
             sharder.convert_to_zero_parameters(param_list=[parameter])
         elif config.get("zero_optimization", {}).get("stage") == 3:
             first = torch.nn.ParameterList([parameter])
             settings = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": config["zero_optimization"]}
             settings |= {key: config[key] for key in ("aio",) if key in config}
-            deepspeed.zero.Init(first, mesh.dp_group, config_dict_or_path=settings, dtype=dtype, mpu=groups)
+            deepspeed.zero.Init(first, mesh.shard.group, config_dict_or_path=settings, dtype=dtype, mpu=groups)
             sharder = parameter
     for buffer in model.buffers():
         buffer.data = buffer.data.to(mesh.device, copy=True)
@@ -67,5 +67,5 @@ def gather_whole(mesh: Mesh, keep: bool, value: torch.Tensor) -> torch.Tensor | 
     """Called by every rank. Those that `keep` it get the unsplit tensor on the CPU."""
     with deepspeed.zero.GatheredParameters(value):
         split = split_of(value)
-        whole = all_gather(value.data, split, mesh.tp_group) if split else value.data
+        whole = all_gather(value.data, split, mesh.tp.group) if split else value.data
         return whole.to("cpu", copy=True) if keep else None

@@ -13,7 +13,7 @@ from mnlaunch.findings import Failure, Finding
 from mnlaunch.training.engines.fsdp2.optimizer import ShardOptimizer
 from mnlaunch.training.engines.fsdp2.pieces import Holding, LoadPlanner, Place, SavePlanner, state_dict_of
 from mnlaunch.training.engines.fsdp2.sharding import local, rows_by_rank
-from mnlaunch.training.tensor_parallel.splits import split_of
+from mnlaunch.training.model.tensor_parallel.splits import split_of
 
 FOLDER = "fsdp2"
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
@@ -77,9 +77,9 @@ class TrainingState:
 
     def _holding(self, rows: Tensor) -> Holding:
         mesh, parameter = self.optimizer.mesh, self.optimizer.sharded[rows]
-        shards = mesh.layout.dp_shard
-        first_row = sum(rows_by_rank(parameter.shape[0], shards)[: mesh.dp_rank % shards])
-        return Holding(parameter.shape, first_row, split_of(parameter), mesh.tp_rank)
+        shards = mesh.shard.size
+        first_row = sum(rows_by_rank(parameter.shape[0], shards)[: mesh.shard.rank])
+        return Holding(parameter.shape, first_row, split_of(parameter), mesh.tp.rank)
 
     def _blocks(self, states: Mapping[Tensor, Mapping[str, Tensor]]) -> dict[Place, Tensor]:
         blocks: dict[Place, Tensor] = {}

@@ -12,10 +12,11 @@ from transformers import TrainingArguments
 from transformers.trainer import SCHEDULER_NAME
 
 from mnlaunch.artifacts.manifest import manifest_of
-from mnlaunch.compat import cpu, fsdp, models
-from mnlaunch.compat.trainer import HookedTrainer
+from mnlaunch.compat import cpu, fsdp
+from mnlaunch.compat.transformers import models
+from mnlaunch.compat.transformers.trainer import HookedTrainer
 from mnlaunch.findings import Failure
-from mnlaunch.training.checkpoints import Store
+from mnlaunch.training.checkpoint.store import Store
 from mnlaunch.training.engines.base import Engine
 from mnlaunch.training.engines.fsdp2 import launch
 from mnlaunch.training.engines.fsdp2.accelerator import FSDPAccelerator
@@ -24,7 +25,7 @@ from mnlaunch.training.engines.fsdp2.gathering import gather_whole
 from mnlaunch.training.engines.fsdp2.sharding import Sharder, local, reshard
 from mnlaunch.training.engines.weights import whole_state_dict
 from mnlaunch.training.mesh import Mesh
-from mnlaunch.training.tensor_parallel.plan import unwrapped
+from mnlaunch.training.model.tensor_parallel.plan import unwrapped
 from mnlaunch.validation.options import QUANTIZED_WITHOUT_TP
 
 
@@ -36,7 +37,12 @@ class FSDP2(Engine):
         fsdp.hide_from_accelerate()
         layout = launch.layout_of(args)
         groups = launch.make_groups(args.device.type, layout.replicas, layout.dp_shard, layout.tp, args.ddp_timeout)
-        self.mesh = Mesh(args.device, layout, args.process_index, {"tp": groups.tp, "dp": groups.dp})
+        self.mesh = Mesh(
+            args.device,
+            layout,
+            args.process_index,
+            {"tp": groups.tp, "batch": groups.dp, "loss": groups.dp, "shard": groups.shard},
+        )
         self.zero_stage = 3 if launch.reshards_after_forward() else 2
         self.optimizer_name = str(args.optim.value)
         dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
@@ -66,7 +72,7 @@ class FSDP2(Engine):
         return model
 
     def _shard(self, model: nn.Module) -> dict[Tensor, Tensor]:
-        if self.mesh.tp == 1 and getattr(unwrapped(model), "is_quantized", False):
+        if self.mesh.tp.size == 1 and getattr(unwrapped(model), "is_quantized", False):
             raise Failure(QUANTIZED_WITHOUT_TP)
         return self._sharder.shard(model)
 

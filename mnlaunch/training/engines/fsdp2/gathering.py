@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from mnlaunch.training.engines.fsdp2.sharding import Sharder, local, rows_by_rank
-from mnlaunch.training.tensor_parallel.collectives import all_gather
-from mnlaunch.training.tensor_parallel.splits import Split, split_of
+from mnlaunch.training.model.tensor_parallel.collectives import all_gather
+from mnlaunch.training.model.tensor_parallel.splits import Split, split_of
 
 
 def gather_whole(sharder: Sharder, keep: bool, folder: Path | None, value: Tensor) -> Tensor | None:

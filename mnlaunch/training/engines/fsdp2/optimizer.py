@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from mnlaunch.training.engines.fsdp2.sharding import local
 from mnlaunch.training.mesh import Mesh
-from mnlaunch.training.tensor_parallel.splits import split_of
+from mnlaunch.training.model.tensor_parallel.splits import split_of
 
 FIRST_LOSS_SCALE, STEPS_TO_DOUBLE = 2.0**16, 1000  # as DeepSpeed's defaults
 
@@ -65,7 +65,7 @@ class ShardOptimizer(AcceleratedOptimizer):
 
     def _norm(self, with_gradient: list[Tensor]) -> Tensor:
         """A parameter that TP replicates counts once, and so does each of hybrid sharding's replicas."""
-        counted = [rows.grad for rows in with_gradient if self.mesh.tp_rank == 0 or split_of(self.sharded[rows])]
+        counted = [rows.grad for rows in with_gradient if self.mesh.tp.rank == 0 or split_of(self.sharded[rows])]
         square = get_total_norm(counted).to(self.mesh.device, torch.float64).square()
         dist.all_reduce(square)
         return (square / self.mesh.layout.replicas).sqrt().float()

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from mnlaunch.training.tensor_parallel.splits import Split
+from mnlaunch.training.model.tensor_parallel.splits import Split
 
 
 @dataclass(frozen=True)

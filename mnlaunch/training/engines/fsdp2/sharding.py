@@ -26,8 +26,8 @@ from torch.distributed.tensor import DTensor
 
 from mnlaunch.compat import fsdp
 from mnlaunch.training.engines.fsdp2.launch import Groups
-from mnlaunch.training.tensor_parallel.experts import read_shard
-from mnlaunch.training.tensor_parallel.splits import split_of
+from mnlaunch.training.model.tensor_parallel.experts import read_shard
+from mnlaunch.training.model.tensor_parallel.splits import split_of
 
 
 @torch.no_grad()

@@ -1,0 +1,1 @@
+"""What watches a run from inside a rank: the guard, speed, metrics, expert load and layer debugging."""
