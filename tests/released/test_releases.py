@@ -6,12 +6,20 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.support.hosts import MNLAUNCH, Process
 from tests.support.interface import interface
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+
+JOBS = [job for release in RELEASES for job in sorted(release.glob("*.yaml"))]
+each_job = pytest.mark.parametrize("job", JOBS, ids=lambda job: f"{job.parent.name}-{job.stem}")
+
+
+def output_of(job):
+    return yaml.safe_load(job.read_text())["train"]["output_dir"]
 
 
 @each_release
@@ -33,29 +41,39 @@ def test_the_python_api_takes_its_released_arguments():
         assert given is None
 
 
-@each_release
-def test_a_released_job_and_report_still_plan(release):
-    result = Process([*MNLAUNCH, "plan", "job.yaml", "--report=out/mnlaunch/preflight.json", "--json"], cwd=release)
-    result = result.wait()
+@each_job
+def test_a_released_job_and_report_still_plan(job):
+    report = f"--report={output_of(job)}/mnlaunch/preflight.json"
+    result = Process([*MNLAUNCH, "plan", job.name, report, "--json"], cwd=job.parent).wait()
     assert result.returncode == 0, result.output
     assert json.loads(result.stdout)["recommended"]
 
 
-@each_release
 @pytest.mark.parametrize(
-    "layout",
-    [[], ["--set=cluster.procs_per_node=1", "--set=parallel.tp=1", "--set=parallel.zero_stage=2"]],
-    ids=["same-layout", "another-layout"],
+    "record", sorted(Path(__file__).parent.glob("*/*/mnlaunch/status.json")), ids=lambda p: p.parts[-3]
 )
+def test_a_released_status_is_still_read(record):
+    result = Process([*MNLAUNCH, "status", record.parents[1], "--json"]).wait()
+    shown, stored = json.loads(result.stdout), json.loads(record.read_text())
+    assert (shown["step"], shown["max_steps"]) == (stored["step"], stored["max_steps"])
+
+
+@each_job
+@pytest.mark.parametrize("same_layout", [True, False], ids=["same-layout", "another-layout"])
 @pytest.mark.slow
-def test_a_released_checkpoint_resumes_to_the_uninterrupted_result(release, tmp_path, layout):
+def test_a_released_checkpoint_resumes_to_the_uninterrupted_result(job, tmp_path, same_layout):
     from mnlaunch.verify.parity import Differences
 
-    folder = shutil.copytree(release, tmp_path / "job")
-    result = Process([*MNLAUNCH, "run", "job.yaml", "--local", "--resume", *layout], cwd=folder).wait(600)
+    layout = ["--set=cluster.procs_per_node=1", "--set=parallel.tp=1", "--set=parallel.zero_stage=2"]
+    folder = shutil.copytree(job.parent, tmp_path / "job")
+    command = [*MNLAUNCH, "run", job.name, "--local", "--resume", *([] if same_layout else layout)]
+    result = Process(command, cwd=folder).wait(600)
 
     assert result.returncode == 0, result.output
     assert "at step 3 of 6" in result.stdout
-    assert ("from tp 2 x dp 2" in result.stdout) == bool(layout)
-    differences = Differences.between(folder / "out", folder / "expected")
+    assert ("from tp 2 x dp 2" in result.stdout) != same_layout
+    expected = folder / "expected" / job.stem
+    if not expected.exists():  # the release has one job
+        expected = folder / "expected"
+    differences = Differences.between(folder / output_of(job), expected)
     assert not differences.beyond_limits(), differences
