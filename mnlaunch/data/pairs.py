@@ -8,7 +8,8 @@ from mnlaunch.data.splits import Options
 from mnlaunch.data.table import Row
 from mnlaunch.data.tokenizing import IGNORED, Model, RowTokenizer, Tokens
 from mnlaunch.findings import Failure
-from mnlaunch.validation.dpo import NOT_A_DECODER
+from mnlaunch.methods import needs_decoder
+from mnlaunch.methods.dpo import DPO
 
 _ALIKE = Fault(
     "data-nothing-to-learn",
@@ -23,7 +24,7 @@ class PairTokenizer(RowTokenizer):
 
     def __init__(self, model: Model, options: Options) -> None:
         if model.config.is_encoder_decoder:
-            raise Failure(NOT_A_DECODER)
+            raise Failure(needs_decoder(DPO))
         super().__init__(model, {**options, "completion_only_loss": True})
 
     def tokenize_standard(self, form: Form, row: Row) -> Tokens:

@@ -10,10 +10,10 @@ from torch.utils.data import DataLoader
 
 from mnlaunch.data.splits import Rows
 from mnlaunch.data.training_data import check_trls_rows
+from mnlaunch.methods.dpo import BATCH_LOSSES
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.reference import ReferenceTrainer
 from mnlaunch.training.sampler import REAL_ROWS
-from mnlaunch.validation.dpo import BATCH_LOSSES
 
 
 class DPOTrainer(ReferenceTrainer):

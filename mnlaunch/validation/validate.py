@@ -10,8 +10,8 @@ from mnlaunch.findings import Finding, UsageError, ok
 from mnlaunch.job.layout import ARITHMETIC_CODES
 from mnlaunch.job.load import layout_of
 from mnlaunch.job.schema import Job
+from mnlaunch.methods import METHODS, needs_decoder
 from mnlaunch.validation import long_sequences, model, options, script
-from mnlaunch.validation.dpo import dpo_findings
 from mnlaunch.validation.known_keys import section_findings
 
 # The refusals that another engine, tp, ZeRO stage or micro batch would lift.
@@ -45,12 +45,25 @@ def job_findings(
     try:
         config = config or (local_config(job) if files else None)
         if not job.script:
-            findings += options.sft_findings(job) + (model.sft_findings(job, config) if config else [])
-            findings += dpo_findings(job, config) if job.method == "dpo" else []
+            findings += _built_in_trainer_findings(job, config)
         findings += long_sequences.findings(job, config)
         return findings + parallel_findings(job, config, read_script)
     except UsageError as invalid_config:
         return findings + invalid_config.findings + parallel_findings(job, None, read_script)
+
+
+def _built_in_trainer_findings(job: Job, config: ModelConfig | None) -> list[Finding]:
+    """What the job's method cannot train. A user's script has options and a model of its own."""
+    method = METHODS[job.method]
+    findings = options.sft_findings(job)
+    if config:
+        findings += model.sft_findings(job, config)
+        if config.is_encoder_decoder and method.encoder_decoder_trainer is None:
+            findings.append(options.placed(job, "train.model_name_or_path", needs_decoder(method)))
+    for each in method.option_problems(job.train):
+        key = f"train.{each.option}"
+        findings.append(job.finding(each.code, key, f"{key} {each.problem}.", each.fix))
+    return findings
 
 
 def parallel_findings(job: Job, config: ModelConfig | None, read_script: bool = True) -> list[Finding]:

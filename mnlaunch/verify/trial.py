@@ -14,10 +14,10 @@ from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.load import job_from
 from mnlaunch.job.schema import Job
+from mnlaunch.methods.dpo import BATCH_LOSSES
 from mnlaunch.runtime.processes import end_with_parent
 from mnlaunch.training.model.loading import read_config, skeleton_of
 from mnlaunch.training.model.tensor_parallel.plan import plan_split
-from mnlaunch.validation.dpo import BATCH_LOSSES
 from mnlaunch.validation.options import module_names
 from mnlaunch.verify import tiny
 from mnlaunch.verify.pairs import write_pairs
