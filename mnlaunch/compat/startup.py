@@ -25,6 +25,7 @@ MODULES = {
     "transformers.callbacks": "transformers",
     "transformers.experts": "transformers",
     "fsdp": "transformers",
+    "transformers.hub_kernels": "transformers",
     "transformers.layers": "transformers",
     "transformers.models": "transformers",
     "transformers.trainer": "transformers",

@@ -9,8 +9,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from wrapt import register_post_import_hook
+
 from mnlaunch import hub
 from mnlaunch.compat.hub import go_offline
+from mnlaunch.compat.transformers import hub_kernels
 from mnlaunch.findings import Failure
 from mnlaunch.job.mixture import sources_of
 from mnlaunch.job.train import as_bool
@@ -29,6 +32,7 @@ _OPTIONS += ("datasets", "dataset_streaming", "push_to_hub", "attn_implementatio
 
 def before_imports(flags: list[str], *, built_in: bool) -> None:
     """A user's script may want anything from the hub, so it goes offline only where the hub does not answer."""
+    make_kernels_opt_in()
     options = _options(flags)
     model = hub.HubModel.of(options)
     # A script may take names that are no hub's.
@@ -46,6 +50,11 @@ def before_imports(flags: list[str], *, built_in: bool) -> None:
     may_do_with_the_cache = (model or hub_data) and not as_bool(options["push_to_hub"])
     if has_all_it_needs or (may_do_with_the_cache and not hub.answers()):
         go_offline()
+
+
+def make_kernels_opt_in() -> None:
+    """From now on, a model gets hub kernels only if it is loaded with a request for them."""
+    register_post_import_hook(lambda _: hub_kernels.make_opt_in(), "transformers.modeling_utils")
 
 
 def after_data(flags: list[str]) -> None:
@@ -77,11 +86,11 @@ def _trains_online(options: dict[str, Any]) -> bool:
     loading = {**options, **(options["model_init_kwargs"] if isinstance(options["model_init_kwargs"], dict) else {})}
     attention = str(loading["attn_implementation"])
     # Without flash-attn installed, transformers takes its kernels from the hub.
-    hub_kernels = (
+    needs_kernels = (
         loading.get("use_kernels") or "/" in attention or ("flash" in attention and not find_spec("flash_attn"))
     )
     uploads = as_bool(options["push_to_hub"]) or options["trackio_space_id"]
-    return bool(streams or hub_kernels or uploads or _has_foreign_code(options))
+    return bool(streams or needs_kernels or uploads or _has_foreign_code(options))
 
 
 def _has_foreign_code(options: dict[str, Any]) -> bool:

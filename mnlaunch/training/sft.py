@@ -33,6 +33,7 @@ def parse_options(argv: list[str] | None = None) -> tuple[options.DataArguments,
         cpu.start_gloo()
         cpu.allow_bf16()
     models.load_unsharded_under_tp()
+    hub_access.make_kernels_opt_in()
     data, args, model = options.parse_options(sys.argv[1:] if argv is None else argv)
     args.method = "dpo" if isinstance(args, DPOConfig) else "sft"  # the data's form follows from it
     startup.check()
