@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mnlaunch.cluster.interfaces import Interface
 
+INTERFACE_VARIABLE = "NCCL_SOCKET_IFNAME"
 SYSTEM_CONF = "/etc/nccl.conf"
 LOADER_CACHE = Path("/etc/ld.so.cache")
 

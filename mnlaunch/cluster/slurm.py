@@ -19,7 +19,7 @@ _NODE_FAULTS = {
     "gpu-unhealthy",
     *("node-missing", "master-unreachable", "master-unresolvable", "peer-blocked", "mtu-blackhole", "slow-link"),
     *("interface-missing", "interface-unreachable", "version-mismatch", "gpu-unavailable", "host-limit"),
-    *("path-missing", "collective-failed", "compiler-missing"),
+    *("path-missing", "path-unwritable", "disk-full", "storage-hung", "collective-failed", "compiler-missing"),
 }
 
 

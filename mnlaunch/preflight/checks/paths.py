@@ -16,7 +16,7 @@ def check_inputs(nodes: Sequence[Facts]) -> list[Finding]:
     findings = []
     if stuck := [node for node in nodes if node.inputs is None]:
         message = "The file system that holds the model, the data or the script does not answer."
-        findings.append(Finding("path-missing", message, "check the mounts there.", nodes=names(stuck)))
+        findings.append(Finding("storage-hung", message, "check the mounts there.", nodes=names(stuck)))
     inputs = [(node, one) for node in nodes for one in node.inputs or ()]
     for key in dict.fromkeys(one.key for _, one in inputs):
         having = [node for node, one in inputs if one.key == key and one.readable]
@@ -42,7 +42,7 @@ def check_output(nodes: Sequence[Facts], outputs: Sequence[Output]) -> list[Find
     for problem, group in grouped(broken, lambda node: outputs[node.rank].problem).items():
         message = f"output_dir: cannot write in {outputs[group[0].rank].path}: {problem}."
         fix = "set train.output_dir to a folder that every node can write in."
-        findings.append(Finding("path-missing", message, fix, nodes=names(group)))
+        findings.append(Finding("path-unwritable", message, fix, nodes=names(group)))
     inputs = [one for node in nodes for one in node.inputs or ()]
     model = max((one.weight_bytes for one in inputs), default=0)
     checkpoint, saved = model * _CHECKPOINT_PER_MODEL, "model"
@@ -58,7 +58,7 @@ def check_output(nodes: Sequence[Facts], outputs: Sequence[Output]) -> list[Find
         scripted = any(one.key == "script" for one in inputs)  # a script may train an adapter without saying so
         fatal = not scripted and nodes[0] in short and outputs[0].free_bytes < model  # node 0 saves the model
         fix = "free some space, or set train.output_dir to a larger disk."
-        findings.append(Finding("path-missing", message, fix, "error" if fatal else "warning", names(short)))
+        findings.append(Finding("disk-full", message, fix, "error" if fatal else "warning", names(short)))
     return findings
 
 
