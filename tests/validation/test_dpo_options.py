@@ -8,7 +8,7 @@ import pytest
 from mnlaunch.configs.accelerate import script_flags
 from mnlaunch.findings import UsageError
 from mnlaunch.job.load import job_from, layout_of
-from mnlaunch.validation import dpo
+from mnlaunch.methods import dpo
 from mnlaunch.validation.validate import validate
 
 
