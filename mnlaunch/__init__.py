@@ -1,3 +1,3 @@
 """Multi-node fine-tuning with accelerate, DeepSpeed and TRL, from one job file."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
