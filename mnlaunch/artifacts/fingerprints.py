@@ -1,8 +1,9 @@
 """Tells files apart by content, in a time that hardly grows with their size."""
 
+import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -65,6 +66,22 @@ def checksum(path: Path, start: int, length: int) -> str:
         while length and (count := file.readinto(buffer[:length])):
             digest.update(buffer[:count])
             length -= count
+    return digest.hexdigest()
+
+
+def sha256_of(path: str | Path, advance: Callable[[int], None] | None = None) -> str:
+    """The SHA-256 of a file's content, in hexadecimal.
+
+    Args:
+        path: The file.
+        advance: Told of each further amount of bytes read, for a progress bar.
+    """
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+            if advance:
+                advance(len(block))
     return digest.hexdigest()
 
 

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import datasets
 
+from mnlaunch.artifacts.fingerprints import sha256_of
 from mnlaunch.data.progress import LINE_SECONDS, progress
 from mnlaunch.findings import Failure, Finding
 
@@ -131,12 +132,8 @@ class Cache:
 
 def _digest(path: Path) -> str:
     try:
-        digest = hashlib.sha256()
-        with open(path, "rb") as file, progress("Hashing the data", path.stat().st_size) as advance:
-            while block := file.read(1 << 20):
-                digest.update(block)
-                advance(len(block))
-        return digest.hexdigest()
+        with progress("Hashing the data", path.stat().st_size) as advance:
+            return sha256_of(path, advance)
     except OSError as problem:
         raise _unreadable(path, problem) from None
 

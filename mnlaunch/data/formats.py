@@ -10,6 +10,7 @@ from typing import Any, Literal
 from trl.data_utils import extract_prompt
 
 from mnlaunch.data.table import Row
+from mnlaunch.methods import DEFAULT_METHOD, METHODS, MethodSpec
 
 Message = dict[str, Any]
 Form = Literal["input_ids", "prompt and completion", "messages", "text", "preference text", "preference messages"]
@@ -29,8 +30,9 @@ _FORMS_FIX = (
     "Set dataset_text_field, or `rename` in an entry of `datasets`, for columns with other names. "
     "A CSV file's first line must name the columns."
 )
+_PAIR_METHODS = " or ".join(f"`method: {name}`" for name, method in METHODS.items() if method.row_form == "pair")
 _PREFERENCE_FIX = (
-    "give it `prompt`, `chosen` and `rejected`, as text or as messages, which `method: dpo` trains on. "
+    f"give it `prompt`, `chosen` and `rejected`, as text or as messages, which {_PAIR_METHODS} trains on. "
     "Set `rename` in an entry of `datasets` for columns with other names."
 )
 
@@ -41,19 +43,32 @@ class BadRow(ValueError):
         self.fix = fix
 
 
+def method_in(options: Mapping[str, Any]) -> MethodSpec:
+    """The method that an options mapping names under "method"."""
+    return METHODS[options.get("method", DEFAULT_METHOD.name)]
+
+
 @dataclass(frozen=True)
 class Standardizer:
-    """Gives a row's form, and the row with that form's columns, for one method. Other columns are kept."""
+    """Brings a row into one of the forms that a method trains on. Its other columns are kept.
 
-    method: str
+    Attributes:
+        pairs: Whether the method trains on preference pairs.
+        text_field: The column of a plain-text row.
+    """
+
+    pairs: bool
     text_field: str
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Standardizer":
-        return cls(options.get("method", "sft"), options.get("dataset_text_field", "text"))
+        return cls(method_in(options).row_form == "pair", options.get("dataset_text_field", "text"))
 
     def __call__(self, row: object) -> tuple[Form, Row]:
-        return standard_pair(row) if self.method == "dpo" else standard(row, self.text_field)
+        """Returns the row's form, and the row with that form's columns. Raises BadRow if it has no such form."""
+        if self.pairs:
+            return standard_pair(row)
+        return standard(row, self.text_field)
 
 
 def standard(row: object, text_field: str) -> tuple[Form, Row]:
@@ -74,7 +89,7 @@ def standard(row: object, text_field: str) -> tuple[Form, Row]:
     if {"instruction", "output"} <= alpaca.keys():
         return "prompt and completion", _with_tools(row | _from_alpaca(alpaca))
     if set(_ANSWERS) <= {_spelt(key, _ANSWERS) for key in given}:
-        fix = "set `method: dpo`; or for SFT, rename chosen to completion or messages in an entry of `datasets`."
+        fix = f"set {_PAIR_METHODS}; or for SFT, rename chosen to completion or messages in an entry of `datasets`."
         raise BadRow("it is a preference pair, with a chosen and a rejected", fix)
     for pair in ({"prompt", "completion"}, {"instruction", "output"}):
         if len(lacking := pair - alpaca.keys()) == 1:

@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from mnlaunch.data.formats import Form
+from mnlaunch.data.formats import Form, method_in
 from mnlaunch.data.report import Fault
 from mnlaunch.data.splits import Options
 from mnlaunch.data.table import Row
 from mnlaunch.data.tokenizing import IGNORED, Model, RowTokenizer, Tokens
 from mnlaunch.findings import Failure
 from mnlaunch.methods import needs_decoder
-from mnlaunch.methods.dpo import DPO
 
 _ALIKE = Fault(
     "data-nothing-to-learn",
@@ -24,7 +23,7 @@ class PairTokenizer(RowTokenizer):
 
     def __init__(self, model: Model, options: Options) -> None:
         if model.config.is_encoder_decoder:
-            raise Failure(needs_decoder(DPO))
+            raise Failure(needs_decoder(method_in(options)))
         super().__init__(model, {**options, "completion_only_loss": True})
 
     def tokenize_standard(self, form: Form, row: Row) -> Tokens:
@@ -43,5 +42,7 @@ def _trained_from(start: int, tokens: Tokens) -> Tokens:
 
 
 def tokenizer_of(model: Model, options: Options) -> RowTokenizer:
-    """For the job's method."""
-    return (PairTokenizer if options.get("method") == "dpo" else RowTokenizer)(model, options)
+    """The tokenizer for the rows of the method that `options` names under "method"."""
+    if method_in(options).row_form == "pair":
+        return PairTokenizer(model, options)
+    return RowTokenizer(model, options)

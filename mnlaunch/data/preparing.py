@@ -20,6 +20,7 @@ from datasets import Dataset, Features, IterableDataset, List, Value, concatenat
 from trl.data_utils import pack_dataset
 
 from mnlaunch.data.cache import Cache, key_of
+from mnlaunch.data.formats import method_in
 from mnlaunch.data.progress import progress
 from mnlaunch.data.report import LISTED_ROWS, DataReport, Fault, Occurrences, finding_of
 from mnlaunch.data.sources import IMAGE_COLUMNS
@@ -63,7 +64,7 @@ class Fitting:
         drops = (limit is not None and not packs) or options.get("assistant_only_loss", False)
         keep_end = options["truncation_mode"] == "keep_end" and not packs
         packing = options["packing_strategy"] if packs else None
-        return cls(limit, keep_end, packing, drops, encoder_decoder, pairs=options.get("method") == "dpo")
+        return cls(limit, keep_end, packing, drops, encoder_decoder, pairs=method_in(options).row_form == "pair")
 
     @property
     def features(self) -> Features:

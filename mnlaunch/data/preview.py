@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import pkgutil
 import tempfile
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from itertools import accumulate, groupby, islice
 from pathlib import Path
 
 from datasets import Dataset
-from trl import DPOConfig, ScriptArguments, SFTConfig
+from trl import ScriptArguments
 
 from mnlaunch import hub
 from mnlaunch.data.cache import Cache
@@ -21,6 +22,7 @@ from mnlaunch.data.tokenizing import IGNORED, Model, RowTokenizer, Tokens
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.schema import Job
 from mnlaunch.job.train import present_name
+from mnlaunch.methods import METHODS
 
 logger = logging.getLogger("mnlaunch")
 
@@ -56,7 +58,7 @@ class Preview:
 
 def options_of(job: Job) -> Options:
     """What the ranks' parser gives. TRL's config itself cannot be made here, since it wants the job's devices."""
-    groups = ScriptArguments, DPOConfig if job.method == "dpo" else SFTConfig
+    groups = ScriptArguments, pkgutil.resolve_name(METHODS[job.method].config_class)
     defaults = {item.name: item.default for group in groups for item in dataclasses.fields(group)}
     defaults["method"] = job.method
     given = {present_name(name): value for name, value in job.train.items()}

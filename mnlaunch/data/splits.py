@@ -21,9 +21,11 @@ from mnlaunch.data.sources import IMAGE_COLUMNS, Part, open_source
 from mnlaunch.data.table import Row, rows_per_batch
 from mnlaunch.findings import Failure, Finding, nearest, ok
 from mnlaunch.job.mixture import Source, sources_of
+from mnlaunch.methods import method_of
 
 if TYPE_CHECKING:
-    from trl import DPOConfig, ScriptArguments, SFTConfig
+    from transformers import TrainingArguments
+    from trl import ScriptArguments
 
 logger = logging.getLogger("mnlaunch")
 
@@ -88,11 +90,23 @@ class Splits:
 _LOADED: WeakKeyDictionary[Rows, DataSplit] = WeakKeyDictionary()
 
 
-def load_splits(options: "ScriptArguments", args: "SFTConfig | DPOConfig") -> tuple[Rows, Rows | None]:
-    """The training rows, and the evaluation rows or None."""
-    splits = open_splits(vars(args) | vars(options), Cache.default())
+def load_splits(options: "ScriptArguments", args: "TrainingArguments") -> tuple[Rows, Rows | None]:
+    """Reads and checks the data that a script's parsed flags name.
+
+    Args:
+        options: The data's options, such as `dataset_name`, `datasets` and `dataset_accept`.
+        args: TRL's config. Its class decides the method, and so the form that the rows must have.
+
+    Returns:
+        The training rows, and the evaluation rows or None.
+    """
+    merged = {**vars(args), **vars(options), "method": method_of(args).name}
+    splits = open_splits(merged, Cache.default())
     report_findings(splits.findings, args.process_index)
-    return _handed_out(splits.train), splits.evaluation and _handed_out(splits.evaluation)
+    train = _handed_out(splits.train)
+    if splits.evaluation is None:
+        return train, None
+    return train, _handed_out(splits.evaluation)
 
 
 def report_findings(findings: list[Finding], rank: int) -> None:

@@ -1,12 +1,13 @@
 """The job file's keys, types and defaults."""
 
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
 
 from mnlaunch.findings import Finding, Severity
 from mnlaunch.job.document import Document, KeyPath
+from mnlaunch.methods import DEFAULT_METHOD, METHODS
 
 LOWEST_STAGE = {"none": 0, "optimizer": 1, "all": 3}  # the ZeRO stage that each offload needs
 
@@ -34,7 +35,11 @@ def _offload(value: Any) -> Any:
     return "none" if str(value).lower() in ("false", "no", "off") else _word(value)
 
 
-Method = Literal["sft", "dpo"]
+# The name of a built-in method. A type checker cannot follow a Literal that is made at run time.
+if TYPE_CHECKING:
+    Method = str
+else:
+    Method = Literal[tuple(METHODS)]
 
 
 def switch(value: Any) -> Any:
@@ -128,7 +133,7 @@ class Kubernetes(Section):
 
 class Job(Section):
     name: str = "job"
-    method: Annotated[Method, Word] = "sft"
+    method: Annotated[Method, Word] = DEFAULT_METHOD.name
     cluster: Cluster = Cluster()
     parallel: Parallel = Parallel()
     precision: Annotated[Literal["bf16", "fp16", "fp32"], Word] = "bf16"

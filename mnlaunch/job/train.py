@@ -6,13 +6,14 @@ import os
 import re
 from functools import cache
 from importlib.resources import files
-from typing import Any, get_args
+from typing import Any
 
 from mnlaunch.findings import Finding
 from mnlaunch.job import hints, mixture
 from mnlaunch.job.document import SWITCHES, as_number, scalar
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.schema import Job, Method, folded
+from mnlaunch.methods import METHODS
 
 MAX_FINDINGS = 200
 
@@ -37,19 +38,28 @@ TAKEN_OVER = {
 
 @cache
 def options(method: Method | None = None) -> dict[str, str]:
-    """Each option of this method's built-in trainer, or of any, with its kind.
+    """The options of a method's built-in trainer, each with its kind, such as "int" or "no|steps|epoch".
 
-    Recorded by `make generated`, because TRL takes 7 s to import.
+    They are recorded by `make generated`, because TRL takes 7 s to import.
+
+    Args:
+        method: The method's name, or None for the options of all methods. Where two methods give an option different
+            kinds, the first method's counts.
     """
     recorded = json.loads(files("mnlaunch.job").joinpath("train_options.json").read_text())
-    own = recorded[method] if method else recorded["dpo"] | recorded["sft"]
-    return dict(recorded["shared"] | own)
+    methods = [method] if method else list(METHODS)
+    kinds = dict(recorded["shared"])
+    for name in reversed(methods):
+        kinds.update(recorded[name])
+    return kinds
 
 
 def other_method_fix(name: str, method: Method) -> str | None:
-    """For an option that only the other method has."""
-    other = next(other for other in get_args(Method) if other != method)
-    return f"remove it, or set `method: {other}`, which has it." if name in options(other) else None
+    """The fix for an option that `method` lacks, if another method has it."""
+    for other in METHODS:
+        if other != method and name in options(other):
+            return f"remove it, or set `method: {other}`, which has it."
+    return None
 
 
 def as_bool(value: Any) -> bool | None:
@@ -79,7 +89,7 @@ def typed(job: Job, spellings: dict[str, str]) -> tuple[dict[str, Any], list[Fin
             is_version = re.fullmatch(r"\d+\.\d+0", spellings.get(key, ""))  # `tag: 1.10` must not arrive as 1.1
             train[name] = spellings[key] if is_version else value
         elif name not in kinds:
-            message = f"train.{key:.200} is not an option of TRL's {job.method.upper()}."
+            message = f"train.{key:.200} is not an option of TRL's {METHODS[job.method].label}."
             hint = other_method_fix(name, job.method) or hints.fix_for(path, list(kinds))
             fix = hint or "remove it, or set `script` to a script that takes it."
             findings.append(job.finding("unknown-key", path, message, fix))

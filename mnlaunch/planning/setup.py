@@ -15,7 +15,8 @@ from mnlaunch.job.document import as_number, scalar
 from mnlaunch.job.layout import ARITHMETIC_CODES, Layout, arithmetic_findings
 from mnlaunch.job.load import layout_of, load_job
 from mnlaunch.job.schema import Job
-from mnlaunch.job.train import as_bool
+from mnlaunch.job.train import as_bool, options
+from mnlaunch.methods import METHODS, MethodSpec
 from mnlaunch.validation import long_sequences
 from mnlaunch.validation.options import (
     VOCABULARY_LAYERS,
@@ -130,23 +131,33 @@ class TrainingSetup:
         return _count(given, self.model.max_length or 512)
 
     @property
-    def tokens(self) -> int:
-        """Of one forward pass on one rank. A row of DPO is two sequences."""
-        return self.layout.micro_batch * self.length * (2 if self.job.method == "dpo" else 1)
+    def method(self) -> MethodSpec:
+        return METHODS[self.job.method]
+
+    @cached_property
+    def _method_options(self) -> dict[str, Any]:
+        """`train` with real switches, as a method's spec reads it. A job with a script keeps them as typed."""
+        kinds = options(self.job.method)
+        train = dict(self.job.train)
+        for name, value in self.job.train.items():
+            if kinds.get(name) == "bool":
+                train[name] = as_bool(value)
+        return train
 
     @property
+    def tokens(self) -> int:
+        """The tokens of one micro-batch."""
+        return self.layout.micro_batch * self.length * self.method.sequences_per_row
+
+    @cached_property
     def runs_reference(self) -> bool:
-        """Whether each pass has a second forward pass, of DPO's reference."""
-        return self.job.method == "dpo" and not as_bool(self.job.train.get("precompute_ref_log_probs"))
+        """Whether each micro-batch has a second forward pass, through a reference model."""
+        return self.method.runs_reference(self._method_options)
 
     @property
     def holds_reference(self) -> bool:
         """Under LoRA, the reference is the policy without its adapter."""
         return self.runs_reference and not self.lora
-
-    @property
-    def _disables_dropout(self) -> bool:
-        return self.job.method == "dpo" and as_bool(self.job.train.get("disable_dropout")) is not False
 
     @property
     def saves_reference(self) -> bool:
@@ -173,7 +184,8 @@ class TrainingSetup:
         lora = Lora(
             _count(train.get("lora_r"), 16),
             targets or (() if parameters else ("q_proj", "v_proj")),
-            scalar(str(train.get("lora_dropout", 0.05))) != 0 and not self._disables_dropout,
+            scalar(str(train.get("lora_dropout", 0.05))) != 0
+            and not self.method.disables_dropout(self._method_options),
             module_names(train.get("lora_modules_to_save")),
             parameters,
         )

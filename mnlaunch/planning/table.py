@@ -22,7 +22,7 @@ def render(plan: Plan, notes: list[str], everything: bool) -> str:
     parts = [f"{_count(model.active_parameters)} active"] * (model.active_parameters < model.parameters)
     parts += [f"{_count(model.tower_parameters)} in frozen towers"] * bool(model.towers)
     detail = f" ({', '.join(parts)})" if parts else ""
-    batch = f"{layout.global_batch} pairs x 2" if setup.job.method == "dpo" else layout.global_batch
+    batch = f"{layout.global_batch} pairs x 2" if setup.method.row_form == "pair" else layout.global_batch
     rows = plan.layouts if everything else _selection(plan)
     lines = [
         f"{model.config.name}, {_count(model.parameters)} parameters{detail}{adapter}, {setup.job.precision}; "

@@ -8,14 +8,27 @@ from dataclasses import dataclass, replace
 from mnlaunch.compat.transformers.loop import NOT_UNDER_TP
 from mnlaunch.findings import Finding, UsageError
 from mnlaunch.job.text import read_bytes
+from mnlaunch.methods import METHODS
 
+
+def _class_names(*references: str | None) -> list[str]:
+    """The class of each "module:Class" that is given."""
+    return [reference.rpartition(":")[2] for reference in references if reference]
+
+
+_TRL_TRAINERS = _class_names(*(method.stock_trainer for method in METHODS.values()))
+_OWN_TRAINERS = _class_names(
+    *(method.trainer for method in METHODS.values()),
+    *(method.encoder_decoder_trainer for method in METHODS.values()),
+)
+# By library, the classes and functions with which a script trains correctly under TP.
 _TP_SAFE_TRAINERS = {
-    "transformers": ("Trainer", "Seq2SeqTrainer"),
-    "trl": ("SFTTrainer", "DPOTrainer"),
-    "mnlaunch": ("make_trainer", "prepare", "main", "SFTTrainer", "Seq2SeqSFTTrainer", "DPOTrainer"),
+    "transformers": ["Trainer", "Seq2SeqTrainer"],
+    "trl": _TRL_TRAINERS,
+    "mnlaunch": ["make_trainer", "prepare", "main", *_OWN_TRAINERS],
 }
 _MAX_SUBCLASSES = 6
-_USE_A_TRAINER = "train with transformers' Trainer or TRL's SFTTrainer or DPOTrainer, or set parallel.tp to 1."
+_USE_A_TRAINER = f"train with transformers' Trainer or TRL's {' or '.join(_TRL_TRAINERS)}, or set parallel.tp to 1."
 
 
 @dataclass(frozen=True)
@@ -113,7 +126,8 @@ class _Script:
             if isinstance(method, ast.FunctionDef) and method.name in NOT_UNDER_TP:
                 name = f"{node.name}.{method.name}"
                 message = f"{name} is not known to be right when each rank holds a shard of each weight."
-                fix = f"use SFTTrainer's, DPOTrainer's or Trainer's own {method.name}, or set parallel.tp to 1."
+                owners = ", ".join(f"{trainer}'s" for trainer in _TRL_TRAINERS)
+                fix = f"use {owners} or Trainer's own {method.name}, or set parallel.tp to 1."
                 return self._refused(method, message, fix)
         return bases[0]
 
