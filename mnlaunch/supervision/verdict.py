@@ -4,17 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from mnlaunch.findings import Finding
+from mnlaunch.findings import Finding, listed
 from mnlaunch.runtime.messages import Message
 from mnlaunch.supervision.faults import OUTSIDE, Fault, signal_name
 from mnlaunch.supervision.logs import Logs
 from mnlaunch.supervision.stalls import RankState, States
+from mnlaunch.supervision.stragglers import Straggler
 
 _RANKS_SHOWN = 8
 RESUME = "run the same command again: it resumes from the newest complete checkpoint."
 
 
 class Verdict(Message):
+    """How an attempt ended. The coordinator sends one to every node, so that all report the same cause."""
+
     outcome: Literal["finished", "failed", "stopped"]
     findings: list[Finding] = field(default_factory=list)
     step: int | None = None
@@ -22,7 +25,7 @@ class Verdict(Message):
     fingerprint: str = ""  # equal for an error that came back at the same point
     signum: int = 0
     requeue: bool = False  # under Slurm
-    relayed: bool = False  # it came from the coordinator, whose node prints it
+    relayed: bool = False  # it came from node 0, which prints it. Whoever receives a verdict sets this
 
     @property
     def exit_status(self) -> int:
@@ -31,7 +34,7 @@ class Verdict(Message):
 
 @dataclass(frozen=True)
 class Topology:
-    """Where each rank runs."""
+    """Where each rank runs and logs. `hosts` and `logs` are by node rank."""
 
     hosts: Sequence[str]
     logs: Sequence[Logs]
@@ -50,44 +53,75 @@ class Topology:
         return str(self.logs[self.node_of(rank)].rank(rank))
 
     def name(self, ranks: Sequence[int]) -> str:
-        names = ", ".join(f"{rank} on {self.host_of(rank)}" for rank in ranks[:_RANKS_SHOWN])
-        more = f" and {len(ranks) - _RANKS_SHOWN} more" if len(ranks) > _RANKS_SHOWN else ""
-        return f"{'Rank' if len(ranks) == 1 else 'Ranks'} {names}{more}"
+        """The ranks with their hosts, to begin a sentence: "Ranks 2 on gpu-1 and 3 on gpu-1"."""
+        noun = "Rank" if len(ranks) == 1 else "Ranks"
+        names = [f"{rank} on {self.host_of(rank)}" for rank in ranks]
+        return f"{noun} {listed(names, _RANKS_SHOWN)}"
+
+    def name_node(self, node: int) -> str:
+        """The node with its host, to begin a sentence."""
+        return f"Node {node} ({self.hosts[node]})"
+
+    def hosts_of(self, ranks: Sequence[int]) -> tuple[str, ...]:
+        """The hosts of these ranks, each once."""
+        return tuple(dict.fromkeys(self.host_of(rank) for rank in ranks))
 
 
 def when(state: RankState) -> str:
+    """How far a rank has got, to end a sentence: "after step 7 while saving"."""
     if state.step is None:  # no Trainer, or not yet
-        count = sum(state.collectives.values())
-        return f"after {count} collective{'s' * (count > 1)}" if count else "while starting"
-    doing = f" while {state.phase}" if state.phase in ("evaluating", "saving", "finishing") else ""
-    return f"after step {state.step}{doing}" if state.step else "before the first step was done"
+        if state.collective_count == 0:
+            return "while starting"
+        noun = "collective" if state.collective_count == 1 else "collectives"
+        return f"after {state.collective_count} {noun}"
+    if state.step == 0:
+        return "before the first step was done"
+    if state.phase in ("evaluating", "saving", "finishing"):
+        return f"after step {state.step} while {state.phase}"
+    return f"after step {state.step}"
 
 
 def failed(fault: Fault, node: int, topology: Topology, states: States) -> Verdict:
+    """The verdict on a run whose first cause is `fault`, which `node` reported."""
     host = topology.hosts[node]
-    state = states[topology.ranks_of(node)[0] if fault.rank is None else fault.rank]
-    who = f"The launcher (accelerate) on {host}" if fault.rank is None else topology.name([fault.rank])
-    message = lines(f"{who} {fault.what} {when(state)}.", fault.detail, fault.log and f"Log: {fault.log}")
-    findings = [Finding(fault.code, message, fault.fix, nodes=(host,))]
+    if fault.rank is None:
+        who = f"The launcher (accelerate) on {host}"
+        state = states[topology.ranks_of(node)[0]]
+    else:
+        who = topology.name([fault.rank])
+        state = states[fault.rank]
+    log_line = f"Log: {fault.log}" if fault.log else ""
+    message = lines(f"{who} {fault.what} {when(state)}.", fault.detail, log_line)
+    summary = Finding(fault.code, message, fault.fix, nodes=(host,))
     if fault.findings:
-        own = [replace(finding, nodes=finding.nodes or (host,)) for finding in fault.findings]
-        findings = [*own, replace(findings[0], severity="info")]
+        findings = [replace(finding, nodes=finding.nodes or (host,)) for finding in fault.findings]
+        findings.append(replace(summary, severity="info"))
+    else:
+        findings = [summary]
+
     by_chance = fault.precedence == OUTSIDE and fault.code != "host-out-of-memory"
     # Without a Trainer's step, the count of collectives is half a second old, and no mark of the same point.
     fingerprint = "" if by_chance else f"{fault.what} {fault.detail} {state.step}"
-    return Verdict("failed", findings, state.step, not fault.repeats, fingerprint)
+    return Verdict("failed", findings, state.step, retry=not fault.repeats, fingerprint=fingerprint)
 
 
 def left_early(rank: int, topology: Topology, states: States) -> Verdict:
-    fix = "let every rank reach the same collectives: look for a return or exit that only some ranks take."
+    """The verdict on a run in which one rank exited cleanly while the others waited for it."""
     fault = Fault(
-        "rank-left-early", "exited with status 0", "The others still needed it.", fix, topology.log_of(rank), rank
+        "rank-left-early",
+        what="exited with status 0",
+        detail="The others still needed it.",
+        fix="let every rank reach the same collectives: look for a return or exit that only some ranks take.",
+        log=topology.log_of(rank),
+        rank=rank,
     )
     return failed(fault, topology.node_of(rank), topology, states)
 
 
 def node_lost(node: int, reason: str, topology: Topology, state: RankState) -> Verdict:
-    ranks, host = topology.ranks_of(node), topology.hosts[node]
+    """The verdict on a run that lost a node. `state` is the last that was heard of its first rank."""
+    ranks = topology.ranks_of(node)
+    host = topology.hosts[node]
     held = f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]}-{ranks[-1]}"
     head = f"Node {node} ({host}, {held}) was lost {when(state)}: {reason}."
     fix = f"check that {host} is up, and its network. Then {RESUME}"
@@ -96,7 +130,10 @@ def node_lost(node: int, reason: str, topology: Topology, state: RankState) -> V
 
 
 def with_sick_gpus(verdict: Verdict, sick: Sequence[Finding]) -> Verdict:
-    """A GPU's fault is the cause of what the ranks saw, and a restart on another GPU can mend it."""
+    """Adds the GPUs' health findings to a failure.
+
+    An error among them is the cause of what the ranks saw, and a restart on another GPU can mend it.
+    """
     faults = [finding for finding in sick if finding.severity == "error"]
     if not faults:
         return replace(verdict, findings=[*verdict.findings, *sick])
@@ -105,15 +142,28 @@ def with_sick_gpus(verdict: Verdict, sick: Sequence[Finding]) -> Verdict:
 
 
 def stopped(signum: int, receiver: str, result: str, step: int | None = None, requeue: bool = False) -> Verdict:
+    """The verdict on a run that a signal ended.
+
+    Args:
+        receiver: The node or rank that got the signal, to begin a sentence.
+        result: A sentence on what was saved.
+    """
     finding = Finding("run-stopped", f"{receiver} got {signal_name(signum)}. {result}", RESUME, "warning")
     return Verdict("stopped", [finding], step, signum=signum, requeue=requeue)
 
 
-def slow_rank(rank: int, share: float, topology: Topology) -> Finding:
-    message = f"{topology.name([rank])} is persistently slow: the other ranks wait {share:.0%} of the time."
-    fix = "look for other processes on that host, slow storage, a throttled device or longer rows on that rank."
-    return Finding("rank-slow", message, fix, "warning", (topology.host_of(rank),))
+def slow_rank(straggler: Straggler, topology: Topology) -> Finding:
+    """The warning about a rank that holds the others up."""
+    if straggler.gpu_slowdown is not None:
+        evidence = f"its GPU takes {straggler.gpu_slowdown:.1f} times as long as the others' for the same work"
+        fix = "run `nvidia-smi -q -d PERFORMANCE,PIDS` on that host, and look for throttling or another process."
+    else:
+        evidence = f"the other ranks wait {straggler.others_wait:.0%} of the time"
+        fix = "look for other processes on that host, slow storage or a slow data loader."
+    message = f"{topology.name([straggler.rank])} is persistently slow: {evidence}."
+    return Finding("rank-slow", message, fix, "warning", (topology.host_of(straggler.rank),))
 
 
 def lines(*texts: str) -> str:
+    """The texts that are not empty, one a line."""
     return "\n".join(filter(None, texts))

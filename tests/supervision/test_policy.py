@@ -29,7 +29,7 @@ from mnlaunch.supervision.messages import (
     StopOffer,
 )
 from mnlaunch.supervision.policy import Policy
-from mnlaunch.supervision.stalls import RankState, culprits
+from mnlaunch.supervision.stalls import LayerTimes, RankState, culprits
 from mnlaunch.supervision.verdict import Topology, Verdict
 
 RESET = "RuntimeError: [/gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:4242"
@@ -170,7 +170,7 @@ def test_spinning_in_a_step_or_in_nccl_is_a_stall():
     cluster.say(1, Stacks([["t.py:5 in spin"], waiting_in("all_reduce", "step", 9)]))
     verdict = cluster.run(2)
     assert "Rank 2 on gpu-1 is stuck after step 7" in text(verdict) and "t.py:5 in spin" in text(verdict)
-    assert "Ranks 0 on gpu-0, 1 on gpu-0, 3 on gpu-1: in all_reduce, under step() from t.py:9" in text(verdict)
+    assert "Ranks 0 on gpu-0, 1 on gpu-0 and 3 on gpu-1: in all_reduce, under step() from t.py:9" in text(verdict)
 
 
 @pytest.mark.parametrize(
@@ -272,6 +272,19 @@ def test_only_a_rank_that_all_wait_for_is_slow(waits, slow):
     cluster = Cluster()
     assert cluster.run(100, step) is None
     assert [node for order in cluster.orders for node in order.finding.nodes] == slow
+
+
+def test_a_throttled_gpu_is_named_although_every_rank_seems_to_wait():
+    def step(rank, state):
+        state.step, state.events = state.step + 1, state.events + 1
+        state.samples = state.waiting_samples = state.samples + 5
+        steps = state.step - 7
+        state.layers = LayerTimes(steps, steps * 1000, device_seconds=steps * (0.002 if rank == 3 else 0.001))
+
+    cluster = Cluster()
+    assert cluster.run(100, step) is None
+    (warning,) = cluster.orders
+    assert "Rank 3 on gpu-1 is persistently slow: its GPU takes 2.0 times as long" in warning.finding.message
 
 
 def offer(cluster, *offers):

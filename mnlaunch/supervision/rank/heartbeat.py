@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -16,20 +17,62 @@ from mnlaunch.compat.torch import flight_recorder
 from mnlaunch.runtime.messages import Message, WireError, read_messages, validator, write_message
 from mnlaunch.supervision import messages
 from mnlaunch.supervision.logs import Logs
-from mnlaunch.supervision.stalls import RankState
+from mnlaunch.supervision.stalls import LayerTimes, RankState
 
-_SAMPLE_SECONDS, _SAMPLES_A_HEARTBEAT = 0.1, 5
+_SAMPLE_SECONDS = 0.1
+_SAMPLES_A_HEARTBEAT = 5
+_DATA_LOADER_CODE = "/torch/utils/data/"
 _WAITING_CODE = re.compile(r"/torch/distributed/(distributed_c10d|rendezvous)\.py:\d+ in (?!<module>)")
 
 
+@dataclass(frozen=True)
+class _MainStack:
+    """Where the main thread is."""
+
+    functions: list[CodeType]
+    place: str  # the innermost line
+
+    @classmethod
+    def now(cls) -> "_MainStack":
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        if frame is None:
+            return cls([], "")
+        place = f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+        functions = []
+        while frame:
+            functions.append(frame.f_code)
+            frame = frame.f_back
+        return cls(functions, place)
+
+    @property
+    def in_collective(self) -> bool:
+        return bool(_WAITING_CODE.search(self.place))
+
+    @property
+    def in_data_loader(self) -> bool:
+        return not self.in_collective and any(_DATA_LOADER_CODE in code.co_filename for code in self.functions)
+
+
 class Heartbeat:
-    """The training thread only sets attributes here. It makes no call to another rank for supervision's sake."""
+    """Reports this rank's state to its node's agent twice a second, and takes the agent's orders.
+
+    The training thread only sets the attributes, which `RankState` describes. It never calls another rank for
+    supervision's sake.
+
+    Args:
+        address: The name of the agent's abstract Unix socket.
+    """
 
     def __init__(self, address: str, rank: int, logs: Logs) -> None:
-        self.rank, self._logs, self._pid = rank, logs, os.getpid()
+        self.rank = rank
         self.phase = "starting"
         self.step: int | None = None
         self.events = 0
+        self.layers = LayerTimes()
+        self._logs = logs
+        self._pid = os.getpid()
+        self._sampled = RankState()  # what the reporting thread has seen for itself
+        self._stack = _MainStack([], "")
         self._stop_lock = threading.Lock()
         self._stop_step: int | None = None
         self._stop_settled = threading.Event()
@@ -49,12 +92,16 @@ class Heartbeat:
             threading.Thread(target=work, name=f"mnlaunch{work.__name__}", daemon=True).start()
 
     def send(self, message: Message) -> None:
+        """Sends a message to the agent, from any thread. It never fails."""
         if os.getpid() == self._pid:  # not a forked data worker
             with self._send_lock, contextlib.suppress(OSError):
                 write_message(self._socket, message)
 
     def must_stop_after(self, step: int) -> bool:
-        """Record a completed step. Blocks only while the ranks are agreeing on a step to stop at."""
+        """Records a completed step, and returns whether to save and stop now.
+
+        It blocks only while the ranks are agreeing on a step to stop at.
+        """
         with self._stop_lock:
             self.step = step
         self._stop_settled.wait()
@@ -73,25 +120,34 @@ class Heartbeat:
         self._signalled = True
 
     def _report(self) -> None:
-        moves = samples = waiting_samples = 0
-        stack: list[CodeType] = []
         while True:
             for _ in range(_SAMPLES_A_HEARTBEAT):
                 time.sleep(_SAMPLE_SECONDS)
-                before, (stack, place) = stack, _main_stack()
-                moves += stack != before
-                with self._in_torch:
-                    waiting = bool(_WAITING_CODE.search(place)) or flight_recorder.pending()
-                    entered = flight_recorder.entered()
-                if self.phase == "training" or (self.step is None and entered):
-                    samples += 1
-                    waiting_samples += waiting
-            counters = moves, samples, waiting_samples
-            state = RankState(self.phase, self.step, self.events, entered, waiting, place, *counters)
+                self._sample()
+            state = replace(self._sampled, phase=self.phase, step=self.step, events=self.events, layers=self.layers)
             self.send(messages.RankHeartbeat(state))
             if self._signalled:
                 self._signalled = False
                 self.send(messages.Signal(signal.SIGTERM, self.rank))
+
+    def _sample(self) -> None:
+        """Looks once at the main thread's stack and at torch's counts of collectives."""
+        state = self._sampled
+        stack = _MainStack.now()
+        if stack.functions != self._stack.functions:
+            state.moves += 1
+        self._stack = stack
+        state.place = stack.place
+        with self._in_torch:
+            state.waiting = stack.in_collective or flight_recorder.pending()
+            state.collectives = flight_recorder.entered()
+
+        trains_without_trainer = self.step is None and bool(state.collectives)
+        if self.phase == "training" or trains_without_trainer:
+            state.samples += 1
+            # NCCL notes a collective's end up to 100 ms late, which would hide the time spent on loading data.
+            if state.waiting and not stack.in_data_loader:
+                state.waiting_samples += 1
 
     def _obey(self) -> None:
         with contextlib.suppress(OSError, WireError):
@@ -112,20 +168,10 @@ class Heartbeat:
         """Name the first step that this rank can still stop at, and do not pass it before the ranks have agreed."""
         with self._stop_lock:
             self._stop_settled.clear()
-            phase, step = self.phase, (self.step or 0) + 1
+            phase = self.phase
+            step = (self.step or 0) + 1
         handler = signal.getsignal(signum)
         if phase == "starting" and callable(handler) and handler != self._on_term:
             os.kill(self._pid, signum)
             phase = "handling"  # a script with no Trainer, and its own way to save
         self.send(messages.StopOffer(self.rank, phase, step))
-
-
-def _main_stack() -> tuple[list[CodeType], str]:
-    """The main thread's functions, and its innermost line."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    place = f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}" if frame else ""
-    functions = []
-    while frame:
-        functions.append(frame.f_code)
-        frame = frame.f_back
-    return functions, place

@@ -9,14 +9,24 @@ from transformers.trainer_callback import TrainerCallback, TrainerControl, Train
 from mnlaunch.compat.transformers.callbacks import report_progress_to
 from mnlaunch.supervision.messages import Metrics, Saved, Step
 from mnlaunch.supervision.rank.heartbeat import Heartbeat
+from mnlaunch.supervision.rank.layer_timer import LayerTimer
 
 
 class SupervisedCallback(TrainerCallback):
+    """Tells the heartbeat what a Trainer is doing, and makes the Trainer save and stop at the step that is agreed."""
+
     def __init__(self, heartbeat: Heartbeat) -> None:
         self._heartbeat = heartbeat
         self.stops_run = False  # the trainer reads this, and then does not leave the save to the background
+        self._timer: LayerTimer | None = None
+
+    def _remove_timer(self) -> None:
+        if self._timer:
+            self._timer.remove()
+            self._timer = None
 
     def _enter(self, phase: str | None = None) -> None:
+        """Counts a sign of life, and moves to `phase` if one is given."""
         self._heartbeat.events += 1
         if phase:
             self._heartbeat.phase = phase
@@ -25,12 +35,17 @@ class SupervisedCallback(TrainerCallback):
         self._heartbeat.send(Step(state.global_step, state.max_steps, self._heartbeat.phase))
 
     def on_train_begin(self, args: object, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._remove_timer()  # an earlier train() may have ended with an exception
         self._heartbeat.step = state.global_step
         self._enter("starting")  # skipping the data that a resumed run has seen can take long
         self._report_step(state)
 
-    def on_step_begin(self, args: object, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_step_begin(
+        self, args: object, state: TrainerState, control: TrainerControl, model: Any = None, **_: Any
+    ) -> None:
         self._enter("training")
+        if self._timer is None and model is not None:
+            self._timer = LayerTimer(model)
 
     def on_substep_end(self, args: object, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._enter()
@@ -38,6 +53,8 @@ class SupervisedCallback(TrainerCallback):
     on_prediction_step = on_substep_end
 
     def on_step_end(self, args: object, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._timer:
+            self._heartbeat.layers = self._timer.end_step(self._heartbeat.layers)
         # At the last step there is nothing to gain by stopping.
         self.stops_run = self._heartbeat.must_stop_after(state.global_step) and not control.should_training_stop
         control.should_save |= self.stops_run
@@ -45,14 +62,20 @@ class SupervisedCallback(TrainerCallback):
         self._report_step(state)
 
     def on_epoch_end(self, args: object, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._enter("evaluating" if control.should_evaluate else "saving" if control.should_save else None)
+        if control.should_evaluate:
+            self._enter("evaluating")
+        elif control.should_save:
+            self._enter("saving")
+        else:
+            self._enter()
 
     def on_evaluate(self, args: object, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._enter("saving" if control.should_save else None)
 
     def on_save(self, args: object, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         # A save gets more patience than the wait for the next batch. At the end, a background save may go on.
-        self._enter(None if self.stops_run or control.should_training_stop else "training")
+        is_last = self.stops_run or control.should_training_stop
+        self._enter(None if is_last else "training")
         if self.stops_run:
             sys.stdout.flush()
             self._heartbeat.send(Saved(self._heartbeat.rank, state.global_step))
@@ -60,6 +83,7 @@ class SupervisedCallback(TrainerCallback):
             threading.Event().wait()
 
     def on_train_end(self, args: object, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._remove_timer()
         self._enter("finishing")
 
     def on_log(
