@@ -2,8 +2,8 @@
 
 from mnlaunch.cluster.limits import usable_cpus
 from mnlaunch.job.load import job_from
+from mnlaunch.supervision.environment import gpu_environment
 from mnlaunch.supervision.logs import Logs
-from mnlaunch.supervision.node import gpu_environment
 
 
 def test_the_flight_recorder_dumps_beside_the_logs_and_the_users_values_win(tmp_path):

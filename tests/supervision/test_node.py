@@ -22,8 +22,9 @@ from mnlaunch.runtime.channel import Channel
 from mnlaunch.runtime.forks import ForkServer
 from mnlaunch.runtime.messages import Message
 from mnlaunch.runtime.processes import is_alive
-from mnlaunch.supervision import node
+from mnlaunch.supervision import environment, node
 from mnlaunch.supervision.accelerate_process import AccelerateProcess
+from mnlaunch.supervision.attempt import Attempt
 from mnlaunch.supervision.faults import Fault
 from mnlaunch.supervision.messages import (
     Exited,
@@ -36,7 +37,7 @@ from mnlaunch.supervision.messages import (
     RunAccelerate,
 )
 from mnlaunch.supervision.output_dir import OutputDir
-from mnlaunch.supervision.spares import Seat
+from mnlaunch.supervision.spares import Role
 from mnlaunch.supervision.status import RunStatus, has_started
 from mnlaunch.supervision.verdict import Verdict
 from tests.support.slurm import until
@@ -44,35 +45,39 @@ from tests.support.slurm import until
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
+    return run_of_node(1, tmp_path, monkeypatch)
+
+
+def run_of_node(node_rank, tmp_path, monkeypatch):
     monkeypatch.setattr(signal, "signal", lambda *_: None)  # pytest keeps its handlers
     monkeypatch.setattr("mnlaunch.supervision.agent.HEARTBEAT_SECONDS", 0.01)
     (tmp_path / "train.py").touch()
     cluster = {"nodes": 2, "procs_per_node": 1, "device": "cpu", "master_addr": "127.0.0.1"}
     sections = {"script": str(tmp_path / "train.py"), "train": {"output_dir": str(tmp_path / "out")}}
     job = job_from({"cluster": cluster, "supervise": {"stall_timeout": 1}, **sections})
-    return node.Run(job, place(job, 1, {}), 60, "safe", {})
+    return node.Run(job, place(job, node_rank, {}), 60, "safe", {})
 
 
 @pytest.mark.parametrize(("given", "taken"), [("overwrite", "safe"), ("resume", "resume")])
 def test_a_spare_never_starts_afresh_and_keeps_leave_to_resume_a_changed_job(run, given, taken):
-    run._output.mode = given
-    run._take(Seat(run._placement, resumes=True))
-    assert run._output.mode == taken
+    run._storage.output.mode = given
+    run._storage.join_started_run()
+    assert run._storage.output.mode == taken
 
 
-def test_a_failed_preflight_shows_in_status_unless_the_folder_is_another_runs(run, tmp_path):
+def test_a_failed_preflight_shows_in_status_unless_the_folder_is_another_runs(tmp_path, monkeypatch):
+    run = run_of_node(0, tmp_path, monkeypatch)
     verdict = Verdict("failed", [Finding("node-missing", "Node 1 is missing.")])
     (tmp_path / "out").mkdir()
     (tmp_path / "out/model.safetensors").write_text("weights")
-    run._record_failed_start(verdict)
+    run._storage.end_run(verdict, 0)
     assert not has_started(tmp_path / "out")
 
     (tmp_path / "out/model.safetensors").unlink()
-    run._record_failed_start(verdict)
-    run._status.end("failed", 60)
+    run._storage.end_run(verdict, 0)
     status = RunStatus.of(tmp_path / "out")
     assert (status.record.state, status.verdict) == ("failed", verdict.findings)
-    assert not run._output.refusals()
+    assert not run._storage.output.refusals()
 
 
 def play(run, script, **session):
@@ -83,7 +88,8 @@ def play(run, script, **session):
         hosts = [SimpleNamespace(name=f"node-{index}") for index in range(2)]
         report = SimpleNamespace(nodes=hosts, env={}, master_addr="127.0.0.1", to_dict=dict)
         accelerate = SimpleNamespace(socket=ours, pid=os.getpid())
-        supervising = asyncio.create_task(run._supervise(Session(report, Channel(near), **session), accelerate))
+        attempt = Attempt(run._job, Role(run._placement), run._storage, run._restarts, run._console, run._signals)
+        supervising = asyncio.create_task(attempt.supervise(Session(report, Channel(near), **session), accelerate))
         with ours, contextlib.closing(Channel(far)) as coordinator, contextlib.closing(Channel(theirs)) as launcher:
             await script(coordinator, launcher)
             coordinator.send(Verdict("finished"))
@@ -144,13 +150,13 @@ def test_heartbeats_go_on_while_the_storage_pauses(run, tmp_path, monkeypatch):
 
 
 def test_storage_that_never_answers_is_a_finding_for_all_nodes(run, monkeypatch):
-    monkeypatch.setattr(node, "_STORAGE_SECONDS", 0)
+    monkeypatch.setattr("mnlaunch.supervision.storage._PAUSE_SECONDS", 0)
     monkeypatch.setattr(OutputDir, "refusals", lambda *_: threading.Event().wait())
     monkeypatch.setattr(OutputDir, "claim", lambda *_: threading.Event().wait())
 
     async def script(coordinator, _):
         (refusal,) = (await news(coordinator)).refusals
-        assert "has not answered for 1 s" in refusal.message
+        assert refusal.code == "storage-hung" and "has not answered for 1 s" in refusal.message
         coordinator.send(Prepare("stamp", ["/logs"] * 2, 0))
         fault = await news(coordinator)
         assert isinstance(fault, Fault) and fault.findings == [refusal]
@@ -187,8 +193,8 @@ def test_a_restart_waits_for_the_memory_that_its_ranks_held_and_not_for_other_pr
         return [Gpu("GPU-a", "H100", 80 << 30, 1 << 30), Gpu("GPU-b", "H100", 80 << 30, used << 30)]
 
     readings = [gpus(79), gpus(40), gpus(11), gpus(0)]
-    monkeypatch.setattr(node, "visible_gpus", lambda _: readings.pop(0))
-    node.await_gpu_memory(gpus(10), {})
+    monkeypatch.setattr(environment, "visible_gpus", lambda _: readings.pop(0))
+    environment.await_gpu_memory(gpus(10), {})
     assert readings == [gpus(0)]
 
 
@@ -215,7 +221,7 @@ def test_a_rank_that_sleeps_in_the_kernel_is_seen_to_wait_for_storage(run, tmp_p
 
 def test_a_job_that_this_nodes_files_rule_out_is_refused_for_all_nodes(run, tmp_path, monkeypatch):
     error, warning = Finding("code", "This node's config has 3 heads."), Finding("code", "Slow.", severity="warning")
-    monkeypatch.setattr(node, "job_findings", lambda _: [warning, error])
+    monkeypatch.setattr("mnlaunch.supervision.attempt.job_findings", lambda _: [warning, error])
 
     async def script(coordinator, _):
         assert (await news(coordinator)).refusals == [error]

@@ -5,7 +5,7 @@ import signal
 from mnlaunch.findings import Finding
 from mnlaunch.job.load import job_from, layout_of
 from mnlaunch.supervision.output_dir import OutputDir
-from mnlaunch.supervision.rejoining import Rejoining
+from mnlaunch.supervision.restarts import Rejoining
 from mnlaunch.supervision.verdict import Verdict, stopped
 
 EVICTED = stopped(signal.SIGTERM, "Node 1", "Saved.", 3, requeue=True)

@@ -15,7 +15,7 @@ from mnlaunch.cluster.placement import known
 from mnlaunch.configs.sbatch_options import sbatch_options
 from mnlaunch.findings import Finding, UsageError
 from mnlaunch.job.load import job_from, layout_of
-from mnlaunch.supervision.roster import PATIENCE, Roster, layouts_of
+from mnlaunch.supervision.assignment import PATIENCE, NodePool, layouts_of
 from mnlaunch.supervision.status import RunStatus
 from tests.support.hosts import MNLAUNCH, Network
 from tests.support.runs import LOOP, await_text, loop_job, processes_of, rank_process, remove_node
@@ -25,58 +25,58 @@ from tests.support.sshd import SshHosts
 TIMEOUT = 600
 
 
-def blame(roster, code, *numbers):
-    report = SimpleNamespace(nodes=[SimpleNamespace(rank=rank, name=f"n{n}") for rank, n in enumerate(roster.seats)])
-    return roster.blame([Finding(code, "", nodes=tuple(f"n{number}" for number in numbers))], report)
+def blame(pool, code, *numbers):
+    report = SimpleNamespace(nodes=[SimpleNamespace(rank=rank, name=f"n{n}") for rank, n in enumerate(pool.assigned)])
+    return pool.blame([Finding(code, "", nodes=tuple(f"n{number}" for number in numbers))], report)
 
 
 def test_all_are_checked_and_a_spare_takes_the_rank_of_a_blamed_node_and_then_the_job_shrinks():
-    roster = Roster([3, 2], spares=1)
-    assert not roster.choose([1, 2], PATIENCE - 1, TIMEOUT)
-    assert roster.choose([1, 2, 3], 0, TIMEOUT) and (roster.seats, roster.trains) == ([0, 1, 2, 3], False)
-    assert blame(roster, "gpu-unhealthy", 1)
-    assert roster.choose([1, 2, 3], 0, TIMEOUT) and (roster.seats, roster.trains) == ([0, 3, 2], True)
-    assert blame(roster, "node-lost", 3) and roster.can_go_on
-    assert roster.choose([1, 2], 0, TIMEOUT) and roster.seats == [0, 2]
-    assert blame(roster, "node-lost", 2) and not roster.can_go_on and not roster.choose([1], TIMEOUT, TIMEOUT)
-    assert "node 2 is missing, node 3 is missing, node 1 was blamed" in roster.too_few([1]).message
-    assert roster.choose([2, 3], 0, TIMEOUT) and roster.seats == [0, 2, 3]
+    pool = NodePool([3, 2], spares=1)
+    assert not pool.choose([1, 2], PATIENCE - 1, TIMEOUT)
+    assert pool.choose([1, 2, 3], 0, TIMEOUT) and (pool.assigned, pool.trains) == ([0, 1, 2, 3], False)
+    assert blame(pool, "gpu-unhealthy", 1)
+    assert pool.choose([1, 2, 3], 0, TIMEOUT) and (pool.assigned, pool.trains) == ([0, 3, 2], True)
+    assert blame(pool, "node-lost", 3) and pool.can_go_on
+    assert pool.choose([1, 2], 0, TIMEOUT) and pool.assigned == [0, 2]
+    assert blame(pool, "node-lost", 2) and not pool.can_go_on and not pool.choose([1], TIMEOUT, TIMEOUT)
+    assert "node 2 is missing, node 3 is missing and node 1 was blamed" in pool.too_few([1]).message
+    assert pool.choose([2, 3], 0, TIMEOUT) and pool.assigned == [0, 2, 3]
 
 
 def test_a_node_that_came_back_is_a_spare_and_one_that_left_is_not_waited_for():
-    roster = Roster([2, 1], spares=1)
-    assert roster.choose([2], PATIENCE, TIMEOUT) and roster.seats == [0, 2]
-    roster.note_waiting([1])
-    assert blame(roster, "node-lost", 2) and not roster.choose([], 0, TIMEOUT)
-    assert roster.choose([1], 0, TIMEOUT) and roster.seats == [0, 1]
+    pool = NodePool([2, 1], spares=1)
+    assert pool.choose([2], PATIENCE, TIMEOUT) and pool.assigned == [0, 2]
+    pool.note_waiting([1])
+    assert blame(pool, "node-lost", 2) and not pool.choose([], 0, TIMEOUT)
+    assert pool.choose([1], 0, TIMEOUT) and pool.assigned == [0, 1]
 
-    roster = Roster([2, 1], spares=1)
-    roster.note_waiting([])
-    assert blame(roster, "node-lost", 1) and roster.choose([], 0, TIMEOUT) and roster.seats == [0]
+    pool = NodePool([2, 1], spares=1)
+    pool.note_waiting([])
+    assert blame(pool, "node-lost", 1) and pool.choose([], 0, TIMEOUT) and pool.assigned == [0]
 
 
 def test_a_node_with_a_gpu_too_few_is_replaced():
-    assert blame(Roster([3], spares=1), "world-size-mismatch", 2)
+    assert blame(NodePool([3], spares=1), "world-size-mismatch", 2)
 
 
 @pytest.mark.parametrize(("code", "numbers"), [("rank-killed", [1]), ("node-lost", [0]), ("path-missing", [0, 1])])
 def test_no_node_is_replaced_for_what_is_not_its_own_fault(code, numbers):
-    assert not blame(Roster([2], spares=1), code, *numbers)
+    assert not blame(NodePool([2], spares=1), code, *numbers)
 
 
 def test_a_late_node_is_waited_for_longer_before_shrinking_than_before_using_a_spare():
-    assert Roster([2, 1], spares=1).choose([2], PATIENCE, TIMEOUT)
-    assert not Roster([2, 1], spares=1).choose([], TIMEOUT - 1, TIMEOUT)
+    assert NodePool([2, 1], spares=1).choose([2], PATIENCE, TIMEOUT)
+    assert not NodePool([2, 1], spares=1).choose([], TIMEOUT - 1, TIMEOUT)
 
 
 @given(st.lists(st.sets(st.integers(-1, 9)), max_size=6))
-def test_seats_are_distinct_nodes_that_are_there_with_node_0_first(roll_calls):
-    roster = Roster([6, 3, 2], spares=2)
-    for present in roll_calls:
-        if roster.choose(present, TIMEOUT, TIMEOUT):
-            assert roster.seats[0] == 0 and len(set(roster.seats)) == len(roster.seats)
-            assert set(roster.seats) <= {0, *present} & set(range(8))
-            assert not roster.trains or len(roster.seats) in (6, 3, 2)
+def test_the_assigned_are_distinct_nodes_that_are_there_with_node_0_first(waiting_nodes):
+    pool = NodePool([6, 3, 2], spares=2)
+    for present in waiting_nodes:
+        if pool.choose(present, TIMEOUT, TIMEOUT):
+            assert pool.assigned[0] == 0 and len(set(pool.assigned)) == len(pool.assigned)
+            assert set(pool.assigned) <= {0, *present} & set(range(8))
+            assert not pool.trains or len(pool.assigned) in (6, 3, 2)
 
 
 def test_a_job_shrinks_only_to_sizes_that_keep_its_global_batch():

@@ -1,8 +1,12 @@
-"""Where nodes that are not training wait for node 0's orders. It has a port of its own: the ranks hold the master's."""
+"""Membership: how node 0 knows which nodes wait for a place in the job, and sends them their assignment.
+
+It has a port of its own, since the ranks hold the master's during an attempt.
+"""
 
 import asyncio
 import contextlib
 import time
+from dataclasses import replace
 from functools import partial
 
 from mnlaunch.cluster.interfaces import resolve
@@ -24,21 +28,32 @@ class Present(Message):
 
 
 class Wait(Message):
-    pass
+    """Node 0 is alive, and has no order yet."""
 
 
-class Seats(Message):
-    numbers: list[int]  # by node rank
-    trains: bool  # or they only run preflight
-    resumes: bool  # the job has claimed output_dir, so --overwrite and --resume have had their effect
+class Assignment(Message):
+    """The nodes of the next attempt.
+
+    Attributes:
+        numbers: The number that each was started with, by node rank.
+        trains: False if they only run preflight.
+        resumes: The job has claimed output_dir, so --overwrite and --resume have had their effect.
+    """
+
+    numbers: list[int]
+    trains: bool
+    resumes: bool
 
 
 def port_beside(master_port: int) -> int:
-    return master_port - _PORT_OFFSET if master_port > _PORT_OFFSET + 1024 else master_port + _PORT_OFFSET
+    """The membership port of a job with this master port. It is never a privileged one."""
+    if master_port - _PORT_OFFSET > 1024:
+        return master_port - _PORT_OFFSET
+    return master_port + _PORT_OFFSET
 
 
-class RollCall:
-    """Node 0's end. It runs in a thread, through all attempts."""
+class MembershipServer:
+    """Node 0's end. It holds the waiting nodes' connections in a thread, through all attempts."""
 
     def __init__(self, identity: Identity, address: str, port: int, nodes: int) -> None:
         try:
@@ -46,16 +61,19 @@ class RollCall:
         except OSError as problem:
             message = f"Spare nodes wait on port {port}, where node 0 cannot listen: {problem.strerror}."
             raise Failure(Finding("port-in-use", message, "choose another cluster.master_port.")) from None
-        self._identity, self._loop = identity, asyncio.new_event_loop()
+        self._identity = identity
+        self._loop = asyncio.new_event_loop()
         self._waiting: dict[int, Channel] = {}
         self._loop.call_soon(partial(Server, sock, self._attend, nodes))
         in_thread(self._loop.run_forever)
 
     @property
     def present(self) -> list[int]:
+        """The numbers of the nodes that wait now."""
         return list(self._waiting)
 
-    def tell(self, numbers: list[int], order: Seats | Verdict) -> None:
+    def tell(self, numbers: list[int], order: Assignment | Verdict) -> None:
+        """Sends an order to these nodes, which then wait no longer. Returns once it has left this node."""
         asyncio.run_coroutine_threadsafe(self._tell(numbers, order), self._loop).result()
 
     async def _tell(self, numbers: list[int], order: Message) -> None:
@@ -76,38 +94,48 @@ class RollCall:
                 del self._waiting[number]
 
 
-class Answering:
-    """Another node's end."""
+class MembershipClient:
+    """The end of any node but node 0. `number` is the node rank that it was started with."""
 
     def __init__(self, identity: Identity, master: str, port: int, number: int) -> None:
-        self._identity, self._master, self._port, self._number = identity, master, port, number
+        self._identity = identity
+        self._master = master
+        self._port = port
+        self._number = number
         self._has_met = False
 
-    async def next_order(self, timeout: float) -> Seats | Verdict | None:
-        """None once node 0 has ended, or has not been heard for `timeout`."""
+    async def next_order(self, timeout: float) -> Assignment | Verdict | None:
+        """Waits for node 0's next order. Returns None once node 0 has ended, or has not been heard for `timeout`."""
         self._heard = time.monotonic()
         while time.monotonic() - self._heard < timeout:
             for address in await bounded(partial(resolve, self._master), SILENCE, ()):
                 try:
                     return await self._wait_at(address)
                 except Refused as refused:
-                    message = (
-                        f"Port {self._port} on {self._master} is held by an mnlaunch with another {refused.reason}."
-                    )
-                    fix = "run the same job, version and MNLAUNCH_SECRET on every node."
-                    raise Failure(Finding("port-in-use", message, fix)) from None
-                except (OSError, WireError) as problem:
-                    if self._has_met and isinstance(problem, ConnectionRefusedError):
+                    raise self._held_by_another(refused) from None
+                except ConnectionRefusedError:
+                    if self._has_met:
                         return None
+                except (OSError, WireError):
+                    continue
             await asyncio.sleep(0.5)
         return None
 
-    async def _wait_at(self, address: str) -> Seats | Verdict:
+    async def _wait_at(self, address: str) -> Assignment | Verdict:
         with contextlib.closing(await connect(address, self._port, SILENCE)) as channel:
             await respond(channel, self._identity, SILENCE)
             self._has_met = True
             channel.send(Present(self._number))
-            while not isinstance(order := await channel.receive(Message, SILENCE), Seats | Verdict):
+            while True:
+                order = await channel.receive(Message, SILENCE)
+                if isinstance(order, Assignment):
+                    return order
+                if isinstance(order, Verdict):
+                    return replace(order, relayed=True)
                 self._heard = time.monotonic()
                 asyncio.get_running_loop().call_later(1, channel.send, Present(self._number))
-            return order
+
+    def _held_by_another(self, refused: Refused) -> Failure:
+        message = f"Port {self._port} on {self._master} is held by an mnlaunch with another {refused.reason}."
+        fix = "run the same job, version and MNLAUNCH_SECRET on every node."
+        return Failure(Finding("port-in-use", message, fix))
