@@ -17,7 +17,7 @@ from transformers.models.auto import modeling_auto
 from mnlaunch.families.catalog import check_weights, family_of
 from mnlaunch.families.config import EXPERT_COUNTS
 from mnlaunch.families.regions import Unsplittable
-from mnlaunch.training.model.tensor_parallel.plan import ModulePlan, plan_modules
+from mnlaunch.training.model.tensor_parallel.plan import BlockPlan, plan_modules
 
 # Checkpoints of a multimodal type name its multimodal class, so that comes first.
 MAPPINGS = (
@@ -79,9 +79,9 @@ def verdict(model):
         _, modules = plan_modules(model, tp=1)
     except Unsplittable as reason:
         return str(reason), set()
-    dense = [plan for plan in modules if isinstance(plan, ModulePlan)]
-    biased = [plan.region for plan in dense if getattr(plan.module, plan.region.row).bias is not None]
-    return "", {region.name_of(region.row) for region in biased}
+    dense = [plan for plan in modules if isinstance(plan, BlockPlan)]
+    biased = [plan.block for plan in dense if plan.row.bias is not None]
+    return "", {block.name_of(block.row) for block in biased}
 
 
 def switches_of(text):

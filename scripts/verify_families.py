@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from mnlaunch.families.catalog import MULTIMODAL, tested_family
+from mnlaunch.families.catalog import family_named, tested_family
 from mnlaunch.families.recorded import recorded
 from mnlaunch.findings import Failure
 from mnlaunch.job.load import job_from
@@ -37,7 +37,7 @@ def candidates():
     """Each model type that has a TP plan or a description, with its default config."""
     for model_type, config in default_configs():
         text = config.get_text_config()
-        is_causal_lm = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or model_type in MULTIMODAL
+        is_causal_lm = model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or family_named(model_type).language_models
         if is_causal_lm and (text.base_model_tp_plan or tested_family(model_type, text.model_type)):
             yield model_type, config
 

@@ -1,38 +1,66 @@
-"""The families whose sizes and split are tested. Any other is split by its transformers TP plan."""
+"""One record for each model family that mnlaunch knows, and the questions that other packages ask of them.
+
+To add a family, add its `Family` to `CATALOG`. A model type without one is split by its transformers TP plan, and its
+size is estimated as if it had Llama's layers.
+"""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Literal
 
 from mnlaunch.families import sizes, towers
 from mnlaunch.families.config import ModelConfig
 from mnlaunch.families.experts import Experts
-from mnlaunch.families.regions import KV, Region, Unsplittable, regions_of
+from mnlaunch.families.regions import KV, TPBlock, Unsplittable, blocks_of_plan
 from mnlaunch.families.shape import Shape
 from mnlaunch.findings import Finding, UsageError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Family:
-    regions: tuple[Region, ...]  # in a tested family, the attention, the MLP, and any other
+    """Everything that mnlaunch knows about one model type.
+
+    Attributes:
+        split: What TP follows. "tested": `regions`, and the tests compare the result with one process.
+            "corrected-plan": `regions`, because transformers' TP plan is wrong. "tp-plan": transformers' TP plan, and
+            `regions` then only serve to estimate sizes.
+        regions: The TP blocks of a layer: the attention, the MLP, and then any other.
+        read_shape: Reads the language model's sizes, given its config and then each of `regions`.
+        sequence_parallel_layers: The decoder's attribute that lists its layers, if sequence parallelism is known to be
+            right for them.
+        experts: Its mixture of experts, if TP can split that.
+        language_models: For a multimodal type, the tested families that it is tested with. Only that part is split.
+        tower_readers: For a multimodal type, what counts each other tower's tensors, by the tower's key in config.json.
+        towers_in_decoder: The decoder's children that hold such towers, in a model without a separate text config.
+        splits_quantized: Whether TP can split its weights when they are quantized.
+        builtin_seq2seq: Whether it is an encoder-decoder that the built-in SFT trains.
+        had_other_shards: Whether checkpoints without a `shards` version hold other shards than today's split makes.
+    """
+
+    split: Literal["tested", "corrected-plan", "tp-plan"] = "tp-plan"
+    regions: tuple[TPBlock, ...] = ()
     read_shape: Callable[..., Shape] | None = None
-    sequence_parallel_layers: str | None = None  # the list of decoder layers, where that is known to be right
+    sequence_parallel_layers: str | None = None
     experts: Experts | None = None
+    language_models: tuple[str, ...] = ()
+    tower_readers: Mapping[str, towers.Reader] = field(default_factory=dict)
+    towers_in_decoder: tuple[str, ...] = ()
+    splits_quantized: bool = True
+    builtin_seq2seq: bool = False
+    had_other_shards: bool = False
 
     @property
     def tested(self) -> bool:
-        return self.read_shape is not None
+        """Whether the tests compare its split with one process."""
+        return self.split == "tested"
 
 
-_ATTENTION = Region("*.self_attn", ("q_proj", *KV), "o_proj", by_head=True, kv=KV)
-_MLP = Region("*.mlp", ("gate_proj", "up_proj"), "down_proj")
+# TP blocks that the records below are made of.
+_ATTENTION = TPBlock("*.self_attn", ("q_proj", *KV), "o_proj", by_head=True, kv=KV)
 _NORMED_ATTENTION = replace(_ATTENTION, replicated=("q_norm", "k_norm"))
-_PHI = (
-    replace(_ATTENTION, columns=("qkv_proj",), kv=("qkv_proj",), qkv=("qkv_proj",), reads_heads_from_config=True),
-    replace(_MLP, columns=("gate_up_proj",), sections=2),
-)
-_OLMO = (replace(_ATTENTION, norms_across_heads=(("q_proj", "q_norm"), ("k_proj", "k_norm"))), _MLP)
-_GATED_DELTA_NET = Region(
+_MLP = TPBlock("*.mlp", ("gate_proj", "up_proj"), "down_proj")
+_GATED_DELTA_NET = TPBlock(
     "*.linear_attn",
     ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
     "out_proj",
@@ -45,97 +73,172 @@ _GATED_DELTA_NET = Region(
     heads_key="linear_num_value_heads",
     kv_heads_key="linear_num_key_heads",
 )
-_unbiased = partial(sizes.llama, qkv_bias=False, out_bias=False, mlp_bias=False)
 
-FAMILIES = {
-    "llama": Family((_ATTENTION, _MLP), sizes.llama, "layers"),
-    "mistral": Family((_ATTENTION, _MLP), _unbiased, "layers"),
-    "ministral3": Family((_ATTENTION, _MLP), _unbiased, "layers"),
-    "qwen2": Family((_ATTENTION, _MLP), partial(sizes.llama, qkv_bias=True, out_bias=False), "layers"),
-    "qwen3": Family((_NORMED_ATTENTION, _MLP), sizes.llama, "layers"),
-    "qwen3_5_text": Family((_NORMED_ATTENTION, _MLP, _GATED_DELTA_NET), sizes.qwen3_5, "layers"),
-    "gemma3_text": Family((_NORMED_ATTENTION, _MLP), partial(sizes.llama, post_norms=True), "layers"),
-    "phi3": Family(_PHI, _unbiased, "layers"),
-    "phi4_multimodal": Family(_PHI, _unbiased, "layers"),
-    "olmo2": Family(_OLMO, sizes.llama, "layers"),
-    "olmo3": Family(_OLMO, sizes.llama, "layers"),
-    "qwen3_moe": Family(
-        (_NORMED_ATTENTION, _MLP),
-        sizes.qwen3_moe,
-        "layers",
-        Experts(converted_targets=("gate", *_MLP.columns, _MLP.row)),
+# Records that several model types share, or differ from in a few fields.
+_LLAMA = Family(split="tested", regions=(_ATTENTION, _MLP), read_shape=sizes.llama, sequence_parallel_layers="layers")
+_MISTRAL = replace(_LLAMA, read_shape=partial(sizes.llama, qkv_bias=False, out_bias=False, mlp_bias=False))
+_QWEN3 = replace(_LLAMA, regions=(_NORMED_ATTENTION, _MLP))
+_PHI = replace(
+    _MISTRAL,
+    regions=(
+        replace(_ATTENTION, columns=("qkv_proj",), kv=("qkv_proj",), qkv=("qkv_proj",), reads_heads_from_config=True),
+        replace(_MLP, columns=("gate_up_proj",), sections=2),
     ),
-    "mixtral": Family(
-        (_ATTENTION, _MLP),
-        _unbiased,
-        "layers",
-        Experts(converted_targets=("gate", "w1", "w3", "w2")),
+    had_other_shards=True,
+)
+_OLMO = replace(
+    _LLAMA,
+    regions=(replace(_ATTENTION, norms_across_heads=(("q_proj", "q_norm"), ("k_proj", "k_norm"))), _MLP),
+    had_other_shards=True,
+)
+_T5 = Family(
+    split="tested",
+    regions=(
+        TPBlock("*Attention", ("q", "k", "v"), "o", by_head=True, head_tables=("relative_attention_bias",)),
+        TPBlock("*.DenseReluDense", ("wi", "wi_0", "wi_1"), "wo"),
     ),
-    "gpt_oss": Family(
-        (replace(_ATTENTION, head_vectors=("sinks",)), _MLP),
-        partial(sizes.llama, mlp_bias=True),
-        "layers",
-        Experts("router", bias=True),
-    ),
+    read_shape=sizes.t5,
+    splits_quantized=False,
+    builtin_seq2seq=True,
+)
+
+CATALOG = {
+    # Dense decoders.
+    "llama": _LLAMA,
+    "mistral": _MISTRAL,
+    "ministral3": _MISTRAL,
+    "qwen2": replace(_LLAMA, read_shape=partial(sizes.llama, qkv_bias=True, out_bias=False)),
+    "qwen3": _QWEN3,
+    "qwen3_5_text": replace(_QWEN3, regions=(_NORMED_ATTENTION, _MLP, _GATED_DELTA_NET), read_shape=sizes.qwen3_5),
+    "gemma3_text": replace(_QWEN3, read_shape=partial(sizes.llama, post_norms=True)),
+    "gemma4_text": Family(regions=_QWEN3.regions, read_shape=partial(sizes.gemma4, layer_embedding_width=256)),
+    "gemma4_unified_text": Family(regions=_QWEN3.regions, read_shape=sizes.gemma4),
+    "phi3": _PHI,
+    "olmo2": _OLMO,
+    "olmo3": _OLMO,
     "gpt2": Family(
-        (Region("*.attn", ("c_attn",), "c_proj", by_head=True, sections=3), Region("*.mlp", ("c_fc",), "c_proj")),
-        sizes.gpt2,
-        "h",
-    ),
-    "t5": Family(
-        (
-            Region("*Attention", ("q", "k", "v"), "o", by_head=True, head_tables=("relative_attention_bias",)),
-            Region("*.DenseReluDense", ("wi", "wi_0", "wi_1"), "wo"),
+        split="tested",
+        regions=(
+            TPBlock("*.attn", ("c_attn",), "c_proj", by_head=True, sections=3),
+            TPBlock("*.mlp", ("c_fc",), "c_proj"),
         ),
-        sizes.t5,
+        read_shape=sizes.gpt2,
+        sequence_parallel_layers="h",
+        splits_quantized=False,
+    ),
+    # CodeGen fuses its heads in four fixed blocks, which only a tp of 2 or 4 would keep together.
+    "codegen": Family(
+        split="corrected-plan",
+        regions=(
+            TPBlock("*.attn", ("qkv_proj",), "out_proj", gathered=True),
+            TPBlock("*.mlp", ("fc_in",), "fc_out"),
+        ),
+        had_other_shards=True,
+    ),
+    # Mixtures of experts.
+    "qwen3_moe": replace(
+        _QWEN3,
+        read_shape=sizes.qwen3_moe,
+        experts=Experts(converted_targets=("gate", "gate_proj", "up_proj", "down_proj")),
+    ),
+    "mixtral": replace(_MISTRAL, experts=Experts(converted_targets=("gate", "w1", "w3", "w2"))),
+    "gpt_oss": replace(
+        _LLAMA,
+        regions=(replace(_ATTENTION, head_vectors=("sinks",)), _MLP),
+        read_shape=partial(sizes.llama, mlp_bias=True),
+        experts=Experts(router="router", bias=True),
+    ),
+    # Encoder-decoders.
+    "t5": _T5,
+    "mt5": replace(_T5, split="tp-plan"),
+    # Multimodal models.
+    "gemma3": Family(language_models=("gemma3_text",), tower_readers={"vision_config": towers.gemma3_vision}),
+    "gemma4": Family(tower_readers={"vision_config": towers.gemma4_vision, "audio_config": towers.gemma4_audio}),
+    "mistral3": Family(
+        language_models=("mistral", "ministral3"), tower_readers={"vision_config": towers.mistral3_vision}
+    ),
+    "qwen3_5": Family(language_models=("qwen3_5_text",), tower_readers={"vision_config": towers.qwen3_5_vision}),
+    "qwen3_5_moe": Family(tower_readers={"vision_config": towers.qwen3_5_vision}),
+    "phi4_multimodal": replace(
+        _PHI,
+        tower_readers={"vision_config": towers.phi4_vision, "audio_config": towers.phi4_audio},
+        towers_in_decoder=("embed_tokens_extend",),
     ),
 }
-# Multimodal types, and the language models that they are tested with. Their other towers stay whole.
-MULTIMODAL = {"gemma3": ("gemma3_text",), "mistral3": ("mistral", "ministral3"), "qwen3_5": ("qwen3_5_text",)}
-# Families that are split by their TP plans, and whose sizes are known. The rest are sized like Llama.
-_GEMMA4 = Family((_NORMED_ATTENTION, _MLP), sizes.gemma4)
-_SIZED_LIKE = {"mt5": FAMILIES["t5"], "gemma4_text": _GEMMA4, "gemma4_unified_text": _GEMMA4}
-# CodeGen fuses its heads in four fixed blocks, which only a tp of 2 or 4 would keep together.
-_CODEGEN = (Region("*.attn", ("qkv_proj",), "out_proj", gathered=True), Region("*.mlp", ("fc_in",), "fc_out"))
-_CORRECTED_PLANS = {"codegen": Family(_CODEGEN)}
+# The part of the catalog whose split is tested.
+FAMILIES = {model_type: family for model_type, family in CATALOG.items() if family.tested}
+_UNKNOWN = Family()
+
+
+def family_named(model_type: str) -> Family:
+    """The record of a model type, or one with the defaults if it has none."""
+    return CATALOG.get(model_type, _UNKNOWN)
 
 
 def tested_family(model_type: str, text_type: str) -> Family | None:
-    return FAMILIES.get(text_type if text_type in MULTIMODAL.get(model_type, ()) else model_type)
+    """The tested family that a model is split as, if any.
+
+    Args:
+        model_type: The type in its config.
+        text_type: The type of its language model, which differs only in a multimodal model.
+    """
+    if text_type in family_named(model_type).language_models:
+        return FAMILIES.get(text_type)
+    return FAMILIES.get(model_type)
 
 
 def family_of(model_type: str, text_type: str, tp_plan: Mapping[str, str]) -> Family:
-    """The ranks pass the model's own `tp_plan`, and a login node the recorded one. Raises Unsplittable."""
-    return tested_family(model_type, text_type) or _CORRECTED_PLANS.get(model_type) or Family(regions_of(tp_plan))
+    """The family whose `regions` TP splits a model by: a tested one, or else one that is read from `tp_plan`.
+
+    The ranks pass the model's own plan, and a login node the recorded one.
+
+    Raises:
+        Unsplittable: If the plan is needed, and is missing or not in Megatron's pattern.
+    """
+    if tested := tested_family(model_type, text_type):
+        return tested
+    family = family_named(model_type)
+    if family.split == "corrected-plan":
+        return family
+    return Family(regions=blocks_of_plan(tp_plan))
 
 
 def had_other_shards(model_type: str) -> bool:
-    """In checkpoints of the first release, which split these by their TP plans."""
-    return model_type in ("phi3", "phi4_multimodal", "olmo2", "olmo3", "codegen")
+    """Whether the first release split this type another way, so that its checkpoints must be resharded."""
+    return family_named(model_type).had_other_shards
 
 
 def experts_of(model_type: str) -> Experts | None:
-    return FAMILIES[model_type].experts if model_type in FAMILIES else None
+    """How TP splits this type's mixture of experts. None if it has none, or one that TP cannot split."""
+    return family_named(model_type).experts
 
 
 def check_weights(model_type: str, experts: int) -> None:
-    """What no TP plan can split."""
+    """Raises Unsplittable for a model with this many `experts` whose family does not say how to split them."""
     if experts > 1 and not experts_of(model_type):
-        known = ", ".join(sorted(filter(experts_of, FAMILIES)))
-        raise Unsplittable(f"it is a mixture of experts, and of those TP splits {known}")
+        known = sorted(name for name, family in CATALOG.items() if family.experts)
+        raise Unsplittable(f"it is a mixture of experts, and of those TP splits {', '.join(known)}")
 
 
 def has_known_sizes(config: ModelConfig) -> bool:
-    """Of its language model."""
-    return config.text_type in FAMILIES or config.text_type in _SIZED_LIKE
+    """Whether `shape_of` counts the language model exactly, and not as if it had Llama's layers."""
+    return family_named(config.text_type).read_shape is not None
+
+
+def has_known_towers(config: ModelConfig) -> bool:
+    """Whether `shape_of` counts each of the other towers exactly."""
+    readers = family_named(config.model_type).tower_readers
+    return all(key in readers for key in config.towers())
 
 
 def shape_of(config: ModelConfig) -> Shape:
-    family = FAMILIES.get(config.text_type) or _SIZED_LIKE.get(config.text_type) or FAMILIES["llama"]
+    """The sizes of the model that a config.json describes. Raises UsageError if they contradict each other."""
+    family = family_named(config.text_type) if has_known_sizes(config) else _LLAMA
     assert family.read_shape
     shape = family.read_shape(config, *family.regions)
     for kind in (shape, *shape.kinds):
         if kind.heads % kind.kv_heads or not kind.head_dim:
             message = f"{kind.heads} heads do not go with {kind.kv_heads} KV heads and a width of {kind.hidden}."
             raise UsageError(Finding("invalid-value", message, "use the model's own config.json.", file=config.file))
-    return replace(shape, towers=towers.tensors_of(config))
+    tower_readers = family_named(config.model_type).tower_readers
+    return replace(shape, towers=towers.tensors_of(config, tower_readers))

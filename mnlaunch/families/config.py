@@ -21,43 +21,65 @@ _BY_HAND = "pass the model's config.json with --model-config."
 
 
 class ModelConfig:
-    """The sizes and switches are those of a multimodal model's language model, with its type's defaults."""
+    """A model's config.json, read without transformers.
+
+    Sizes and switches are those of a multimodal model's language model, and what the file leaves out has its type's
+    recorded default. A value of the wrong kind raises UsageError when it is asked for.
+
+    Attributes:
+        model_type: The type that the file states.
+        text_type: The type of its language model, which differs only in a multimodal model.
+        record: What is recorded of `model_type`. Empty if nothing is.
+        text_record: The same for `text_type`.
+        is_recorded: Whether the record covers both types.
+        has_remote_code: Whether the model's repository brings its own classes.
+        quantization: The `quantization_config` of a checkpoint that is stored quantized.
+    """
 
     def __init__(self, data: Mapping[str, Any], file: str = "config.json") -> None:
-        text = data["text_config"] if isinstance(data.get("text_config"), dict) else {}
-        self.file, self._values = file, {**data, **text}
+        text = _section(data, "text_config")
+        self.file = file
+        self._values = {**data, **text}
+
         self.model_type = _model_type(data)
-        self.record = recorded(self.model_type) or Recorded()
+        record = recorded(self.model_type)
+        self.record = record or Recorded()
         self.text_type = _model_type(text) or self.record.text_type or self.model_type
         text_record = recorded(self.text_type)
         self.text_record = text_record or self.record
-        has_known_text = text_record or self.text_type == self.record.text_type
-        self.is_recorded = bool(recorded(self.model_type) and has_known_text)
+        has_known_text = text_record is not None or self.text_type == self.record.text_type
+        self.is_recorded = record is not None and has_known_text
+
         self.has_remote_code = bool(data.get("auto_map"))
-        stored = data.get("quantization_config")
-        self.quantization: Mapping[str, Any] = stored if isinstance(stored, dict) else {}
-        self.quantized = bool(stored)
+        self.quantization = _section(data, "quantization_config")
+        self.quantized = bool(data.get("quantization_config"))
         self.is_encoder_decoder = data.get("is_encoder_decoder", self.record.defaults.get("is_encoder_decoder")) is True
 
     @property
     def name(self) -> str:
+        """The model type, as messages give it."""
         return self.model_type[:60] or "unnamed"
 
     @property
     def experts(self) -> int:
+        """The experts in a layer, or 0 in a dense model."""
         # A count that the file states beats the default of another spelling.
         stated = [key for key in EXPERT_COUNTS if key in self._values]
         counts = [self.value(key) for key in stated or EXPERT_COUNTS]
         return max((count for count in counts if type(count) is int and count <= _MAX_SIZE), default=0)
 
     def value(self, key: str, default: Any = None) -> Any:
+        """The file's value under `key` or its type's own name for that, else the type's default, else `default`."""
         record = self.text_record
-        name = key if key in self._values else record.aliases.get(key, key)
-        value = self._values.get(name, record.defaults.get(name))
-        value = scalar(value.strip()) if isinstance(value, str) else value
+        if key not in self._values:
+            key = record.aliases.get(key, key)
+        value = self._values.get(key, record.defaults.get(key))
+        if isinstance(value, str):
+            value = scalar(value.strip())
         return default if value is None else value
 
     def size(self, key: str, default: int | None = None) -> int:
+        """A whole number of 1 or more. Without a `default`, the key is required."""
         value = self.value(key, default)
         if value is None:
             message = f"It has no {key}, so it does not describe a Llama-like, GPT-2 or T5 model."
@@ -68,18 +90,25 @@ class ModelConfig:
 
     def count(self, key: str, default: int = 0) -> int:
         """A size that may be zero."""
-        return self.size(key, default) if self.value(key, default) else 0
+        if not self.value(key, default):
+            return 0
+        return self.size(key, default)
+
+    def is_on(self, key: str, default: bool | float = False) -> bool:
+        """Whether a switch is true, or a rate such as a dropout is not zero."""
+        value = self.value(key, default)
+        if not isinstance(value, int | float):
+            fix = "give true or false." if isinstance(default, bool) else "give a number."
+            raise self._invalid(key, value, fix)
+        return bool(value)
 
     def towers(self) -> dict[str, "ModelConfig"]:
         """The configs of a multimodal model's other parts, by their keys."""
-        parts = {key: value for key, value in self._values.items() if isinstance(value, dict)}
-        return {key: ModelConfig(part, self.file) for key, part in parts.items() if _TOWER.fullmatch(key)}
-
-    def is_on(self, key: str, default: bool | float = False) -> bool:
-        value = self.value(key, default)
-        if not isinstance(value, int | float):
-            raise self._invalid(key, value, "give true or false." if isinstance(default, bool) else "give a number.")
-        return bool(value)
+        towers = {}
+        for key, value in self._values.items():
+            if isinstance(value, dict) and _TOWER.fullmatch(key):
+                towers[key] = ModelConfig(value, self.file)
+        return towers
 
     def _invalid(self, key: str, value: object, fix: str) -> UsageError:
         return UsageError(Finding("invalid-value", f"{key} is {value!r:.80}.", fix, file=self.file))
@@ -87,6 +116,12 @@ class ModelConfig:
 
 def _model_type(data: Mapping[str, Any]) -> str:
     return str(data.get("model_type") or "").strip().lower()
+
+
+def _section(data: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    """The mapping under `key`, or an empty one if there is anything else."""
+    value = data.get(key)
+    return value if isinstance(value, dict) else {}
 
 
 def local_config(job: Job) -> ModelConfig | None:
@@ -100,14 +135,24 @@ def local_config(job: Job) -> ModelConfig | None:
 
 
 def find_config(job: Job, download: bool) -> Path:
+    """The folder of the job's model, or its config.json in the hub's cache.
+
+    Args:
+        download: Whether to ask the hub for a file that is not cached.
+
+    Raises:
+        Failure: If there is neither.
+    """
     name = str(job.train.get("model_name_or_path") or "")
     key = "train.model_name_or_path"
     if not name:
         raise UsageError(job.finding("missing-key", "train", f"{key} is not set.", f"set it, or {_BY_HAND}"))
-    if os.path.exists(folder := os.path.expanduser(name)):
-        loading = job.train.get("model_init_kwargs")
-        return Path(folder, str(loading.get("subfolder") or "") if isinstance(loading, dict) else "")
-    if not (model := HubModel.of(job.train, job.env)):
+    folder = os.path.expanduser(name)
+    if os.path.exists(folder):
+        subfolder = _section(job.train, "model_init_kwargs").get("subfolder") or ""
+        return Path(folder, str(subfolder))
+    model = HubModel.of(job.train, job.env)
+    if not model:
         message = f"{name!r:.200} is neither a folder here nor a name on the hub."
         raise Failure(job.finding("path-missing", key, message, f"correct it, or {_BY_HAND}"))
     if not download and not model.cached_file("config.json"):
@@ -121,7 +166,7 @@ def find_config(job: Job, download: bool) -> Path:
 
 
 def read_config(path: Path) -> ModelConfig:
-    """`path` may be the model's folder."""
+    """Reads a config.json, or the one in a model's folder. Raises UsageError if it holds no JSON object."""
     file = str(path / "config.json" if os.path.isdir(path) else path)
     text = read_text(file)
     try:
@@ -134,7 +179,7 @@ def read_config(path: Path) -> ModelConfig:
 
 
 def _not_json(text: str, problem: Exception, file: str) -> Finding:
-    """transformers reads the file with a strict parser too, so what people add to JSON is named, not forgiven."""
+    """Names the mistake, such as a comment. transformers' parser is strict too, so it cannot be forgiven here."""
     if not text.strip():
         reason = "it is empty"
     elif isinstance(problem, json.JSONDecodeError):

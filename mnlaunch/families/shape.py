@@ -1,32 +1,51 @@
 """A model's sizes and parameter tensors, and the shard of them that one TP rank holds."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from mnlaunch.families.config import ModelConfig
-from mnlaunch.families.experts import PROJECTIONS
-from mnlaunch.families.regions import Region, split_heads
+from mnlaunch.families.experts import DOWN, GATE_UP
+from mnlaunch.families.regions import TPBlock, split_heads
 from mnlaunch.job.layout import shares
+
+# Parameter tensors of one size: (the elements of each, how many there are).
+Tensors = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Linear:
-    """One projection of a layer. TP splits a column layer's outputs and a row layer's inputs."""
+    """One projection of a layer.
+
+    Attributes:
+        name: As a LoRA target would give it.
+        split: TP splits a column layer's outputs and a row layer's inputs.
+        copies: How many of it the model has, over all layers and experts.
+        experts: How many experts' copies are stacked in one tensor. 0 in a dense layer.
+    """
 
     name: str
     inputs: int
     outputs: int
     split: Literal["column", "row", "replicated"]
     bias: bool
-    copies: int  # in the whole model
-    experts: int = 0  # whose copies one tensor holds
+    copies: int
+    experts: int = 0
 
-    def tensor(self, size: int) -> tuple[int, int]:
-        """The (elements, copies) of a tensor that has `size` elements for each of this projection's copies."""
+    def tensor(self, size: int) -> Tensors:
+        """The tensors that hold `size` elements for each copy of this projection."""
         stacked = max(1, self.experts)
         return size * stacked, self.copies // stacked
+
+    @property
+    def tensors(self) -> list[Tensors]:
+        """Its weights, and its biases if it has any."""
+        tensors = [self.tensor(self.inputs * self.outputs)]
+        if self.bias:
+            tensors.append(self.tensor(self.outputs))
+        return tensors
 
 
 class PerHead(NamedTuple):
@@ -36,14 +55,40 @@ class PerHead(NamedTuple):
     kv_head: int = 0
 
     def times(self, heads: int, kv_heads: int) -> int:
+        """The width with these numbers of heads."""
         return self.head * heads + self.kv_head * kv_heads
 
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of a model, or of one TP rank's shard of it, from which `plan` estimates memory and time.
+
+    Attributes:
+        layers: The decoder's layers.
+        ffn: The inner width of the MLP, or of one expert.
+        tied: Whether the head shares the embedding's weight.
+        gated: Whether the MLP multiplies a gate by a second projection.
+        mlp_saved: How many tensors of the MLP's width its activation saves for the backward pass.
+        layer_norm: Whether the norms are LayerNorms, with a bias, and not RMSNorms.
+        positions: The rows of a learned position embedding.
+        position_buckets: The rows of a learned attention bias.
+        experts: How many experts the router chooses from.
+        held_experts: How many of them this shape holds: all, or a shard's.
+        post_norms: Whether there are norms after the attention and the MLP, as well as before.
+        outputs: The widths of the attention's columns, where its TP block does not imply them.
+        convolution: The weights of the attention's convolution.
+        kinds: Where layers differ, a shape for the layers of each kind. Parameters are counted from those, and
+            activations are estimated from this one.
+        unsplit: Further tensors of the language model, which TP does not split.
+        idle_unsplit: How many elements of those a token does not use.
+        towers: The tensors outside a multimodal model's language model.
+        replicated_heads: In a shard that shares its KV head with other ranks, the model's heads and KV heads. Such a
+            shard holds the KV projections in full.
+    """
+
     config: ModelConfig = field(compare=False, repr=False)
-    attention: Region
-    mlp: Region
+    attention: TPBlock
+    mlp: TPBlock
     hidden: int
     layers: int
     heads: int
@@ -56,51 +101,60 @@ class Shape:
     out_bias: bool = False
     mlp_bias: bool = False
     gated: bool = True
-    mlp_saved: int = 3  # tensors of the MLP's width that its activation saves for the backward pass
-    layer_norm: bool = False  # and not RMSNorm
+    mlp_saved: int = 3
+    layer_norm: bool = False
     encoder_layers: int = 0
-    positions: int = 0  # learned ones
-    position_buckets: int = 0  # of a learned attention bias
+    positions: int = 0
+    position_buckets: int = 0
     max_length: int | None = None
     dropout: bool = False
     attention_dropout: bool = False
     mlp_dropout: bool = False
-    experts: int = 0  # that the router chooses from
-    held_experts: int = 0  # all of them, or a shard's
+    experts: int = 0
+    held_experts: int = 0
     experts_per_token: int = 0
-    post_norms: bool = False  # after the attention and the MLP, as well as before
-    outputs: tuple[PerHead, ...] = ()  # of the attention's columns, where its region does not imply them
+    post_norms: bool = False
+    outputs: tuple[PerHead, ...] = ()
     convolution: PerHead | None = None
-    # Where the layers differ, those of each kind. They have the parameters; activations are estimated from this shape.
     kinds: tuple["Shape", ...] = ()
-    whole: tuple[tuple[int, int], ...] = ()  # further tensors that TP does not split, as (elements, copies)
-    idle_in_whole: int = 0  # the elements of those that a token does not use
-    towers: tuple[tuple[int, int], ...] = ()  # the tensors outside a multimodal model's language model
-    # In a shard that shares its KV head with other ranks, all heads and KV heads: it holds their projections whole.
+    unsplit: tuple[Tensors, ...] = ()
+    idle_unsplit: int = 0
+    towers: tuple[Tensors, ...] = ()
     replicated_heads: tuple[int, int] | None = None
 
     @property
     def blocks(self) -> int:
+        """The layers of the decoder and the encoder together. Each has one MLP."""
         return self.layers + self.encoder_layers
 
     @property
     def attentions(self) -> int:
-        return self.layers * (2 if self.encoder_layers else 1) + self.encoder_layers
+        """The attention modules. With an encoder, each decoder layer has a cross-attention too."""
+        cross_attentions = self.layers if self.encoder_layers else 0
+        return self.blocks + cross_attentions
 
     @property
     def norms(self) -> int:
-        return (self.attentions + self.blocks) * (1 + self.post_norms) + (2 if self.encoder_layers else 1)
+        """The norms on the residual stream, with the one that ends the decoder and the one that ends an encoder."""
+        in_layers = self.attentions + self.blocks
+        if self.post_norms:
+            in_layers *= 2
+        final = 2 if self.encoder_layers else 1
+        return in_layers + final
 
     @property
     def max_tp(self) -> int:
-        """Beyond it, a rank would have no shard."""
-        own = min(self.heads, self.experts if self.experts > 1 else self.ffn, self.vocab)
-        return min([own, *(kind.max_tp for kind in self.kinds)])
+        """The largest tp at which every rank has a shard."""
+        mlp_parts = self.experts if self.experts > 1 else self.ffn
+        limits = [kind.max_tp for kind in self.kinds]
+        return min(self.heads, mlp_parts, self.vocab, *limits)
 
     @property
     def expert_use(self) -> float:
-        """The fraction of the tokens that pass through each MLP, at an even load."""
-        return min(1.0, self.experts_per_token / self.experts) if self.experts > 1 else 1.0
+        """The fraction of the tokens that go through each MLP, at an even load."""
+        if self.experts <= 1:
+            return 1.0
+        return min(1.0, self.experts_per_token / self.experts)
 
     @property
     def active_ffn(self) -> float:
@@ -108,101 +162,137 @@ class Shape:
         return self.ffn * max(1, self.held_experts) * self.expert_use
 
     def shard(self, tp: int, rank: int) -> "Shape":
-        counts, shared_kv_heads = split_heads(self.heads, self.kv_heads, tp)
-        split = ("held_experts", "vocab") if self.experts > 1 else ("ffn", "vocab")
-        sizes: dict[str, Any] = {name: shares(getattr(self, name), tp)[rank] for name in split}
-        shard = replace(self, heads=counts[rank], kinds=tuple(kind.shard(tp, rank) for kind in self.kinds), **sizes)
-        if shared_kv_heads:
+        """The part that `rank` of a TP group of `tp` holds."""
+        heads = split_heads(self.heads, self.kv_heads, tp)
+        kinds = tuple(kind.shard(tp, rank) for kind in self.kinds)
+        shard = replace(self, heads=heads.counts[rank], vocab=shares(self.vocab, tp)[rank], kinds=kinds)
+        if self.experts > 1:
+            shard = replace(shard, held_experts=shares(self.held_experts, tp)[rank])
+        else:
+            shard = replace(shard, ffn=shares(self.ffn, tp)[rank])
+        if heads.kv_head_of_rank:
             return replace(shard, kv_heads=1, replicated_heads=(self.heads, self.kv_heads))
         return replace(shard, kv_heads=shares(self.kv_heads, tp)[rank])
 
     @property
     def column_outputs(self) -> tuple[PerHead, ...]:
-        region, size = self.attention, self.head_dim
-        by_name = dict.fromkeys(region.kv, PerHead(0, size)) | dict.fromkeys(region.qkv, PerHead(size, 2 * size))
-        return self.outputs or tuple(by_name.get(name, PerHead(size * region.sections)) for name in region.columns)
+        """The width of each of the attention's columns."""
+        return self.outputs or tuple(self._implied_outputs(name) for name in self.attention.columns)
+
+    def _implied_outputs(self, column: str) -> PerHead:
+        if column in self.attention.qkv:
+            return PerHead(head=self.head_dim, kv_head=2 * self.head_dim)
+        if column in self.attention.kv:
+            return PerHead(kv_head=self.head_dim)
+        return PerHead(head=self.head_dim * self.attention.sections)
 
     @cached_property
     def attention_linears(self) -> list[Linear]:
-        """The columns, and then the row."""
-        region, copies, queries = self.attention, self.attentions, self.heads * self.head_dim
+        """The attention's columns, and then its row."""
+        block = self.attention
         linears = []
-        for name, per_head in zip(region.columns, self.column_outputs, strict=True):
+        for name, per_head in zip(block.columns, self.column_outputs, strict=True):
             outputs = per_head.times(self.heads, self.kv_heads)
-            column = Linear(region.name_of(name), self.hidden, outputs, "column", self.qkv_bias, copies)
-            if name in region.kv and self.replicated_heads:
+            column = Linear(block.name_of(name), self.hidden, outputs, "column", self.qkv_bias, self.attentions)
+            if name in block.kv and self.replicated_heads:
                 column = replace(column, outputs=per_head.times(*self.replicated_heads), split="replicated")
             linears.append(column)
-        return [*linears, Linear(region.name_of(region.row), queries, self.hidden, "row", self.out_bias, copies)]
+        attended = self.heads * self.head_dim
+        row = Linear(block.name_of(block.row), attended, self.hidden, "row", self.out_bias, self.attentions)
+        return [*linears, row]
 
     @cached_property
     def mlp_linears(self) -> list[Linear]:
-        """The columns, and then the row. A region lists the one column of a plain MLP first, and a gated pair last."""
-        region, experts = self.mlp, self.held_experts if self.experts > 1 else 0
+        """The MLP's columns, and then its row."""
+        block = self.mlp
+        experts = self.held_experts if self.experts > 1 else 0
         if experts:
-            region = replace(region, module="mlp.experts", columns=PROJECTIONS[:1], row=PROJECTIONS[1], sections=2)
-        names = map(region.name_of, region.columns[-2:] if self.gated else region.columns[:1])
+            block = replace(block, module="mlp.experts", columns=(GATE_UP,), row=DOWN, sections=2)
+        # T5's block names the columns of both forms: that of a plain MLP first, and the gated pair last.
+        names = block.columns[-2:] if self.gated else block.columns[:1]
         linear = partial(Linear, bias=self.mlp_bias, copies=self.blocks * max(1, experts), experts=experts)
-        columns = [linear(name, self.hidden, self.ffn * region.sections, "column") for name in names]
-        return [*columns, linear(region.name_of(region.row), self.ffn, self.hidden, "row")]
+        columns = [linear(block.name_of(name), self.hidden, self.ffn * block.sections, "column") for name in names]
+        return [*columns, linear(block.name_of(block.row), self.ffn, self.hidden, "row")]
 
     @cached_property
     def linears(self) -> list[Linear]:
-        if self.kinds:
-            return [linear for kind in self.kinds for linear in kind.linears if linear.copies]
-        return self.attention_linears + self.mlp_linears
+        """The projections of every kind of layer."""
+        if not self.kinds:
+            return self.attention_linears + self.mlp_linears
+        linears = []
+        for kind in self.kinds:
+            linears += [linear for linear in kind.linears if linear.copies]
+        return linears
 
     @cached_property
-    def text_tensors(self) -> list[tuple[int, int]]:
-        """The language model's parameter tensors, as (elements, copies)."""
+    def text_tensors(self) -> list[Tensors]:
+        """The language model's parameter tensors."""
+        vocabulary_tables = 1 if self.tied else 2
+        tensors_per_norm = 2 if self.layer_norm else 1
         tensors = [
-            (self.vocab * self.hidden, 1 if self.tied else 2),
+            (self.vocab * self.hidden, vocabulary_tables),
             (self.positions * self.hidden, 1),
-            (self.position_buckets * self.heads, 2),
-            (self.hidden, self.norms * (2 if self.layer_norm else 1)),
-            *self.whole,
+            (self.position_buckets * self.heads, 2),  # the encoder's and the decoder's
+            (self.hidden, self.norms * tensors_per_norm),
+            *self.unsplit,
         ]
-        tensors += [(size, kind.layers) for kind in self.kinds or (self,) for size in kind._small_tensors()]
+        for kind in self.kinds or (self,):
+            tensors += [(size, kind.layers) for size in kind._small_tensors()]
         for linear in self.linears:
-            tensors.append(linear.tensor(linear.inputs * linear.outputs))
-            tensors.append(linear.tensor(linear.outputs * linear.bias))
-        return [(size, copies) for size, copies in tensors if size and copies]
+            tensors += linear.tensors
+        return without_empty(tensors)
 
     def _small_tensors(self) -> list[int]:
-        """A layer's, besides its projections and the norms of the residual stream."""
-        region, normed = self.attention, dict(self.attention.norms_across_heads)
-        columns = zip(region.columns, self.attention_linears, strict=False)
-        return [
-            *[self.head_dim] * len(region.replicated),
-            *[self.heads] * len(region.head_vectors),
-            *(linear.outputs for name, linear in columns if name in normed),
-            self.convolution.times(self.heads, self.kv_heads) if self.convolution else 0,
-            self.hidden * self.experts,  # the router
-            self.experts * self.mlp_bias,
-        ]
+        """The sizes of a layer's tensors, besides its projections and the norms on the residual stream."""
+        block = self.attention
+        sizes = [self.head_dim] * len(block.replicated)
+        sizes += [self.heads] * len(block.head_vectors)
+        normed_columns = dict(block.norms_across_heads)
+        for name, linear in zip(block.columns, self.attention_linears, strict=False):
+            if name in normed_columns:
+                sizes.append(linear.outputs)
+        if self.convolution:
+            sizes.append(self.convolution.times(self.heads, self.kv_heads))
+        sizes.append(self.hidden * self.experts)  # the router
+        if self.mlp_bias:
+            sizes.append(self.experts)
+        return sizes
 
     @property
-    def tensors(self) -> list[tuple[int, int]]:
+    def tensors(self) -> list[Tensors]:
+        """All parameter tensors, the other towers' included."""
         return [*self.text_tensors, *self.towers]
 
     @property
     def parameters(self) -> int:
-        return sum(size * copies for size, copies in self.tensors)
+        """The elements of all tensors."""
+        return _elements(self.tensors)
 
     @property
     def tower_parameters(self) -> int:
-        return sum(size * copies for size, copies in self.towers)
+        """The elements outside the language model."""
+        return _elements(self.towers)
 
     @property
     def active_parameters(self) -> int:
-        """Without the experts that a token does not choose, and the towers that text does not reach."""
-        in_experts = sum((one.inputs + one.bias) * one.outputs * one.copies for one in self.linears if one.experts)
-        idle = round(in_experts * (1 - self.expert_use)) + self.idle_in_whole
+        """The parameters that a token of text meets: not the experts that it does not choose, nor the other towers."""
+        in_experts = sum(_elements(linear.tensors) for linear in self.linears if linear.experts)
+        idle = round(in_experts * (1 - self.expert_use)) + self.idle_unsplit
         return self.parameters - self.tower_parameters - idle
+
+
+def without_empty(tensors: Iterable[Tensors]) -> list[Tensors]:
+    """Leaves out the entries that stand for no elements."""
+    return [(size, copies) for size, copies in tensors if size and copies]
+
+
+def _elements(tensors: Iterable[Tensors]) -> int:
+    return sum(size * copies for size, copies in tensors)
 
 
 @lru_cache(maxsize=256)
 def shards(model: Shape, tp: int) -> tuple[tuple[Shape, float], ...]:
     """The distinct shards of a TP group, the largest first, each with the fraction of the ranks that hold one."""
     counts = Counter(model.shard(tp, rank) for rank in range(tp))
-    return tuple((shard, counts[shard] / tp) for shard in sorted(counts, key=lambda shard: -shard.parameters))
+    largest_first = sorted(counts, key=lambda shard: -shard.parameters)
+    return tuple((shard, counts[shard] / tp) for shard in largest_first)

@@ -1,17 +1,28 @@
-"""Reads each family's sizes from its config.json."""
+"""Reads a language model's sizes from its config.json.
+
+Each public function is the `read_shape` of some families in the catalog. It gets the config, and then the family's TP
+blocks.
+"""
 
 from collections import Counter
 from dataclasses import replace
 
 from mnlaunch.families.config import ModelConfig
-from mnlaunch.families.regions import Region
-from mnlaunch.families.shape import PerHead, Shape
+from mnlaunch.families.regions import TPBlock
+from mnlaunch.families.shape import PerHead, Shape, Tensors
 
 
-def llama(config: ModelConfig, attention: Region, mlp: Region, **fixed: bool) -> Shape:
-    """`fixed` has the switches that a family does not read from its config."""
-    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    bias = config.is_on("attention_bias")
+def llama(config: ModelConfig, attention: TPBlock, mlp: TPBlock, **fixed: bool) -> Shape:
+    """A decoder with Llama's keys.
+
+    Args:
+        fixed: The switches that the family does not read from its config, among `qkv_bias`, `out_bias`, `mlp_bias` and
+            `post_norms`.
+    """
+    hidden = config.size("hidden_size")
+    heads = config.size("num_attention_heads")
+    attention_bias = config.is_on("attention_bias")
+    ffn_key = "moe_intermediate_size" if config.value("moe_intermediate_size") else "intermediate_size"
     return Shape(
         config,
         attention,
@@ -21,7 +32,7 @@ def llama(config: ModelConfig, attention: Region, mlp: Region, **fixed: bool) ->
         heads=heads,
         kv_heads=config.size("num_key_value_heads", heads),
         head_dim=config.size("head_dim", max(1, hidden // heads)),
-        ffn=config.size("moe_intermediate_size" if config.value("moe_intermediate_size") else "intermediate_size"),
+        ffn=config.size(ffn_key),
         vocab=config.size("vocab_size"),
         tied=config.is_on("tie_word_embeddings"),
         max_length=config.size("max_position_embeddings", 2048),
@@ -29,30 +40,44 @@ def llama(config: ModelConfig, attention: Region, mlp: Region, **fixed: bool) ->
         experts=config.experts,
         held_experts=config.experts,
         experts_per_token=config.size("num_experts_per_tok", 2) if config.experts else 0,
-        qkv_bias=fixed.get("qkv_bias", bias),
-        out_bias=fixed.get("out_bias", bias),
+        qkv_bias=fixed.get("qkv_bias", attention_bias),
+        out_bias=fixed.get("out_bias", attention_bias),
         mlp_bias=fixed.get("mlp_bias", config.is_on("mlp_bias")),
         post_norms=fixed.get("post_norms", False),
     )
 
 
-def qwen3_moe(config: ModelConfig, attention: Region, mlp: Region) -> Shape:
+def qwen3_moe(config: ModelConfig, attention: TPBlock, mlp: TPBlock) -> Shape:
+    """A mixture of experts, some of whose layers may have a dense MLP instead."""
     shape = llama(config, attention, mlp)
-    listed, step = config.value("mlp_only_layers"), config.size("decoder_sparse_step", 1)
-    listed = listed if isinstance(listed, list) else []
-    dense = sum(index in listed or (index + 1) % step > 0 for index in range(shape.layers))
-    if not dense:
+    listed_dense = config.value("mlp_only_layers")
+    if not isinstance(listed_dense, list):
+        listed_dense = []
+    step = config.size("decoder_sparse_step", 1)
+    every_step = range(step - 1, shape.layers, step)
+    sparse_layers = len([index for index in every_step if index not in listed_dense])
+    if sparse_layers == shape.layers:
         return shape
-    plain = replace(shape, layers=dense, ffn=config.size("intermediate_size"), experts=0, held_experts=0)
-    return replace(shape, kinds=(replace(shape, layers=shape.layers - dense), plain))
+    sparse = replace(shape, layers=sparse_layers)
+    dense = replace(_with_dense_mlp(shape), layers=shape.layers - sparse_layers)
+    return replace(shape, kinds=(sparse, dense))
 
 
-def qwen3_5(config: ModelConfig, attention: Region, mlp: Region, linear_attention: Region) -> Shape:
+def _with_dense_mlp(shape: Shape) -> Shape:
+    return replace(shape, ffn=shape.config.size("intermediate_size"), experts=0, held_experts=0)
+
+
+def qwen3_5(config: ModelConfig, attention: TPBlock, mlp: TPBlock, linear_attention: TPBlock) -> Shape:
+    """A hybrid of layers with gated full attention and layers with linear attention."""
     shape = llama(config, attention, mlp, mlp_bias=False)
-    full_layers = sum(_full_attention(config, shape.layers, config.size("full_attention_interval", 4)))
+    interval = config.size("full_attention_interval", 4)
+    full_layers = _has_full_attention(config, shape.layers, interval).count(True)
     queries_and_gates = PerHead(2 * shape.head_dim)
     full = replace(shape, layers=full_layers, outputs=(queries_and_gates, *shape.column_outputs[1:]))
-    key, value = config.size("linear_key_head_dim", 128), config.size("linear_value_head_dim", 128)
+
+    # In the linear attention, a "head" is a value head, and a "KV head" has a query and a key.
+    key_dim = config.size("linear_key_head_dim", 128)
+    value_dim = config.size("linear_value_head_dim", 128)
     taps = config.size("linear_conv_kernel_dim", 4)
     linear = replace(
         shape,
@@ -60,62 +85,100 @@ def qwen3_5(config: ModelConfig, attention: Region, mlp: Region, linear_attentio
         layers=shape.layers - full_layers,
         heads=config.size(linear_attention.heads_key),
         kv_heads=config.size(linear_attention.kv_heads_key),
-        head_dim=value,
+        head_dim=value_dim,
         qkv_bias=False,
         out_bias=False,
-        outputs=(PerHead(value, 2 * key), PerHead(value), PerHead(1), PerHead(1)),
-        convolution=PerHead(taps * value, taps * 2 * key),
+        outputs=(PerHead(value_dim, 2 * key_dim), PerHead(value_dim), PerHead(1), PerHead(1)),
+        convolution=PerHead(taps * value_dim, taps * 2 * key_dim),
     )
     return replace(shape, kinds=(full, linear))
 
 
-def gemma4(config: ModelConfig, attention: Region, mlp: Region) -> Shape:
-    """Its last layers may borrow keys and values, and each layer may have an embedding of its own."""
-    shape = llama(config, attention, mlp, post_norms=True)
-    shape = replace(shape, ffn=config.size("intermediate_size"), experts=0, held_experts=0)
-    is_full = [*_full_attention(config, shape.layers, 6)[:-1], True]
-    first_borrower = shape.layers - config.count("num_kv_shared_layers")
-    counts = Counter((full, index >= first_borrower) for index, full in enumerate(is_full))
-    kinds = tuple(_gemma4_layers(replace(shape, layers=count), *kind) for kind, count in counts.items())
+def gemma4(config: ModelConfig, attention: TPBlock, mlp: TPBlock, layer_embedding_width: int = 0) -> Shape:
+    """A decoder whose last layers may reuse earlier keys and values, and whose layers may each have an embedding.
+
+    Args:
+        layer_embedding_width: The type's default for `hidden_size_per_layer_input`.
+    """
+    shape = _with_dense_mlp(llama(config, attention, mlp, post_norms=True))
+    has_full_attention = _has_full_attention(config, shape.layers, 6)
+    has_full_attention[-1] = True
+    first_sharing = shape.layers - config.count("num_kv_shared_layers")
+    counts = Counter((full, index >= first_sharing) for index, full in enumerate(has_full_attention))
+    kinds = []
+    for (full, shares_kv), count in counts.items():
+        kind = replace(shape, layers=count)
+        if full:
+            kind = _gemma4_full_attention(kind)
+        if shares_kv:
+            kind = _gemma4_shared_kv(kind)
+        kinds.append(kind)
+
     hidden, layers = shape.hidden, shape.layers
-    whole, idle = [], 0
-    if width := config.count("hidden_size_per_layer_input", 256 * (config.text_type == "gemma4_text")):
-        table = config.size("vocab_size_per_layer_input", 262_144) * layers * width
-        whole += [(table, 1), (hidden * layers * width, 1), (width, 1), (hidden * width, 2 * layers), (hidden, layers)]
-    if config.is_on("enable_moe_block"):  # beside the MLP, and never split
-        experts, matrix = config.size("num_experts"), hidden * config.size("moe_intermediate_size")
-        whole += [(experts * 2 * matrix, layers), (experts * matrix, layers)]
-        whole += [(experts * hidden, layers), (experts, layers), (hidden, 4 * layers)]
-        idle = max(0, experts - config.size("top_k_experts")) * 3 * matrix * layers
-    return replace(shape, kinds=kinds, whole=tuple(whole), idle_in_whole=idle)
+    unsplit: list[Tensors] = []
+    idle = 0
+    if width := config.count("hidden_size_per_layer_input", layer_embedding_width):
+        vocabulary = config.size("vocab_size_per_layer_input", 262_144)
+        unsplit += [
+            (vocabulary * layers * width, 1),  # the layers' embeddings
+            (hidden * layers * width, 1),  # a projection of the main embedding to the same size
+            (width, 1),  # its norm
+            (hidden * width, 2 * layers),  # each layer's gate and projection
+            (hidden, layers),  # and its norm
+        ]
+    if config.is_on("enable_moe_block"):  # beside the MLP
+        experts = config.size("num_experts")
+        matrix = hidden * config.size("moe_intermediate_size")
+        unsplit += [
+            (experts * 2 * matrix, layers),  # the gate and up projections
+            (experts * matrix, layers),  # the down projections
+            (experts * hidden, layers),  # the router
+            (experts, layers),  # a scale for each expert
+            (hidden, 4 * layers),  # three norms, and the router's scale
+        ]
+        idle_experts = max(0, experts - config.size("top_k_experts"))
+        idle = idle_experts * 3 * matrix * layers
+    return replace(shape, kinds=tuple(kinds), unsplit=tuple(unsplit), idle_unsplit=idle)
 
 
-def _gemma4_layers(shape: Shape, full: bool, borrows: bool) -> Shape:
-    config, columns, norms = shape.config, shape.attention.columns, shape.attention.replicated
-    if full:
-        # transformers reads the published keys, and saves the same as per_layer_config.
-        per_layer = config.value("per_layer_config")
-        entries = list(per_layer.values()) if isinstance(per_layer, dict) else []
-        saved = ModelConfig(entries[-1] if entries and isinstance(entries[-1], dict) else {}, config.file)
-        shape = replace(shape, head_dim=saved.size("head_dim", config.size("global_head_dim", 512)))
-        if config.is_on("attention_k_eq_v"):
-            kv_heads = saved.size("num_key_value_heads", config.size("num_global_key_value_heads", shape.kv_heads))
-            shape, columns = replace(shape, kv_heads=kv_heads), columns[:2]
-    if borrows:
-        columns, norms = columns[:1], norms[:1]
-        shape = replace(shape, ffn=shape.ffn * (2 if config.is_on("use_double_wide_mlp") else 1))
-    return replace(shape, attention=replace(shape.attention, columns=columns, replicated=norms))
+def _gemma4_full_attention(shape: Shape) -> Shape:
+    """These layers have wider heads, and may use their keys as their values."""
+    config = shape.config
+    # transformers reads the published keys, and saves the same as per_layer_config. The last layer is always full.
+    per_layer = config.value("per_layer_config")
+    last_layer = {}
+    if isinstance(per_layer, dict) and per_layer:
+        last_layer = list(per_layer.values())[-1]
+    saved = ModelConfig(last_layer if isinstance(last_layer, dict) else {}, config.file)
+    shape = replace(shape, head_dim=saved.size("head_dim", config.size("global_head_dim", 512)))
+    if not config.is_on("attention_k_eq_v"):
+        return shape
+    kv_heads = saved.size("num_key_value_heads", config.size("num_global_key_value_heads", shape.kv_heads))
+    without_values = replace(shape.attention, columns=shape.attention.columns[:2])
+    return replace(shape, kv_heads=kv_heads, attention=without_values)
 
 
-def _full_attention(config: ModelConfig, layers: int, every: int) -> list[bool]:
+def _gemma4_shared_kv(shape: Shape) -> Shape:
+    """These layers project and normalize only their queries, and may have a wider MLP."""
+    block = shape.attention
+    queries_only = replace(block, columns=block.columns[:1], replicated=block.replicated[:1])
+    ffn = 2 * shape.ffn if shape.config.is_on("use_double_wide_mlp") else shape.ffn
+    return replace(shape, attention=queries_only, ffn=ffn)
+
+
+def _has_full_attention(config: ModelConfig, layers: int, interval: int) -> list[bool]:
+    """For each layer, whether it has full attention: as `layer_types` says, or else the last of every `interval`."""
     listed = config.value("layer_types")
     if isinstance(listed, list) and len(listed) == layers:
         return [kind == "full_attention" for kind in listed]
-    return [(index + 1) % every == 0 for index in range(layers)]
+    return [(index + 1) % interval == 0 for index in range(layers)]
 
 
-def gpt2(config: ModelConfig, attention: Region, mlp: Region) -> Shape:
-    hidden, heads, positions = config.size("n_embd"), config.size("n_head"), config.size("n_positions", 1024)
+def gpt2(config: ModelConfig, attention: TPBlock, mlp: TPBlock) -> Shape:
+    """A decoder with learned positions, LayerNorms, biases and a plain MLP."""
+    hidden = config.size("n_embd")
+    heads = config.size("n_head")
+    positions = config.size("n_positions", 1024)
     return Shape(
         config,
         attention,
@@ -141,8 +204,11 @@ def gpt2(config: ModelConfig, attention: Region, mlp: Region) -> Shape:
     )
 
 
-def t5(config: ModelConfig, attention: Region, mlp: Region) -> Shape:
-    layers, heads, dropout = config.size("num_layers"), config.size("num_heads"), config.is_on("dropout_rate", 0.1)
+def t5(config: ModelConfig, attention: TPBlock, mlp: TPBlock) -> Shape:
+    """An encoder-decoder with a learned attention bias, and a plain or gated MLP."""
+    layers = config.size("num_layers")
+    heads = config.size("num_heads")
+    dropout = config.is_on("dropout_rate", 0.1)
     gated = str(config.value("feed_forward_proj", "relu")).startswith("gated")
     return Shape(
         config,

@@ -1,78 +1,100 @@
-"""The sizes of a multimodal model's other towers and their projectors, which TP leaves whole."""
+"""Counts the tensors of a multimodal model's other towers and their projectors, which TP does not split.
 
-from collections.abc import Callable
+The catalog names a reader for each tower. It gets the tower's config, and the model's for the language model's width.
+"""
+
+from collections.abc import Callable, Mapping
 
 from mnlaunch.families.config import ModelConfig
+from mnlaunch.families.shape import Tensors, without_empty
 
-Tensors = list[tuple[int, int]]  # (elements, copies)
-Reader = Callable[[ModelConfig, ModelConfig], Tensors]  # of a tower's config, and the model's
+Reader = Callable[[ModelConfig, ModelConfig], list[Tensors]]
 
-
-def _linear(inputs: int, outputs: int, copies: int = 1, bias: bool = True) -> Tensors:
-    return [(inputs * outputs, copies), (outputs, copies * bias)]
+_MAX_GUESSED_SIZE = 1 << 20
 
 
-def _encoder(width: int, ffn: int, layers: int) -> Tensors:
-    """Layers with biases, LayerNorms and a plain MLP."""
-    mlp = [*_linear(width, ffn, layers), *_linear(ffn, width, layers)]
-    return [*_linear(width, width, 4 * layers), *mlp, (width, 4 * layers)]
+def tensors_of(config: ModelConfig, readers: Mapping[str, Reader]) -> tuple[Tensors, ...]:
+    """The tensors of all the towers in `config`. A tower that has no reader counts as a plain transformer."""
+    tensors = []
+    for key, tower in config.towers().items():
+        read = readers.get(key, _plain_transformer)
+        tensors += read(tower, config)
+    return tuple(without_empty(tensors))
 
 
-def _siglip(tower: ModelConfig, width: int, ffn: int, layers: int, image: int, patch: int) -> Tensors:
-    """The arguments are the defaults."""
-    width, ffn = tower.size("hidden_size", width), tower.size("intermediate_size", ffn)
-    patch = tower.size("patch_size", patch)
-    patches = (tower.size("image_size", image) // patch) ** 2
-    tensors = [*_linear(tower.size("num_channels", 3) * patch**2, width), (patches * width, 1), (width, 2)]
-    tensors += _encoder(width, ffn, tower.size("num_hidden_layers", layers))
-    if tower.is_on("vision_use_head", True):
-        tensors += [*_linear(width, width, 4), *_linear(width, ffn), *_linear(ffn, width), (width, 3)]
-    return tensors
+def has_known_towers(config: ModelConfig) -> bool:
+    """See `catalog.has_known_towers`."""
+    from mnlaunch.families import catalog
+
+    return catalog.has_known_towers(config)
 
 
-def _gemma3_vision(tower: ModelConfig, model: ModelConfig) -> Tensors:
+def gemma3_vision(tower: ModelConfig, model: ModelConfig) -> list[Tensors]:
+    """SigLIP, and a projector of one matrix and a norm."""
     width = tower.size("hidden_size", 768)
-    return [*_siglip(tower, 768, 3072, 12, 224, 16), (width * model.size("hidden_size"), 1), (width, 1)]
-
-
-def _mistral3_vision(tower: ModelConfig, model: ModelConfig) -> Tensors:
-    width, layers = tower.size("hidden_size", 1024), tower.size("num_hidden_layers", 24)
-    pixels = tower.size("num_channels", 3) * tower.size("patch_size", 16) ** 2
-    tensors = [(pixels * width, 1), (width, 2 * layers + 2), (width * width, 4 * layers)]
-    tensors += [(width * tower.size("intermediate_size", 4096), 3 * layers)]
-    hidden, bias = model.size("hidden_size"), model.is_on("multimodal_projector_bias")
-    merger = (width * model.size("spatial_merge_size", 2)) ** 2
-    return [*tensors, (merger, 1), *_linear(width, hidden, bias=bias), *_linear(hidden, hidden, bias=bias)]
-
-
-def _qwen3_5_vision(tower: ModelConfig, _: ModelConfig) -> Tensors:
-    width = tower.size("hidden_size", 1152)
-    pixels = tower.size("in_channels", 3) * tower.size("temporal_patch_size", 2) * tower.size("patch_size", 16) ** 2
-    merged = width * tower.size("spatial_merge_size", 2) ** 2
-    tensors = [*_linear(pixels, width), (tower.size("num_position_embeddings", 2304) * width, 1), (width, 2)]
-    tensors += _encoder(width, tower.size("intermediate_size", 4304), tower.size("depth", 27))
-    return [*tensors, *_linear(merged, merged), *_linear(merged, tower.size("out_hidden_size", 3584))]
-
-
-def _gemma4_vision(tower: ModelConfig, model: ModelConfig) -> Tensors:
-    width, layers = tower.size("hidden_size", 768), tower.size("num_hidden_layers", 16)
-    head = tower.size("head_dim", 64)
     return [
-        (3 * tower.size("patch_size", 16) ** 2 * width, 1),
-        (2 * tower.size("position_embedding_size", 10240) * width, 1),
-        (width * head * tower.size("num_attention_heads", 12), 2 * layers),
-        (width * head * tower.size("num_key_value_heads", 12), 2 * layers),
-        (width * tower.size("intermediate_size", 3072), 3 * layers),
-        (head, 2 * layers),
-        (width, 4 * layers),
+        *_siglip(tower, width=768, ffn=3072, layers=12, image=224, patch=16),
         (width * model.size("hidden_size"), 1),
+        (width, 1),
     ]
 
 
-def _gemma4_audio(tower: ModelConfig, model: ModelConfig) -> Tensors:
-    width, layers = tower.size("hidden_size", 1024), tower.size("num_hidden_layers", 12)
+def mistral3_vision(tower: ModelConfig, model: ModelConfig) -> list[Tensors]:
+    """Pixtral, a patch merger, and a projector of two layers."""
+    width = tower.size("hidden_size", 1024)
+    layers = tower.size("num_hidden_layers", 24)
+    pixels = tower.size("num_channels", 3) * tower.size("patch_size", 16) ** 2
+    hidden = model.size("hidden_size")
+    bias = model.is_on("multimodal_projector_bias")
+    return [
+        (pixels * width, 1),  # the patch embedding
+        (width, 2 * layers + 2),  # norms
+        (width * width, 4 * layers),  # attention
+        (width * tower.size("intermediate_size", 4096), 3 * layers),  # MLPs
+        ((width * model.size("spatial_merge_size", 2)) ** 2, 1),  # the merger
+        *_linear(width, hidden, bias=bias),
+        *_linear(hidden, hidden, bias=bias),
+    ]
+
+
+def qwen3_5_vision(tower: ModelConfig, _model: ModelConfig) -> list[Tensors]:
+    """An encoder of patches in space and time, and a merger of two layers."""
+    width = tower.size("hidden_size", 1152)
+    pixels = tower.size("in_channels", 3) * tower.size("temporal_patch_size", 2) * tower.size("patch_size", 16) ** 2
+    merged = width * tower.size("spatial_merge_size", 2) ** 2
+    return [
+        *_linear(pixels, width),
+        (tower.size("num_position_embeddings", 2304) * width, 1),
+        (width, 2),  # the merger's norm
+        *_encoder(width, tower.size("intermediate_size", 4304), tower.size("depth", 27)),
+        *_linear(merged, merged),
+        *_linear(merged, tower.size("out_hidden_size", 3584)),
+    ]
+
+
+def gemma4_vision(tower: ModelConfig, model: ModelConfig) -> list[Tensors]:
+    """An encoder with Gemma's layers, and a projector of one matrix."""
+    width = tower.size("hidden_size", 768)
+    layers = tower.size("num_hidden_layers", 16)
+    head_dim = tower.size("head_dim", 64)
+    return [
+        (3 * tower.size("patch_size", 16) ** 2 * width, 1),  # the patch embedding
+        (2 * tower.size("position_embedding_size", 10240) * width, 1),
+        (width * head_dim * tower.size("num_attention_heads", 12), 2 * layers),  # queries and outputs
+        (width * head_dim * tower.size("num_key_value_heads", 12), 2 * layers),  # keys and values
+        (width * tower.size("intermediate_size", 3072), 3 * layers),  # MLPs
+        (head_dim, 2 * layers),  # the norms of queries and keys
+        (width, 4 * layers),  # the other norms
+        (width * model.size("hidden_size"), 1),  # the projector
+    ]
+
+
+def gemma4_audio(tower: ModelConfig, model: ModelConfig) -> list[Tensors]:
+    """Two subsampling convolutions, a conformer, and a projector."""
+    width = tower.size("hidden_size", 1024)
+    layers = tower.size("num_hidden_layers", 12)
     outputs = tower.size("output_proj_dims", 1536)
-    first, second = 128, 32  # the channels of the subsampling, in every published model
+    first, second = 128, 32  # the channels of the 3 x 3 convolutions, in every published model
     return [
         *_linear(9, first),
         *_linear(9 * first, second),
@@ -88,22 +110,36 @@ def _gemma4_audio(tower: ModelConfig, model: ModelConfig) -> Tensors:
     ]
 
 
-def _phi4_vision(tower: ModelConfig, model: ModelConfig) -> Tensors:
-    width, hidden = tower.size("hidden_size", 1152), model.size("hidden_size")
-    return [*_siglip(tower, 1152, 4304, 27, 448, 14), *_linear(width, hidden), *_linear(hidden, hidden), (width, 2)]
-
-
-def _phi4_audio(tower: ModelConfig, model: ModelConfig) -> Tensors:
-    """A conformer, whose convolutions are as wide as its layers."""
-    width, layers, hidden = tower.size("hidden_size", 1024), tower.size("num_blocks", 24), model.size("hidden_size")
-    ffn, channels = tower.size("intermediate_size", 1536), tower.size("nemo_conv_channels", 1024)
-    halvings = tower.size("time_reduction", 8).bit_length() - 1
-    bands = -(-tower.size("input_size", 80) // 2**halvings)
-    distances = tower.size("bias_max_distance", 1000) * (1 if tower.is_on("bias_symmetric") else 2)
+def phi4_vision(tower: ModelConfig, model: ModelConfig) -> list[Tensors]:
+    """SigLIP, a projector of two layers, and two learned separators."""
+    width = tower.size("hidden_size", 1152)
+    hidden = model.size("hidden_size")
     return [
+        *_siglip(tower, width=1152, ffn=4304, layers=27, image=448, patch=14),
+        *_linear(width, hidden),
+        *_linear(hidden, hidden),
+        (width, 2),
+    ]
+
+
+def phi4_audio(tower: ModelConfig, model: ModelConfig) -> list[Tensors]:
+    """Subsampling convolutions, a conformer whose convolutions are as wide as its layers, and two projectors."""
+    width = tower.size("hidden_size", 1024)
+    layers = tower.size("num_blocks", 24)
+    hidden = model.size("hidden_size")
+    ffn = tower.size("intermediate_size", 1536)
+    channels = tower.size("nemo_conv_channels", 1024)
+    halvings = tower.size("time_reduction", 8).bit_length() - 1
+    bands = -(-tower.size("input_size", 80) // 2**halvings)  # rounded up
+    distances = tower.size("bias_max_distance", 1000)
+    if not tower.is_on("bias_symmetric"):
+        distances *= 2
+    return [
+        # The subsampling.
         *_linear(9, channels, halvings),
         *_linear(channels, channels, max(0, halvings - 1)),
         *_linear(channels * bands, width),
+        # The conformer.
         (distances * tower.size("num_attention_heads", 16), 1),
         *_linear(width, 2 * ffn, 2 * layers),
         *_linear(ffn, width, 2 * layers),
@@ -111,41 +147,57 @@ def _phi4_audio(tower: ModelConfig, model: ModelConfig) -> Tensors:
         *_linear(width, 2 * width, layers),
         *_linear(tower.size("kernel_size", 3), width, layers),
         (width, 12 * layers),
+        # The projectors.
         *_linear(width * tower.size("downsample_rate", 1), hidden, 2),
         *_linear(hidden, hidden, 2),
     ]
 
 
-def _plain(tower: ModelConfig, _: ModelConfig) -> Tensors:
-    """A guess, from whichever of the usual keys it has."""
+def _plain_transformer(tower: ModelConfig, _model: ModelConfig) -> list[Tensors]:
+    """A guess at an unknown tower, from whichever of the usual keys it has."""
 
     def first_of(*keys: str) -> int:
-        values = map(tower.value, keys)
-        return next((value for value in values if type(value) is int and 0 < value < 1 << 20), 0)
+        for key in keys:
+            value = tower.value(key)
+            if type(value) is int and 0 < value < _MAX_GUESSED_SIZE:
+                return value
+        return 0
 
     width = first_of("embed_dim", "hidden_size", "d_model")
     ffn = first_of("intermediate_size", "encoder_ffn_dim") or 4 * width
-    return _encoder(width, ffn, first_of("num_hidden_layers", "depth", "encoder_layers", "num_layers"))
+    layers = first_of("num_hidden_layers", "depth", "encoder_layers", "num_layers")
+    return _encoder(width, ffn, layers)
 
 
-_READERS: dict[tuple[str, str], Reader] = {
-    ("gemma3", "vision_config"): _gemma3_vision,
-    ("mistral3", "vision_config"): _mistral3_vision,
-    ("qwen3_5", "vision_config"): _qwen3_5_vision,
-    ("qwen3_5_moe", "vision_config"): _qwen3_5_vision,
-    ("gemma4", "vision_config"): _gemma4_vision,
-    ("gemma4", "audio_config"): _gemma4_audio,
-    ("phi4_multimodal", "vision_config"): _phi4_vision,
-    ("phi4_multimodal", "audio_config"): _phi4_audio,
-}
+def _siglip(tower: ModelConfig, *, width: int, ffn: int, layers: int, image: int, patch: int) -> list[Tensors]:
+    """A SigLIP vision encoder. The keyword arguments are the defaults for what its config leaves out."""
+    width = tower.size("hidden_size", width)
+    ffn = tower.size("intermediate_size", ffn)
+    patch = tower.size("patch_size", patch)
+    patches = (tower.size("image_size", image) // patch) ** 2
+    tensors = [
+        *_linear(tower.size("num_channels", 3) * patch**2, width),  # the patch embedding
+        (patches * width, 1),  # positions
+        (width, 2),  # the final norm
+        *_encoder(width, ffn, tower.size("num_hidden_layers", layers)),
+    ]
+    if tower.is_on("vision_use_head", True):  # attention pooling
+        tensors += [*_linear(width, width, 4), *_linear(width, ffn), *_linear(ffn, width), (width, 3)]
+    return tensors
 
 
-def has_known_towers(config: ModelConfig) -> bool:
-    return all((config.model_type, key) in _READERS for key in config.towers())
+def _encoder(width: int, ffn: int, layers: int) -> list[Tensors]:
+    """Transformer layers with biases, LayerNorms and a plain MLP."""
+    return [
+        *_linear(width, width, 4 * layers),
+        *_linear(width, ffn, layers),
+        *_linear(ffn, width, layers),
+        (width, 4 * layers),
+    ]
 
 
-def tensors_of(config: ModelConfig) -> tuple[tuple[int, int], ...]:
-    tensors = []
-    for key, tower in config.towers().items():
-        tensors += _READERS.get((config.model_type, key), _plain)(tower, config)
-    return tuple((size, copies) for size, copies in tensors if size and copies)
+def _linear(inputs: int, outputs: int, copies: int = 1, bias: bool = True) -> list[Tensors]:
+    tensors = [(inputs * outputs, copies)]
+    if bias:
+        tensors.append((outputs, copies))
+    return tensors

@@ -1,34 +1,71 @@
-"""Token log-probabilities from a head that is split by vocabulary, without ever holding all the logits."""
+"""A vocabulary-parallel loss: token log-probabilities from a head that TP has split, without holding all the logits.
+
+Each rank walks over its part of the vocabulary in chunks, and reduces a chunk's logits to a few statistics for each
+token. Those are merged over the chunks and then over the ranks, so the logits themselves never cross the TP group.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import FunctionCtx
 from trl.trainer.utils import maybe_gather_lm_head_ctx
 
 from mnlaunch.compat.torch.distributed import all_gather_single
+from mnlaunch.training.model.autocast import compute_dtype
 from mnlaunch.training.model.kernels.check import Comparison, tokens_for
 from mnlaunch.training.model.kernels.compiler import kernel
 from mnlaunch.training.model.tensor_parallel import collectives
-from mnlaunch.training.model.tensor_parallel.splits import split_of
+from mnlaunch.training.model.tensor_parallel.splits import mesh_of_shard, split_of
 
 # Logits held at once. A CPU gains from staying near its cache, a GPU from fewer and larger products.
 CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 26}
+_CHUNK_STEP = 256  # a chunk's width is a multiple of this
 _VECTOR = 16  # a kernel loads logits in vectors only if it knows that a row is a whole number of them
 
 
 class Scores(NamedTuple):
-    """One number a token each, under TRL's names and in its order. Only `log_probs` has a gradient."""
+    """What TRL needs of the logits, under its names and in its order. Each has one number for each token.
+
+    Attributes:
+        log_probs: The log-probability of the target. Only this has a gradient.
+        entropy: The entropy of the distribution.
+        log_sum_sq_probs: The log of the sum of the squared probabilities.
+        mean_logits: The mean over the vocabulary.
+        is_top1: Whether the target is the argmax.
+    """
 
     log_probs: Tensor
     entropy: Tensor
     log_sum_sq_probs: Tensor
     mean_logits: Tensor
     is_top1: Tensor
+
+
+class _Summary(NamedTuple):
+    """Statistics of the logits in a part of the vocabulary, with one number for each token.
+
+    Kernels and collectives carry them stacked in this order, as [7, tokens].
+
+    Attributes:
+        log_z: The log of the sum of exp(logit).
+        log_z_squares: The log of the sum of exp(2 logit).
+        expected: The mean logit, weighted by the softmax over this part.
+        target: The target's logit, or 0 if the target is in another part.
+        total: The sum of the logits.
+        best: The largest logit.
+        best_earlier: The largest logit of an id below the target's.
+    """
+
+    log_z: Tensor
+    log_z_squares: Tensor
+    expected: Tensor
+    target: Tensor
+    total: Tensor
+    best: Tensor
+    best_earlier: Tensor
 
 
 def token_scores(
@@ -39,99 +76,142 @@ def token_scores(
     scale: float = 1.0,
     softcap: float | None = None,
 ) -> Scores:
-    """For [tokens, hidden] states. The logits are multiplied by `scale`, and then capped."""
-    split, factors = split_of(weight), [_as_autocast(each) for each in (hidden, weight, bias)]
-    if split is None:
-        return Scores(*_Scores.apply(*factors, targets, scale, softcap, len(weight), None))
-    mesh, vocabulary = weight.tp_mesh, sum(split.sizes)
-    own_targets = targets - split.start(mesh.tp.rank)
-    return Scores(*_Scores.apply(*factors, own_targets, scale, softcap, vocabulary, mesh.tp.group))
+    """Scores each token's target. If TP has split the head, this is a collective of the TP group.
 
-
-def _as_autocast(tensor: Tensor | None) -> Tensor | None:
-    """The backward pass runs outside autocast, and needs its factors in the dtype of the logits that were kept."""
-    if tensor is None or not torch.is_autocast_enabled(tensor.device.type):
-        return tensor
-    return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+    Args:
+        hidden: The last hidden states, [tokens, hidden].
+        weight: The head's weight, [vocabulary, hidden], or this rank's shard of it.
+        bias: The head's bias, likewise.
+        targets: Each token's target, as an id in the full vocabulary.
+        scale: A factor on the logits.
+        softcap: If set, the scaled logits become `softcap * tanh(logits / softcap)`.
+    """
+    vocabulary = len(weight)
+    group = None
+    if split := split_of(weight):
+        tp = mesh_of_shard(weight).tp
+        vocabulary = sum(split.sizes)
+        group = tp.group
+        targets = targets - split.start(tp.rank)
+    # The backward pass runs outside autocast, and needs its factors in the dtype of the logits that were kept.
+    hidden = hidden.to(compute_dtype(hidden))
+    weight = weight.to(compute_dtype(weight))
+    if bias is not None:
+        bias = bias.to(compute_dtype(bias))
+    return Scores(*_Scores.apply(hidden, weight, bias, targets, scale, softcap, vocabulary, group))
 
 
 def comparisons(vocabulary: int, softcap: float | None, device: torch.device) -> list[Comparison]:
-    """Of the kernels that a rank with this much of the vocabulary runs, each against its own code uncompiled."""
-    tokens, width = tokens_for(device), 8 * tokens_for(device)
+    """Checks of the kernels that a rank with this much of the vocabulary runs, each against its own code uncompiled."""
+    tokens = tokens_for(device)
+    width = 8 * tokens
     targets = torch.arange(1, 1 + tokens, dtype=torch.int32, device=device) * 7
-    log_z, upstream = (torch.linspace(low, 9, tokens, device=device) for low in (8, -9))
+    log_z = torch.linspace(8, 9, tokens, device=device)
+    upstream = torch.linspace(-9, 9, tokens, device=device)
 
     def both(summarize: Callable[..., Tensor], gradients: Callable[..., Tensor], logits: Tensor) -> list[Tensor]:
         summary = summarize(logits, targets, 1.0, softcap)
         return [*summary, gradients(logits, targets, log_z, upstream, 1.0, softcap)]
 
-    fused = partial(both, _summarize, _logit_gradients)
-    eager = partial(both, _summarize.function, _logit_gradients.function)
+    fused = partial(both, summarize_chunk, logit_gradients)
+    eager = partial(both, summarize_chunk.function, logit_gradients.function)
+    vectors = [_VECTOR]
+    if vocabulary % _VECTOR:  # the last chunk then has no vectors
+        vectors.append(1)
     return [
         Comparison(f"fused loss in vectors of {vector}", fused, eager, [(tokens, width // vector, vector)], constants=1)
-        for vector in ((_VECTOR, 1) if vocabulary % _VECTOR else (_VECTOR,))
+        for vector in vectors
     ]
 
 
+@kernel(2, 1)
+def summarize_chunk(logits: Tensor, targets: Tensor, scale: float, softcap: float | None) -> Tensor:
+    """The stacked `_Summary` of one chunk. `targets` count from the chunk's first id, and may lie outside it."""
+    values = _capped(logits, scale, softcap)
+    ids = torch.arange(values.shape[1], device=values.device, dtype=torch.int32)
+    target = torch.where(ids == targets[:, None], values, 0).sum(1)
+    best_earlier = torch.where(ids < targets[:, None], values, -torch.inf).amax(1)
+    best = values.amax(1)
+    total = values.sum(1)
+    mass = values.sub_(best[:, None]).exp()  # from here on, `values` are less the best
+    total_mass = mass.sum(1)
+    expected = values.mul_(mass).sum(1) / total_mass + best
+    log_z_squares = mass.mul_(mass).sum(1).log() + 2 * best
+    log_z = total_mass.log() + best
+    return torch.stack([log_z, log_z_squares, expected, target, total, best, best_earlier])
+
+
+@kernel(2, 1, 1, 1)
+def logit_gradients(
+    logits: Tensor, targets: Tensor, log_z: Tensor, upstream: Tensor, scale: float, softcap: float | None
+) -> Tensor:
+    """The gradient of one chunk's logits, given the full vocabulary's `log_z` and the log-probabilities' gradient."""
+    values = _capped(logits, scale, softcap)
+    cap_slope = 1 - (values / softcap).square() if softcap else None
+    ids = torch.arange(values.shape[1], device=values.device, dtype=torch.int32)
+    probabilities = values.sub_(log_z[:, None]).exp_()
+    gradients = probabilities.neg_().add_(ids == targets[:, None])
+    gradients *= scale * upstream[:, None]
+    if cap_slope is not None:
+        gradients.mul_(cap_slope)
+    return gradients.to(logits.dtype)
+
+
+def _capped(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
+    """The scaled and capped logits, as a copy in fp32. Kernels change it in place, to save memory when uncompiled."""
+    values = logits.flatten(1).to(torch.float32, copy=True)
+    if scale != 1:
+        values *= scale
+    if softcap:
+        values.div_(softcap).tanh_().mul_(softcap)
+    return values
+
+
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    """Stretches of this rank's vocabulary."""
-    width = max(256, CHUNK_LOGITS.get(hidden.device.type, 1 << 22) // max(len(hidden), 1) // 256 * 256)
+    """The chunks of this rank's vocabulary, as rows of `weight`."""
+    most_logits = CHUNK_LOGITS.get(hidden.device.type, CHUNK_LOGITS["cpu"])
+    most_rows = most_logits // max(len(hidden), 1)
+    width = max(1, most_rows // _CHUNK_STEP) * _CHUNK_STEP
     return [slice(start, start + width) for start in range(0, len(weight), width)]
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: slice) -> Tensor:
-    """[tokens, vectors, logits in a vector]"""
+    """One chunk's logits as the kernels take them: [tokens, vectors, logits in a vector]."""
     logits = hidden @ weight[rows].t() if bias is None else bias[rows].addmm(hidden, weight[rows].t())
-    vector = 1 if logits.shape[1] % _VECTOR else _VECTOR
-    return logits.unflatten(1, (logits.shape[1] // vector, vector))
+    width = logits.shape[1]
+    vector = 1 if width % _VECTOR else _VECTOR
+    return logits.unflatten(1, (width // vector, vector))
 
 
-def _capped(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
-    """A copy in fp32, which the kernels change in place: that saves memory where they are not compiled."""
-    values = logits.flatten(1).to(torch.float32, copy=True)
-    if scale != 1:
-        values *= scale
-    return values.div_(softcap).tanh_().mul_(softcap) if softcap else values
+def _merge(stacked: Tensor) -> Tensor:
+    """Merges the summaries of several parts of the vocabulary: [parts, 7, tokens] to [7, tokens]."""
+    parts = _Summary(*stacked.unbind(1))
+    log_z = parts.log_z.logsumexp(0)
+    probability_of_part = (parts.log_z - log_z).exp()
+    merged = _Summary(
+        log_z=log_z,
+        log_z_squares=parts.log_z_squares.logsumexp(0),
+        expected=(probability_of_part * parts.expected).sum(0),
+        target=parts.target.sum(0),
+        total=parts.total.sum(0),
+        best=parts.best.amax(0),
+        best_earlier=parts.best_earlier.amax(0),
+    )
+    return torch.stack(merged)
 
 
-@kernel(2, 1)
-def _summarize(logits: Tensor, targets: Tensor, scale: float, softcap: float | None) -> Tensor:
-    """[7, tokens], as `_merge` names them. `targets` count from the chunk's first column, and may lie outside it."""
-    values = _capped(logits, scale, softcap)
-    columns = torch.arange(values.shape[1], device=values.device, dtype=torch.int32)
-    target = torch.where(columns == targets[:, None], values, 0).sum(1)
-    best_earlier = torch.where(columns < targets[:, None], values, -torch.inf).amax(1)
-    best, total = values.amax(1), values.sum(1)
-    mass = values.sub_(best[:, None]).exp()
-    total_mass = mass.sum(1)
-    expected = values.mul_(mass).sum(1) / total_mass + best
-    log_z_squares = mass.mul_(mass).sum(1).log() + 2 * best
-    return torch.stack([total_mass.log() + best, log_z_squares, expected, target, total, best, best_earlier])
-
-
-@kernel(2, 1, 1, 1)
-def _logit_gradients(
-    logits: Tensor, targets: Tensor, log_z: Tensor, upstream: Tensor, scale: float, softcap: float | None
-) -> Tensor:
-    values = _capped(logits, scale, softcap)
-    slope = 1 - (values / softcap).square() if softcap else None
-    columns = torch.arange(values.shape[1], device=values.device, dtype=torch.int32)
-    gradients = values.sub_(log_z[:, None]).exp_().neg_().add_(columns == targets[:, None])
-    gradients *= scale * upstream[:, None]
-    return (gradients if slope is None else gradients.mul_(slope)).to(logits.dtype)
-
-
-def _merge(parts: Tensor) -> Tensor:
-    """[parts of the vocabulary, 7, tokens] -> [7, tokens]"""
-    log_z, log_z_squares, expected, target, total, best, best_earlier = parts.unbind(1)
-    whole_log_z = log_z.logsumexp(0)
-    expected = ((log_z - whole_log_z).exp() * expected).sum(0)
-    sums, maxima = (target.sum(0), total.sum(0)), (best.amax(0), best_earlier.amax(0))
-    return torch.stack([whole_log_z, log_z_squares.logsumexp(0), expected, *sums, *maxima])
+def _merge_ranks(summary: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """The summary of the full vocabulary, from each rank's of its own part."""
+    everyone = summary.new_empty(dist.get_world_size(group), *summary.shape)
+    all_gather_single(everyone.view(-1), summary.view(-1), group=group)
+    return _merge(everyone)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """In fp32 throughout. The target's chunk and the others nearly cancel, so rounding each would bias training."""
+    """Adds `left @ right` to `total`, in fp32 throughout.
+
+    The target's chunk and the others nearly cancel, so rounding each would bias training.
+    """
     if left.is_cuda and left.dtype != total.dtype:
         total += torch.mm(left, right, out_dtype=total.dtype)  # some builds' addmm refuses a `total` in fp32
     else:
@@ -139,11 +219,11 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class _Scores(torch.autograd.Function):
-    """The first chunk's logits are kept for the backward pass, which computes the others again."""
+    """The head and the loss in one. The backward pass gets the first chunk's logits, and recomputes the others."""
 
     @staticmethod
     def forward(
-        ctx: FunctionCtx,
+        ctx: Any,
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -153,41 +233,56 @@ class _Scores(torch.autograd.Function):
         vocabulary: int,
         group: dist.ProcessGroup | None,
     ) -> tuple[Tensor, ...]:
-        targets, parts = targets.int(), []
+        targets = targets.int()
+        parts = []
         for rows in reversed(_chunks(hidden, weight)):
-            ctx.kept = None  # frees the last chunk first
+            ctx.kept = None  # frees the previous chunk before the next is computed
             ctx.kept = _logits(hidden, weight, bias, rows)
-            parts.append(_summarize(ctx.kept, targets - rows.start, scale, softcap))
+            parts.append(summarize_chunk(ctx.kept, targets - rows.start, scale, softcap))
         merged = _merge(torch.stack(parts)) if len(parts) > 1 else parts[0]
         if group is not None:
-            everyone = merged.new_empty(dist.get_world_size(group), *merged.shape)
-            all_gather_single(everyone.view(-1), merged.view(-1), group=group)
-            merged = _merge(everyone)
-        log_z, log_z_squares, expected, target, total, best, best_earlier = merged
-        ctx.save_for_backward(hidden, targets, log_z)
-        ctx.head, ctx.options = (weight, bias), (scale, softcap, group)
-        is_top1 = (target >= best) & (target > best_earlier)  # of equal logits, argmax takes the first
-        metrics = (log_z - expected, log_z_squares - 2 * log_z, total / vocabulary, is_top1)
-        ctx.mark_non_differentiable(*metrics)
-        return target - log_z, *metrics
+            merged = _merge_ranks(merged, group)
+        summary = _Summary(*merged)
+
+        ctx.save_for_backward(hidden, targets, summary.log_z)
+        ctx.head = (weight, bias)  # under ZeRO-3, the backward pass gathers these again
+        ctx.options = (scale, softcap, group)
+        scores = Scores(
+            log_probs=summary.target - summary.log_z,
+            entropy=summary.log_z - summary.expected,
+            log_sum_sq_probs=summary.log_z_squares - 2 * summary.log_z,
+            mean_logits=summary.total / vocabulary,
+            # Of equal logits, argmax takes the first.
+            is_top1=(summary.target >= summary.best) & (summary.target > summary.best_earlier),
+        )
+        ctx.mark_non_differentiable(*scores[1:])
+        return tuple(scores)
 
     @staticmethod
-    def backward(ctx: FunctionCtx, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         hidden, targets, log_z = ctx.saved_tensors
-        (weight, bias), (scale, softcap, group) = ctx.head, ctx.options
+        weight, bias = ctx.head
+        scale, softcap, group = ctx.options
         with maybe_gather_lm_head_ctx(weight, bias):
-            d_hidden, wait = hidden.new_zeros(hidden.shape, dtype=torch.float32), None
+            d_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32)
             d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
             d_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+            wait_for_sum = None
             for rows in _chunks(hidden, weight):
-                logits, ctx.kept = _logits(hidden, weight, bias, rows) if ctx.kept is None else ctx.kept, None
-                d_logits = _logit_gradients(logits, targets - rows.start, log_z, upstream, scale, softcap)
+                logits = ctx.kept
+                ctx.kept = None
+                if logits is None:
+                    logits = _logits(hidden, weight, bias, rows)
+                d_logits = logit_gradients(logits, targets - rows.start, log_z, upstream, scale, softcap)
                 _add_product(d_hidden, d_logits, weight[rows])
-                if group is not None and rows.stop >= len(weight):
-                    wait = collectives.start_sum(d_hidden, group, None)
+                is_last = rows.stop >= len(weight)
+                if group is not None and is_last:  # the ranks' sum runs during the last product below
+                    wait_for_sum = collectives.start_sum(d_hidden, group, None)
                 if d_weight is not None:
                     torch.mm(d_logits.t(), hidden, out=d_weight[rows])
                 if d_bias is not None:
                     d_bias[rows] = d_logits.sum(0)
                 del logits, d_logits
-        return (wait() if wait else d_hidden).to(hidden.dtype), d_weight, d_bias, None, None, None, None, None
+        if wait_for_sum:
+            d_hidden = wait_for_sum()
+        return d_hidden.to(hidden.dtype), d_weight, d_bias, None, None, None, None, None

@@ -244,12 +244,13 @@ def test_the_auxiliary_loss_depends_on_the_micro_batch_in_the_stock_trainer_too(
 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_loading_copies_no_expert_until_a_rank_reads_its_own(tmp_path, family):
-    from types import SimpleNamespace
-
     import psutil
 
+    from mnlaunch.job.layout import Layout
+    from mnlaunch.training.mesh import Mesh
     from mnlaunch.training.model.loading import load_mapped, skeleton_of
     from mnlaunch.training.model.tensor_parallel.experts import expert_splits, read_shard
+    from mnlaunch.training.model.tensor_parallel.splits import mark_shard
 
     config = CONFIGS[family]()
     tiny.write_model(config, tmp_path)
@@ -265,8 +266,25 @@ def test_loading_copies_no_expert_until_a_rank_reads_its_own(tmp_path, family):
     splits = expert_splits(model.model.layers[-1].mlp.experts, (3, 2))
     for (parameter, split), expected in zip(splits, whole.parameters(), strict=True):
         parameter.data = split.take(parameter.data, 1)
-        parameter.tp_split, parameter.tp_mesh = split, SimpleNamespace(tp_rank=1)
+        mark_shard(parameter, split, Mesh(torch.device("cpu"), Layout(1, 2, 2), rank=1))
         assert torch.equal(read_shard(parameter), expected[3:])
+
+
+def test_a_registered_conversion_cannot_be_taken_back(monkeypatch):
+    """So `experts_left_unfused` patches instead. With the stock mapping restored, remote code is still converted."""
+    from transformers import conversion_mapping as mappings
+
+    def conversions():
+        return mappings.get_model_conversion_mapping(model, add_legacy=False)
+
+    with torch.device("meta"):
+        model = hf.MixtralModel(CONFIGS["mixtral"]())
+    monkeypatch.setattr(hf.MixtralModel, "is_custom_code", lambda *_: True)
+    monkeypatch.setattr(mappings, "USER_REGISTERED_MAPPINGS", set())
+    assert not conversions()
+    stock = mappings.get_checkpoint_conversion_mapping("mixtral")
+    mappings.register_checkpoint_conversion_mapping("mixtral", stock, overwrite=True)
+    assert conversions()
 
 
 def test_a_checkpoint_that_lacks_an_expert_does_not_load(tmp_path):

@@ -1,4 +1,7 @@
-"""Variable-length attention kernels, and the private name of torch's."""
+"""Kernels for causal attention over sequences of variable length, and the private name of torch's.
+
+`one_by_one`, in training/model/kernels/attention.py, describes the arguments that they share.
+"""
 
 from importlib.util import find_spec
 
@@ -13,6 +16,7 @@ Target("transformers.configuration_utils:PreTrainedConfig._attn_implementation")
 
 
 def implementation(config: PreTrainedConfig) -> str | None:
+    """The name of the attention function that a model uses, such as "sdpa"."""
     return config._attn_implementation
 
 
@@ -28,12 +32,15 @@ def torch_varlen(
 ) -> Tensor:
     """The kernel under `torch.nn.attention.varlen`, which torch 2.8 lacks, and which has no dropout."""
     reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
-    sequences = (bounds, bounds, longest, longest)
-    kernel = torch.ops.aten._flash_attention_forward
-    return kernel(query, key, value, *sequences, dropout, True, False, scale=scale, **reach)[0]
+    sequences = (bounds, bounds, longest, longest)  # of the queries and of the keys
+    attended, *_ = torch.ops.aten._flash_attention_forward(
+        query, key, value, *sequences, dropout, is_causal=True, return_debug_mask=False, scale=scale, **reach
+    )
+    return attended
 
 
 def has_flash_attn() -> bool:
+    """Whether the flash-attn package is installed."""
     return find_spec("flash_attn") is not None
 
 
@@ -47,9 +54,11 @@ def flash_attn_varlen(
     dropout: float,
     scale: float | None,
 ) -> Tensor:
+    """The kernel of the flash-attn package."""
     from flash_attn import flash_attn_varlen_func
 
     reach = (-1, -1) if window is None else (window - 1, 0)
-    sequences = (bounds, bounds, longest, longest)
-    options = {"dropout_p": dropout, "softmax_scale": scale, "causal": True, "window_size": reach}
-    return flash_attn_varlen_func(query, key, value, *sequences, **options)
+    sequences = (bounds, bounds, longest, longest)  # of the queries and of the keys
+    return flash_attn_varlen_func(
+        query, key, value, *sequences, dropout_p=dropout, softmax_scale=scale, causal=True, window_size=reach
+    )

@@ -10,7 +10,7 @@ from mnlaunch.compat.targets import Target
 
 Target("torch._dynamo:maybe_mark_dynamic", "t index")
 
-_OPTIONS = {
+_OPTIONS: dict[str, Any] = {
     "compile_threads": 1,  # for these few kernels, each rank would start a pool of up to 32 processes
     "triton.mix_order_reduction": False,  # it is chosen by the number of tokens, and so would compile again
     "deterministic": True,  # TP peers then pick the same reductions, and their copies of an activation stay equal
@@ -20,12 +20,15 @@ _NO_TUNING = {"triton.autotune_pointwise": False, "dynamic_scale_rblock": False}
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One graph or an error, for the shapes of the first call, but for the sizes that were marked to vary."""
+    """Compiles a function as one graph, or raises. The first call fixes each size that is not marked as varying."""
     known = torch._inductor.list_options()
-    wanted = _OPTIONS if "deterministic" in known else _OPTIONS | _NO_TUNING
+    wanted = dict(_OPTIONS)
+    if "deterministic" not in known:
+        wanted |= _NO_TUNING
     options = {name: value for name, value in wanted.items() if name in known}
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)
 
 
 def mark_varying(tensor: Tensor, dim: int) -> None:
+    """Tells the compiler that this dimension of an argument differs between calls."""
     torch._dynamo.maybe_mark_dynamic(tensor, dim)

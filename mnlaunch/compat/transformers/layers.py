@@ -17,45 +17,68 @@ _EXPERT_LAYER = Target("transformers.models.mixtral.modeling_mixtral:MixtralDeco
 
 
 def is_gated_mlp(module: nn.Module) -> bool:
-    """Most families' code is generated from Llama's, and so compiles to the same instructions."""
-    return hasattr(module, "gate_proj") and _runs(module, _MLP)
+    """Whether a module's `forward` is that of Llama's MLP."""
+    return hasattr(module, "gate_proj") and _has_code_of(module, _MLP)
 
 
 def is_pre_norm_layer(module: nn.Module) -> bool:
-    return hasattr(module, "input_layernorm") and (_runs(module, _LAYER) or _runs(module, _EXPERT_LAYER))
+    """Whether a module's `forward` is that of Llama's or Mixtral's decoder layer."""
+    if not hasattr(module, "input_layernorm"):
+        return False
+    return _has_code_of(module, _LAYER) or _has_code_of(module, _EXPERT_LAYER)
 
 
-def _runs(module: nn.Module, target: Target) -> bool:
-    own, known = (inspect.unwrap(forward).__code__ for forward in (type(module).forward, target.get()))
+def _has_code_of(module: nn.Module, target: Target) -> bool:
+    """Most families' code is generated from Llama's, and so compiles to the same instructions."""
+    own = _forward_of(module).__code__
+    known = inspect.unwrap(target.get()).__code__
     return own.co_code == known.co_code and own.co_names == known.co_names
 
 
+def _forward_of(module: nn.Module) -> Callable[..., Any]:
+    """The `forward` of the module's class, under its decorators."""
+    return inspect.unwrap(type(module).forward)
+
+
 def rms_norm_epsilon(module: nn.Module) -> float | None:
-    """None unless the module is an RMSNorm with a weight and nothing else."""
+    """The epsilon of an RMSNorm that has a weight and no other setting. None for any other module."""
     if not type(module).__name__.endswith("RMSNorm") or list(dict(module.named_parameters())) != ["weight"]:
         return None
-    settings = set(vars(module)) - set(vars(nn.Module())) - {"forward", "variance_epsilon", "eps"}
-    if any(isinstance(vars(module)[name], int | float) and not name.startswith(("_", "ds_")) for name in settings):
-        return None  # such as a group size, which a fresh module would not have
+    usual = {*vars(nn.Module()), "variance_epsilon", "eps"}
+    for name, value in vars(module).items():
+        is_setting = name not in usual and not name.startswith(("_", "ds_"))  # DeepSpeed adds the latter
+        if is_setting and isinstance(value, int | float):
+            return None  # such as a group size, which a fresh module would not have
     return getattr(module, "variance_epsilon", getattr(module, "eps", None))
 
 
 def rotary_function(attention: nn.Module) -> Callable[..., Any] | None:
-    """The function of its own file that the module's `forward` calls."""
-    forward = inspect.unwrap(type(attention).forward)
-    return forward.__globals__.get(_ROTARY) if _ROTARY in forward.__code__.co_names else None
+    """The rotary embedding that a module's `forward` calls, which is a global of its own file. None if it has none."""
+    forward = _forward_of(attention)
+    if _ROTARY not in forward.__code__.co_names:
+        return None
+    return forward.__globals__.get(_ROTARY)
 
 
 class RotarySwap:
-    """It lasts for one call of one module, so that other models in the process keep transformers' function."""
+    """Replaces `rotary_function` for one call of one module, so that other models in the process keep transformers'.
+
+    transformers' own hook for this function, `use_kernelized_func`, cannot replace this patch. Phi-3 and OLMo lack it,
+    and transformers' `kernelize`, which fills it, refuses to run when hub kernels are turned off.
+    """
 
     def __init__(self, attention: nn.Module, replacement: Callable[..., Any]) -> None:
-        self._names = inspect.unwrap(type(attention).forward).__globals__
-        self._replacement, self._stock = replacement, None
+        self._globals = _forward_of(attention).__globals__
+        self._replacement = replacement
+        self._stock: Callable[..., Any] | None = None
 
     def enter(self) -> None:
-        self._stock, self._names[_ROTARY] = self._names[_ROTARY], self._replacement
+        """Puts the replacement in place, before the call."""
+        self._stock = self._globals[_ROTARY]
+        self._globals[_ROTARY] = self._replacement
 
     def leave(self) -> None:
+        """Puts transformers' function back, if `enter` was reached."""
         if self._stock is not None:
-            self._names[_ROTARY], self._stock = self._stock, None
+            self._globals[_ROTARY] = self._stock
+            self._stock = None

@@ -1,36 +1,49 @@
-"""A multimodal model's other towers, which text never reaches."""
+"""A multimodal model's other towers, such as its vision encoder, which text never reaches."""
 
 from torch import nn
 from transformers import PreTrainedModel
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
+from mnlaunch.families.catalog import family_named
+
 _TEXT_COLLATORS = (DataCollatorForLanguageModeling, DataCollatorForPreference)
-_INSIDE_DECODER = ("embed_tokens_extend",)  # Phi-4-multimodal's
 
 
 def tower_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
-    decoder, config = model.get_decoder(), model.config
+    """The parameters that are not the language model's. A model of text alone has none."""
+    decoder = model.get_decoder()
+    config = model.config
     if config.is_encoder_decoder or config.get_text_config() is config:
-        inside = [getattr(decoder, name) for name in _INSIDE_DECODER if hasattr(decoder, name)]
-        return list(nn.ModuleList(inside).parameters())
-    text_path = nn.ModuleList([decoder, model.get_input_embeddings(), model.get_output_embeddings()])
-    used = set(text_path.parameters())
+        names = family_named(config.model_type).towers_in_decoder
+        towers = [getattr(decoder, name) for name in names if hasattr(decoder, name)]
+        return list(nn.ModuleList(towers).parameters())
+    language_model = nn.ModuleList([decoder, model.get_input_embeddings(), model.get_output_embeddings()])
+    used = set(language_model.parameters())
     return [parameter for parameter in model.parameters() if parameter not in used]
 
 
 def freeze_on_text(model: nn.Module, collator: object) -> None:
-    """One process leaves a weight without a gradient alone. ZeRO would keep Adam's state for it, and decay it."""
+    """Freezes the other towers if `collator` is one that gives only text.
+
+    One process leaves a weight without a gradient alone. ZeRO would keep Adam's state for it, and decay it.
+    """
     if isinstance(model, PreTrainedModel) and type(collator) in _TEXT_COLLATORS:
         for parameter in tower_parameters(model):
-            parameter.frozen_tower = parameter.requires_grad
+            vars(parameter)["frozen_tower"] = parameter.requires_grad
             parameter.requires_grad_(False)
 
 
+def is_frozen_tower(parameter: nn.Parameter) -> bool:
+    """Whether a parameter would be trained, had `freeze_on_text` not frozen it."""
+    return getattr(parameter, "frozen_tower", False)
+
+
 def has_frozen_towers(model: nn.Module) -> bool:
-    return any(getattr(parameter, "frozen_tower", False) for parameter in model.parameters())
+    """Whether `freeze_on_text` has frozen any of the model's parameters."""
+    return any(is_frozen_tower(parameter) for parameter in model.parameters())
 
 
 def is_in_adapter(parameter: nn.Parameter) -> bool:
-    """Of a PEFT model's parameters: those that are trained, and the untrained ones of an adapter on a tower."""
-    return parameter.requires_grad or getattr(parameter, "frozen_tower", False)
+    """Whether a PEFT model's parameter is saved with the adapter: it is trained, or part of an adapter on a tower."""
+    return parameter.requires_grad or is_frozen_tower(parameter)

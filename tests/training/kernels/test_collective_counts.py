@@ -1,4 +1,4 @@
-"""What TP's collectives do in one pass, counted on rank 0 of torch's fake process group."""
+"""What TP's collectives do in one micro-batch, counted on rank 0 of torch's fake process group."""
 
 import sys
 from collections import Counter
@@ -68,7 +68,7 @@ def test_nothing_is_copied_and_each_backward_sum_spans_a_product(mesh, monkeypat
     copies = {name: counts[name] for name in ("clone", "cat", "stack", "copy_", "constant_pad_nd") if counts[name]}
     # The first layer's own tokens are copied, so that the whole embedding can be freed.
     assert copies == ({"clone": 1} if sequence_parallel else {})
-    # A sum forward and one backward for each region, and one each for the embedding and the head.
+    # A sum forward and one backward for each TP block, and one each for the embedding and the head.
     sums, norm_gradients = 4 * LAYERS + 2, 2 * LAYERS * sequence_parallel
     assert counts["allreduce_"] + counts["_reduce_scatter_base_"] == sums + norm_gradients
     order = " ".join(name for name in operators.seen if name in ("start", "mm", "wait"))

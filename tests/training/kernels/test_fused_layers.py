@@ -1,4 +1,4 @@
-"""The fused regions and packed attention against transformers' own layers, in one process."""
+"""The fused kernels and packed attention against transformers' own layers, in one process."""
 
 import copy
 from types import SimpleNamespace
@@ -11,7 +11,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 from mnlaunch.compat.torch import attention as libraries
 from mnlaunch.job.layout import Layout
 from mnlaunch.training.mesh import Mesh
-from mnlaunch.training.model.kernels import attention, compiler, layers, regions, setup
+from mnlaunch.training.model.kernels import attention, compiler, fused, layers, setup
 from tests.support.families import CONFIGS, UNEVEN
 
 CPU = torch.device("cpu")
@@ -63,7 +63,7 @@ def assert_same_step(ours, stock, batch):
 
 
 @pytest.mark.parametrize(("config", "expected"), MODELS.values(), ids=MODELS)
-def test_each_family_gets_the_regions_that_compute_what_it_does(config, expected):
+def test_each_family_gets_the_kernels_that_compute_what_it_does(config, expected):
     ours, stock = twins(config())
     ours.activation_checkpointing_enable()
     fusions = list(layers.fusions(ours, CPU))
@@ -73,6 +73,16 @@ def test_each_family_gets_the_regions_that_compute_what_it_does(config, expected
     assert {word for word in ALL for fusion in fusions if word in fusion.comparison.name} == expected
     assert {fusion.comparison.problem(CPU, torch.bfloat16) for fusion in fusions} <= {None}
     assert_same_step(ours, stock, batch_of(2, 9))
+
+
+def test_transformers_own_hook_does_not_reach_every_rotary_embedding():
+    """When it does, that hook may replace `RotarySwap`."""
+    hooked = set()
+    for family in ("llama", "olmo2", "phi3"):
+        model, _ = twins(MODELS[family][0]())
+        if hasattr(model.model.layers[0].self_attn, "_kernel_funcs"):
+            hooked.add(family)
+    assert hooked == {"llama"}
 
 
 def test_fused_layers_are_still_checkpointed():
@@ -99,7 +109,7 @@ def test_one_graph_serves_every_layer_and_length(monkeypatch):
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=backend, **options))
-    for kernel in vars(regions).values():
+    for kernel in vars(fused).values():
         if isinstance(kernel, compiler.Kernel):
             monkeypatch.setattr(kernel, "_variants", {})
     ours, stock = twins(CONFIGS["llama"]())
@@ -126,14 +136,14 @@ def wrong(function):
 
 
 def wrong_backward(function):
-    return wrong(function) if function.__name__ == "_gate_gradients" else function
+    return wrong(function) if function.__name__ == "gate_backward" else function
 
 
 @pytest.fixture
 def compile_with(monkeypatch):
-    def use(stand_in):
-        monkeypatch.setattr(compiler, "compiled", stand_in)
-        for kernel in vars(regions).values():
+    def use(fake):
+        monkeypatch.setattr(compiler, "compiled", fake)
+        for kernel in vars(fused).values():
             if isinstance(kernel, compiler.Kernel):
                 monkeypatch.setattr(kernel, "_variants", {})
 
@@ -141,10 +151,10 @@ def compile_with(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("stand_in", "reason"), [(broken, "no compiler here"), (wrong, "differs"), (wrong_backward, "gate of 70 differs")]
+    ("fake", "reason"), [(broken, "no compiler here"), (wrong, "differs"), (wrong_backward, "gate of 70 differs")]
 )
-def test_a_failed_check_leaves_the_model_as_it_was(monkeypatch, caplog, compile_with, stand_in, reason):
-    compile_with(stand_in)
+def test_a_failed_check_leaves_the_model_as_it_was(monkeypatch, caplog, compile_with, fake, reason):
+    compile_with(fake)
     ours, stock = twins(CONFIGS["llama"]())
     use_kernels(ours, "on", monkeypatch)
 

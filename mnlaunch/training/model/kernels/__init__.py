@@ -1,1 +1,1 @@
-"""Fused kernels: compiled regions that hold no collective, and attention over packed rows."""
+"""Fused kernels, which are compiled and hold no collective, and attention over packed rows."""

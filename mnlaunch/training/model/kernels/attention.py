@@ -1,7 +1,7 @@
-"""Attention over packed rows, one sequence at a time, with no mask over the whole row.
+"""Attention over packed rows, one sequence at a time, with no mask over the entire row.
 
-transformers builds a mask once a pass and hands it to each layer's attention. For a packed batch, the "mask" is a
-`Packed`, which says where the sequences lie. Any other batch gets SDPA's own mask and function.
+transformers builds a mask once in a forward pass, and hands it to each layer's attention. For a packed batch, the
+"mask" is a `Packed`, which says where the sequences lie. Any other batch gets SDPA's own mask and function.
 """
 
 from collections.abc import Callable
@@ -23,27 +23,29 @@ from mnlaunch.families.catalog import tested_family
 from mnlaunch.training.model.kernels.check import Comparison
 from mnlaunch.training.model.tensor_parallel import hooks
 
-# query, key and value as [tokens, heads, head size]; then bounds, longest, window, dropout and scale
+# A kernel for causal attention over sequences of variable length. `one_by_one` describes its arguments.
 Varlen = Callable[[Tensor, Tensor, Tensor, Tensor, int, int | None, float, float | None], Tensor]
 
-_NAME = "packed_sdpa"
+_NAME = "packed_sdpa"  # among transformers' attention implementations
 # With any other tensor, such as a padding mask or an image, the mask may be more than causal within each sequence.
 _PLAIN_INPUTS = {"input_ids", "inputs_embeds", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"}
 
 
 @dataclass(frozen=True)
 class Packed:
+    """What a layer gets in place of a mask, for a packed batch: a kernel, and these arguments for it."""
+
     kernel: Varlen
-    bounds: Tensor  # where each sequence starts in the rows laid end to end, and where the last ends
+    bounds: Tensor
     longest: int
-    window: int | None = None  # a token sees this many, itself included
+    window: int | None = None
 
 
-_running: ContextVar[Packed | None] = ContextVar("packed", default=None)
+_running: ContextVar[Packed | None] = ContextVar("packed", default=None)  # during a forward pass on a packed batch
 
 
 def supports(model: nn.Module) -> bool:
-    """Other families may read the mask themselves."""
+    """Whether `use` is right for a model: a tested causal decoder on SDPA. Other families may read the mask."""
     if not isinstance(model, PreTrainedModel) or model.config.is_encoder_decoder:
         return False
     text = model.config.get_text_config()
@@ -53,20 +55,24 @@ def supports(model: nn.Module) -> bool:
 
 
 def use(model: PreTrainedModel, kernel: Varlen) -> None:
+    """Has the language model attend with `kernel` whenever it gets a packed batch."""
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, _mask)
     is_text_only = model.config.get_text_config() is model.config
-    (model if is_text_only else model.get_decoder()).set_attn_implementation(_NAME)
+    language_model = model if is_text_only else model.get_decoder()
+    language_model.set_attn_implementation(_NAME)
     hooks.before_call(model.base_model, partial(_note_sequences, kernel))
     hooks.on_exit(model.base_model, partial(_running.set, None))
 
 
 def device_kernels(device: torch.device, dtype: torch.dtype) -> dict[str, Varlen]:
-    """Those to try, in order. They take 16 bits only."""
-    if device.type != "cuda" or dtype == torch.float32:
-        return {}
-    installed = {"flash-attn": libraries.flash_attn_varlen} if libraries.has_flash_attn() else {}
-    return {**installed, "torch": libraries.torch_varlen}
+    """The kernels to try, in order, by the name of their library. They need a GPU and 16 bits."""
+    kernels: dict[str, Varlen] = {}
+    if device.type == "cuda" and dtype != torch.float32:
+        if libraries.has_flash_attn():
+            kernels["flash-attn"] = libraries.flash_attn_varlen
+        kernels["torch"] = libraries.torch_varlen
+    return kernels
 
 
 def one_by_one(
@@ -79,56 +85,83 @@ def one_by_one(
     dropout: float,
     scale: float | None,
 ) -> Tensor:
-    """On any device: one call of SDPA for each sequence."""
+    """The kernel for any device, which calls SDPA once for each sequence.
+
+    Args:
+        query: [tokens, heads, head size], with the rows laid end to end. So is the result.
+        key: [tokens, KV heads, head size]. So is `value`.
+        bounds: Where each sequence starts, and where the last one ends.
+        _longest: The length of the longest sequence, which other kernels need.
+        window: How many tokens each token sees, itself included. None for all before it.
+        dropout: The probability of dropping an attention weight.
+        scale: The factor on the scores. None for the usual one.
+    """
     lengths = [end - start for start, end in pairwise(bounds.tolist()) if end > start]
     outputs = []
-    for own in zip(*(each.split(lengths) for each in (query, key, value)), strict=True):
-        length = len(own[0])
-        mask = _causal_mask(length, window, query.device) if window and length > window else None
-        options = {"dropout_p": dropout, "is_causal": mask is None, "scale": scale, "enable_gqa": True}
-        attended = scaled_dot_product_attention(*(each.transpose(0, 1)[None] for each in own), mask, **options)
-        outputs.append(attended[0].transpose(0, 1))
+    for sequence in zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True):
+        length = len(sequence[0])
+        mask = None
+        if window and length > window:
+            mask = _causal_mask(length, window, query.device)
+        outputs.append(_sdpa(*sequence, attn_mask=mask, dropout_p=dropout, is_causal=mask is None, scale=scale))
     return torch.cat(outputs)
 
 
 def comparison(name: str, kernel: Varlen, model: PreTrainedModel, device: torch.device) -> Comparison:
-    """Against a dense mask, with grouped heads, an empty sequence, and the model's head size and use of windows."""
+    """A check of the kernel of the library `name` against a dense mask.
+
+    It has grouped heads, an empty sequence, the model's head size, and a sliding window if the model has one.
+    """
     text = model.config.get_text_config()
-    size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     windows = (None, 50) if getattr(text, "sliding_window", None) else (None,)
-    bounds = torch.tensor([0, 1, 40, 200, 200], dtype=torch.int32, device=device)
-    sequence_of = torch.bucketize(torch.arange(200, dtype=torch.int32, device=device), bounds, right=True)
+    tokens = 200
+    longest = 160
+    scale = 0.1
+    bounds = torch.tensor([0, 1, tokens - longest, tokens, tokens], dtype=torch.int32, device=device)
+    sequence_of = torch.bucketize(torch.arange(tokens, dtype=torch.int32, device=device), bounds, right=True)
+    same_sequence = sequence_of == sequence_of[:, None]
 
     def fused(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        return [kernel(query, key, value, bounds, 160, window, 0.0, 0.1) for window in windows]
+        return [kernel(query, key, value, bounds, longest, window, 0.0, scale) for window in windows]
 
-    def eager(*tensors: Tensor) -> list[Tensor]:
-        by_head = [each.transpose(0, 1)[None] for each in tensors]
-        masks = [_causal_mask(200, window, device) & (sequence_of == sequence_of[:, None]) for window in windows]
-        attend = partial(scaled_dot_product_attention, *by_head, scale=0.1, enable_gqa=True)
-        return [attend(attn_mask=mask)[0].transpose(0, 1) for mask in masks]
+    def eager(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        masks = [_causal_mask(tokens, window, device) & same_sequence for window in windows]
+        return [_sdpa(query, key, value, attn_mask=mask, scale=scale) for mask in masks]
 
-    shapes = [(200, 4, size), (200, 2, size), (200, 2, size)]
+    shapes = [(tokens, 4, head_size), (tokens, 2, head_size), (tokens, 2, head_size)]
     return Comparison(f"variable-length attention of {name}", fused, eager, shapes)
 
 
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """SDPA for tensors of [tokens, heads, head size]."""
+    query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
+    return scaled_dot_product_attention(query, key, value, enable_gqa=True, **options)[0].transpose(0, 1)
+
+
 def _causal_mask(length: int, window: int | None, device: torch.device) -> Tensor:
-    return torch.ones(length, length, dtype=torch.bool, device=device).tril().triu(1 - (window or length))
+    seen = window or length
+    return torch.ones(length, length, dtype=torch.bool, device=device).tril().triu(1 - seen)
 
 
 def _note_sequences(kernel: Varlen, args: tuple, kwargs: hooks.Keywords) -> None:
-    """TRL's collator gives the bounds."""
+    """Before a forward pass, notes where the sequences lie, if TRL's collator says so and nothing else needs a mask."""
     tensors = {name for name, value in kwargs.items() if isinstance(value, Tensor)}
+    if "cu_seq_lens_q" not in tensors or not tensors <= _PLAIN_INPUTS:
+        return
     others = [*args[1:], kwargs.get("cache"), kwargs.get("past_key_values"), kwargs.get("attention_mask")]
-    if "cu_seq_lens_q" in tensors and tensors <= _PLAIN_INPUTS and all(other is None for other in others):
-        bounds = kwargs["cu_seq_lens_q"]
-        bounds = bounds.cpu() if kernel is one_by_one and bounds.is_cuda else bounds.int()  # once, not in each layer
-        _running.set(Packed(kernel, bounds, int(kwargs["max_length_q"])))
+    if any(other is not None for other in others):
+        return
+    bounds = kwargs["cu_seq_lens_q"]
+    reads_on_host = kernel is one_by_one and bounds.is_cuda
+    bounds = bounds.cpu() if reads_on_host else bounds.int()  # once, and not in each layer
+    _running.set(Packed(kernel, bounds, int(kwargs["max_length_q"])))
 
 
 def _mask(*args: Any, **kwargs: Any) -> Packed | Tensor | None:
+    """Our entry among transformers' mask functions."""
     packed = _running.get()
-    if packed is None or kwargs.get("use_vmap"):  # the model has added a rule of its own
+    if packed is None or kwargs.get("use_vmap"):  # with that, the model has added a rule of its own
         return sdpa_mask(*args, **kwargs)
     return replace(packed, window=kwargs.get("local_size"))
 
@@ -136,13 +169,17 @@ def _mask(*args: Any, **kwargs: Any) -> Packed | Tensor | None:
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Packed | Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """[rows, heads, length, head size] -> [rows, length, heads, head size]"""
+    """Our entry among transformers' attention functions.
+
+    It takes [rows, heads, length, head size], and returns [rows, length, heads, head size] and no weights.
+    """
     packed = attention_mask
     if not isinstance(packed, Packed) or options.get("softcap") is not None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     rows, _, length, _ = query.shape
     # Under autocast, the norms and the rotary embedding may have left the queries and keys in fp32.
     query, key, value = [each.transpose(1, 2).flatten(0, 1).to(value.dtype) for each in (query, key, value)]
-    settings = (packed.window, options.get("dropout", 0.0), options.get("scaling"))
-    attended = packed.kernel(query, key, value, packed.bounds, packed.longest, *settings)
+    dropout = options.get("dropout", 0.0)
+    scale = options.get("scaling")
+    attended = packed.kernel(query, key, value, packed.bounds, packed.longest, packed.window, dropout, scale)
     return attended.unflatten(0, (rows, length)), None
