@@ -11,11 +11,20 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 from mnlaunch.artifacts.fingerprints import Fingerprint, affordable
 from mnlaunch.artifacts.manifest import describe
 
-HIDDEN, MLP, KV, VOCABULARY, LAYERS = 8192, 28672, 1024, 128256, 80  # Llama 3 70B
+# Llama 3 70B.
+HIDDEN = 8192
+MLP = 28672
+KV = 1024
+VOCABULARY = 128256
+LAYERS = 80
+FILE_BYTES = 5e9
 
+# Exports an adapter, and prints its resident bytes after the imports and at the peak.
 _EXPORT = """
 import sys
 from pathlib import Path
@@ -29,43 +38,48 @@ print(before, 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:
 
 
 def sparse_model(folder: Path) -> list[Path]:
+    """Writes safetensors files of the model's size in bf16. Their tensors are holes, which take no room on disk."""
     layer = [HIDDEN * size for size in (1, 1, HIDDEN, HIDDEN, KV, KV, MLP, MLP, MLP)]
     sizes = [2 * count for count in (HIDDEN * VOCABULARY, *layer * LAYERS, HIDDEN, HIDDEN * VOCABULARY)]
     files = []
     while sizes:
-        spans, end = {}, 0
-        while sizes and end + sizes[-1] <= 5e9:
-            spans[f"tensor.{len(sizes)}"] = {"data_offsets": [end, end := end + sizes.pop()]}
-        header = json.dumps(spans).encode()
-        files.append(folder / f"model-{len(files)}.safetensors")
-        files[-1].write_bytes(len(header).to_bytes(8, "little") + header)
-        os.truncate(files[-1], 8 + len(header) + end)
+        tensors = {}
+        end = 0
+        while sizes and end + sizes[-1] <= FILE_BYTES:
+            name = f"tensor.{len(sizes)}"
+            start = end
+            end += sizes.pop()
+            tensors[name] = {"data_offsets": [start, end]}
+        header = json.dumps(tensors).encode()
+        file = folder / f"model-{len(files)}.safetensors"
+        file.write_bytes(len(header).to_bytes(8, "little") + header)
+        os.truncate(file, 8 + len(header) + end)
+        files.append(file)
     return files
 
 
-def io_counters() -> tuple[int, int]:
-    """Bytes read and read calls."""
-    fields = Path("/proc/self/io").read_text().split()
-    return int(fields[1]), int(fields[5])
-
-
 def time_fingerprints(folder: Path) -> None:
+    """Prints how long the model's fingerprint takes, and how much it reads."""
     files = sparse_model(folder)
-    whole = affordable({file.name: file.stat().st_size for file in files})
-    before, began = io_counters(), time.perf_counter()
+    sizes = {file.name: file.stat().st_size for file in files}
+    read_in_full = affordable(sizes)
+    before = psutil.Process().io_counters()
+    began = time.perf_counter()
     for file in files:
-        Fingerprint.of_file(file, file.name in whole)
-    took = time.perf_counter() - began
-    read, calls = (after - then for after, then in zip(io_counters(), before, strict=True))
-    total = sum(file.stat().st_size for file in files)
+        Fingerprint.of_file(file, file.name in read_in_full)
+    seconds = time.perf_counter() - began
+    after = psutil.Process().io_counters()
+    megabytes = (after.read_chars - before.read_chars) / 1e6
     print(
-        f"fingerprint of {total / 1e9:.0f} GB in {len(files)} files: {took:.1f} s, {read / 1e6:.0f} MB, {calls} reads"
+        f"fingerprint of {sum(sizes.values()) / 1e9:.0f} GB in {len(files)} files: "
+        f"{seconds:.1f} s, {megabytes:.0f} MB, {after.read_count - before.read_count} reads"
     )
     for file in files:
         file.unlink()
 
 
 def measure_export(folder: Path) -> None:
+    """Prints the speed of checksums, and the memory that merging an adapter into a 2.2 GB model takes."""
     import peft
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -17,11 +18,15 @@ from tests.support.runs import remove_node
 from tests.support.workload import GLOBAL_BATCH, Workload
 
 SCRIPT = Path(__file__).with_name("paced_sft.py")
-STEP_SECONDS, SAVE_STEPS, TIMEOUT = 1, 5, 10
+STEP_SECONDS = 1
+SAVE_STEPS = 5
+TIMEOUT = 10
+FAULTS = ("kill", "stop", "remove")
 TRAIN = {"save_strategy": "steps", "save_steps": SAVE_STEPS, "save_total_limit": 3, "logging_steps": 10}
 
 
 def with_mnlaunch(net, folder, workload, env):
+    """Returns a function that starts `mnlaunch run` on a node."""
     cluster = {"nodes": 2, "procs_per_node": 1, "master_addr": "node-0"}
     supervise = {"max_restarts": 100, "stall_timeout": TIMEOUT, "spare_nodes": 1, "min_nodes": 2}
     job = workload.job(folder, cluster=cluster, script=str(SCRIPT), batch={"micro": 4}, supervise=supervise)
@@ -29,7 +34,10 @@ def with_mnlaunch(net, folder, workload, env):
 
 
 def with_torchrun(net, folder, workload, env):
-    """Its elastic rendezvous takes in a replacement node, and gloo's time-out finds a stopped rank."""
+    """Returns a function that starts torchrun on a node.
+
+    Its elastic rendezvous takes in a replacement node, and gloo's time-out finds a stopped rank.
+    """
     train = workload.train | {"output_dir": folder / "out", "per_device_train_batch_size": GLOBAL_BATCH // 2}
     train |= {"use_cpu": True, "bf16": False, "ddp_backend": "gloo"}
     flags = [f"--{name}={value}" for name, value in train.items()]
@@ -42,51 +50,81 @@ def with_torchrun(net, folder, workload, env):
     )
 
 
+def is_rank(process):
+    """Whether a process is a rank: of mnlaunch, which names them, or of torchrun."""
+    return process.name().startswith("rank-") or (str(SCRIPT) in process.cmdline() and "RANK" in process.environ())
+
+
 def victim_in(net):
-    """The host besides node 0 that trains now, and its rank."""
+    """The node besides node 0 that trains now, and its rank's process. Both are None during a restart."""
     for node in (1, 2):
         for pid in net[node].pids():
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(pid)
-                if process.name().startswith("rank-") or (
-                    str(SCRIPT) in process.cmdline() and "RANK" in process.environ()
-                ):
+                if is_rank(process):
                     return node, process
     return None, None
 
 
+def inject(fault, host, rank):
+    if fault == "kill":
+        rank.kill()
+    elif fault == "stop":
+        rank.suspend()
+    else:
+        remove_node(host)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A run's wall time, which is None if it did not finish, and the faults that it met."""
+
+    seconds: float | None
+    faults: list[str]
+
+
 def run(contender, folder, workload, every=None, delay=0, spares=0):
-    """Returns the wall time, and the faults.
+    """Trains on two of three hosts, and injects faults.
 
     mnlaunch has a spare, and a removed node comes back as one at the next fault. torchrun has no spares: a waiting
     agent may take a live node's place at any restart. It gets a new node the moment that one is removed.
+
+    Args:
+        every: Seconds between faults. With None there are none, and the steps are not paced.
+        delay: Seconds to wait before the start.
+        spares: How many more nodes to start than train.
     """
     folder.mkdir()
     time.sleep(delay)
-    faults, kinds, removed = [], itertools.cycle(("kill", "stop", "remove")), None
+    limit = 4 * workload.train["max_steps"] + 300
+    kinds = itertools.cycle(FAULTS)
+    faults = []
+    removed = None  # the node that the last fault removed
     with Network(3) as net:
         # The hosts share their cores, on which each one's idle threads would spin.
         env = {"STEP_SECONDS": str(STEP_SECONDS if every else 0), "OMP_NUM_THREADS": "1"}
         start = contender(net, folder, workload, env)
         began = time.monotonic()
         first, *_ = map(start, range(2 + spares))
-        while (
-            first.popen.poll() is None and (seconds := time.monotonic() - began) < 4 * workload.train["max_steps"] + 300
-        ):
+        seconds = 0
+        while first.popen.poll() is None and seconds < limit:
             time.sleep(0.1)
+            seconds = time.monotonic() - began
             if not every or seconds < every * (len(faults) + 0.75):
                 continue
             node, rank = victim_in(net)
-            if rank:
-                faults.append(next(kinds))
-                {"kill": rank.kill, "stop": rank.suspend, "remove": lambda: remove_node(net[node])}[faults[-1]]()  # noqa: B023
-                if spares and removed:
-                    start(removed)
-                removed = node if faults[-1] == "remove" else None
-                if removed and not spares:
-                    start(3 - removed)
+            if not rank:
+                continue
+            fault = next(kinds)
+            faults.append(fault)
+            inject(fault, net[node], rank)
+            if spares and removed:
+                start(removed)
+            removed = node if fault == "remove" else None
+            if removed and not spares:
+                start(2 if removed == 1 else 1)
         (folder / "node-0.log").write_text(first.so_far().output)
-        return seconds if first.popen.poll() == 0 else None, faults
+        return Outcome(seconds if first.popen.poll() == 0 else None, faults)
 
 
 def main():
@@ -101,17 +139,16 @@ def main():
         workload = Workload(folder, max_steps=args.steps, **TRAIN)
         run(with_mnlaunch, folder / "uninterrupted", workload, spares=1)
         # Side by side, half a period apart, since both are idle but for their restarts.
-        contenders = {"mnlaunch": (with_mnlaunch, 0, 1), "torchrun": (with_torchrun, args.every / 2, 0)}
         runs = {
-            name: pool.submit(run, contender, folder / name, workload, args.every, delay, spares)
-            for name, (contender, delay, spares) in contenders.items()
+            "mnlaunch": pool.submit(run, with_mnlaunch, folder / "mnlaunch", workload, args.every, spares=1),
+            "torchrun": pool.submit(run, with_torchrun, folder / "torchrun", workload, args.every, args.every / 2),
         }
-        for name, result in runs.items():
-            seconds, faults = result.result()
-            outcome = (
-                f"{seconds:.0f} s, goodput {args.steps * STEP_SECONDS / seconds:.1%}" if seconds else "did not finish"
-            )
-            print(f"{name}: {outcome}; faults: {', '.join(faults)}", flush=True)
+        for name, running in runs.items():
+            outcome = running.result()
+            summary = "did not finish"
+            if outcome.seconds:
+                summary = f"{outcome.seconds:.0f} s, goodput {args.steps * STEP_SECONDS / outcome.seconds:.1%}"
+            print(f"{name}: {summary}; faults: {', '.join(outcome.faults)}", flush=True)
         expected, got = (load_file(folder / name / "out/model.safetensors") for name in ("uninterrupted", "mnlaunch"))
         difference = max((got[name] - weight).abs().max().item() for name, weight in expected.items())
         print(f"mnlaunch's weights differ from its uninterrupted run's by at most {difference:.1g}")

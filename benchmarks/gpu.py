@@ -1,7 +1,7 @@
-"""Tokens a second, MFU and peak memory on one GPU, for mnlaunch and three other ways to train. It needs no network.
+"""Tokens a second, MFU and peak memory on one GPU: mnlaunch with each set of kernels, and three other ways to train.
 
 Each run is rank 0 of its job, alone, with random weights: collectives move nothing, so this is the compute alone.
-All contenders get the same rows, micro batch, sharding, attention and optimizer, and none recomputes activations.
+All contenders get the same rows, micro-batch, sharding, attention, optimizer and activation checkpointing.
 """
 
 import argparse
@@ -15,9 +15,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
+
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from mnlaunch.families.catalog import shape_of
 from mnlaunch.families.config import ModelConfig
@@ -28,32 +30,118 @@ from mnlaunch.planning.memory import device_memory
 from mnlaunch.planning.setup import TrainingSetup
 from mnlaunch.runtime.processes import end_with_parent
 
-CONTENDERS = ("mnlaunch", "stock-zero3", "liger-zero3", "fsdp2-compiled")
 STEPS = 8
 ROWS_IN_A_PACK = 8
 
-_LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
-_LLAMA |= {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 5e5, "dtype": "bfloat16"}
-_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True}
-_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "tie_word_embeddings": False}
-_SMALL = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 4, "vocab_size": 2048}
-_SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 1}
-# The config, nodes, GPUs on each, and the micro batch.
-MODELS = {"1b": (_LLAMA | _1B, 1, 1, 2), "8b": (_LLAMA | _8B, 2, 8, 1)}
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 5e5,
+    "dtype": "bfloat16",
+}
+SIZES_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True}
+SIZES_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "tie_word_embeddings": False}
+SIZES_SMALL = {
+    "hidden_size": 128,
+    "intermediate_size": 512,
+    "num_hidden_layers": 4,
+    "vocab_size": 2048,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+}
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model, and the job whose rank 0 is timed."""
+
+    config: dict
+    nodes: int
+    gpus_per_node: int
+    micro_batch: int
+    tp: int = 1
+
+
+MODELS = {
+    "1b": Model(LLAMA | SIZES_1B, nodes=1, gpus_per_node=1, micro_batch=2),
+    "8b": Model(LLAMA | SIZES_8B, nodes=2, gpus_per_node=8, micro_batch=1),
+    # Four ranks share four rows, so each GPU has the same work as in "8b".
+    "8b-tp4": Model(LLAMA | SIZES_8B, nodes=2, gpus_per_node=8, micro_batch=4, tp=4),
+}
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to train.
+
+    Attributes:
+        trainer: A key of `gpu_contenders.TRAINERS`.
+        kernels: Whose kernels run between the matrix products: "fused" (mnlaunch's), "liger", "hub" or "none".
+        train: Options that it adds to the job's `train`.
+    """
+
+    trainer: str
+    kernels: str
+    train: dict = field(default_factory=dict)
+
+    def takes_part(self, model, packed):
+        """Only mnlaunch has a TP rank here. Its other kernels are compared on full rows only, to save time."""
+        if self.trainer != "mnlaunch":
+            return model.tp == 1
+        return self.kernels == "fused" or not packed
+
+
+CONTENDERS = {
+    "mnlaunch": Contender("mnlaunch", "fused"),
+    "mnlaunch-eager": Contender("mnlaunch", "none"),
+    "mnlaunch-liger": Contender("mnlaunch", "liger", {"use_liger_kernel": True}),
+    "mnlaunch-hub": Contender("mnlaunch", "hub", {"model_init_kwargs": {"use_kernels": True}}),
+    "stock-zero3": Contender("stock", "none"),
+    "liger-zero3": Contender("stock", "liger", {"use_liger_kernel": True}),
+    "fsdp2-compiled": Contender("fsdp2", "none"),
+}
+
+
+@dataclass(frozen=True)
+class Device:
+    """Where the runs train.
+
+    Attributes:
+        kind: "gpu", "simulated" or "cpu".
+        name: For the report.
+        env: Variables for each run's process.
+    """
+
+    kind: str
+    name: str
+    env: dict = field(default_factory=dict)
 
 
 @dataclass
 class Run:
+    """One contender on one model and one kind of rows, in a process of its own."""
+
     model: str
     packed: bool
     contender: str
     folder: Path
     setup: TrainingSetup
+    env: dict
     process: subprocess.Popen | None = None
 
     @property
     def row_tokens(self):
-        return self.setup.length // (ROWS_IN_A_PACK if self.packed else 1)
+        if self.packed:
+            return self.setup.length // ROWS_IN_A_PACK
+        return self.setup.length
+
+    @property
+    def log(self):
+        return self.folder / "log"
 
     def flops_per_token(self):
         """As MFU counts them: no recomputing, and attention only to the earlier tokens of the same row."""
@@ -63,160 +151,246 @@ class Run:
         return 6 * (weights + shape.vocab * shape.hidden + scores)
 
     def start(self):
-        """It imports the libraries while the run before it has the GPU."""
+        """Starts the process, which imports the libraries while the run before it has the GPU, and then waits."""
         self.folder.mkdir()
         (self.folder / "job.json").write_text(self.setup.job.model_dump_json(exclude_defaults=True))
-        env = launch.environment(self.setup.job, self.setup.layout, self.folder) | {"HF_HUB_OFFLINE": "1"}
-        command = [sys.executable, "-m", "benchmarks.gpu_contenders", self.folder, self.contender]
+        command = [sys.executable, "-m", "benchmarks.gpu_contenders", self.folder, CONTENDERS[self.contender].trainer]
         parent = os.getpid()
-        with (self.folder / "log").open("wb") as log:
+        with self.log.open("wb") as log:
             self.process = subprocess.Popen(
                 command,
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env=env,
+                env=launch.environment(self.setup.job, self.setup.layout, self.folder) | self.env,
                 start_new_session=True,  # so that the compiler's workers can be ended with it
                 preexec_fn=lambda: end_with_parent(parent),
             )
 
     def finish(self, seconds):
-        """Its result, or why there is none."""
+        """Lets the process train for at most this long. Returns its figures, or under "not_run" why it has none."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.communicate(b"go\n", timeout=seconds)
         timed_out = self.process.poll() is None
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait(60)
-        if (self.folder / "result.json").exists():
-            return json.loads((self.folder / "result.json").read_text())
+
+        output = self.log.read_text(errors="replace")
+        result = self.folder / "result.json"
+        if result.exists():
+            return json.loads(result.read_text()) | {"fell_back": "kernels-fallback" in output}
         if timed_out:
             return {"not_run": f"it took more than its {seconds:.0f} s"}
-        errors = re.findall(r"[\w.]*(?:Error|Exception|Failure): .*", (self.folder / "log").read_text(errors="replace"))
-        return {"not_run": errors[-1][:160] if errors else f"it ended with status {self.process.returncode}"}
+        errors = re.findall(r"[\w.]*(?:Error|Exception|Failure): .*", output)
+        if errors:
+            return {"not_run": errors[-1][:160]}
+        return {"not_run": f"it ended with status {self.process.returncode}"}
 
 
-def runs_of(options, folder):
-    attention = "flash_attention_2" if find_spec("flash_attn") and not options.small else "sdpa"
-    for model, packed, contender in itertools.product(options.models, (False, True), options.only):
-        config, nodes, gpus, micro = MODELS[model]
-        config = config | _SMALL if options.small else config
-        (folder / f"{model}.json").write_text(json.dumps(config))
-        own = folder / f"{model}-{packed * 'packed-'}{contender}"
-        train = {"model_name_or_path": str(folder / model), "dataset_name": str(folder / f"{model}-{packed}.jsonl")}
-        train |= {"output_dir": str(own / "out"), "save_strategy": "no", "report_to": "none", "learning_rate": 2e-5}
-        train |= {"max_steps": STEPS, "max_length": 256 if options.small else 4096, "packing": packed}
-        train |= {"attn_implementation": attention, "activation_checkpointing": False, "optim": "adamw_torch_fused"}
-        train |= {"logging_nan_inf_filter": False}
-        cluster = {"nodes": nodes, "procs_per_node": gpus, "device": "cpu" if options.small else "cuda"}
-        kernels = "on" if options.small else "auto"
-        job = job_from({"cluster": cluster, "kernels": kernels, "batch": {"micro": micro}, "train": train})
-        setup = TrainingSetup(job, layout_of(job, nodes, gpus), shape_of(ModelConfig(config)), cuda=not options.small)
-        yield Run(model, packed, contender, own, setup)
+def make_run(model_name, packed, contender_name, device, options, scratch):
+    """Describes one run. Its model and rows are files in `scratch`, which `write_inputs` writes."""
+    model = MODELS[model_name]
+    contender = CONTENDERS[contender_name]
+    rows_name = f"{model_name}-{rows_label(packed)}"
+    folder = scratch / f"{rows_name}-{contender_name}"
+    has_flash_attention = device.kind == "gpu" and find_spec("flash_attn")
+    train = {
+        "model_name_or_path": str(scratch / model_name),
+        "dataset_name": str(scratch / f"{rows_name}.jsonl"),
+        "output_dir": str(folder / "out"),
+        "max_steps": STEPS,
+        "max_length": 256 if options.small else 4096,
+        "packing": packed,
+        "attn_implementation": "flash_attention_2" if has_flash_attention else "sdpa",
+        "optim": "adamw_torch_fused",
+        "learning_rate": 2e-5,
+        "logging_nan_inf_filter": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        **contender.train,
+    }
+    cuda = device.kind != "cpu"
+    cluster = {"nodes": model.nodes, "procs_per_node": model.gpus_per_node, "device": "cuda" if cuda else "cpu"}
+    job = job_from(
+        {
+            "cluster": cluster,
+            "parallel": {"tp": model.tp},
+            "batch": {"micro": model.micro_batch},
+            "kernels": "off" if contender.kernels == "none" else "on",
+            "train": train,
+        }
+    )
+    config = model.config | SIZES_SMALL if options.small else model.config
+    (scratch / f"{model_name}.json").write_text(json.dumps(config))
+    layout = layout_of(job, model.nodes, model.gpus_per_node)
+    setup = TrainingSetup(job, layout, shape_of(ModelConfig(config)), cuda=cuda)
+    env = dict(device.env)
+    if not (contender.kernels == "hub" and options.online):
+        env["HF_HUB_OFFLINE"] = "1"
+    return Run(model_name, packed, contender_name, folder, setup, env)
 
 
-def write_inputs(runs, folder):
+def rows_label(packed):
+    return "packed" if packed else "full"
+
+
+def write_inputs(runs, scratch):
+    """Writes each model, with empty weights, and each file of rows, once."""
     from mnlaunch.measure import stand_ins
 
-    for model in {run.model for run in runs}:
-        stand_ins.write_model(folder / f"{model}.json", folder / model)
-    for path, run in {run.setup.job.train["dataset_name"]: run for run in runs}.items():
-        rows = STEPS * run.setup.layout.global_batch * run.setup.length // run.row_tokens
-        stand_ins.write_rows(Path(path), rows, {"text": run.row_tokens - 1})
+    for run in runs:
+        if not (scratch / run.model).exists():
+            stand_ins.write_model(scratch / f"{run.model}.json", scratch / run.model)
+        rows_file = Path(run.setup.job.train["dataset_name"])
+        if not rows_file.exists():
+            tokens = STEPS * run.setup.layout.global_batch * run.setup.length
+            stand_ins.write_rows(rows_file, tokens // run.row_tokens, {"text": run.row_tokens - 1})
 
 
-def obstacle(contender, options):
-    if contender == "liger-zero3" and options.small:
-        return "Liger's kernels need a GPU"
-    if contender == "liger-zero3" and not find_spec("liger_kernel"):
+def reason_to_skip(contender, device, online):
+    """Why this contender's kernels cannot run here, or None."""
+    if contender.kernels in ("liger", "hub") and device.kind != "gpu":
+        return "its kernels need a GPU"
+    if contender.kernels == "liger" and not find_spec("liger_kernel"):
         return "liger-kernel is not installed"
+    if contender.kernels == "hub" and not online and not any(Path(HF_HUB_CACHE).glob("*--kernels-community--*")):
+        return "no hub kernel is cached; ARGS=--online downloads them"
     return None
 
 
-def race(runs, options, folder, deadline):
+def run_in_turn(runs, device, options, scratch, deadline):
     """Yields each run with its result. One may take four times its share of the time left, since some must compile."""
-    queue = [run for run in runs if not obstacle(run.contender, options)]
-    for run in queue[:1]:
-        run.start()
-    write_inputs(runs, folder)
+    reasons = {name: reason_to_skip(contender, device, options.online) for name, contender in CONTENDERS.items()}
+    waiting = [run for run in runs if not reasons[run.contender]]
+    if waiting:
+        waiting[0].start()
+    write_inputs(runs, scratch)
     for run in runs:
-        if reason := obstacle(run.contender, options):
-            yield run, {"not_run": reason}
+        if reasons[run.contender]:
+            yield run, {"not_run": reasons[run.contender]}
             continue
-        share = max(0, deadline - time.monotonic()) * min(1, 4 / len(queue))
-        queue.pop(0)
-        for following in queue[:1]:
-            following.start()
-        yield run, run.finish(share)
+        time_left = max(0, deadline - time.monotonic())
+        allowed = min(time_left, 4 * time_left / len(waiting))
+        waiting.remove(run)
+        if waiting:
+            waiting[0].start()
+        yield run, run.finish(allowed)
 
 
 def peak_flops(device, options):
+    """The device's dense bf16 rate, or None where it is unknown."""
     from trl.trainer.utils import get_peak_flops
 
-    return options.peak_tflops * 1e12 if options.peak_tflops else get_peak_flops(device, "bfloat16")
+    if options.peak_tflops:
+        return options.peak_tflops * 1e12
+    if device.kind != "gpu":
+        return None
+    return get_peak_flops(device.name, "bfloat16")
 
 
 def figures(run, result, peak_rate):
-    names = {"model": run.model, "packed": run.packed, "contender": run.contender}
+    """The run's entry in results.json."""
+    row = {"model": run.model, "packed": run.packed, "contender": run.contender, **result}
     if "not_run" in result:
-        return names | result
-    speed = run.setup.tokens / result["step_seconds"]
-    mfu = speed * run.flops_per_token() / peak_rate if peak_rate else None
-    planned = device_memory(run.setup).total if run.contender == "mnlaunch" else None
-    return names | result | {"tokens_per_s": speed, "mfu": mfu, "planned_bytes": planned}
+        return row
+    speed = run.setup.tokens / run.setup.layout.tp / result["step_seconds"]  # a TP group shares its tokens
+    row.update(tokens_per_s=speed, mfu=None, planned_bytes=None)
+    if peak_rate:
+        row["mfu"] = speed * run.flops_per_token() / peak_rate
+    if run.contender == "mnlaunch":
+        row["planned_bytes"] = device_memory(run.setup).total
+    return row
+
+
+def stock_speed(row, rows):
+    """Tokens a second of stock ZeRO-3 on the same model and rows, or None."""
+    for other in rows:
+        same_model = MODELS[other["model"]].config == MODELS[row["model"]].config
+        if other["contender"] == "stock-zero3" and same_model and other["packed"] == row["packed"]:
+            return other.get("tokens_per_s")
+    return None
 
 
 def table(rows):
-    yield "| Model | Rows | Contender | Tokens/s | Against stock | MFU | Peak GiB | `plan`'s GiB |\n" + "|---" * 8 + "|"
-    stock = {(row["model"], row["packed"]): row.get("tokens_per_s") for row in rows if "stock" in row["contender"]}
+    """Yields the lines of a Markdown table."""
+    yield "| Model | Rows | Contender | Tokens/s a GPU | Against stock | MFU | Peak GiB | `plan`'s GiB |"
+    yield "|---|---|---|---|---|---|---|---|"
     for row in rows:
-        cells = [row["model"], "packed" if row["packed"] else "whole", row["contender"]]
+        names = f"| {row['model']} | {rows_label(row['packed'])} | {row['contender']}"
         if "not_run" in row:
-            cells += [f"not run: {row['not_run']}", "", "", "", ""]
-        else:
-            base = stock.get((row["model"], row["packed"]))
-            cells += [f"{row['tokens_per_s']:.0f}", f"{row['tokens_per_s'] / base:.2f}x" if base else "-"]
-            cells += [f"{row['mfu']:.0%}" if row["mfu"] else "-", f"{row['peak_bytes'] / GIB:.2f}"]
-            cells += [f"{row['planned_bytes'] / GIB:.2f}" if row["planned_bytes"] else "-"]
-        yield f"| {' | '.join(cells)} |"
+            yield f"{names} | not run: {row['not_run']} | | | | |"
+            continue
+        if row["fell_back"]:
+            names += " (a kernel fell back: see its log)"
+        stock = stock_speed(row, rows)
+        ratio = f"{row['tokens_per_s'] / stock:.2f}x" if stock else "-"
+        mfu = f"{row['mfu']:.0%}" if row["mfu"] else "-"
+        planned = f"{row['planned_bytes'] / GIB:.2f}" if row["planned_bytes"] else "-"
+        yield f"{names} | {row['tokens_per_s']:.0f} | {ratio} | {mfu} | {row['peak_bytes'] / GIB:.2f} | {planned} |"
 
 
-def gpu_name():
+def find_device(gpus, scratch):
+    """The device that --gpus names. Exits if a GPU is wanted and there is none."""
+    if gpus == "none":
+        return Device("cpu", "the CPU", {"CUDA_VISIBLE_DEVICES": ""})
+    if gpus == "simulated":
+        from tests.support.simulated_device import SimulatedDevices
+
+        log = scratch / "device-log"
+        log.mkdir()
+        env = SimulatedDevices(log).environment() | {"CUDA_VISIBLE_DEVICES": "0"}
+        return Device("simulated", "the simulated device, where times mean nothing", env)
+    if gpus != "all":
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus
+
     import torch
 
-    return torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    if not torch.cuda.is_available():
+        sys.exit("torch sees no GPU here. `make bench-gpu GPUS=none` runs the same benchmark small, on the CPU.")
+    return Device("gpu", torch.cuda.get_device_name())
 
 
 def parse():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--small", action="store_true", help="tiny models at 256 tokens, on the CPU")
+    parser.add_argument("--gpus", default="all", help="the first of these is used; or simulated, or none for the CPU")
+    parser.add_argument("--small", action="store_true", help="tiny models at 256 tokens, as always without a GPU")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--rows", nargs="+", choices=["full", "packed"], default=["full", "packed"])
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--seconds", type=float, default=450, help="for all the runs together")
+    parser.add_argument("--online", action="store_true", help="let mnlaunch-hub download its kernels")
+    parser.add_argument("--seconds", type=float, default=540, help="for all the runs together")
     parser.add_argument("--peak-tflops", type=float, help="the GPU's, in dense bf16; where TRL does not know it")
     parser.add_argument("--out", type=Path, default=Path(f"runs/bench-gpu-{int(time.time())}"))
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.gpus in ("simulated", "none"):
+        options.small = True
+    return options
 
 
 def main():
     options = parse()
     deadline = time.monotonic() + options.seconds
-    device = "the CPU, with tiny models" if options.small else gpu_name()
-    if not device:
-        sys.exit("torch sees no GPU here. `make bench-gpu GPUS=none` runs the same benchmark small, on the CPU.")
-    options.out.mkdir(parents=True, exist_ok=True)
     rows = []
-    with tempfile.TemporaryDirectory(prefix="mnlaunch-bench-") as scratch:
-        runs = list(runs_of(options, Path(scratch)))
-        for run, result in race(runs, options, Path(scratch), deadline):
+    with tempfile.TemporaryDirectory(prefix="mnlaunch-bench-") as name:
+        scratch = Path(name)
+        device = find_device(options.gpus, scratch)
+        options.out.mkdir(parents=True, exist_ok=True)
+        runs = []
+        for model, rows_kind, contender in itertools.product(options.models, options.rows, options.only):
+            packed = rows_kind == "packed"
+            if CONTENDERS[contender].takes_part(MODELS[model], packed):
+                runs.append(make_run(model, packed, contender, device, options, scratch))
+        for run, result in run_in_turn(runs, device, options, scratch, deadline):
             rows.append(figures(run, result, peak_flops(device, options)))
             print(rows[-1], file=sys.stderr)
             if run.process:
-                (options.out / f"{run.folder.name}.log").write_bytes((run.folder / "log").read_bytes())
-            (options.out / "results.json").write_text(json.dumps({"device": device, "runs": rows}))
-    print(f"On {device}. The logs are in {options.out}.\n\n" + "\n".join(table(rows)))
-    failed = [row for row in rows if row["contender"] == "mnlaunch" and "not_run" in row]
-    sys.exit(bool(failed))
+                (options.out / f"{run.folder.name}.log").write_bytes(run.log.read_bytes())
+            (options.out / "results.json").write_text(json.dumps({"device": device.name, "runs": rows}))
+    print(f"On {device.name}. The logs are in {options.out}.\n")
+    print("\n".join(table(rows)))
+    if any(row["contender"] == "mnlaunch" and "not_run" in row for row in rows):
+        sys.exit("A run of mnlaunch with its own kernels failed.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""The contenders of `make bench-gpu`. Each trains a job as its rank 0, alone, with torch's fake process group.
+"""The trainers of `make bench-gpu`. Each trains a job as its rank 0, alone, with torch's fake process group.
 
-`python -m benchmarks.gpu_contenders FOLDER NAME` imports the libraries, waits for a line on its input, and runs one.
+`python -m benchmarks.gpu_contenders FOLDER TRAINER` imports the libraries, waits for a line on its input, and trains
+the job in FOLDER/job.json. It writes its figures to FOLDER/result.json.
 """
 
 import json
@@ -8,7 +9,7 @@ import math
 import os
 import statistics
 import sys
-from importlib.util import find_spec
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
+from benchmarks.contenders import stock_zero3_flags
 from mnlaunch.compat import cpu
 from mnlaunch.compat.torch import fake_group
 from mnlaunch.job.load import layout_of, load_job
@@ -28,11 +30,11 @@ from mnlaunch.measure.stand_ins import randomise
 WARM_UP_STEPS = 3
 
 
-class Steps(TrainerCallback):
-    """The clock at the end of each step, so that a step's time includes fetching its rows."""
+class StepClock(TrainerCallback):
+    """Reads the clock at the end of each step, so that a step's time includes fetching its rows."""
 
     def __init__(self):
-        self.ends, self.loss = [], None
+        self.ends = []
 
     def on_train_begin(self, *_, **__):
         meter.forget_loading()
@@ -42,53 +44,51 @@ class Steps(TrainerCallback):
     def on_step_end(self, *_, **__):
         self.ends.append(meter.clock())
 
-    def result(self):
-        if not math.isfinite(self.loss):
-            raise ArithmeticError(f"the loss is {self.loss}")
-        seconds = [end - start for start, end in pairwise(self.ends[WARM_UP_STEPS - 1 :])]
-        return {"step_seconds": statistics.median(seconds), "peak_bytes": meter.peak_memory().used}
+    def step_seconds(self):
+        """The median, after the warm-up."""
+        return statistics.median(end - start for start, end in pairwise(self.ends[WARM_UP_STEPS - 1 :]))
 
 
 def mnlaunch_trainer(job, layout, folder):
+    """mnlaunch's SFT trainer, as `plan --measure` makes it."""
     rank.join_alone(job, layout, folder)
     return rank.random_trainer(job, layout)
 
 
-def stock_trainer(job, layout, folder, **options):
+def stock_trainer(job, layout, folder):
     """TRL's SFTTrainer on TRL's own ZeRO-3 config. On CPUs it gets the same help with DeepSpeed as mnlaunch's runs."""
-    config = Path(find_spec("trl").origin).parent / "accelerate_configs/zero3.yaml"
-    flags = [f"--config_file={config}", f"--mixed_precision={job.precision.replace('fp32', 'no')}"]
-    flags += [f"--num_machines={layout.nodes}", f"--num_processes={layout.world_size}", "--machine_rank=0"]
-    flags += ["--main_process_ip=127.0.0.1", "--main_process_port=0"]
-    flags += ["--gradient_clipping=1.0", f"--gradient_accumulation_steps={layout.accumulation}"]
-    os.environ.update(fake_group.launch_environment([*flags, "never-started.py"]))
+    place = ["--machine_rank=0", "--main_process_ip=127.0.0.1", "--main_process_port=0"]
+    os.environ.update(fake_group.launch_environment([*stock_zero3_flags(job, layout), *place, "never-started.py"]))
     fake_group.join(layout.world_size)
     if cpu.wanted():
         cpu.start_gloo()
         cpu.allow_bf16()
     train = dict(job.train)
-    model, rows = train.pop("model_name_or_path"), train.pop("dataset_name")
-    loading = {"dtype": {"bf16": "bfloat16", "fp32": "float32"}[job.precision]}
-    loading["attn_implementation"] = train.pop("attn_implementation", "sdpa")
-    batch = {"per_device_train_batch_size": layout.micro_batch, "gradient_accumulation_steps": layout.accumulation}
-    args = SFTConfig(**train, **batch, **options, bf16=job.precision == "bf16", model_init_kwargs=loading)
-    dataset = load_dataset("json", data_files=rows, cache_dir=str(folder / "cache"))["train"]
+    model = train.pop("model_name_or_path")
+    rows_file = train.pop("dataset_name")
+    loading = {
+        "dtype": {"bf16": "bfloat16", "fp32": "float32"}[job.precision],
+        "attn_implementation": train.pop("attn_implementation", "sdpa"),
+        "use_kernels": False,  # on a GPU, transformers would download the hub's
+    }
+    args = SFTConfig(
+        **train,
+        per_device_train_batch_size=layout.micro_batch,
+        gradient_accumulation_steps=layout.accumulation,
+        bf16=job.precision == "bf16",
+        model_init_kwargs=loading,
+    )
+    dataset = load_dataset("json", data_files=rows_file, cache_dir=str(folder / "cache"))["train"]
     trainer = SFTTrainer(model, args, train_dataset=dataset, processing_class=AutoTokenizer.from_pretrained(model))
     randomise(trainer.model, lambda parameter: parameter.ds_tensor)
     return trainer
 
 
-def liger_trainer(job, layout, folder):
-    return stock_trainer(job, layout, folder, use_liger_kernel=True)
-
-
-def _with_trainer(make_trainer):
-    def train(job, layout, folder, steps):
-        trainer = make_trainer(job, layout, folder)
-        trainer.add_callback(steps)
-        steps.loss = trainer.train().training_loss
-
-    return train
+def train_with(make_trainer, job, layout, folder, clock):
+    """Trains with a Trainer, and returns the mean loss."""
+    trainer = make_trainer(job, layout, folder)
+    trainer.add_callback(clock)
+    return trainer.train().training_loss
 
 
 def _next_token_loss(logits, labels):
@@ -96,7 +96,10 @@ def _next_token_loss(logits, labels):
 
 
 def _batches(job, layout, device):
-    """The same rows as the trainers get. Packed, each has its own positions, by which transformers keeps them apart."""
+    """Each step's tokens, positions and labels, from the rows that the trainers get.
+
+    In a pack each row has its own positions, by which transformers keeps the rows apart.
+    """
     tokenizer = AutoTokenizer.from_pretrained(job.train["model_name_or_path"])
     lines = Path(job.train["dataset_name"]).read_text().splitlines()[:: layout.dp]
     texts = [json.loads(line)["text"] + tokenizer.eos_token for line in lines]
@@ -107,8 +110,11 @@ def _batches(job, layout, device):
     return zip(rows.view(shape), positions.view(shape), labels.view(shape), strict=True)
 
 
-def fsdp2_loop(job, layout, folder, steps):
-    """torchtitan's recipe on transformers' model: each layer and the loss compiled, fp32 shards, bf16 compute."""
+def train_fsdp2(job, layout, folder, clock):
+    """torchtitan's recipe on transformers' model: each layer and the loss compiled, fp32 shards, bf16 compute.
+
+    Returns the last step's loss.
+    """
     device = job.cluster.device
     if device == "cuda":
         torch.cuda.set_device(0)
@@ -117,6 +123,7 @@ def fsdp2_loop(job, layout, folder, steps):
     with torch.device(device):
         attention = job.train["attn_implementation"]
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation=attention).train()
+    model.activation_checkpointing_enable()
     for layer in model.model.layers:
         layer.forward = torch.compile(layer.forward)
     mesh = init_device_mesh(device, (layout.world_size,))
@@ -125,33 +132,40 @@ def fsdp2_loop(job, layout, folder, steps):
     optimizer = torch.optim.AdamW(model.parameters(), job.train["learning_rate"], weight_decay=0.0, fused=True)
     compiled_loss = torch.compile(_next_token_loss)
 
-    steps.on_train_begin()
+    clock.on_train_begin()
     for rows, positions, labels in _batches(job, layout, device):
-        packing = {"position_ids": positions} if job.train["packing"] else {"attention_mask": torch.ones_like(rows)}
-        loss = compiled_loss(model(rows, **packing, use_cache=False).logits, labels)
+        if job.train["packing"]:
+            output = model(rows, position_ids=positions, use_cache=False)
+        else:
+            output = model(rows, attention_mask=torch.ones_like(rows), use_cache=False)
+        loss = compiled_loss(output.logits, labels)
+        del output  # or the logits would stay in memory through the backward pass
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        steps.on_step_end()
-    steps.loss = loss.item()
+        clock.on_step_end()
+    return loss.item()
 
 
-CONTENDERS = {
-    "mnlaunch": _with_trainer(mnlaunch_trainer),
-    "stock-zero3": _with_trainer(stock_trainer),
-    "liger-zero3": _with_trainer(liger_trainer),
-    "fsdp2-compiled": fsdp2_loop,
+TRAINERS = {
+    "mnlaunch": partial(train_with, mnlaunch_trainer),
+    "stock": partial(train_with, stock_trainer),
+    "fsdp2": train_fsdp2,
 }
 
 
-def main(folder, name):
+def main(folder, trainer):
     if not sys.stdin.readline():  # the benchmark has ended
         return
     job = load_job(folder / "job.json")
-    steps = Steps()
-    CONTENDERS[name](job, layout_of(job, job.cluster.nodes, job.cluster.procs_per_node), folder, steps)
-    (folder / "result.json").write_text(json.dumps(steps.result()))
+    layout = layout_of(job, job.cluster.nodes, job.cluster.procs_per_node)
+    clock = StepClock()
+    loss = TRAINERS[trainer](job, layout, folder, clock)
+    if not math.isfinite(loss):
+        raise ArithmeticError(f"the loss is {loss}")
+    result = {"step_seconds": clock.step_seconds(), "peak_bytes": meter.peak_memory().used}
+    (folder / "result.json").write_text(json.dumps(result))
 
 
 if __name__ == "__main__":

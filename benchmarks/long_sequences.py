@@ -22,8 +22,16 @@ from tests.support.tensor_memory import in_new_process, training_peak
 RANKS = 4
 GRAIN = 128  # TRL pads rows to a multiple of it
 # A small vocabulary, so that stock's tile of logits is as small a share as it is on long sequences.
-MODEL = {"model_type": "llama", "hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 16}
-MODEL |= {"num_attention_heads": 4, "num_key_value_heads": 4, "vocab_size": 256, "tie_word_embeddings": True}
+MODEL = {
+    "model_type": "llama",
+    "hidden_size": 128,
+    "intermediate_size": 512,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "vocab_size": 256,
+    "tie_word_embeddings": True,
+}
 _SPLIT = {"tp": RANKS, "sequence_parallel": True}
 
 
@@ -34,7 +42,7 @@ def stock_with_small_buckets(job, layout, folder):
     return trainer
 
 
-# All have ZeRO-3, a micro batch of 1, and every layer checkpointed.
+# Each one's trainer and `parallel` section. All have ZeRO-3, a micro-batch of 1, and every layer checkpointed.
 CONTENDERS = {
     "stock": (stock_with_small_buckets, {}),
     "tiles": (mnlaunch_trainer, {"mlp_tiles": 4}),
@@ -44,14 +52,21 @@ CONTENDERS = {
 
 
 def peak_bytes(name, tokens):
-    """Over two steps: the second has the optimizer's state."""
+    """The most that a contender's tensors take over two steps, of which the second has the optimizer's state."""
     make_trainer, parallel = CONTENDERS[name]
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(None):
         folder = Path(scratch)
         (folder / "config.json").write_text(json.dumps(MODEL))
-        train = {"model_name_or_path": str(folder / "model"), "dataset_name": str(folder / "rows.jsonl")}
-        train |= {"output_dir": str(folder / "out"), "max_length": tokens, "max_steps": 2, "save_strategy": "no"}
-        train |= {"activation_checkpointing": True, "disable_tqdm": True}
+        train = {
+            "model_name_or_path": str(folder / "model"),
+            "dataset_name": str(folder / "rows.jsonl"),
+            "output_dir": str(folder / "out"),
+            "max_length": tokens,
+            "max_steps": 2,
+            "activation_checkpointing": True,
+            "save_strategy": "no",
+            "disable_tqdm": True,
+        }
         cluster = {"nodes": 1, "procs_per_node": RANKS, "device": "cpu"}
         job = job_from({"cluster": cluster, "parallel": parallel, "precision": "fp32", "train": train})
         layout = layout_of(job, 1, RANKS)
@@ -62,19 +77,30 @@ def peak_bytes(name, tokens):
             return training_peak(lambda: make_trainer(job, layout, folder))
 
 
+def extrapolate(peaks, cap):
+    """The length at which the line through the last two trials reaches the cap."""
+    previous, last = list(peaks)[-2:]
+    bytes_per_token = (peaks[last] - peaks[previous]) / (last - previous)
+    if bytes_per_token <= 0:
+        return 2 * last
+    return int(last + (cap - peaks[last]) / bytes_per_token)
+
+
 def longest(peak_of, cap):
-    """A length that fits while the next does not, with the peaks found. Memory is near linear, so few trials do."""
+    """Returns a length that fits while the next does not, and the peak at each length that was tried.
+
+    Memory is nearly linear in the length, so few trials do.
+    """
     peaks = {tokens: peak_of(tokens) for tokens in (4 * GRAIN, 8 * GRAIN)}
     while True:
         fits = max((tokens for tokens, peak in peaks.items() if peak <= cap), default=0)
         over = min((tokens for tokens, peak in peaks.items() if peak > cap and tokens > fits), default=None)
         if over == fits + GRAIN:
             return fits, peaks
-        (first, first_peak), (last, last_peak) = list(peaks.items())[-2:]
-        slope = (last_peak - first_peak) / (last - first)
-        guess = last + (cap - last_peak) / slope if slope > 0 else 2 * last
-        highest = over - GRAIN if over else 8 * fits
-        tokens = min(max(int(guess) // GRAIN * GRAIN, fits + GRAIN), highest)
+        shortest_open = fits + GRAIN
+        longest_open = over - GRAIN if over else 8 * fits
+        guess = extrapolate(peaks, cap) // GRAIN * GRAIN
+        tokens = min(max(guess, shortest_open), longest_open)
         peaks[tokens] = peak_of(tokens)
 
 

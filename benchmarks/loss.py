@@ -4,6 +4,7 @@ The sizes are those of one TP rank. The default is Llama 3.1 8B at tp 8 on a GPU
 """
 
 import argparse
+import math
 import time
 
 import torch
@@ -11,10 +12,12 @@ import torch
 from mnlaunch.training.loss import token_scores
 from mnlaunch.training.model.kernels.compiler import Kernel
 
+# Tokens, hidden size and vocabulary.
 SIZES = {"cuda": (4096, 4096, 16032), "cpu": (512, 576, 24576)}
 
 
 def seconds(function, device):
+    """The time of one call, until the device has finished it."""
     synchronize = getattr(torch, device).synchronize
     synchronize()
     began = time.perf_counter()
@@ -42,8 +45,13 @@ def measure(tokens, width, vocabulary, device, dtype, rounds):
             return uncompiled()
 
     contenders = {"three products": products, "fused": fused, "uncompiled": uncompiled}
-    times = [[seconds(function, device) for function in contenders.values()] for _ in range(rounds + 1)]
-    return dict(zip(contenders, map(min, zip(*times[1:], strict=True)), strict=True))
+    for function in contenders.values():  # warms up, and compiles
+        function()
+    best = dict.fromkeys(contenders, math.inf)
+    for _ in range(rounds):
+        for name, function in contenders.items():
+            best[name] = min(best[name], seconds(function, device))
+    return best
 
 
 def main():

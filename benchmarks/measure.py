@@ -4,13 +4,13 @@ import argparse
 import json
 import subprocess
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from huggingface_hub import snapshot_download
 
 from benchmarks.contenders import MNLAUNCH
-from benchmarks.training import write_rows
+from benchmarks.training import local_model, write_rows
 from mnlaunch.measure.meter import resident_peak
 from mnlaunch.runtime.processes import wait_until
 
@@ -19,13 +19,22 @@ STEPS = 4  # as many as `--measure` takes
 LIMIT = 900
 
 
+@dataclass(frozen=True)
+class Peaks:
+    """Rank 0's peak bytes: in a real run, by `plan --measure`, and by `plan`'s arithmetic."""
+
+    real: int
+    measured: int
+    estimated: int
+
+
 def rank_0(run):
     processes = psutil.Process(run.pid).children(recursive=True)
     return next(process for process in processes if process.name() == "rank-0")
 
 
 def real_peak(job, metrics):
-    """Its resident peak from the second step on, watched from outside. `--measure` leaves out the loading too."""
+    """Rank 0's resident peak from the second step on, watched from outside. `--measure` leaves out the loading too."""
 
     def await_steps(count):
         def is_done():
@@ -38,7 +47,7 @@ def real_peak(job, metrics):
     try:
         await_steps(1)
         pid = rank_0(run).pid
-        Path(f"/proc/{pid}/clear_refs").write_text("5")
+        Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the high-water mark
         await_steps(STEPS)
         return resident_peak(pid)
     finally:
@@ -47,10 +56,18 @@ def real_peak(job, metrics):
 
 
 def compare(model, parallel, tokens, folder):
+    """Measures one layout, and then trains it. Returns its `Peaks`."""
     write_rows(folder / "data", 8 * STEPS, tokens)
-    train = {"model_name_or_path": model, "dataset_name": str(folder / "data"), "output_dir": str(folder / "out")}
-    train |= {"max_length": tokens, "max_steps": 2 * STEPS, "logging_steps": 1, "save_strategy": "no"}
-    train |= {"activation_checkpointing": False}
+    train = {
+        "model_name_or_path": model,
+        "dataset_name": str(folder / "data"),
+        "output_dir": str(folder / "out"),
+        "max_length": tokens,
+        "max_steps": 2 * STEPS,
+        "activation_checkpointing": False,
+        "logging_steps": 1,
+        "save_strategy": "no",
+    }
     cluster = {"nodes": 1, "procs_per_node": 4, "device": "cpu"}
     job = folder / "job.json"
     job.write_text(json.dumps({"cluster": cluster, "parallel": parallel, "precision": "fp32", "train": train}))
@@ -58,7 +75,7 @@ def compare(model, parallel, tokens, folder):
     report = json.loads(plan.stdout)
     assert report["measured"], report["findings"]
     real = real_peak(job, folder / "out/metrics.jsonl")
-    return real, report["measured"]["peak_bytes"], report["measured"]["estimated_bytes"]
+    return Peaks(real, report["measured"]["peak_bytes"], report["measured"]["estimated_bytes"])
 
 
 def main():
@@ -67,14 +84,13 @@ def main():
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--only", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     options = parser.parse_args()
-    if not Path(options.model).is_dir():
-        options.model = snapshot_download(options.model, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    model = local_model(options.model)
     lines = ["| Layout | Real run, MB | `--measure` | Estimate |", "|---|---|---|---|"]
     for name in options.only:
         with tempfile.TemporaryDirectory() as scratch:
-            real, *others = compare(options.model, LAYOUTS[name], options.tokens, Path(scratch))
-        cells = [f"{size / 1e6:.0f} ({size / real - 1:+.1%})" for size in others]
-        lines.append(f"| {name} | {real / 1e6:.0f} | {' | '.join(cells)} |")
+            peaks = compare(model, LAYOUTS[name], options.tokens, Path(scratch))
+        cells = [f"{size / 1e6:.0f} ({size / peaks.real - 1:+.1%})" for size in (peaks.measured, peaks.estimated)]
+        lines.append(f"| {name} | {peaks.real / 1e6:.0f} | {' | '.join(cells)} |")
     print("\n".join(lines))
 
 

@@ -12,11 +12,19 @@ from trl import ModelConfig, ScriptArguments, SFTConfig, SFTTrainer, TrlParser
 
 
 class Pace(TrainerCallback):
+    """Sleeps for what is left of each step's time."""
+
     def on_step_begin(self, args, state, control, **_):
         self.end = time.monotonic() + float(os.environ["STEP_SECONDS"])
 
     def on_step_end(self, args, state, control, **_):
         time.sleep(max(self.end - time.monotonic(), 0))
+
+
+def newest_checkpoint(output_dir):
+    """The last complete checkpoint, or None. Trainer writes its state last."""
+    complete = [str(state.parent) for state in Path(output_dir).glob("checkpoint-*/trainer_state.json")]
+    return max(complete, key=lambda name: int(name.rpartition("-")[2]), default=None)
 
 
 under_torchrun = "MNLAUNCH_WORLD_SIZE" not in os.environ
@@ -25,9 +33,5 @@ if under_torchrun:  # on CPUs, ddp_timeout does not reach gloo
 data, args, model = TrlParser((ScriptArguments, SFTConfig, ModelConfig)).parse_args_and_config()
 rows = load_dataset(data.dataset_name, split="train")
 trainer = SFTTrainer(model.model_name_or_path, args, train_dataset=rows, callbacks=[Pace()])
-newest = None
-if under_torchrun:  # mnlaunch finds it by itself
-    whole = [state.parent for state in Path(args.output_dir).glob("checkpoint-*/trainer_state.json")]
-    newest = max(map(str, whole), key=lambda name: int(name.rpartition("-")[2]), default=None)
-trainer.train(newest)
+trainer.train(newest_checkpoint(args.output_dir) if under_torchrun else None)  # mnlaunch finds it by itself
 trainer.save_model()

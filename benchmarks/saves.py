@@ -13,84 +13,142 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from transformers import TrainerCallback
+
+from mnlaunch.training import sft
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CASES = [(rate, mode) for rate in (100e6, math.inf) for mode in ("blocking", "background")]
 QUIET_STEPS = 3
+REAL_FSYNC = os.fsync
 
 
-def slow_storage(rate, lock, fsync=os.fsync):
+@dataclass(frozen=True)
+class Case:
+    """One save: the storage's bytes a second, and the value of MNLAUNCH_SAVES."""
+
+    rate: float
+    mode: str
+
+
+CASES = [Case(100e6, "blocking"), Case(100e6, "background"), Case(math.inf, "blocking"), Case(math.inf, "background")]
+
+
+@dataclass
+class Save:
+    """A save in progress.
+
+    Attributes:
+        asked: The clock when it was asked for.
+        waited: The seconds that training has since spent between steps.
+        steps: The seconds of each step since.
+    """
+
+    case: Case
+    checkpoint: Path
+    asked: float
+    waited: float = 0
+    steps: list[float] = field(default_factory=list)
+
+    def report(self, done):
+        files = json.loads((self.checkpoint / "mnlaunch.json").read_text())["files"]
+        size = sum(entry["size"] for entry in files.values())
+        line = f"{self.case.rate / 1e6:.0f} MB/s, {self.case.mode}: training waited {self.waited:.1f} s; "
+        line += f"{size / 1e9:.2f} GB done after {done - self.asked:.1f} s"
+        if self.steps:
+            line += f", {len(self.steps)} steps of {statistics.median(self.steps):.1f} s"
+        print(line)
+
+
+def slow_storage(rate, lock):
+    """From now on, `os.fsync` takes as long as the file would at this rate, for one holder of the lock at a time."""
+
     def slow_fsync(descriptor):
         with open(lock, "w") as link:
             fcntl.flock(link, fcntl.LOCK_EX)
             time.sleep(os.fstat(descriptor).st_size / rate)
-        fsync(descriptor)
+        REAL_FSYNC(descriptor)
 
     os.fsync = slow_fsync
 
 
-def rank():
-    from transformers import TrainerCallback
+class TimeSaves(TrainerCallback):
+    """Saves once for each case, and adds up the time between steps until that checkpoint is complete."""
 
-    from mnlaunch.training import sft
+    def __init__(self, trainer):
+        self.trainer = trainer
+        self.output = Path(trainer.args.output_dir)
+        self.cases = list(CASES)
+        self.quiet_steps = []
+        self.save = None
+        self.step_began = 0
+        self.step_ended = 0
 
-    trainer = sft.prepare(sys.argv[1:])
-    out, cases = Path(trainer.args.output_dir), list(CASES)
+    def on_step_begin(self, args, state, control, **_):
+        self.step_began = time.monotonic()
+        if not self.save:
+            return
+        self.save.waited += self.step_began - self.step_ended
+        is_complete = self.save.checkpoint.exists() and not (self.output / ".partial").exists()
+        if all(self.trainer.mesh.gather(is_complete)):
+            self.save.report(done=self.step_began)
+            self.save = None
 
-    class Measure(TrainerCallback):
-        """Saves once for each case, and adds up the time between steps until that checkpoint has its name."""
-
-        def __init__(self):
-            self.saved_step, self.ended, self.waits, self.steps = None, None, [], []
-
-        def on_step_begin(self, args, state, control, **_):
-            self.began = time.monotonic()
-            if self.saved_step:
-                self.waits.append(self.began - self.ended)
-                if all(trainer.mesh.gather(not (out / ".partial").exists() and self.checkpoint.exists())):
-                    self.report(*cases.pop(0))
-
-        def on_step_end(self, args, state, control, **_):
-            self.ended = time.monotonic()
-            self.steps.append(self.ended - self.began)
+    def on_step_end(self, args, state, control, **_):
+        self.step_ended = time.monotonic()
+        seconds = self.step_ended - self.step_began
+        if self.save:
+            self.save.steps.append(seconds)
+        elif state.global_step <= QUIET_STEPS:
+            self.quiet_steps.append(seconds)
             if state.global_step == QUIET_STEPS:
-                print(f"with no save, a step takes {statistics.median(self.steps):.1f} s")
-            if not cases:
-                control.should_training_stop = True
-            elif state.global_step >= QUIET_STEPS and not self.saved_step:
-                rate, os.environ["MNLAUNCH_SAVES"] = cases[0]
-                slow_storage(rate, out / "link")
-                trainer.saver.finish()
-                del trainer.saver  # it has read the variable
-                self.saved_step, self.asked, self.waits, self.steps = state.global_step, self.ended, [], []
-                self.checkpoint = out / f"checkpoint-{state.global_step}"
-                control.should_save = True
+                print(f"with no save, a step takes {statistics.median(self.quiet_steps):.1f} s")
+        elif self.cases:
+            self.start_save(self.cases.pop(0), state.global_step)
+            control.should_save = True
+        else:
+            control.should_training_stop = True
 
-        def report(self, rate, mode):
-            files = json.loads((self.checkpoint / "mnlaunch.json").read_text())["files"]
-            size = sum(entry["size"] for entry in files.values())
-            meanwhile = f", {len(self.steps)} steps of {statistics.median(self.steps):.1f} s" if self.steps else ""
-            print(
-                f"{rate / 1e6:.0f} MB/s, {mode}: training waited {sum(self.waits):.1f} s; "
-                f"{size / 1e9:.2f} GB done after {self.began - self.asked:.1f} s{meanwhile}"
-            )
-            self.saved_step = None
+    def start_save(self, case, step):
+        os.environ["MNLAUNCH_SAVES"] = case.mode
+        slow_storage(case.rate, self.output / "link")
+        self.trainer.saver.finish()
+        del self.trainer.saver  # it has read the variable
+        self.save = Save(case, self.output / f"checkpoint-{step}", asked=self.step_ended)
 
-    trainer.add_callback(Measure)
+
+def run_rank():
+    trainer = sft.prepare(sys.argv[1:])
+    trainer.add_callback(TimeSaves(trainer))
     trainer.train()
 
 
-def main():
-    root = Path(__file__).parents[1]
+def launch():
     with tempfile.TemporaryDirectory() as folder:
-        train = {"model_name_or_path": MODEL, "dataset_name": str(root / "sft/data/completion"), "max_length": 64}
-        train |= {"max_steps": 1000, "save_strategy": "no", "save_total_limit": 1, "output_dir": f"{folder}/out"}
-        job = {"cluster": {"nodes": 1, "procs_per_node": 2, "device": "cpu"}, "precision": "fp32", "script": __file__}
-        job |= {"parallel": {"zero_stage": 3}, "batch": {"global": 2, "micro": 1}, "train": train}
+        job = {
+            "script": __file__,
+            "cluster": {"nodes": 1, "procs_per_node": 2, "device": "cpu"},
+            "parallel": {"zero_stage": 3},
+            "precision": "fp32",
+            "batch": {"global": 2, "micro": 1},
+            "train": {
+                "model_name_or_path": MODEL,
+                "dataset_name": str(Path(__file__).parents[1] / "sft/data/completion"),
+                "output_dir": f"{folder}/out",
+                "max_length": 64,
+                "max_steps": 1000,
+                "save_strategy": "no",
+                "save_total_limit": 1,
+            },
+        }
         Path(folder, "job.yaml").write_text(json.dumps(job))
         subprocess.run([sys.executable, "-m", "mnlaunch", "run", f"{folder}/job.yaml", "--local"], check=True)
 
 
 if __name__ == "__main__":
-    rank() if "LOCAL_RANK" in os.environ else main()
+    if "LOCAL_RANK" in os.environ:
+        run_rank()
+    else:
+        launch()

@@ -15,6 +15,7 @@ COMMANDS = ("--help", "init --force", "generate job.yaml")
 
 
 def seconds(arguments, folder):
+    """The wall time of one `mnlaunch` command."""
     began = time.perf_counter()
     subprocess.run([sys.executable, "-m", "mnlaunch", *arguments.split()], cwd=folder, capture_output=True, check=True)
     return time.perf_counter() - began

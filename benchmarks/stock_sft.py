@@ -1,29 +1,76 @@
-"""TRL's SFTTrainer as it comes. On CPUs it gets the same help with DeepSpeed and gloo as mnlaunch's own runs."""
+"""TRL's SFTTrainer as it comes. On CPUs it gets the same help with DeepSpeed and gloo as mnlaunch's own runs.
+
+With --tp_size, transformers splits the model itself, and shards it across the TP groups with FSDP2.
+"""
 
 import json
+import os
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+from accelerate import Accelerator
 from datasets import load_dataset
-from transformers import TrainerCallback
+from torch.distributed.fsdp import FSDPModule
+from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers.distributed import DistributedConfig
 from trl import ModelConfig, ScriptArguments, SFTConfig, SFTTrainer, TrlParser
 
-from mnlaunch.compat import cpu
+from mnlaunch.compat import cpu, fsdp
 
 
-class Metrics(TrainerCallback):
+@dataclass
+class Parallelism:
+    tp_size: int = 1
+
+
+class WriteMetrics(TrainerCallback):
+    """Writes a line for each step to metrics.jsonl, where the benchmark looks for it."""
+
     def on_log(self, args, state, control, logs, **_):
         if state.is_world_process_zero and "loss" in logs:
             with Path(args.output_dir, "metrics.jsonl").open("a") as file:
                 print(json.dumps({"step": state.global_step, **logs}), file=file)
 
 
-if cpu.wanted():
-    cpu.start_gloo()
-    cpu.allow_bf16()
-data, args, model = TrlParser((ScriptArguments, SFTConfig, ModelConfig)).parse_args_and_config(sys.argv[1:])
-rows = load_dataset(data.dataset_name)["train"]
-trainer = SFTTrainer(model.model_name_or_path, args, train_dataset=rows, callbacks=[Metrics])
-if cpu.wanted():
-    cpu.tune()
-trainer.train()
+def load_with_tp(path, tp_size, bf16):
+    """The model under transformers' TP and FSDP2, keeping its weights gathered as the other FSDP2 contenders do."""
+    fsdp_size = int(os.environ["WORLD_SIZE"]) // tp_size
+    config = DistributedConfig(tp_size=tp_size, fsdp_size=fsdp_size, fsdp_mixed_precision=bf16)
+    model = AutoModelForCausalLM.from_pretrained(
+        path, dtype=torch.float32, distributed_config=config, use_kernels=False
+    )
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.set_reshard_after_forward(False, recurse=False)
+            if cpu.wanted():
+                fsdp.reduce_over_gloo(module)
+    return model
+
+
+def main():
+    if cpu.wanted():
+        cpu.start_gloo()
+        cpu.allow_bf16()
+    parser = TrlParser((ScriptArguments, SFTConfig, ModelConfig, Parallelism))
+    data, args, model_args, parallelism = parser.parse_args_and_config(sys.argv[1:])
+    model = model_args.model_name_or_path
+    if parallelism.tp_size > 1:
+        if cpu.wanted():
+            Accelerator.multi_device = True  # it is true on GPUs, and accelerate refuses TP without it
+        model = load_with_tp(model, parallelism.tp_size, args.bf16)
+    else:
+        # On a GPU, transformers would download the hub's kernels.
+        args.model_init_kwargs = {**(args.model_init_kwargs or {}), "use_kernels": False}
+    rows = load_dataset(data.dataset_name)["train"]
+    trainer = SFTTrainer(model, args, train_dataset=rows, callbacks=[WriteMetrics])
+    if cpu.wanted():
+        cpu.schedule_as_batch()
+        if trainer.is_deepspeed_enabled:
+            cpu.tune()
+    trainer.train()
+
+
+if __name__ == "__main__":
+    main()
