@@ -1,4 +1,7 @@
-"""`make test-versions`: runs a parity set from an installed wheel, beside the oldest and the newest libraries."""
+"""`make test-versions`: runs a parity set from an installed wheel, beside the oldest and the newest libraries.
+
+Beside the newest torch, which is a CUDA build, it also compiles the fused kernels for an H100: see compile_kernels.py.
+"""
 
 import argparse
 import os
@@ -45,9 +48,17 @@ FULL = [
 
 @dataclass(frozen=True)
 class Stack:
+    """The versions in one test environment.
+
+    Attributes:
+        python: A minor release, such as "3.11".
+        torch: A minor release, such as "2.8".
+        lowest: Whether every other library is at its lower bound, and not as in constraints.txt.
+    """
+
     python: str
     torch: str
-    lowest: bool  # every other library at its lower bound, and not as in constraints.txt
+    lowest: bool
 
 
 STACKS = {
@@ -57,7 +68,7 @@ STACKS = {
 
 
 def uv(*arguments: object) -> str:
-    """uv takes a Python from PATH or pyenv, and downloads one only if neither has it."""
+    """Runs uv and returns its output. It takes a Python from PATH or pyenv, and downloads one if neither has it."""
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
     path = os.pathsep.join([*map(str, pyenv.glob("versions/3.*/bin")), os.environ["PATH"]])
     command = [find_uv_bin(), "--system-certs", "--no-progress", *map(str, arguments)]
@@ -68,7 +79,7 @@ def uv(*arguments: object) -> str:
 
 
 def build_wheel(work: Path) -> Path:
-    """From a copy, since setuptools would also pack whatever an earlier build left in build/."""
+    """Builds mnlaunch's wheel from a copy, since setuptools would also pack what an earlier build left in build/."""
     source = work / "source"
     shutil.copytree(ROOT / "mnlaunch", source / "mnlaunch", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
@@ -78,7 +89,7 @@ def build_wheel(work: Path) -> Path:
 
 
 def install(stack: Stack, venv: Path, wheel: Path) -> str:
-    """Returns the versions that it ended up with."""
+    """Installs the stack and the wheel into a venv, which may exist. Returns a line with the versions it has."""
     if not venv.exists():
         uv("venv", "--python", stack.python, venv)
     into = ("pip", "install", "--python", venv)
@@ -107,40 +118,61 @@ def _versions(venv: Path) -> dict[str, str]:
 
 
 def _environment(venv: Path) -> dict[str, str]:
-    env = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")}
-    return {**env, "PATH": os.pathsep.join([str(venv / "bin"), env["PATH"]])}
+    env = dict(os.environ)
+    env.pop("PYTHONPATH", None)
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
+    env["PATH"] = os.pathsep.join([str(venv / "bin"), env["PATH"]])
+    return env
 
 
-def test(venv: Path, folder: Path, selection: list[str]) -> bool:
-    """In a copy of the checkout without its package, so that only the wheel can be imported."""
+def copy_checkout(folder: Path) -> None:
+    """Copies what the tests need, but not the package, so that only the wheel can be imported there."""
     folder.mkdir()
     for name in ("tests", "sft", "accelerate_configs", "ds_configs", "slurm", "docs", "scripts"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "constraints.txt", "requirements-login.txt"):
         shutil.copy(ROOT / name, folder)
-    command = [venv / "bin/python", "-m", "pytest", "-q", *selection]
+
+
+def passes(venv: Path, folder: Path, module: str, *arguments: str) -> bool:
+    """Whether `python -m MODULE` succeeds in this venv and folder."""
+    command = [venv / "bin/python", "-m", module, *arguments]
     return subprocess.run(command, cwd=folder, env=_environment(venv), timeout=7200).returncode == 0
 
 
-def main() -> None:
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--short", action="store_true", help="one run on two hosts, LoRA, and the start-up check")
     parser.add_argument("--only", choices=STACKS, help="one of the two stacks")
+    parser.add_argument("--install-only", action="store_true", help="make the environments, and test nothing")
     parser.add_argument("--venvs", type=Path, default=ROOT / "build/venvs", help="where the environments are kept")
     parser.add_argument("pytest", nargs="*", help="after --: pytest's arguments, in place of the parity set")
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse()
     names = [options.only] if options.only else list(STACKS)
     selection = options.pytest or (SHORT if options.short else FULL)
-    venvs, failed, began = options.venvs.absolute(), [], time.monotonic()
+    venvs = options.venvs.absolute()
+    began = time.monotonic()
+    failed = []
     # One thread: the second stack is installed while the first is tested.
     with tempfile.TemporaryDirectory() as work, ThreadPoolExecutor(1) as installer:
         wheel = build_wheel(Path(work))
         installs = {name: installer.submit(install, STACKS[name], venvs / name, wheel) for name in names}
         for name, installed in installs.items():
             print(f"== {name}: {installed.result()} (after {time.monotonic() - began:.0f} s)", flush=True)
-            if not test(venvs / name, Path(work, name), selection):
-                failed.append(name)
-    sys.exit(f"Failed on the {' and the '.join(failed)} stack." if failed else 0)
+            if options.install_only:
+                continue
+            checkout = Path(work, name)
+            copy_checkout(checkout)
+            if name == "newest" and not passes(venvs / name, checkout, "scripts.compile_kernels"):
+                failed.append("compiling the kernels for sm_90")
+            if not passes(venvs / name, checkout, "pytest", "-q", *selection):
+                failed.append(f"the tests on the {name} stack")
+    if failed:
+        sys.exit(f"Failed: {'; '.join(failed)}.")
 
 
 if __name__ == "__main__":

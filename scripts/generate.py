@@ -1,4 +1,7 @@
-"""Rewrites the generated files that the repository ships. A test fails when they are stale."""
+"""Rewrites the generated files that the repository ships. A test fails when they are stale.
+
+A generator yields the path and the text of each of its files.
+"""
 
 from pathlib import Path
 
@@ -33,6 +36,7 @@ HEADER = """\
 
 
 def configs():
+    """The accelerate and DeepSpeed configs."""
     for name, parallel in SETS.items():
         job = job_from({"parallel": parallel}, trains=False)
         ds_path = f"ds_configs/{name}.json"
@@ -46,12 +50,14 @@ def configs():
 
 
 def train_options():
+    """The options of TRL's trainers, for checking a job where TRL is not installed."""
     from mnlaunch.training.options import option_kinds
 
     yield "mnlaunch/job/train_options.json", as_json(option_kinds())
 
 
 def families():
+    """Which model types TP can split, for planning a job where transformers is not installed."""
     from scripts.record_families import record
 
     yield "mnlaunch/families/recorded.json", record()

@@ -43,22 +43,32 @@ class Spy(dict):
         return self
 
 
-def model_keys(model):
-    """A section that pydantic validates: it rejects unknown keys."""
+def without_none(hint):
+    """X, for `X | None`. Any other type stays as it is."""
+    members = typing.get_args(hint)
+    if typing.get_origin(hint) is typing.Literal or len(members) != 2 or type(None) not in members:
+        return hint
+    return next(member for member in members if member is not type(None))
+
+
+def type_entry(hint):
+    """The record of a key that has this type."""
     from pydantic import BaseModel
 
+    if isinstance(hint, type) and issubclass(hint, BaseModel):
+        return model_keys(hint)
+    if isinstance(hint, type) and issubclass(hint, enum.Enum):
+        return {"kind": "int" if issubclass(hint, int) else "any", "choices": [item.value for item in hint]}
+    if hint in (bool, int, float):
+        return {"kind": hint.__name__}
+    return {"kind": "any"}
+
+
+def model_keys(model):
+    """The record of a section that pydantic validates, and that so rejects unknown keys."""
     keys = {}
     for name, field in model.model_fields.items():
-        hint = field.annotation
-        members = [item for item in typing.get_args(hint) if item is not type(None)]
-        if typing.get_origin(hint) is not typing.Literal and type(None) in typing.get_args(hint) and len(members) == 1:
-            hint = members[0]
-        if isinstance(hint, type) and issubclass(hint, BaseModel):
-            entry = model_keys(hint)
-        elif isinstance(hint, type) and issubclass(hint, enum.Enum):
-            entry = {"kind": "int" if issubclass(hint, int) else "any", "choices": [item.value for item in hint]}
-        else:
-            entry = {"kind": hint.__name__ if hint in (bool, int, float) else "any"}
+        entry = type_entry(without_none(field.annotation))
         if isinstance(field.default, bool | int | float):
             entry["default"] = field.default
         keys[field.alias or name] = entry
@@ -68,6 +78,7 @@ def model_keys(model):
 
 
 def deepspeed_keys():
+    """Every key of a DeepSpeed config, found by watching DeepSpeed parse one."""
     from deepspeed.runtime import config as source
     from pydantic import BaseModel
 
@@ -96,6 +107,7 @@ def deepspeed_keys():
 
 
 def accelerate_keys():
+    """Every key of an accelerate config, from its dataclass and the flags of `accelerate launch`."""
     from accelerate.commands.config.config_args import ClusterConfig
     from accelerate.commands.launch import launch_command_parser
     from accelerate.utils import DistributedType
@@ -117,6 +129,7 @@ def accelerate_keys():
 
 
 def recorded():
+    """The text of the file."""
     return as_json({"accelerate": accelerate_keys(), "deepspeed": deepspeed_keys()})
 
 

@@ -21,6 +21,15 @@ def _options(name):
 
 
 def _training(name, what, overrides, usage="", setup=(ACTIVATE,), container=""):
+    """The path and text of a template that trains.
+
+    Args:
+        what: The first line of its comment.
+        overrides: The job's keys that it sets, as KEY=VALUE.
+        usage: What goes before `sbatch` in the comment's example.
+        setup: The lines before `srun`.
+        container: The words between `srun` and the command.
+    """
     comment = [what, f"    {usage}sbatch --nodes=N slurm/{name}.sbatch [JOB] [--set KEY=VALUE]...", WARNING, *SITE]
     command = " ".join(["mnlaunch run", *(f"--set {override}" for override in overrides), '"$@"'])
     script = render(comment, _options(name) | RESTARTABLE, [SHARE_LOG, *setup, *DEFAULT_JOB], container, command)
@@ -28,6 +37,7 @@ def _training(name, what, overrides, usage="", setup=(ACTIVATE,), container=""):
 
 
 def templates():
+    """Yields the path and text of each template."""
     comment = ["Proves that the nodes can train together.", "    sbatch --nodes=N slurm/preflight.sbatch [JOB]", *SITE]
     options = _options("preflight") | {"time": "15"}
     yield "slurm/preflight.sbatch", render(comment, options, [ACTIVATE], "", 'mnlaunch preflight "$@"')

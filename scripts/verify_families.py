@@ -26,11 +26,13 @@ from scripts.record_families import default_configs
 from tests.support.real_runs import own_pool
 
 PAGE = Path(__file__).parent.parent / "docs/families.md"
-START, END = "<!-- generated: start -->\n", "<!-- generated: end -->\n"
+START = "<!-- generated: start -->\n"
+END = "<!-- generated: end -->\n"
 HEADER = "| Model type | Split by | tp 2 x dp 2, ZeRO-3 | tp 4, ZeRO-1 |\n|---|---|---|---|\n"
 LAYOUTS = ({"tp": 2, "zero_stage": 3}, {"tp": 4, "zero_stage": 1})
 UNKNOWN = "its default config builds no model here. `check` only warns, and `plan` offers no TP"
-HEADS, KV_HEADS = 6, 3  # uneven at tp 2, and shared at tp 4
+HEADS = 6
+KV_HEADS = 3  # uneven at tp 2, and shared at tp 4
 
 
 def candidates():
@@ -43,18 +45,21 @@ def candidates():
 
 
 def awkward(config):
+    """A tiny version of the config, with heads and a vocabulary that do not divide evenly among the ranks."""
     small = shrink(config, tp=2)
     text = small.get_text_config()
     text.hidden_size = text.hidden_size // text.num_attention_heads * HEADS
     text.num_attention_heads = HEADS
     if hasattr(text, "num_key_value_heads"):
         text.num_key_value_heads = HEADS if hasattr(text, "kv_lora_rank") else KV_HEADS
-    text.vocab_size += 1 - text.vocab_size % 2
+    if text.vocab_size % 2 == 0:
+        text.vocab_size += 1
     text.pad_token_id = None
     return shrink(small, tp=2)  # for the sizes that follow from the heads
 
 
 def trial_of(config, folder):
+    """The tiny job that `verify` would train for this model type."""
     awkward(config).save_pretrained(folder / "config")
     family = tested_family(config.model_type, config.get_text_config().model_type)
     parallel = {"tp": 2, "sequence_parallel": bool(family and family.sequence_parallel_layers)}
@@ -63,9 +68,10 @@ def trial_of(config, folder):
 
 
 def outcome(pool, trial, layout):
+    """Trains on one layout, and returns the table's cell."""
     shutil.rmtree(trial.folder / "layout", ignore_errors=True)
     job = trial.job | {"cluster": {"device": "cpu"}, "parallel": trial.job["parallel"] | layout}
-    if not trial.has_routers:  # whose loss depends on the micro batch
+    if not trial.has_routers:  # whose loss depends on the micro-batch
         job["batch"] = job["batch"] | {"micro": layout["tp"]}
     sized = job | {"cluster": {"device": "cpu", "nodes": 2, "procs_per_node": 2}}
     if any(finding.code == "tp-unsupported" for finding in job_findings(job_from(sized))):
@@ -76,11 +82,12 @@ def outcome(pool, trial, layout):
         print(problem, file=sys.stderr)
         return "FAILS"
     differences, findings = trial.compare()
-    return f"{'FAILS: ' * bool(findings)}{max(differences.loss, differences.weights):.0e}"
+    largest = f"{max(differences.loss, differences.weights):.0e}"
+    return f"FAILS: {largest}" if findings else largest
 
 
 def row_of(pool, config, folder):
-    """Each figure is the largest difference in a loss or a weight."""
+    """A model type's row of the table. Each figure is the largest difference in a loss or a weight."""
     family = tested_family(config.model_type, config.get_text_config().model_type)
     start = f"| `{config.model_type}` | {'its description' if family else 'its TP plan'} |"
     try:
@@ -94,16 +101,20 @@ def row_of(pool, config, folder):
 
 
 def read_rows():
-    return {match[1]: match[0] for match in re.finditer(r"^\| `(\S+)` \|.*", _parts()[1], re.M)}
+    """The page's rows for the types that are split, by model type."""
+    _, table, _ = _parts()
+    return {match[1]: match[0] for match in re.finditer(r"^\| `(\S+)` \|.*", table, re.M)}
 
 
 def _parts():
+    """The page's text before, inside and after the generated part."""
     before, _, rest = PAGE.read_text().partition(START)
     table, _, after = rest.partition(END)
     return before, table, after
 
 
 def write_page(rows, refusals):
+    """Rewrites the generated part of the page. `refusals` has the reason for each type that is not split."""
     by_reason = {}
     for model_type, reason in refusals.items():
         by_reason.setdefault(reason, []).append(f"`{model_type}`")
@@ -116,16 +127,25 @@ def write_page(rows, refusals):
 
 def sorted_out(configs):
     """The types that `plan` offers TP for, and why it refuses the others."""
-    records = {name: record for name in configs if (record := recorded(name))}
-    refusals = {name: record.refusal for name, record in records.items() if record.refusal}
-    unknown = dict.fromkeys((name for name in configs if name not in records), UNKNOWN)
-    return [name for name in records if name not in refusals], refusals | unknown
+    accepted = []
+    refusals = {}
+    unknown = {}
+    for name in configs:
+        record = recorded(name)
+        if not record:
+            unknown[name] = UNKNOWN
+        elif record.refusal:
+            refusals[name] = record.refusal
+        else:
+            accepted.append(name)
+    return accepted, refusals | unknown
 
 
 def main(wanted):
     configs = dict(candidates())
     accepted, refusals = sorted_out(configs)
-    if unknown := set(wanted) - set(accepted):
+    unknown = set(wanted) - set(accepted)
+    if unknown:
         sys.exit(f"Not among the model types that are split: {', '.join(sorted(unknown))}")
     rows = {name: row for name, row in read_rows().items() if name in accepted}
     with own_pool() as (pool, scratch):
