@@ -1,62 +1,84 @@
+# CONTRIBUTING.md says what each target is for.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+ACTIONLINT := build/actionlint/bin/actionlint
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test test-slow test-all test-sweeps test-versions test-example test-gpu wheels lint bench bench-gpu generated
+.PHONY: demo venv test-unit test test-slow test-all test-sweeps test-versions version-venvs test-example
+.PHONY: test-gpu bench-gpu wheels unpack-wheels lint lint-ci bench generated
 
 demo: $(READY)
 	$(BIN)/mnlaunch demo
 
+venv: $(READY)
+
+QUICK := not slow and not sweep and not gpu
+
+test-unit: $(READY)
+	$(BIN)/pytest --unit -m "$(QUICK)" -rfE $(ARGS)
+
 test: $(READY)
-	$(BIN)/pytest -m "not slow and not sweep"
+	$(BIN)/pytest -m "$(QUICK)" $(ARGS)
 
 test-slow: $(READY)
-	$(BIN)/pytest -m "slow and not sweep"
+	$(BIN)/pytest -m "slow and not sweep and not gpu" $(ARGS)
 
 test-all: test test-slow
 
 test-sweeps: $(READY)
-	$(BIN)/pytest -m sweep
+	$(BIN)/pytest -m "sweep and not gpu" $(ARGS)
 
 # From a wheel, beside the oldest and the newest libraries. ARGS=--short is the form for CI.
 test-versions: $(READY)
 	$(BIN)/python -m scripts.check_versions $(ARGS)
 
+# Only downloads what test-versions needs, which CI does while other targets run.
+version-venvs: $(READY)
+	$(BIN)/python -m scripts.check_versions --install-only
+
 test-example: $(READY)
 	$(BIN)/python -m scripts.check_example $(ARGS)
 
-# It makes no .venv: it runs on $(PYTHON)'s own torch, with the rest from wheels/ if that is there. GPUS=none uses gloo.
+# GPUS is all, a list as in CUDA_VISIBLE_DEVICES, simulated, or none for CPUs.
 GPUS ?= $(or $(CUDA_VISIBLE_DEVICES),all)
-UNPACKED_WHEELS := $(if $(wildcard wheels/*.whl),wheels/site-packages)
-FROM_CHECKOUT := PYTHONPATH="$(CURDIR):$(CURDIR)/wheels/site-packages$${PYTHONPATH:+:$$PYTHONPATH}"
-test-gpu: $(UNPACKED_WHEELS)
-	$(FROM_CHECKOUT) CUDA_VISIBLE_DEVICES= $(PYTHON) -m pytest tests/gpu --gpus=$(GPUS) --durations=5 $(ARGS)
+ifeq ($(GPUS),simulated)
+  # The simulated device is built for the pinned torch.
+  GPU_NEEDS := $(READY)
+  GPU_PYTHON := $(BIN)/python
+else
+  # No .venv is made: they run on $(PYTHON)'s own torch, with the rest from wheels/ if that is there.
+  GPU_NEEDS := $(if $(wildcard wheels/*.whl),unpack-wheels)
+  GPU_PYTHON := PYTHONPATH="$(CURDIR):$(CURDIR)/wheels/site-packages$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+endif
 
-# It runs as test-gpu does, on the first visible GPU. GPUS=none runs it small, on the CPU.
-bench-gpu: $(UNPACKED_WHEELS)
-	$(FROM_CHECKOUT) $(if $(filter-out all none,$(GPUS)),CUDA_VISIBLE_DEVICES=$(GPUS)) \
-		$(PYTHON) -m benchmarks.gpu $(if $(filter none,$(GPUS)),--small) $(ARGS)
+test-gpu: $(GPU_NEEDS)
+	CUDA_VISIBLE_DEVICES= $(GPU_PYTHON) -m pytest tests/gpu --gpus=$(GPUS) --durations=5 $(ARGS)
 
-# dill, which datasets hashes with, knows an installed library by that folder's name.
-wheels/site-packages: $(wildcard wheels/*.whl)
-	rm -rf $@
-	$(PYTHON) -m pip install -q --no-index --no-deps --target $@ $^
+bench-gpu: $(GPU_NEEDS)
+	$(GPU_PYTHON) -m benchmarks.gpu --gpus=$(GPUS) $(ARGS)
 
-# All that test-gpu and bench-gpu need but torch and its Triton, for a machine with no network.
-# $(PYTHON) must be of that machine's version.
+# What test-gpu and bench-gpu need on a machine with Python 3.12, torch and no network.
 wheels: $(READY)
-	mkdir -p wheels
-	printf 'torch\ntriton\n' | $(BIN)/uv --system-certs pip compile -q pyproject.toml --extra test --extra bench-gpu \
-		-c constraints.txt --excludes /dev/stdin --python $(PYTHON) > wheels/requirements.txt
-	$(PYTHON) -m pip wheel -q --no-deps -r wheels/requirements.txt -w wheels
+	$(BIN)/python -m scripts.wheels pack $(ARGS)
+
+unpack-wheels:
+	$(PYTHON) -m scripts.wheels unpack
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-ci: $(READY) $(ACTIONLINT)
+	$(ACTIONLINT) .github/workflows/*.yml
+	shellcheck .ci/*
+	$(BIN)/pre-commit validate-config .pre-commit-config.yaml
+
+$(ACTIONLINT):
+	micromamba create -y -q -p "$(CURDIR)/build/actionlint" -c conda-forge actionlint
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.training $(ARGS)
