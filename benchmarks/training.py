@@ -57,6 +57,28 @@ def local_model(name):
     return snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"])
 
 
+def with_even_heads(model, folder):
+    """The model's folder, or `folder` with a version of it that transformers' own TP can split in two.
+
+    That TP needs an even number of KV heads, and SmolLM2-135M has three. Read as twice as many heads of half the size,
+    the same weights are a worse model, with the same matrix products and the same traffic.
+    """
+    config = json.loads(Path(model, "config.json").read_text())
+    heads = config["num_attention_heads"]
+    kv_heads = config.get("num_key_value_heads", heads)
+    if kv_heads % 2 == 0:
+        return model
+    head_dim = config.get("head_dim") or config["hidden_size"] // heads
+    config.update(num_attention_heads=2 * heads, num_key_value_heads=2 * kv_heads, head_dim=head_dim // 2)
+    print(f"For transformers' TP, every contender reads the {heads} heads as {2 * heads}.", file=sys.stderr)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    for file in Path(model).iterdir():
+        with contextlib.suppress(FileExistsError):  # the config, or another node has made the link
+            (folder / file.name).symlink_to(file.resolve())
+    return str(folder)
+
+
 def bytes_sent(pid, device):
     """What the host of this process has sent so far, over its interfaces and, with GPUs, over RDMA."""
     total = 0
@@ -231,6 +253,8 @@ def parse():
 def main():
     options = parse()
     options.model = local_model(options.model)
+    if "stock-tp2-fsdp2" in options.only:
+        options.model = with_even_heads(options.model, options.out.absolute() / "model")
     write_rows(options.out / "data", options.steps * options.batch, options.tokens)
     links = ["unlimited"] if options.cluster else options.links
     results = {}
