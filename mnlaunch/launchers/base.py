@@ -21,6 +21,7 @@ class NodeCommand:
     flags: Sequence[str] = ()
 
     def arguments(self, node: int) -> list[str]:
+        """The arguments of `mnlaunch` on this node."""
         return [self.name, "/dev/stdin", f"--node-rank={node}", *self.flags]
 
 
@@ -39,30 +40,33 @@ class Launcher(ABC):
         """Show the nodes' output until they end, and return the job's exit status."""
 
     def run(self) -> int:
+        """Starts the nodes, waits for them, and returns the job's exit status."""
         self.start()
         return self.wait()
 
 
 class FanOut(Launcher):
-    """The nodes live as long as this process: they get its signals, and none outlasts `run`."""
+    """A launcher that holds one process for each node. They get this process's signals, and none outlasts `run`."""
 
     processes: list[subprocess.Popen[bytes]]  # by node; `start` appends to it
 
     @abstractmethod
     def send_signal(self, signum: int) -> None:
-        """To every node. Called from a signal handler."""
+        """Sends a signal to every node. It is called from a signal handler."""
 
     @abstractmethod
     def conclude(self, returncodes: Sequence[int | None], status: int) -> int:
         """Print what the nodes could not, and return the exit status. A node that had to be killed has None."""
 
     def close(self) -> None:
+        """Kills the processes that are left."""
         for process in self.processes:
             process.kill()
             process.wait()
 
     def run(self) -> int:
-        self.processes, self._signals = [], Signals()
+        self.processes = []
+        self._signals = Signals()
         try:
             return super().run()
         except Signalled:
@@ -80,14 +84,17 @@ class FanOut(Launcher):
         return self.conclude(returncodes, status)
 
     def all_ended(self) -> bool:
+        """Whether every node's process has ended."""
         return all(process.poll() is not None for process in self.processes)
 
     @property
     def survives_a_node(self) -> bool:
+        """Whether the job goes on after losing any node but node 0."""
         return self.command.name == "run" and self.job.supervise.survives_a_node
 
     @property
     def _needed(self) -> list[subprocess.Popen[bytes]]:
+        """The processes without which the job cannot go on."""
         return self.processes[:1] if self.survives_a_node else self.processes
 
     def _has_ended(self) -> bool:
@@ -95,6 +102,10 @@ class FanOut(Launcher):
 
     def _failure(self) -> int:
         """The exit status of a node that has failed, or else of a signal that ends the job at once, or else 0."""
-        signum = 0 if self._signals.last in SAVING_SIGNALS else self._signals.last
-        returncodes = (process.poll() for process in self._needed)
-        return exit_status(next(filter(None, returncodes), -signum))
+        signum = self._signals.last
+        for process in self._needed:
+            if returncode := process.poll():
+                return exit_status(returncode)
+        if signum in SAVING_SIGNALS:
+            return 0
+        return exit_status(-signum)

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from typing import IO
+from typing import IO, NamedTuple
 
 from mnlaunch.cluster.gpus import visible_gpus
 from mnlaunch.cluster.placement import known, unplaced
@@ -27,14 +27,24 @@ def is_local(environ: Mapping[str, str]) -> bool:
     return environ.get(_VARIABLE) == "1"
 
 
+class _LocalCluster(NamedTuple):
+    nodes: int  # spare ones included
+    procs_per_node: int
+    gpus: list[str]  # the UUIDs to divide among the nodes
+
+
 class LocalLauncher(FanOut):
-    """Shows node 0's output."""
+    """Runs each node as a child process with its own GPUs, and shows node 0's output."""
 
     def start(self) -> None:
-        nodes, procs, gpus = self._shape()
-        master = {"master_addr": "127.0.0.1", "master_port": self.job.cluster.master_port or _free_port()}
+        nodes, procs, gpus = self._local_cluster()
         job = self.job.with_cluster(
-            nodes=nodes - self.job.supervise.spare_nodes, procs_per_node=procs, interface="auto", hosts=[], **master
+            nodes=nodes - self.job.supervise.spare_nodes,
+            procs_per_node=procs,
+            interface="auto",
+            hosts=[],
+            master_addr="127.0.0.1",
+            master_port=self.job.cluster.master_port or _free_port(),
         )
         environ = {**unplaced(self.environ), _VARIABLE: "1"}
         if nodes > 1:
@@ -42,22 +52,26 @@ class LocalLauncher(FanOut):
 
         self._outputs: dict[int, IO[bytes]] = {node: tempfile.TemporaryFile() for node in range(1, nodes)}  # noqa: SIM115
         for node in range(nodes):
-            own_gpus = {"CUDA_VISIBLE_DEVICES": ",".join(gpus[node * procs : (node + 1) * procs])} if gpus else {}
-            process = subprocess.Popen(
-                [sys.executable, "-m", "mnlaunch", *self.command.arguments(node)],
-                stdin=subprocess.PIPE,
-                stdout=self._outputs.get(node),
-                stderr=self._outputs.get(node),
-                env=environ | own_gpus,
-                preexec_fn=functools.partial(end_with_parent, os.getpid()),
-            )
-            self.processes.append(process)
-            assert process.stdin
-            with contextlib.suppress(BrokenPipeError), process.stdin:
-                process.stdin.write(frozen_job(job).encode())
+            if gpus:
+                environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[node * procs : (node + 1) * procs])
+            self._start_node(node, frozen_job(job), environ)
 
-    def _shape(self) -> tuple[int, int, list[str]]:
-        """The nodes, the ranks on each, and the GPUs to divide among them."""
+    def _start_node(self, node: int, job_text: str, environ: Mapping[str, str]) -> None:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "mnlaunch", *self.command.arguments(node)],
+            stdin=subprocess.PIPE,
+            stdout=self._outputs.get(node),
+            stderr=self._outputs.get(node),
+            env=environ,
+            preexec_fn=functools.partial(end_with_parent, os.getpid()),
+        )
+        self.processes.append(process)
+        assert process.stdin
+        with contextlib.suppress(BrokenPipeError), process.stdin:
+            process.stdin.write(job_text.encode())
+
+    def _local_cluster(self) -> _LocalCluster:
+        """Raises UsageError if this machine cannot hold the job."""
         facts = known(self.job, self.environ)
         nodes = facts.nodes + self.job.supervise.spare_nodes
         if nodes > _MOST_NODES:
@@ -70,7 +84,7 @@ class LocalLauncher(FanOut):
             message = f"--local needs {nodes} x {procs} GPUs on this machine, which has {len(gpus)}."
             fix = "lower cluster.nodes or cluster.procs_per_node, or add --set cluster.device=cpu."
             raise UsageError(Finding("gpu-unavailable", message, fix))
-        return nodes, procs, gpus
+        return _LocalCluster(nodes, procs, gpus)
 
     def send_signal(self, signum: int) -> None:
         for process in self.processes:
@@ -79,7 +93,8 @@ class LocalLauncher(FanOut):
     def conclude(self, returncodes: Sequence[int | None], status: int) -> int:
         # The nodes print one verdict. Another's output is news only if node 0 could not give it.
         failed = [output for node, output in self._outputs.items() if returncodes[node]]
-        if status and failed and (returncodes[0] or 0) <= 0:
+        node_0_reported_failure = returncodes[0] is not None and returncodes[0] > 0
+        if status and failed and not node_0_reported_failure:
             failed[0].seek(0)
             sys.stderr.buffer.write(failed[0].read())
         return status

@@ -24,18 +24,17 @@ SILENCE_SECONDS = 120  # a cut link closes nothing, so a launcher that says noth
 GRACE_SECONDS = 10
 
 
-class _Input:
+class _LauncherLines:
+    """The lines that the launcher sends on standard input."""
+
     def __init__(self) -> None:
         self._buffer = b""
         self._heard = time.monotonic()
 
     def line(self) -> bytes:
         """The next line, or an empty one after a moment without any. EOFError once the launcher has gone."""
-        if b"\n" not in self._buffer and select.select([0], [], [], 0.1)[0]:
-            data = os.read(0, 1 << 16)
-            if not data:
-                raise EOFError
-            self._buffer, self._heard = self._buffer + data, time.monotonic()
+        if b"\n" not in self._buffer:
+            self._read_more()
         if b"\n" in self._buffer:
             line, self._buffer = self._buffer.split(b"\n", 1)
             return line
@@ -43,10 +42,21 @@ class _Input:
             raise EOFError
         return b""
 
+    def _read_more(self) -> None:
+        readable, _, _ = select.select([0], [], [], 0.1)
+        if not readable:
+            return
+        data = os.read(0, 1 << 16)
+        if not data:
+            raise EOFError
+        self._buffer += data
+        self._heard = time.monotonic()
+
 
 def own_address() -> str:
     """The address that ssh reached this machine at. Unlike an alias or a NAT's address, it is this machine's own."""
     with contextlib.suppress(ValueError, IndexError):
+        # It holds the client's address and port, and then the server's.
         address = ipaddress.ip_address(os.environ.get("SSH_CONNECTION", "").split()[2])
         if not address.is_loopback and not address.is_link_local:
             return str(address)
@@ -54,18 +64,26 @@ def own_address() -> str:
 
 
 def main() -> int:
+    """Greets the launcher, runs the node that it sends, and returns that node's exit status."""
     for signum in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
         signal.signal(signum, signal.default_int_handler)
     adopt_orphans()
-    print(f"\n{READY}{json.dumps({'version': __version__, 'address': own_address()})}", flush=True)
-    launcher, child = _Input(), None
+    hello = json.dumps({"version": __version__, "address": own_address()})
+    print(f"\n{READY}{hello}", flush=True)
+    launcher = _LauncherLines()
+    child = None
     try:
-        while not (line := launcher.line()):
-            pass
+        line = b""
+        while not line:
+            line = launcher.line()
         work = json.loads(line)
         command = [sys.executable, "-m", "mnlaunch", *work["arguments"]]
-        tie = functools.partial(end_with_parent, os.getpid(), signal.SIGINT)
-        child = subprocess.Popen(command, stdin=subprocess.PIPE, env={**os.environ, **work["env"]}, preexec_fn=tie)
+        child = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            env={**os.environ, **work["env"]},
+            preexec_fn=functools.partial(end_with_parent, os.getpid(), signal.SIGINT),
+        )
         threading.Thread(target=child.communicate, args=(work["job"].encode(),), daemon=True).start()
         while child.poll() is None:
             if line := launcher.line():

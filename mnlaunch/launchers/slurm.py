@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import getpass
+import os
 import re
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import typer
 
@@ -21,33 +23,65 @@ from mnlaunch.findings import Failure, Finding, printable, show
 from mnlaunch.job.schema import Job
 from mnlaunch.launchers.base import OUTAGE_SECONDS, Launcher, NodeCommand
 from mnlaunch.planning.fit import checkpoint_bytes
+from mnlaunch.runtime.processes import exit_status
 
 ANSWER_SECONDS = 120  # for one of Slurm's commands
 
-_ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "DEADLINE"}
-_ENDED |= {"OUT_OF_MEMORY", "SPECIAL_EXIT", "REVOKED"}
+_LOG_POLL_SECONDS = 0.25
+_ENDED = {
+    "COMPLETED",
+    "FAILED",
+    "CANCELLED",
+    "TIMEOUT",
+    "NODE_FAIL",
+    "PREEMPTED",
+    "BOOT_FAIL",
+    "DEADLINE",
+    "OUT_OF_MEMORY",
+    "SPECIAL_EXIT",
+    "REVOKED",
+}
+# Anchored to the starts of lines, since a job's name could hold any of these words.
+_SCONTROL_STATE = re.compile(
+    r"^ +JobState=(?P<name>\w+) Reason=(?P<reason>\S*).*\n +Requeue=.* ExitCode=(?P<status>\d+):(?P<signal>\d+)", re.M
+)
+_SACCT_STATE = re.compile(r"(?P<name>\w+)[^|]*\|(?P<status>\d+):(?P<signal>\d+)")
 
 
 @dataclass(frozen=True)
-class State:
+class JobState:
+    """What Slurm says of a job, such as PENDING for the reason Resources."""
+
     name: str
     reason: str
-    exit_status: int
+    exit_status: int  # as a shell reports it
 
 
-def _call(command: list[str], environ: Mapping[str, str], text: str = "") -> tuple[bool, str]:
-    """Whether it worked, and then its output, or else its complaint."""
+class _Answer(NamedTuple):
+    worked: bool
+    text: str  # the command's output if it worked, and otherwise its complaint
+
+
+def _call(command: list[str], environ: Mapping[str, str], text: str = "") -> _Answer:
+    """Runs one of Slurm's commands, with `text` as its input."""
     try:
         done = subprocess.run(command, input=text.encode(), env=environ, capture_output=True, timeout=ANSWER_SECONDS)
     except subprocess.TimeoutExpired:
-        return False, f"{command[0]} did not answer in {ANSWER_SECONDS} s"
+        return _Answer(False, f"{command[0]} did not answer in {ANSWER_SECONDS} s")
     except OSError as problem:
-        return False, f"cannot run {command[0]}: {problem.strerror}"
-    return done.returncode == 0, (done.stderr if done.returncode else done.stdout).decode(errors="replace").strip()
+        return _Answer(False, f"cannot run {command[0]}: {problem.strerror}")
+    worked = done.returncode == 0
+    output = done.stdout if worked else done.stderr
+    return _Answer(worked, output.decode(errors="replace").strip())
 
 
 class SlurmLauncher(Launcher):
-    """The job is Slurm's once it is submitted: it outlives this process."""
+    """Submits a job with sbatch, and follows its log. Once submitted, the job outlives this process.
+
+    Attributes:
+        script: The batch script.
+        procs_per_node: None where it is Slurm's to choose.
+    """
 
     def __init__(self, job: Job, command: NodeCommand, environ: Mapping[str, str]) -> None:
         super().__init__(job, command, environ)
@@ -56,7 +90,7 @@ class SlurmLauncher(Launcher):
         self.checkpoint_bytes = checkpoint_bytes(job)
         self._options = sbatch_options(job, self.nodes, Path.cwd(), self.checkpoint_bytes)
         is_fixed = self._options["nodes"] == str(self.nodes + job.supervise.spare_nodes)
-        self.procs_per_node = (job.cluster.procs_per_node or asked_gpus) if is_fixed else None  # or Slurm's to choose
+        self.procs_per_node = (job.cluster.procs_per_node or asked_gpus) if is_fixed else None
         self.script = sbatch_script(job, self._options, Path.cwd(), list(command.flags))
 
     def start(self) -> None:
@@ -83,8 +117,8 @@ class SlurmLauncher(Launcher):
         show([Finding("job-failed", message, f"see `mnlaunch explain {self._logs[0]}`.")], err=True)
         return end.exit_status or 1
 
-    def _follow(self) -> State:
-        """Show the log as it grows, through any requeues, and return the state that the job ends in."""
+    def _follow(self) -> JobState:
+        """Shows the log as it grows, through any requeues, and returns the state that the job ends in."""
         tails = [_Tail(path) for path in self._logs]
         began = answered = time.monotonic()
         last = None
@@ -92,36 +126,49 @@ class SlurmLauncher(Launcher):
             if state := _state(self._job_id, self._cluster, self.environ):
                 if state != last and state.name == "PENDING" and state.reason != "None":
                     typer.echo(printable(f"Job {self._job_id} is waiting: {state.reason}"), err=True)
-                last, answered = state, time.monotonic()
+                last = state
+                answered = time.monotonic()
             elif time.monotonic() - answered > OUTAGE_SECONDS:
                 message = f"Slurm has not said for {OUTAGE_SECONDS} s how job {self._job_id} is doing."
                 fix = f"it may still be running: see `squeue -j {self._job_id}`."
                 raise Failure(Finding("submit-failed", message, fix))
-            # The log is cheap to read. The controller serves everyone, so it is asked less as the job goes on.
-            ended = state is not None and state.name in _ENDED
-            for _ in range(2 if ended else min(2 + int((time.monotonic() - began) / 10), 60)):
-                time.sleep(0.25)
-                for tail in tails:
-                    tail.show_more()
-            if state and ended:
+            if state and state.name in _ENDED:
+                _show_logs(tails, polls=2)
                 return state
+            # The log is cheap to read. The controller serves everyone, so it is asked less as the job goes on.
+            seconds = time.monotonic() - began
+            _show_logs(tails, polls=min(2 + int(seconds / 10), 60))
+
+
+def _show_logs(tails: list["_Tail"], polls: int) -> None:
+    for _ in range(polls):
+        time.sleep(_LOG_POLL_SECONDS)
+        for tail in tails:
+            tail.show_more()
 
 
 def _sbatch(script: str, options: Options, environ: Mapping[str, str]) -> tuple[str, str]:
-    """The job's id, and its cluster, which is empty for the default one."""
+    """Submits the script. Returns the job's id, and its cluster, which is empty for the default one."""
     # These variables would override the script's own lines, and the job file comes before the environment.
-    overriding = {f"SBATCH_{'timelimit' if name == 'time' else name}".upper().replace("-", "_") for name in options}
-    given = {name: value for name, value in environ.items() if name not in overriding}
-    worked, said = _call(["sbatch", "--parsable"], unplaced(given) if "SLURM_JOB_ID" in given else given, script)
-    answer = re.search(r"^([0-9]+)(?:;(\S+))?$", said, re.M) if worked else None
-    if not answer:
-        fix = "correct the job's `slurm` section. `mnlaunch submit --dry-run` prints the script."
-        if "gres" in said.lower() or "node configuration" in said:
-            fix = (
-                f"compare the request with `sinfo -o '%P %D %c %G'`; without GPUs, set cluster.device to cpu. Or {fix}"
-            )
-        raise Failure(Finding("submit-failed", f"Slurm did not take the job:\n{said[-2000:]}", fix))
-    return answer[1], answer[2] or ""
+    overriding = {_sbatch_variable(option) for option in options}
+    env = {name: value for name, value in environ.items() if name not in overriding}
+    if "SLURM_JOB_ID" in env:  # submitted from inside another job
+        env = unplaced(env)
+    answer = _call(["sbatch", "--parsable"], env, script)
+    submitted = re.search(r"^(?P<job>[0-9]+)(?:;(?P<cluster>\S+))?$", answer.text, re.M)
+    if answer.worked and submitted:
+        return submitted["job"], submitted["cluster"] or ""
+    fix = "correct the job's `slurm` section. `mnlaunch submit --dry-run` prints the script."
+    if "gres" in answer.text.lower() or "node configuration" in answer.text:
+        fix = f"compare the request with `sinfo -o '%P %D %c %G'`; without GPUs, set cluster.device to cpu. Or {fix}"
+    raise Failure(Finding("submit-failed", f"Slurm did not take the job:\n{answer.text[-2000:]}", fix))
+
+
+def _sbatch_variable(option: str) -> str:
+    """The environment variable that sets one of sbatch's options."""
+    if option == "time":
+        return "SBATCH_TIMELIMIT"
+    return f"SBATCH_{option}".upper().replace("-", "_")
 
 
 def _make_folder(pattern: str, options: Options) -> None:
@@ -131,50 +178,66 @@ def _make_folder(pattern: str, options: Options) -> None:
             folder.mkdir(parents=True, exist_ok=True)
     except OSError as problem:
         message = f"Cannot make the folder for Slurm's log: {problem.strerror}."
-        raise Failure(Finding("path-missing", message, "change slurm.output.", file=str(folder))) from None
+        raise Failure(Finding("path-unwritable", message, "change slurm.output.", file=str(folder))) from None
 
 
 def _log_path(pattern: str, job_id: str, options: Options) -> Path:
+    """Fills in one of sbatch's file name patterns, such as `%x-%j.out`."""
+
     def expand(match: re.Match[str]) -> str:
-        if match[2] in "jJA":
-            return job_id.zfill(min(int(match[1] or 0), 10))
-        return getpass.getuser() if match[2] == "u" else {"%": "%", "x": str(options.get("job-name"))}[match[2]]
+        width, letter = match.groups()
+        if letter == "%":
+            return "%"
+        if letter == "u":
+            return getpass.getuser()
+        if letter == "x":
+            return str(options.get("job-name"))
+        return job_id.zfill(min(int(width or 0), 10))
 
     return Path(re.sub(r"%([0-9]{0,2})([jJAux%])", expand, pattern))
 
 
-def _state(job_id: str, cluster: str, environ: Mapping[str, str]) -> State | None:
+def _state(job_id: str, cluster: str, environ: Mapping[str, str]) -> JobState | None:
+    """The job's state, or None if Slurm does not say."""
     where = [f"--clusters={cluster}"] if cluster else []
-    worked, said = _call(["scontrol", *where, "show", "job", job_id], environ)
-    # Anchored to the starts of lines, since a job's name could hold any of these words.
-    state = re.search(r"^ +JobState=(\w+) Reason=(\S*).*\n +Requeue=.* ExitCode=(\d+):(\d+)", said, re.M)
-    if not worked and "Invalid job id" in said:  # the controller forgets a job minutes after it ends
-        worked, said = _call(["sacct", *where, "-nXP", f"--jobs={job_id}", "--format=State,ExitCode"], environ)
-        state = re.match(r"(\w+)[^|]*()\|(\d+):(\d+)", said)
-    if not worked or not state:
+    answer = _call(["scontrol", *where, "show", "job", job_id], environ)
+    found = _SCONTROL_STATE.search(answer.text)
+    if not answer.worked and "Invalid job id" in answer.text:  # the controller forgets a job minutes after it ends
+        answer = _call(["sacct", *where, "-nXP", f"--jobs={job_id}", "--format=State,ExitCode"], environ)
+        found = _SACCT_STATE.match(answer.text)
+    if not answer.worked or not found:
         return None
-    return State(state[1], state[2], int(state[3]) or (128 + int(state[4]) if int(state[4]) else 0))
+    status = int(found["status"]) or exit_status(-int(found["signal"]))
+    return JobState(found["name"], found.groupdict().get("reason", ""), status)
 
 
 class _Tail:
+    """Follows a log file that may not exist yet, as `tail -F` does."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self._offset = path, 0
+        self._path = path
+        self._offset = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def show_more(self) -> None:
+        """Prints what has been added since the last call."""
         try:
             file = self._path.open("rb")  # anew each time, which is what makes NFS show new lines
         except OSError:
             return
         with file:
-            file.seek(self._offset if file.seek(0, 2) >= self._offset else 0)
+            was_truncated = file.seek(0, os.SEEK_END) < self._offset
+            file.seek(0 if was_truncated else self._offset)
             while data := file.read(1 << 16):
                 typer.echo(self._decoder.decode(data), nl=False)
             self._offset = file.tell()
 
 
 def requeue(environ: Mapping[str, str]) -> bool:
-    """Put this job back in the queue, unless someone cancelled it. Slurm then ends its tasks."""
+    """Puts this job back in the queue, unless someone cancelled it, and returns whether it did.
+
+    Slurm then ends the job's tasks.
+    """
     job_id = environ.get("SLURM_JOB_ID")
     if not job_id:
         return False
@@ -183,18 +246,21 @@ def requeue(environ: Mapping[str, str]) -> bool:
         return _ask_batch_script(environ)
     # A job runs on through the time-limit warning and through preemption's grace time; scancel ends it first.
     if state.name == "RUNNING" or state.reason == "TimeLimit":
-        return _call(["scontrol", "requeue", job_id], environ)[0] or _was_requeued(job_id, environ)
+        return _call(["scontrol", "requeue", job_id], environ).worked or _was_requeued(job_id, environ)
     return _was_requeued(job_id, environ)
 
 
 def note_end(environ: Mapping[str, str], status: int) -> None:
-    """For the batch script of a job that can lose a node, whose srun neither ends nor succeeds with node 0."""
+    """Leaves node 0's exit status for the batch script.
+
+    In a job that can lose a node, srun neither ends nor succeeds with node 0.
+    """
     with contextlib.suppress(KeyError, OSError):
         Path(environ[END_FILE]).write_text(str(status))
 
 
 def first_node_is_down(environ: Mapping[str, str]) -> bool:
-    """Under --no-kill, Slurm leaves a job running even when it has lost the node with the batch script."""
+    """Whether Slurm has lost the node with the batch script. Under --no-kill, it leaves the job running even then."""
     given = allocation(environ)
     if not (given and given.names):
         return False
@@ -203,13 +269,17 @@ def first_node_is_down(environ: Mapping[str, str]) -> bool:
 
 
 def _was_requeued(job_id: str, environ: Mapping[str, str]) -> bool:
-    """Another node may have been first."""
-    restarts = re.search(r"^ +Requeue=\d Restarts=(\d+)", _call(["scontrol", "show", "job", job_id], environ)[1], re.M)
+    """Whether the job has been requeued since this process began, as when another node was first."""
+    answer = _call(["scontrol", "show", "job", job_id], environ)
+    restarts = re.search(r"^ +Requeue=\d Restarts=(\d+)", answer.text, re.M)
     return bool(restarts and restarts[1] != environ.get("SLURM_RESTART_COUNT", "0"))
 
 
 def _ask_batch_script(environ: Mapping[str, str]) -> bool:
-    """For a container without scontrol. scancel ends the batch script too, so it never acts on this then."""
+    """Asks the batch script to requeue the job, from a container without scontrol.
+
+    scancel ends the batch script too, so it never requeues a cancelled job.
+    """
     try:
         Path(environ[REQUEUE_FILE]).touch()
     except (KeyError, OSError):

@@ -31,7 +31,9 @@ from mnlaunch.runtime.processes import wait_until
 _AT_ONCE = 8  # a jump host's sshd starts dropping logins at ten
 _LOGIN_ATTEMPTS = 3
 _HEARTBEAT_SECONDS = 5
-_SSH_FAILED, _NO_FOLDER = 255, 96
+# Exit statuses: ssh's own, and that of _BOOTSTRAP.
+_SSH_FAILED = 255
+_NO_FOLDER = 96
 
 _CARRIED = re.compile(
     r"(NCCL|OFI_NCCL|GLOO|UCX|FI|RDMAV|TORCH|TORCHINDUCTOR|PYTORCH|CUDA|CUBLAS|TRITON|OMP|MKL|DS|ACCELERATE"
@@ -63,9 +65,10 @@ _FIXES = {
 
 
 def wanted(job: Job, node_rank: int | None, environ: Mapping[str, str]) -> bool:
-    """Whether this process is to start the nodes, rather than be one."""
-    given = slurm.allocation(environ)
-    if not job.cluster.hosts or node_rank is not None or (given and given.node_rank is not None):
+    """Whether this process is to start the nodes over ssh, rather than be one."""
+    allocation = slurm.allocation(environ)
+    under_srun = allocation is not None and allocation.node_rank is not None
+    if not job.cluster.hosts or node_rank is not None or under_srun:
         return False
     return known(job, environ).node_rank is None
 
@@ -81,7 +84,11 @@ def carried(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 class SshLauncher(FanOut):
-    """No node starts unless all that the job needs can."""
+    """Logs in to every host, and then starts the nodes. No node starts unless all that the job needs can.
+
+    Args:
+        timeout: Seconds that a login may take.
+    """
 
     def __init__(self, job: Job, command: NodeCommand, environ: Mapping[str, str], timeout: float) -> None:
         super().__init__(with_hosts_listed(job), command, environ)
@@ -100,12 +107,17 @@ class SshLauncher(FanOut):
             session.send(json.dumps({"arguments": self.command.arguments(node), "job": job, "env": env}))
 
     def _log_in(self) -> None:
-        variables = {name: self.environ[name] for name in _NEEDED_TO_START if name in self.environ}
-        variables |= {"MNLAUNCH_FOLDER": os.getcwd(), "MNLAUNCH_PYTHON": sys.executable}
-        for value in variables.values():
-            if "\n" in value:
-                message = f"The path {value!r:.200} holds a line break, which cannot be carried over ssh."
-                raise UsageError(Finding("invalid-value", message, "rename it."))
+        """Raises Failure unless the hosts that cannot be reached are ones that the job can do without."""
+        failed = self._open_sessions()
+        if failed and not self._can_spare(failed):
+            raise Failure(*failed.values())
+        show([replace(finding, severity="warning") for finding in failed.values()], err=True)
+        for session in failed:
+            session.process.kill()
+
+    def _open_sessions(self) -> dict["_Session", Finding]:
+        """Logs in to a few hosts at a time, and again where sshd dropped the connection. Returns the failures."""
+        variables = self._bootstrap_variables()
         command = ["ssh", *_OPTIONS, *(option for option in _NEWER_OPTIONS if _knows(option, self.environ))]
         # A jump host's ssh is not given BatchMode. It has no terminal, and would ask in a window.
         environ = {"SSH_ASKPASS_REQUIRE": "never", **self.environ}
@@ -116,19 +128,26 @@ class SshLauncher(FanOut):
                 if index >= _AT_ONCE:
                     pending[index - _AT_ONCE].await_login(2)  # a dead host must not hold up the rest
                 self.processes.append(session.open(command, variables, environ))
-            failures |= {session: session.login_failure(self._timeout) for session in pending}
+            for session in pending:
+                failures[session] = session.login_failure(self._timeout)
             self.processes = [session.process for session in self._sessions]
             pending = [session for session in pending if session.was_dropped]
-        failed = {session: finding for session, finding in failures.items() if finding}
-        if failed and not self._can_spare(failed):
-            raise Failure(*failed.values())
-        show([replace(finding, severity="warning") for finding in failed.values()], err=True)
-        for session in failed:
-            session.process.kill()
+        return {session: finding for session, finding in failures.items() if finding}
+
+    def _bootstrap_variables(self) -> dict[str, str]:
+        """What the remote shell needs to start this Python, in this folder."""
+        variables = {name: self.environ[name] for name in _NEEDED_TO_START if name in self.environ}
+        variables |= {"MNLAUNCH_FOLDER": os.getcwd(), "MNLAUNCH_PYTHON": sys.executable}
+        for value in variables.values():
+            if "\n" in value:
+                message = f"The path {value!r:.200} holds a line break, which cannot be carried over ssh."
+                raise UsageError(Finding("invalid-value", message, "rename it."))
+        return variables
 
     def _can_spare(self, failed: Collection["_Session"]) -> bool:
         needed = self.job.supervise.min_nodes or self.job.cluster.nodes or 0
-        return self.survives_a_node and self._sessions[0] not in failed and len(self._sessions) - len(failed) >= needed
+        left = len(self._sessions) - len(failed)
+        return self.survives_a_node and self._sessions[0] not in failed and left >= needed
 
     def send_signal(self, signum: int) -> None:
         for session in self._sessions:
@@ -142,44 +161,61 @@ class SshLauncher(FanOut):
         super().close()
 
     def conclude(self, returncodes: Sequence[int | None], status: int) -> int:
-        deadline, lost = time.monotonic() + 0.5, []
+        deadline = time.monotonic() + 0.5
+        lost = []
         for session, returncode in zip(self._sessions, returncodes, strict=True):
             session.drain(deadline)
+            was_killed = returncode is not None and returncode < 0
             went_on = self.survives_a_node and session is not self._sessions[0]  # node 0 has said what was lost
-            if (returncode == _SSH_FAILED or (returncode or 0) < 0) and not went_on:
+            if (returncode == _SSH_FAILED or was_killed) and not went_on:
                 lost.append(session.lost())
-        status = 1 if lost else status
+        if lost:
+            status = 1
         self._output.finish(lost, status)
         return status
 
 
 class _Session:
-    """One OpenSSH connection to one host, and what its failures mean."""
+    """One OpenSSH connection to one host, and what its failures mean.
+
+    Args:
+        on_line: Gets each line that the node prints once it is ready, and whether that was on stderr.
+
+    Attributes:
+        hello: The far end's version and address. It is empty until the login has worked.
+    """
 
     process: subprocess.Popen[bytes]
 
     def __init__(self, host: Host, on_line: Callable[[str, bool], None]) -> None:
-        """`on_line` gets each line that the node prints once it is ready, and whether that was on stderr."""
-        self.host, self._on_line = host, on_line
+        self.host = host
+        self._on_line = on_line
         self.hello: dict[str, str] = {}
         self._outbox: queue.SimpleQueue[str | None] = queue.SimpleQueue()  # safe to fill from a signal handler
 
     def open(self, ssh: list[str], variables: Mapping[str, str], environ: Mapping[str, str]) -> subprocess.Popen[bytes]:
         """Start mnlaunch's far end with these variables. May be called again after a failed login."""
         self._said: deque[str] = deque(maxlen=15)
-        self._settled, self._outbox = threading.Event(), queue.SimpleQueue()
-        pipe, command = subprocess.PIPE, [*ssh, "--", self.host.destination, _BOOTSTRAP]
-        try:  # in a session of its own, so that Ctrl-C reaches us alone and the node's last words still arrive
+        self._settled = threading.Event()  # the login has worked, or ssh has ended
+        self._outbox = queue.SimpleQueue()
+        try:
             process = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=pipe, env=environ, start_new_session=True
+                [*ssh, "--", self.host.destination, _BOOTSTRAP],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=environ,
+                start_new_session=True,  # so that Ctrl-C reaches us alone, and the node's last words still arrive
             )
         except OSError as problem:
             fix = "install the OpenSSH client, and check `ulimit -n`."
             raise Failure(self._finding("host-unreachable", f"Cannot run ssh: {problem.strerror}.", fix)) from None
-        self.process, self._opened = process, time.monotonic()
+        self.process = process
+        self._opened = time.monotonic()
         self.send("".join(f"{name}={value}\n" for name, value in variables.items()))
         _thread(self._write, process.stdin, self._outbox)
-        self._readers = _thread(self._read, process.stdout, False), _thread(self._read, process.stderr, True)
+        self._stdout_reader = _thread(self._read, process.stdout, False)
+        self._stderr_reader = _thread(self._read, process.stderr, True)
         return process
 
     def await_login(self, seconds: float) -> bool:
@@ -187,7 +223,9 @@ class _Session:
         return self._settled.wait(max(self._opened + seconds - time.monotonic(), 0))
 
     def login_failure(self, timeout: float) -> Finding | None:
-        name, destination = self.host.name, self.host.destination
+        """Waits for the login, and returns why it failed, or None if it worked."""
+        name = self.host.name
+        destination = self.host.destination
         if not self.await_login(timeout):
             message = f"ssh did not get {destination} to start mnlaunch in time.{self._last_words()}"
             return self._finding("host-unreachable", message, f"try `ssh {destination} true`, or raise --timeout.")
@@ -199,6 +237,11 @@ class _Session:
         self.hang_up()
         wait_until(lambda: self.process.poll() is not None, 5)
         self.drain(time.monotonic() + 0.5)
+        return self._failure_before_hello()
+
+    def _failure_before_hello(self) -> Finding:
+        name = self.host.name
+        destination = self.host.destination
         said = self._last_words()
         if self.process.returncode == _SSH_FAILED:
             fixes = (fix for sign, fix in _FIXES.items() if sign in said)
@@ -214,9 +257,11 @@ class _Session:
 
     @property
     def was_dropped(self) -> bool:
+        """Whether sshd closed the connection before the login, so that another try may work."""
         return not self.hello and self.process.poll() == _SSH_FAILED and bool(_DROPPED.search(self._last_words()))
 
     def lost(self) -> Finding:
+        """The error for a connection that broke after the login."""
         message = f"The ssh connection to {self.host.destination} broke during the run."
         return self._finding("host-unreachable", message, "check the machine and its network, and run the job again.")
 
@@ -227,17 +272,20 @@ class _Session:
         return "".join(f"\n{line[:300]}" for line in list(self._said))
 
     def send(self, line: str) -> None:
+        """Queues a line for the far end. A signal handler may call this."""
         self._outbox.put(line)
 
     def hang_up(self) -> None:
-        """The far end takes the end of its input as the order to stop everything."""
+        """Ends the far end's input, which it takes as the order to stop everything."""
         self._outbox.put(None)
 
     def drain(self, deadline: float) -> None:
-        """A ControlPersist master may hold stderr open long after the end, but never stdout."""
-        stdout, stderr = self._readers
-        stdout.join(10)
-        stderr.join(max(deadline - time.monotonic(), 0))
+        """Waits for the rest of the output: for stderr only until `deadline`, on the monotonic clock.
+
+        A ControlPersist master may hold stderr open long after the end, but never stdout.
+        """
+        self._stdout_reader.join(10)
+        self._stderr_reader.join(max(deadline - time.monotonic(), 0))
 
     def _write(self, pipe: IO[bytes], outbox: queue.SimpleQueue[str | None]) -> None:
         with contextlib.suppress(OSError), pipe:
@@ -245,7 +293,7 @@ class _Session:
                 try:
                     line = outbox.get(timeout=_HEARTBEAT_SECONDS)
                 except queue.Empty:
-                    line = ""
+                    line = ""  # a heartbeat
                 if line is None:
                     return
                 pipe.write(line.encode(errors="surrogateescape") + b"\n")
@@ -268,6 +316,8 @@ class _Session:
 
 
 class _Output:
+    """Prints the nodes' lines, each after its host's name. With --json, it joins their reports into one."""
+
     def __init__(self, names: list[str], as_json: bool) -> None:
         width = max(map(len, names)) + 2
         self._labels = [f"[{name}]".ljust(width) for name in names]
@@ -276,6 +326,7 @@ class _Output:
         self._lock = threading.Lock()
 
     def line(self, node: int, text: str, is_stderr: bool) -> None:
+        """Takes one line of a node's output, from any thread."""
         if self._as_json and not is_stderr and text.startswith('{"ok"'):
             with contextlib.suppress(ValueError):
                 self._reports[node] = json.loads(text)
@@ -286,20 +337,27 @@ class _Output:
                 print(self._labels[node], text, file=stream, flush=True)
 
     def finish(self, lost: list[Finding], status: int) -> None:
-        """With --json, print one object: the first node's report, with every node's findings."""
+        """Reports the lost connections.
+
+        With --json, it prints one object: the first node's report, with every node's findings.
+        """
         if not self._as_json:
             if lost:
                 raise Failure(*lost)
             return
         reports = [self._reports[node] for node in sorted(self._reports)]
-        found = [Finding.from_dict(item) for report in reports for item in report["findings"]]
-        findings = list(dict.fromkeys(found + lost))
-        verdict = {"ok": not status and ok(findings), "findings": [finding.to_dict() for finding in findings]}
-        print(json.dumps({**(reports[0] if reports else {}), **verdict}))
+        findings = []
+        for report in reports:
+            findings += [Finding.from_dict(item) for item in report["findings"]]
+        findings = list(dict.fromkeys(findings + lost))
+        joined = dict(reports[0]) if reports else {}
+        joined["ok"] = not status and ok(findings)
+        joined["findings"] = [finding.to_dict() for finding in findings]
+        print(json.dumps(joined))
 
 
 def _knows(option: str, environ: Mapping[str, str]) -> bool:
-    """ssh reads its options in order, and -V ends it before any connection or config file."""
+    """Whether this ssh takes the option. It reads options in order, and -V ends it before any connection or config."""
     try:
         return subprocess.run(["ssh", option, "-V"], env=environ, capture_output=True, timeout=60).returncode == 0
     except (OSError, subprocess.TimeoutExpired):  # the login will say why

@@ -11,7 +11,7 @@ U = TypeVar("U")
 
 
 def in_thread(call: Callable[[], T]) -> Future[T]:
-    """A daemon thread, since Python would wait for an executor's thread at exit."""
+    """Starts `call` in a daemon thread, since Python would wait for an executor's thread at exit."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -26,6 +26,7 @@ def in_thread(call: Callable[[], T]) -> Future[T]:
 
 
 async def bounded(call: Callable[[], T], timeout: float | None, otherwise: U) -> T | U:
+    """Returns what `call` returns, or `otherwise` after `timeout` seconds. The call then goes on in its thread."""
     try:
         return await asyncio.wait_for(asyncio.wrap_future(in_thread(call)), timeout)
     except TimeoutError:

@@ -7,8 +7,9 @@ import hmac
 import itertools
 import socket
 from collections.abc import Callable, Coroutine, Iterable
+from typing import NamedTuple
 
-from mnlaunch.runtime.messages import M, Malformed, Message, WireError, decode, encode, framed
+from mnlaunch.runtime.messages import LENGTH_BYTES, M, Malformed, Message, WireError, decode, encode, framed
 
 MAX_MESSAGE = 1 << 22
 MAX_UNAUTHENTICATED = 256
@@ -19,25 +20,36 @@ _UNMERGED = socket.MSG_EOR if hasattr(socket, "SO_DOMAIN") else 0  # Linux only
 _SIGNATURE_BYTES = 32
 
 
+class _Keys(NamedTuple):
+    sending: bytes
+    receiving: bytes
+
+
 class Channel:
+    """A connected socket that carries `Message`s. Use it only inside a running event loop."""
+
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
         self._outgoing = bytearray()
-        self._keys: tuple[bytes, bytes] | None = None
-        self._sent, self._received = itertools.count(), itertools.count()
+        self._keys: _Keys | None = None
+        self._sent = itertools.count()
+        self._received = itertools.count()
         sock.setblocking(False)
         with contextlib.suppress(OSError):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def sign_with(self, own_key: bytes, their_key: bytes) -> None:
-        """From here on, a message that was forged, changed, repeated or dropped is noticed."""
-        self._keys = own_key, their_key
+        """Signs all later messages, so that one that was forged, changed, repeated or dropped is noticed."""
+        self._keys = _Keys(own_key, their_key)
 
     def send(self, message: Message | bytes) -> None:
-        """Never blocks and never fails: a lost connection is noticed by whoever receives from it."""
+        """Queues a message, which may be encoded already.
+
+        It never blocks and never fails: a lost connection is noticed by whoever receives from it.
+        """
         data = message if isinstance(message, bytes) else encode(message)
         if self._keys:
-            data += _signature(self._keys[0], next(self._sent), data)
+            data += _signature(self._keys.sending, next(self._sent), data)
         if self.sock.fileno() >= 0:
             self._outgoing += framed(data)
             self._flush()
@@ -45,9 +57,11 @@ class Channel:
     def _flush(self) -> None:
         try:
             while self._outgoing:
-                del self._outgoing[: self.sock.send(self._outgoing[:_PIECE], _UNMERGED)]
+                sent = self.sock.send(self._outgoing[:_PIECE], _UNMERGED)
+                del self._outgoing[:sent]
         except BlockingIOError:
-            return asyncio.get_running_loop().add_writer(self.sock, self._flush)
+            asyncio.get_running_loop().add_writer(self.sock, self._flush)
+            return
         except OSError:
             self._outgoing.clear()
         asyncio.get_running_loop().remove_writer(self.sock.fileno())
@@ -60,9 +74,15 @@ class Channel:
                     await asyncio.sleep(0.005)
 
     async def receive(self, expected: type[M], timeout: float | None = None, limit: int = MAX_MESSAGE) -> M:
+        """Waits for the next message. Raises WireError unless it comes in time and intact.
+
+        Args:
+            expected: Its class, or a base class of it.
+            limit: Its largest size in bytes.
+        """
         try:
             async with asyncio.timeout(timeout):
-                size = int.from_bytes(await self.read(4))
+                size = int.from_bytes(await self.read(LENGTH_BYTES))
                 if size > limit:
                     raise Malformed
                 data = bytes(await self.read(size))
@@ -72,11 +92,12 @@ class Channel:
             raise WireError("it closed the connection") from None
         if self._keys:
             data, signature = data[:-_SIGNATURE_BYTES], data[-_SIGNATURE_BYTES:]
-            if not hmac.compare_digest(signature, _signature(self._keys[1], next(self._received), data)):
+            if not hmac.compare_digest(signature, _signature(self._keys.receiving, next(self._received), data)):
                 raise WireError("a message was changed on its way")
         return decode(data, expected)
 
     async def read(self, size: int) -> bytearray:
+        """Reads exactly `size` raw bytes."""
         data = bytearray()
         while len(data) < size:
             piece = await asyncio.get_running_loop().sock_recv(self.sock, min(size - len(data), 1 << 16))
@@ -86,6 +107,7 @@ class Channel:
         return data
 
     def close(self) -> None:
+        """Closes the socket, and drops what has not been sent. It may be called again."""
         if self.sock.fileno() >= 0:
             # The loop must forget the descriptor before its number is used again.
             asyncio.get_running_loop().remove_reader(self.sock)
@@ -99,13 +121,14 @@ def _signature(key: bytes, number: int, data: bytes) -> bytes:
 
 
 def broadcast(channels: Iterable[Channel], message: Message) -> None:
+    """Sends one message on many channels, and encodes it only once."""
     data = encode(message)
     for channel in channels:
         channel.send(data)
 
 
 def listen(port: int, address: str = "") -> socket.socket:
-    """On one address, or else on all of both families. Port 0 is an ephemeral one."""
+    """A socket that listens on `address`, or else on all IPv4 and IPv6 addresses. Port 0 is an ephemeral one."""
     both = not address and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in address else socket.AF_INET
     sock = socket.create_server((address, port), family=family, backlog=4096, dualstack_ipv6=both)
@@ -130,6 +153,7 @@ async def connect(address: str, port: int, timeout: float) -> Channel:
 
 
 def dial_failure(problem: OSError) -> str:
+    """Why `connect` failed: "refused", "filtered" or "no route"."""
     if isinstance(problem, ConnectionRefusedError):
         return "refused"
     filtered = isinstance(problem, TimeoutError) or problem.errno in (errno.EPERM, errno.EACCES)
@@ -137,10 +161,17 @@ def dial_failure(problem: OSError) -> str:
 
 
 class Server:
-    """Hands each caller to `greet`, which returns whether to keep the connection. No caller can delay another."""
+    """Accepts connections on a listening socket, each in its own task, so that no caller can delay another.
+
+    Args:
+        greet: Gets each caller's channel, and returns whether to leave it open.
+        room: How many callers are expected at once. Far beyond that, the oldest is dropped.
+    """
 
     def __init__(self, sock: socket.socket, greet: Callable[[Channel], Coroutine[None, None, bool]], room: int) -> None:
-        self._sock, self._greet, self._room = sock, greet, room + MAX_UNAUTHENTICATED
+        self._sock = sock
+        self._greet = greet
+        self._room = room + MAX_UNAUTHENTICATED
         self._callers: dict[asyncio.Task[bool], Channel] = {}
         asyncio.get_running_loop().add_reader(sock, self._accept)
 
@@ -158,8 +189,10 @@ class Server:
         task.add_done_callback(self._finished)
 
     def _drop_oldest(self) -> None:
-        if oldest := next((task for task in self._callers if not task.cancelling()), None):
-            oldest.cancel()
+        for task in self._callers:
+            if not task.cancelling():
+                task.cancel()
+                return
 
     def _finished(self, task: asyncio.Task[bool]) -> None:
         channel = self._callers.pop(task)
@@ -167,6 +200,7 @@ class Server:
             channel.close()
 
     def close(self) -> None:
+        """Stops listening, and drops the callers that are still being greeted."""
         if self._sock.fileno() >= 0:
             asyncio.get_running_loop().remove_reader(self._sock)
             self._sock.close()

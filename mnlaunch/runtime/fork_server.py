@@ -16,11 +16,14 @@ from mnlaunch.runtime.forks import FIRST_FORK, SKIPPED_VARIABLE
 from mnlaunch.runtime.processes import adopt_orphans, end_with_parent, fork, reap, run_module
 from mnlaunch.runtime.signals import SAVING_SIGNALS
 
-_REQUEST_BYTES, _MOST_DESCRIPTORS = 1 << 16, 16
+_REQUEST_BYTES = 1 << 16
+_MOST_DESCRIPTORS = 16
 
 
 def main() -> None:
-    caller, imports = socket.socket(fileno=int(sys.argv[1])), sys.argv[2:]
+    """Imports the modules, and then serves requests until the caller closes its socket."""
+    caller = socket.socket(fileno=int(sys.argv[1]))
+    imports = sys.argv[2:]
     signal.pthread_sigmask(signal.SIG_BLOCK, SAVING_SIGNALS)  # only the caller acts on them; a rank inherits this
     end_with_parent(os.getppid())
     adopt_orphans()
@@ -29,7 +32,8 @@ def main() -> None:
         if name == FIRST_FORK:
             _serve(caller)
         elif problem := _import(name):
-            _start_again([done for done in imports[:index] if done != FIRST_FORK], f"Importing {name} {problem}")
+            harmless = [done for done in imports[:index] if done != FIRST_FORK]
+            _start_again(harmless, f"Importing {name} {problem}")
     warm_up()
     reap()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps from here on
@@ -38,7 +42,7 @@ def main() -> None:
 
 
 def _import(name: str) -> str | None:
-    """Returns why this process can no longer be forked."""
+    """Imports `module` or `module:name`. Returns why this process can no longer be forked, or None if it can."""
     module, _, attribute = name.partition(":")
     threads = threading.active_count()
     try:
@@ -47,17 +51,20 @@ def _import(name: str) -> str | None:
         return "fails"
     if cuda_is_initialised():
         return "initialises CUDA, which a forked process cannot use"
-    return "starts a thread, which a forked process would lack" if threading.active_count() > threads else None
+    if threading.active_count() > threads:
+        return "starts a thread, which a forked process would lack"
+    return None
 
 
 def _start_again(imports: list[str], reason: str) -> None:
-    """An import cannot be undone. Requests wait on the socket meanwhile."""
-    command = [*sys.orig_argv[: -len(sys.argv) + 2], *imports]
+    """Replaces this process by a server with fewer imports, since none can be undone. Requests wait meanwhile."""
+    old_imports = sys.argv[2:]
+    command = [*sys.orig_argv[: -len(old_imports)], *imports]
     os.execve(sys.executable, command, {**os.environ, SKIPPED_VARIABLE: reason})
 
 
 def _serve(caller: socket.socket) -> None:
-    """One request. Only the server returns."""
+    """Waits for one request, and forks for it. Only the server returns."""
     data, descriptors, _, _ = socket.recv_fds(caller, _REQUEST_BYTES, _MOST_DESCRIPTORS)
     if not data:
         os._exit(0)
@@ -71,6 +78,12 @@ def _serve(caller: socket.socket) -> None:
 
 
 def _become(descriptors: list[int], module: str, streams: list[int], env: dict[str, str]) -> None:
+    """Turns a new fork into the process that was asked for.
+
+    Args:
+        descriptors: A socket for its pid, then one descriptor for each of `streams`, then the module's arguments.
+        streams: The standard streams to replace, by number.
+    """
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     gc.enable()
@@ -80,8 +93,9 @@ def _become(descriptors: list[int], module: str, streams: list[int], env: dict[s
         except ConnectionError:  # cancelled
             os._exit(0)
     for stream in streams:
-        os.dup2(descriptors[0], stream)
-        os.close(descriptors.pop(0))
+        descriptor = descriptors.pop(0)
+        os.dup2(descriptor, stream)
+        os.close(descriptor)
     os.environ.update(env)
     run_module(module, list(map(str, descriptors)))
 

@@ -29,10 +29,18 @@ class Fork:
 
 
 class ForkServer:
-    """`imports` are `module` or `module:name`. Leaving `with` kills the server and all below it."""
+    """Starts `fork_server.py`, and asks it for forks. Leaving `with` kills the server and all below it.
+
+    Args:
+        imports: What the server imports, in order, each as `module` or `module:name`.
+
+    Attributes:
+        output: A temporary file with what the server has printed.
+    """
 
     def __init__(self, imports: Sequence[str], environ: Mapping[str, str]) -> None:
-        self._imports, self._environ = imports, environ
+        self._imports = imports
+        self._environ = environ
         # Nothing may be written into output_dir before the nodes have agreed that it is this job's.
         self.output = tempfile.TemporaryFile()  # noqa: SIM115
         self._start()
@@ -58,7 +66,13 @@ class ForkServer:
             self._start()
 
     def fork(self, module: str, descriptors: Sequence[int], streams: Mapping[int, int], env: Mapping[str, str]) -> Fork:
-        """As `python -m MODULE DESCRIPTORS`. `streams` replace the server's standard ones; `env` adds to its own."""
+        """Asks for a process that runs as `python -m MODULE DESCRIPTORS` would.
+
+        Args:
+            descriptors: Open files that it gets. Their numbers there are its arguments.
+            streams: Descriptors that replace its standard streams, by the stream's number.
+            env: Variables to add to the server's.
+        """
         ours, theirs = socket.socketpair()
         request = json.dumps({"module": module, "streams": list(streams), "env": dict(env)})
         # If the server is dead, the caller finds the far ends of its descriptors closed.
@@ -67,7 +81,7 @@ class ForkServer:
         return Fork(ours)
 
     def kill_forks(self) -> None:
-        """With their descendants, which the server adopts when their parents die."""
+        """Kills all forks and their descendants, which the server adopts when their parents die."""
         if self._process.poll() is None:
             kill_descendants(self.pid)
 

@@ -16,12 +16,16 @@ _RUN_VARIABLES = ("SLURM_JOB_ID", "PET_RDZV_ID", "TORCHELASTIC_RUN_ID")
 
 
 class Challenge(Message):
+    """The server's greeting."""
+
     mnlaunch: int  # the protocol's version
     nonce: str = ""
     listener: str = ""  # lets a node that dials its own listener notice
 
 
 class Response(Message):
+    """The client's job, and its proof that it knows the secret."""
+
     name: str
     run: str
     nonce: str
@@ -29,10 +33,14 @@ class Response(Message):
 
 
 class Acceptance(Message):
+    """The server takes the client, and proves that it knows the secret too."""
+
     proof: str
 
 
 class Refusal(Message):
+    """The server turns the client away. `job` names the server's, if that is the reason."""
+
     reason: str
     job: str = ""
 
@@ -41,18 +49,22 @@ class Refused(Exception):
     """The other end is mnlaunch, but has another `secret`, `job` or `version`."""
 
     def __init__(self, reason: str, job: str = "") -> None:
-        self.reason, self.job = reason, job
+        self.reason = reason
+        self.job = job
 
 
 @dataclass(frozen=True, repr=False)
 class Identity:
+    """What the nodes of one run have in common, and prove to each other."""
+
     name: str
     run: str  # the scheduler's id for this run, if there is one
     secret: str
 
     @classmethod
     def of(cls, name: str, environ: Mapping[str, str]) -> "Identity":
-        run = next(filter(None, map(environ.get, _RUN_VARIABLES)), "")
+        """The identity of the job with this name, in a node's environment."""
+        run = next((environ[variable] for variable in _RUN_VARIABLES if environ.get(variable)), "")
         return cls(name[:200], run[:100], environ.get(SECRET_VARIABLE, "").strip())
 
     def __str__(self) -> str:
@@ -63,11 +75,15 @@ class Identity:
         return hmac.digest(self.secret.encode(errors="replace"), ascii([purpose, *nonces]).encode(), "sha256")
 
     def accepts(self, proof: str, purpose: str, *nonces: str) -> bool:
+        """Whether the other end derived `proof` from the same secret."""
         return proof.isascii() and hmac.compare_digest(proof, self.derive(purpose, *nonces).hex())
 
 
 async def challenge(channel: Channel, me: Identity, timeout: float, listener: str = "") -> None:
-    """The server's half. It speaks first, so that a client says nothing to another program on the port."""
+    """The server's half of the handshake. Raises Refused or WireError.
+
+    The server speaks first, so that a client says nothing to another program on the port.
+    """
     nonce = secrets.token_hex(16)
     channel.send(Challenge(PROTOCOL, nonce, listener))
     client = await channel.receive(Response, timeout, _LIMIT)
@@ -75,7 +91,8 @@ async def challenge(channel: Channel, me: Identity, timeout: float, listener: st
     if not me.accepts(client.proof, "client", *nonces):
         channel.send(Refusal("secret"))
         raise Refused("secret")
-    if client.name != me.name or (me.run and client.run not in ("", me.run)):
+    is_another_run = bool(me.run and client.run) and client.run != me.run
+    if client.name != me.name or is_another_run:
         channel.send(Refusal("job", str(me)))
         raise Refused("job", str(Identity(client.name[:80], client.run[:80], "")))
     channel.send(Acceptance(me.derive("server", *nonces).hex()))
@@ -83,12 +100,13 @@ async def challenge(channel: Channel, me: Identity, timeout: float, listener: st
 
 
 async def respond(channel: Channel, me: Identity, timeout: float) -> str:
-    """The client's half. Returns the listener's id."""
+    """The client's half of the handshake. Returns the listener's id. Raises Refused or WireError."""
     server = await channel.receive(Challenge, timeout, _LIMIT)
     if server.mnlaunch != PROTOCOL:
         raise Refused("version")
-    nonces = server.nonce, secrets.token_hex(16)
-    channel.send(Response(me.name, me.run, nonces[1], me.derive("client", *nonces).hex()))
+    nonce = secrets.token_hex(16)
+    nonces = server.nonce, nonce
+    channel.send(Response(me.name, me.run, nonce, me.derive("client", *nonces).hex()))
     match await channel.receive(Message, timeout, _LIMIT):
         case Acceptance(proof) if me.accepts(proof, "server", *nonces):
             channel.sign_with(me.derive("client key", *nonces), me.derive("server key", *nonces))

@@ -9,6 +9,8 @@ from typing import TypeVar, dataclass_transform
 
 from pydantic import TypeAdapter
 
+LENGTH_BYTES = 4
+
 _CLASSES: dict[str, type["Message"]] = {}
 
 
@@ -17,13 +19,15 @@ class WireError(Exception):
 
 
 class Malformed(WireError):
+    """The other end sent something that is not the expected message."""
+
     def __init__(self) -> None:
         super().__init__("it speaks another protocol")
 
 
 @dataclass_transform(frozen_default=True)
 class Message:
-    """A subclass is a frozen dataclass, and is checked against its annotations when it arrives."""
+    """The base of all messages. A subclass is a frozen dataclass, and is checked against its annotations on arrival."""
 
     def __init_subclass__(cls) -> None:
         assert cls.__name__ not in _CLASSES, f"two messages are named {cls.__name__}"
@@ -34,7 +38,9 @@ M = TypeVar("M", bound=Message)
 
 
 def encode(message: Message) -> bytes:
-    return json.dumps({"type": type(message).__name__, **vars(message)}, default=_plain, separators=(",", ":")).encode()
+    """The message as JSON."""
+    fields = {"type": type(message).__name__, **vars(message)}
+    return json.dumps(fields, default=_plain, separators=(",", ":")).encode()
 
 
 def _plain(value: object) -> object:
@@ -42,7 +48,7 @@ def _plain(value: object) -> object:
 
 
 def decode(data: bytes, expected: type[M]) -> M:
-    """Only `expected` or a subclass of it can come out."""
+    """The message in `data`. Raises Malformed unless it is a valid `expected`, or of a subclass."""
     try:
         fields = json.loads(data)
         name = fields.pop("type", expected.__name__)  # the first release's greeting names no type
@@ -56,19 +62,22 @@ def decode(data: bytes, expected: type[M]) -> M:
 
 @cache
 def validator(name: str) -> TypeAdapter:
+    """The validator of the message class with this name. Making it imports modules, so a thread may want it early."""
     return TypeAdapter(_CLASSES[name])
 
 
 def framed(data: bytes) -> bytes:
-    return len(data).to_bytes(4) + data
+    """`data` after its length."""
+    return len(data).to_bytes(LENGTH_BYTES) + data
 
 
 def write_message(sock: socket.socket, message: Message) -> None:
-    """For a process with no event loop, on a Unix socket."""
+    """Sends a message on a blocking Unix socket, for a process with no event loop."""
     sock.sendall(framed(encode(message)))
 
 
 def read_messages(sock: socket.socket) -> Iterator[Message]:
+    """Yields the messages on a blocking Unix socket, until it closes."""
     stream = sock.makefile("rb")
-    while header := stream.read(4):
+    while header := stream.read(LENGTH_BYTES):
         yield decode(stream.read(int.from_bytes(header)), Message)

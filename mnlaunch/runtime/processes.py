@@ -15,11 +15,14 @@ import psutil
 
 KILL_SECONDS = 60  # a killed process can stay this long inside the GPU's driver
 
-_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+# From linux/prctl.h.
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def fork() -> int:
-    """Python warns of any other thread, although those of OpenBLAS and of Arrow's allocator are made for forks."""
+    """`os.fork` without Python's warning of other threads: those of OpenBLAS and Arrow's allocator survive forks."""
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         return os.fork()
 
@@ -33,11 +36,12 @@ def run_module(module: str, arguments: list[str]) -> NoReturn:
 
 
 def name_process(name: str) -> None:
-    """For `ps -e` and `top`, since a fork has its parent's command line. The kernel keeps 15 characters."""
+    """Sets the name that `ps -e` and `top` show, of up to 15 characters. A fork has its parent's command line."""
     ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
 
 
 def end_with_parent(parent: int, signum: int = signal.SIGKILL) -> None:
+    """Has the kernel send this process `signum` when its parent, whose pid is `parent`, ends."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signum))
     if os.getppid() != parent:  # it ended before the request was made
         os.kill(os.getpid(), signum)
@@ -49,7 +53,7 @@ def adopt_orphans() -> None:
 
 
 def wait_until(condition: Callable[[], object], timeout: float, interval: float = 0.02) -> bool:
-    """Whether the condition came true in time."""
+    """Polls `condition` for up to `timeout` seconds, and returns whether it came true."""
     deadline = time.monotonic() + timeout
     while not condition():
         if time.monotonic() >= deadline:
@@ -59,15 +63,19 @@ def wait_until(condition: Callable[[], object], timeout: float, interval: float 
 
 
 def reap() -> dict[int, int]:
-    """The return codes of the children that have ended, by process id."""
+    """Collects the children that have ended, and returns their return codes by process id."""
     returncodes = {}
     with contextlib.suppress(ChildProcessError):
-        while (child := os.waitpid(-1, os.WNOHANG))[0]:
-            returncodes[child[0]] = os.waitstatus_to_exitcode(child[1])
+        while True:
+            pid, wait_status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                break
+            returncodes[pid] = os.waitstatus_to_exitcode(wait_status)
     return returncodes
 
 
 def is_alive(pid: int) -> bool:
+    """Whether any thread of the process still runs. A process shows as a zombie once its main thread has ended."""
     try:
         process = psutil.Process(pid)
         return bool(process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
@@ -76,7 +84,10 @@ def is_alive(pid: int) -> bool:
 
 
 def kill_descendants(pid: int | None = None) -> None:
-    """Of this process, or of another. It must adopt orphans."""
+    """Kills all descendants of `pid`, or of this process, and waits until they are gone.
+
+    That process must adopt orphans, or those whose parent dies first would escape.
+    """
     ancestor = psutil.Process(pid)
 
     def none_left() -> bool:
@@ -94,5 +105,5 @@ def kill_descendants(pid: int | None = None) -> None:
 
 
 def exit_status(returncode: int) -> int:
-    """As a shell reports it: 128 + N for signal N."""
+    """A return code as a shell reports it: 128 + N for signal N."""
     return 128 - returncode if returncode < 0 else returncode

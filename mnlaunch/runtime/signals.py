@@ -8,18 +8,23 @@ SAVING_SIGNALS = (signal.SIGUSR1, signal.SIGTERM)  # these ask for a checkpoint 
 
 
 class Signalled(KeyboardInterrupt):
-    """A KeyboardInterrupt, because asyncio lets no other exception out of a callback."""
+    """A signal has ended the run. It is a KeyboardInterrupt, since asyncio lets no other exception leave a callback."""
 
 
 class Signals:
-    """A signal raises Signalled, unless `divert` has named who takes it."""
+    """Handles SIGINT, SIGTERM, SIGUSR1 and SIGHUP. Each raises Signalled, unless `divert` or `hold` is in force.
+
+    Attributes:
+        last: The latest signal's number, or 0.
+    """
 
     def __init__(self) -> None:
         self.last = 0
         self._taker: Callable[[int], object] | None = None
-        for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
-            if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # nohup
-                signal.signal(signum, self._handle)
+        for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(signum, self._handle)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it stays ignored
+            signal.signal(signal.SIGHUP, self._handle)
 
     def _handle(self, signum: int, _: FrameType | None) -> None:
         self.last = signum
@@ -30,13 +35,15 @@ class Signals:
             raise Signalled
 
     def divert(self, taker: Callable[[int], object]) -> None:
+        """From now on, calls `taker` with each signal's number, inside the signal handler."""
         self._taker = taker
 
     def hold(self) -> None:
+        """From now on, only notes a signal in `last`."""
         self._taker = lambda _: None
 
     def release(self) -> None:
-        """Raise for a signal that came meanwhile, and for the next."""
+        """Makes signals raise again, and raises at once if one has come meanwhile."""
         if self.last:
             raise Signalled
         self._taker = None

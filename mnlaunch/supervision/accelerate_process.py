@@ -8,14 +8,22 @@ from mnlaunch.runtime.processes import KILL_SECONDS, is_alive, wait_until
 
 
 class AccelerateProcess:
-    """Once started, it launches when told to on `socket`. Leaving `with` kills whatever is left."""
+    """One attempt's `accelerate launch`. Once started, it launches the ranks when it is told to on `socket`.
+
+    Leaving `with` kills whatever is left of it.
+
+    Attributes:
+        pid: The fork server's. Until there are ranks, it does their work, and is measured in their place.
+    """
 
     def __init__(self, server: ForkServer) -> None:
-        self.server, self.pid = server, server.pid  # until there are ranks, the server does their work
+        self.server = server
+        self.pid = server.pid
         self.socket, self._theirs = socket.socketpair()
         self._reaper: Fork | None = None
 
     def start(self) -> None:
+        """Asks the fork server for the reaper, which forks `accelerate launch`."""
         with self._theirs:
             self._reaper = self.server.fork("mnlaunch.supervision.reaper", [self._theirs.fileno()], {}, {})
 

@@ -34,26 +34,42 @@ PrepareFiles = Callable[[messages.Prepare], Awaitable[messages.RunAccelerate]]
 
 
 class Agent:
+    """Stands between the coordinator and this node's ranks: it passes their states up, and its orders down.
+
+    Args:
+        session: Preflight's, whose channel to the coordinator stays open.
+    """
+
     def __init__(
         self, placement: Placement, session: Session, accelerate: AccelerateProcess, logs: Logs, console: Console
     ) -> None:
         assert session.channel
-        self._channel, self._address, self._console = session.channel, session.address, console
-        self._node, self._cuda = placement.node_rank, placement.device == "cuda"
+        self._channel = session.channel
+        self._address = session.address
+        self._console = console
+        self._node = placement.node_rank
+        self._cuda = placement.device == "cuda"
         hosts = [node.name for node in session.report.nodes]
         self.topology = Topology(hosts, [logs] * len(hosts), placement.layout.procs_per_node)
         own_ranks = self.topology.ranks_of(self._node)
         self._ranks = Ranks(self._node, own_ranks, accelerate, logs, console, self._channel.send)
-        self._clock, self._heard = Clock(), 0.0
-        self._rank_0 = RankState()
+        self._clock = Clock()
+        self._heard = 0.0  # when the coordinator last said anything
+        self._rank_0 = RankState()  # as the coordinator last told it
         self._set_up_orders: asyncio.Queue[messages.Prepare | messages.Launch] = asyncio.Queue()
         self._verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
 
     async def supervise(self, get_ready: GetReady, prepare: PrepareFiles) -> Verdict:
-        """`prepare` is called once no node has refused. Both may take long, and `prepare` may raise Failure."""
+        """Launches the ranks, and returns the attempt's verdict.
+
+        Args:
+            get_ready: Finds this node's refusals. It may take long.
+            prepare: Writes the generated files, once no node has refused. It may take long, or raise Failure.
+        """
         async with asyncio.TaskGroup() as self._tasks:
             work = [self._ranks.serve(), self._follow(), self._send_heartbeats(), self._set_up(get_ready, prepare)]
-            work += [self._report_sick_gpus()] if self._cuda else []
+            if self._cuda:
+                work.append(self._report_sick_gpus())
             self._running = [self._tasks.create_task(job) for job in work]
             verdict = await self._verdict
             for task in self._running:
@@ -62,10 +78,10 @@ class Agent:
         return verdict
 
     def on_signal(self, signum: int) -> None:
+        """Passes on a signal that this node's own process got."""
         self._channel.send(messages.Signal(signum))
         if signum not in SAVING_SIGNALS:  # Ctrl-C must work even when node 0 does not answer
-            receiver = f"Node {self._node} ({self.topology.hosts[self._node]})"
-            alone = stopped(signum, receiver, "The run was ended on this node.")
+            alone = stopped(signum, self.topology.name_node(self._node), "The run was ended on this node.")
             asyncio.get_running_loop().call_later(2, self._conclude, alone)
 
     def _conclude(self, verdict: Verdict) -> None:
@@ -73,6 +89,7 @@ class Agent:
             self._verdict.set_result(verdict)
 
     async def _follow(self) -> None:
+        """Obeys the coordinator until its connection closes."""
         with contextlib.suppress(WireError):
             while True:
                 order = await self._channel.receive(Message)
@@ -110,9 +127,10 @@ class Agent:
             command = await prepare(order)
         except Failure as failure:
             fault = Fault("launcher-failed", "could not be started", repeats=True, findings=failure.findings)
-            return self._channel.send(fault)
+            self._channel.send(fault)
+            return
         self._channel.send(messages.Prepared())
-        await self._set_up_orders.get()
+        await self._set_up_orders.get()  # the order to launch
         self._ranks.launch(command)
 
     async def _send_stacks(self) -> None:
@@ -129,12 +147,17 @@ class Agent:
             states = self._ranks.states()
             self._channel.send(messages.NodeHeartbeat(states))
             if self._address and now - self._heard > SILENCE:
-                lost, state = (self._node, states[0]) if _is_down(self._address) else (0, self._rank_0)
-                self._conclude(node_lost(lost, SILENT, self.topology, state))
+                if _is_down(self._address):
+                    self._conclude(node_lost(self._node, SILENT, self.topology, states[0]))
+                else:
+                    self._conclude(node_lost(0, SILENT, self.topology, self._rank_0))
 
 
 def _is_down(address: str) -> bool:
     """Whether this node has lost the link that holds this address, which is then no fault of node 0's."""
-    names = [name for name, held in psutil.net_if_addrs().items() if any(item.address == address for item in held)]
-    stats = psutil.net_if_stats()
-    return not any(stats[name].isup for name in names if name in stats)
+    links = psutil.net_if_stats()
+    for name, addresses in psutil.net_if_addrs().items():
+        holds_address = any(held.address == address for held in addresses)
+        if holds_address and name in links and links[name].isup:
+            return False
+    return True

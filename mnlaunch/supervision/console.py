@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
+from typing import NamedTuple
 
 from rich.console import Console as RichConsole
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
@@ -19,6 +20,7 @@ from mnlaunch.supervision.verdict import Verdict
 
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _BACKLOG = 100_000
+_LONGEST_UNFINISHED_LINE = 1 << 16
 _PLAIN_PROGRESS_SECONDS = 60
 # Python's warnings, logging's, and those of torch, which begin with W and the date.
 _WARNING = re.compile(r"\w*Warning:|\bWARNING\b|^(\[rank\d+\]:)?\[?W\d{4} ")
@@ -34,11 +36,18 @@ _SPEED: dict[str, Callable[[float], str]] = {
 
 
 def speed_items(metrics: Mapping[str, float]) -> list[str]:
-    return [text(metrics[name]) for name, text in _SPEED.items() if name in metrics]
+    """The figures on speed and memory among a step's metrics, in words."""
+    return [describe(metrics[name]) for name, describe in _SPEED.items() if name in metrics]
+
+
+def _metric_item(name: str, value: int | float) -> str:
+    if isinstance(value, float):
+        return f"{name} {value:.5g}"
+    return f"{name} {value}"
 
 
 def _folded(items: Sequence[str], width: int) -> str:
-    """Breaks only between items."""
+    """Joins the items into lines of about this width, and breaks only between items."""
     lines = [items[0]]
     for item in items[1:]:
         if len(lines[-1]) + 2 + len(item) > width:
@@ -47,21 +56,58 @@ def _folded(items: Sequence[str], width: int) -> str:
     return "\n".join(lines)
 
 
+class _RepeatedWarnings:
+    """Recognises a warning that a script's output has shown before, whatever its time stamp."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._seen: set[str] = set()
+        self._after_python_warning = False  # the last line was a repeated one
+
+    def is_repeat(self, line: str) -> bool:
+        """Takes every line of the output, in order."""
+        after_python_warning = self._after_python_warning
+        self._after_python_warning = False
+        start = line[:1000]
+        if not _WARNING.search(start):
+            return after_python_warning and line.startswith("  ")  # Python quotes the code below its warning
+        warning = _TIME.sub("", start)
+        if warning in self._seen:
+            self.count += 1
+            self._after_python_warning = "Warning:" in line
+            return True
+        if len(self._seen) < _WARNINGS_REMEMBERED:
+            self._seen.add(warning)
+        return False
+
+
+class _TimedStep(NamedTuple):
+    step: int
+    time: float
+
+
 class Console:
-    """Prints from a thread of its own: a paused terminal or a full pipe must not stop the supervision."""
+    """A node's standard output during a run.
+
+    It prints from a thread of its own: a paused terminal or a full pipe must not stop the supervision.
+
+    Attributes:
+        repeats_node_0: Whether to print what node 0 prints too. False where both write to one log.
+        position: The last step and the number of steps, or zeros before training.
+    """
 
     def __init__(self, repeats_node_0: bool = True) -> None:
-        self.repeats_node_0 = repeats_node_0  # false where both write to one log
+        self.repeats_node_0 = repeats_node_0
+        self.position = (0, 0)
         if isinstance(sys.stdout, io.TextIOWrapper):  # a verdict must not be lost to the locale
             sys.stdout.reconfigure(errors="replace")
         self._rich = RichConsole(file=sys.stdout, soft_wrap=True, highlight=False, markup=False, emoji=False)
         self._queue: queue.Queue[Callable[[], None]] = queue.Queue(_BACKLOG)
         self._bar: Progress | None = None
-        self._first: tuple[int, float] | None = None
-        self.position = (0, 0)  # the last step, and their number
-        self._shown, self._partial = 0.0, ""
-        self._warnings: set[str] = set()
-        self._repeats, self._after_repeat = 0, False
+        self._first: _TimedStep | None = None  # of this attempt
+        self._progress_shown = 0.0  # when a plain line last told the time that is left
+        self._unfinished_line = ""
+        self._repeats = _RepeatedWarnings()
         threading.Thread(target=self._work, daemon=True).start()
 
     def _work(self) -> None:
@@ -76,52 +122,48 @@ class Console:
             self._queue.put_nowait(job)
 
     def say(self, text: str, style: str = "") -> None:
+        """Prints a line, in a style of rich's."""
         self._later(lambda: self._rich.print(Text(printable(text), style)))
 
     def show(self, findings: Sequence[Finding]) -> None:
+        """Prints findings."""
         self._later(lambda: show(findings))
 
     def announce(self, text: str, style: str = "") -> None:
-        """Says what every node knows."""
+        """Prints what every node knows, unless node 0 prints it into the same log."""
         if self.repeats_node_0:
             self.say(text, style)
 
     def show_verdict(self, verdict: Verdict) -> None:
+        """Prints a verdict, unless node 0 prints it into the same log."""
         if self.repeats_node_0 or not verdict.relayed:
             self.show(verdict.findings)
 
     def echo(self, text: str) -> None:
-        """A script's own output, by whole lines. Of a line that redraws itself, only the last state is shown."""
-        *lines, rest = (self._partial + text).split("\n")
-        self._partial = rest[rest.rfind("\r", 0, -1) + 1 :][-(1 << 16) :]
+        """Prints a script's own output, by whole lines. Of a line that redraws itself, only the last state is shown."""
+        *lines, rest = (self._unfinished_line + text).split("\n")
+        last_redraw = rest.rfind("\r", 0, -1) + 1  # a final \r may be the first half of \r\n
+        self._unfinished_line = rest[last_redraw:][-_LONGEST_UNFINISHED_LINE:]
         for line in lines:
-            shown = _ANSI.sub("", line.rstrip("\r").rpartition("\r")[2])
-            if not self._is_repeated_warning(shown):
+            last_state = line.rstrip("\r").rpartition("\r")[2]
+            shown = _ANSI.sub("", last_state)
+            if not self._repeats.is_repeat(shown):
                 self.say(shown)
 
-    def _is_repeated_warning(self, line: str) -> bool:
-        after_repeat, self._after_repeat = self._after_repeat, False
-        if not _WARNING.search(line[:1000]):
-            return after_repeat and line.startswith("  ")  # Python quotes the code below its warning
-        warning = _TIME.sub("", line[:1000])
-        if warning in self._warnings:
-            self._repeats, self._after_repeat = self._repeats + 1, "Warning:" in line
-            return True
-        if len(self._warnings) < _WARNINGS_REMEMBERED:
-            self._warnings.add(warning)
-        return False
-
     def step(self, step: int, total: int) -> None:
-        now, self.position = time.monotonic(), (step, total)
+        """Moves the progress bar. With no terminal, it prints a line now and then."""
+        now = time.monotonic()
+        self.position = (step, total)
         if self._rich.is_terminal:
             self._later(lambda: self._draw(step, total))
-        elif self._first is None or step <= self._first[0]:
-            self._first, self._shown = (step, now), now
-        elif now - self._shown > _PLAIN_PROGRESS_SECONDS:
-            self._shown, pace = now, (now - self._first[1]) / (step - self._first[0])
-            self.say(
-                f"step {step}/{total}  {pace:.3g} s a step, {timedelta(seconds=round(pace * (total - step)))} left"
-            )
+        elif self._first is None or step <= self._first.step:
+            self._first = _TimedStep(step, now)
+            self._progress_shown = now
+        elif now - self._progress_shown > _PLAIN_PROGRESS_SECONDS:
+            self._progress_shown = now
+            pace = (now - self._first.time) / (step - self._first.step)
+            left = timedelta(seconds=round(pace * (total - step)))
+            self.say(f"step {step}/{total}  {pace:.3g} s a step, {left} left")
 
     def _draw(self, step: int, total: int) -> None:
         if self._bar is None:
@@ -133,24 +175,34 @@ class Console:
         self._bar.update(self._bar.task_ids[0], completed=step, total=total)
 
     def metrics(self, step: int, values: dict[str, int | float]) -> None:
-        others = {name: value for name, value in values.items() if name not in _SPEED}
-        shown = (f"{name} {value:.5g}" if type(value) is float else f"{name} {value}" for name, value in others.items())
-        items = [f"step {step}/{self.position[1]}", *shown, *speed_items(values)]
-        self._shown = time.monotonic() if "seconds_left" in values else self._shown
-        self.say(_folded(items, self._rich.width) if self._rich.is_terminal else "  ".join(items))
+        """Prints a step's metrics, with those on speed last."""
+        _, total = self.position
+        items = [f"step {step}/{total}"]
+        items += [_metric_item(name, value) for name, value in values.items() if name not in _SPEED]
+        items += speed_items(values)
+        if "seconds_left" in values:
+            self._progress_shown = time.monotonic()
+        if self._rich.is_terminal:
+            self.say(_folded(items, self._rich.width))
+        else:
+            self.say("  ".join(items))
 
     def end_attempt(self) -> None:
-        if self._partial:
+        """Prints what was held back, and stops the progress bar."""
+        if self._unfinished_line:
             self.echo("\n")
-        if self._repeats:
-            self.say(f"Warnings were repeated {self._repeats} times. Rank 0's log has them all.")
-        self._first, self._repeats = None, 0
+        if self._repeats.count:
+            self.say(f"Warnings were repeated {self._repeats.count} times. Rank 0's log has them all.")
+        self._repeats.count = 0
+        self._first = None
         self._later(self._stop_bar)
 
     def _stop_bar(self) -> None:
-        bar, self._bar = self._bar, None
+        bar = self._bar
+        self._bar = None
         if bar:
             bar.stop()
 
     def flush(self) -> None:
+        """Waits until everything has been printed."""
         self._queue.join()

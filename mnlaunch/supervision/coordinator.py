@@ -18,12 +18,16 @@ _TICK_SECONDS = 0.1
 
 
 class Clock:
-    """Time in which this process was running. After a pause of its own, it must not think the others silent."""
+    """Counts the seconds in which this process was running.
+
+    After a pause of its own, such as a suspended VM, a process must not think the others silent.
+    """
 
     def __init__(self) -> None:
         self.now = 0.0
 
     async def ticks(self, seconds: float) -> AsyncIterator[float]:
+        """Advances the clock at this interval for ever, and yields each new time."""
         while True:
             before = time.monotonic()
             await asyncio.sleep(seconds)
@@ -32,9 +36,10 @@ class Clock:
 
 
 async def coordinate(channels: Sequence[Channel], topology: Topology, stall_timeout: float) -> None:
-    """Until the nodes have the verdict. `channels` are by node."""
+    """Coordinates one attempt, and returns once the nodes have its verdict. `channels` are by node rank."""
     stamp = f"{datetime.now():%Y%m%d-%H%M%S-%f}"[:-3]
-    policy, clock = Policy(topology, stall_timeout, stamp, partial(broadcast, channels)), Clock()
+    policy = Policy(topology, stall_timeout, stamp, partial(broadcast, channels))
+    clock = Clock()
 
     async def listen(node: int) -> None:
         with contextlib.suppress(WireError):

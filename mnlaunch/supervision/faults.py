@@ -3,17 +3,26 @@
 import re
 import signal
 from dataclasses import field, replace
+from functools import partial
 
 from mnlaunch.explain.verdict import diagnose
-from mnlaunch.findings import Finding
+from mnlaunch.findings import Finding, first_lines
 from mnlaunch.job.secrets import redact
 from mnlaunch.runtime.messages import Message
+from mnlaunch.supervision.stacks import frames_in
 
-# A kill or a lost node comes first even if it is noticed last: nothing in the run can have caused it.
-OUTSIDE, OWN, CONSEQUENCE = 0, 1, 2
+# Of several faults, the one with the lowest precedence is the cause, even if it was noticed last.
+OUTSIDE = 0  # a kill, which nothing in the run can have caused
+OWN = 1
+CONSEQUENCE = 2  # such as a connection that was reset by a failing peer
+
+_ERROR_LINES = 6
+_LINE_WIDTH = 400
 
 
 class Fault(Message):
+    """One process's failure. The coordinator picks the cause among all nodes' faults, and makes it the verdict."""
+
     code: str
     what: str  # follows "Rank 3 on gpu-2"
     detail: str = ""
@@ -26,49 +35,63 @@ class Fault(Message):
 
 
 def raised(rank: int, error: str, place: str, trace: str, log: str) -> Fault:
-    lines = error.splitlines()
-    detail = "\n".join([*(line[:400] for line in lines[:6]), *["..."] * (len(lines) > 6), f"at {place}"])
-    return _diagnosed(Fault("rank-failed", "raised an error", detail, "", log, rank), trace)
+    """The fault of a rank that raised `error` at `place`. Its whole traceback, `trace`, may show a known cause."""
+    lines = [line[:_LINE_WIDTH] for line in error.splitlines()]
+    detail = "\n".join([*first_lines(lines, _ERROR_LINES), f"at {place}"])
+    return _diagnosed(Fault("rank-failed", "raised an error", detail, log=log, rank=rank), trace)
 
 
 def refused(rank: int, findings: list[Finding], log: str) -> Fault:
+    """The fault of a rank that stopped the run with findings of mnlaunch's own."""
     repeats = any(finding.code != "save-failed" for finding in findings)  # storage may come back
     return Fault("rank-failed", "stopped the run", log=log, rank=rank, repeats=repeats, findings=findings)
 
 
 def exited(rank: int | None, status: int, output: str, log: str, out_of_memory: bool = False) -> Fault:
-    """A process that ended with no word to its agent. `output` is the end of its log."""
+    """The fault of a process that ended with no word to its agent.
+
+    Args:
+        rank: None for `accelerate launch` itself.
+        status: Its exit status, or minus the signal that killed it.
+        output: The end of its log.
+        out_of_memory: Whether the kernel's OOM killer has acted during this attempt.
+    """
     who = "launcher" if rank is None else "rank"
+    fault = partial(Fault, log=log, rank=rank)
     if status == -signal.SIGKILL and out_of_memory:
-        what = "was killed by the kernel's OOM killer"
         fix = "ask for more host memory, or use less: fewer data workers, less offload, fewer ranks on a node."
-        return Fault("host-out-of-memory", what, "", fix, log, rank, OUTSIDE)
+        return fault("host-out-of-memory", "was killed by the kernel's OOM killer", fix=fix, precedence=OUTSIDE)
     if status == -signal.SIGKILL:
         fix = "find what sent the signal: `dmesg -T`, the scheduler's log, a memory limit."
-        return Fault(f"{who}-killed", "was killed by SIGKILL", "", fix, log, rank, OUTSIDE)
+        return fault(f"{who}-killed", "was killed by SIGKILL", fix=fix, precedence=OUTSIDE)
     if status < 0:
-        fault = Fault(f"{who}-killed", f"was killed by {signal_name(-status)}", _last_words(output), "", log, rank)
-    else:
-        # argparse, and HfArgumentParser with it, ends with 2 on flags that it does not take.
-        what = f"exited with status {status}"
-        fault = Fault(f"{who}-failed", what, _last_words(output), "", log, rank, repeats=status == 2)
-    return _diagnosed(fault, output)
+        killed = fault(f"{who}-killed", f"was killed by {signal_name(-status)}", _last_words(output))
+        return _diagnosed(killed, output)
+    bad_flags = status == 2  # argparse, and HfArgumentParser with it, ends so on flags that it does not take
+    failed = fault(f"{who}-failed", f"exited with status {status}", _last_words(output), repeats=bad_flags)
+    return _diagnosed(failed, output)
 
 
 def signal_name(signum: int) -> str:
-    return signal.Signals(signum).name if signum in list(signal.Signals) else f"signal {signum}"
+    """Such as "SIGTERM", or "signal 40" for one that has no name."""
+    try:
+        return signal.Signals(signum).name
+    except ValueError:
+        return f"signal {signum}"
 
 
 def _last_words(output: str) -> str:
-    """The last lines of a log; after a crash, those before faulthandler's report and the crashed frames."""
+    """The last lines of a log. After a crash: those before faulthandler's report, and the frame that crashed."""
     before, crashed, report = output.partition("Fatal Python error")
-    frames = re.findall(r'File "(.*)", line (\d+) in (.*)', report.partition("Current thread")[2])[:1]
-    lines = [line.strip()[:400] for line in re.split(r"[\r\n]", before) if line.strip()]
-    lines = lines[-2 if crashed else -3 :] + [f"at {file}:{line} in {function}" for file, line, function in frames]
-    return redact("\n".join(lines))
+    lines = [line.strip()[:_LINE_WIDTH] for line in re.split(r"[\r\n]", before) if line.strip()]
+    shown = lines[-2:] if crashed else lines[-3:]
+    if frames := frames_in(report.partition("Current thread")[2]):
+        shown.append(f"at {frames[0]}")
+    return redact("\n".join(shown))
 
 
 def _diagnosed(fault: Fault, text: str) -> Fault:
+    """Gives the fault the code and the fix of the known failure that `text` shows, if it shows one."""
     signature = diagnose(text)
     if signature is None:
         return fault

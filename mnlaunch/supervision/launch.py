@@ -15,7 +15,10 @@ _MODULE_COMMAND = (sys.executable, "-u", "-m")  # how torchrun starts a `--modul
 
 
 class ForkedRank:
-    """Forked before torchrun has threads, sockets and signal handlers. It waits for its command."""
+    """A rank that is a fork of `accelerate launch`, and looks to torchrun like a `Popen`.
+
+    It is forked before torchrun has threads, sockets and signal handlers, and then waits for its command.
+    """
 
     def __init__(self) -> None:
         receiver, self._sender = Pipe(duplex=False)
@@ -29,13 +32,15 @@ class ForkedRank:
         receiver.close()
 
     def start(self, command: Command, env: Environment) -> "ForkedRank":
+        """Sends the fork the command and the environment that torchrun would have started it with."""
         with self._sender:
             self._sender.send((command, env))
         threading.Thread(target=self._reap, daemon=True).start()
         return self
 
     def _reap(self) -> None:
-        self.returncode = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        _, wait_status = os.waitpid(self.pid, 0)
+        self.returncode = os.waitstatus_to_exitcode(wait_status)
         self._ended.set()
 
     def poll(self) -> int | None:
@@ -53,7 +58,8 @@ def _become_rank(receiver: Connection) -> None:
     with receiver:
         command, env = receiver.recv()
     threads_changed = env.get("OMP_NUM_THREADS") != os.environ.get("OMP_NUM_THREADS")
-    if threads_changed and (torch := sys.modules.get("torch")):  # it read the variable when it was imported
+    torch = sys.modules.get("torch")
+    if torch and threads_changed:  # it read the variable when it was imported
         torch.set_num_threads(int(env["OMP_NUM_THREADS"]))
     os.environ.clear()
     os.environ.update(env)
@@ -66,7 +72,12 @@ def _become_rank(receiver: Connection) -> None:
 def accelerate_launch(
     arguments: list[str], forks: list[ForkedRank], on_start: Callable[[int, RankProcess], None]
 ) -> None:
-    """A rank for which there is no fork starts as a new interpreter. `on_start` gets each one's number and process."""
+    """Runs `accelerate launch` with these arguments, until its ranks have ended.
+
+    Args:
+        forks: Processes to use as ranks. A rank for which there is none starts as a new interpreter.
+        on_start: Gets each rank's number and process.
+    """
     from accelerate.commands import launch
 
     def start(command: Command, env: Environment, start_cold: Callable[[], RankProcess]) -> RankProcess:

@@ -8,26 +8,30 @@ from pathlib import Path
 
 FOLDER_VARIABLE = "MNLAUNCH_LOGS"
 _START = "--- mnlaunch: started"
+_TAIL_BYTES = 1 << 15
 
 
 @dataclass(frozen=True)
 class Logs:
-    """No two nodes write one file, so the folder may be shared or not."""
+    """The paths in a run's log folder. No two nodes write one file, so the folder may be shared or not."""
 
     folder: Path
 
     def rank(self, rank: int) -> Path:
+        """All that a rank prints."""
         return self.folder / f"rank-{rank}.log"
 
     def launcher(self, node: int) -> Path:
+        """All that a node's `accelerate launch` prints."""
         return self.folder / f"launcher-{node}.log"
 
     def stack(self, rank: int) -> Path:
+        """The stacks of a rank's threads at the latest stall."""
         return self.folder / f"stack-{rank}.txt"
 
     @property
     def flight_recorder_prefix(self) -> Path:
-        """torch appends the rank."""
+        """The start of the flight records' paths, to which torch appends the rank."""
         return self.folder / "flight-recorder" / "rank_"
 
 
@@ -45,8 +49,12 @@ def tail(log: Path) -> str:
     """The end of what the latest process wrote."""
     try:
         with log.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - (1 << 15)))
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - _TAIL_BYTES))
             text = file.read().decode(errors="replace")
     except OSError:
         return ""
-    return text.rpartition(_START)[2].partition("\n")[2] if _START in text else text
+    if _START not in text:
+        return text
+    latest = text.rpartition(_START)[2]
+    return latest.partition("\n")[2]  # without the rest of the line that marks the start

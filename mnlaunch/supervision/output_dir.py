@@ -1,4 +1,4 @@
-"""Whose output_dir is: a finished run, or another job's results, are never overwritten without a flag."""
+"""Decides whether a job may write to its output_dir. Only a flag overwrites a finished run or another job's results."""
 
 import contextlib
 import errno
@@ -17,7 +17,7 @@ from mnlaunch.artifacts.fingerprints import Fingerprint
 from mnlaunch.artifacts.manifest import checkpoints_in, is_resumable, manifest_of
 from mnlaunch.artifacts.options import INCIDENTAL
 from mnlaunch.configs.files import as_json, write_file
-from mnlaunch.findings import Failure, Finding
+from mnlaunch.findings import Failure, Finding, first_lines, listed
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.schema import Job
 from mnlaunch.runtime.processes import is_alive
@@ -35,26 +35,45 @@ _OVERWRITE = (
 
 
 def identity(job: Job, layout: Layout) -> dict[str, Any]:
-    """What makes it the same job. The cluster, the layout and the name do not."""
-    values = {"script": job.script, "precision": job.precision, "batch.global": layout.global_batch}
-    values["method"] = None if job.method == "sft" else job.method  # older records have no method
+    """The settings that make two runs the same job, as run.json holds them. The cluster, layout and name do not."""
+    values: dict[str, Any] = {"script": job.script, "precision": job.precision, "batch.global": layout.global_batch}
+    if job.method != "sft":  # older records have no method
+        values["method"] = job.method
     values["script_args"] = " ".join(job.script_args) or None
-    values |= {f"train.{name}": value for name, value in job.train.items() if not INCIDENTAL.fullmatch(name)}
-    values |= {f"deepspeed.{key}": job.deepspeed.get(key) for key in ("optimizer", "scheduler", "gradient_clipping")}
-    return json.loads(json.dumps({key: value for key, value in values.items() if value is not None}, default=str))
+    for name, value in job.train.items():
+        if not INCIDENTAL.fullmatch(name):
+            values[f"train.{name}"] = value
+    for key in ("optimizer", "scheduler", "gradient_clipping"):
+        values[f"deepspeed.{key}"] = job.deepspeed.get(key)
+    given = {key: value for key, value in values.items() if value is not None}
+    return json.loads(json.dumps(given, default=str))
+
+
+def newest_checkpoint(output_dir: Path) -> Path | None:
+    """The newest checkpoint that a run can resume from."""
+    return next(filter(is_resumable, checkpoints_in(output_dir).values()), None)
 
 
 @dataclass
 class OutputDir:
+    """One node's view of a job's output_dir: it checks the folder, locks it, claims it and keeps run.json.
+
+    Every method may block on the storage.
+
+    Attributes:
+        mode: "safe" resumes only the same, unfinished job. "resume" and "overwrite" are the flags of those names.
+        submission: An id that is the same for a Kubernetes pod and its replacement.
+    """
+
     job: Job
     layout: Layout
     node: int
     mode: Mode = "safe"
-    submission: str = ""  # the same for a pod and its replacement
+    submission: str = ""
     _lock: TextIO | None = None
     _found: dict[str, str] = field(default_factory=dict)  # the records, as they were before any node claimed it
-    _resuming: bool = False
-    _claimed: dict[str, Any] = field(default_factory=dict)
+    _resuming: bool = False  # this attempt began with --resume
+    _claimed: dict[str, Any] = field(default_factory=dict)  # what run.json says of this job
 
     @property
     def path(self) -> Path:
@@ -62,6 +81,7 @@ class OutputDir:
 
     @property
     def own(self) -> Path:
+        """The folder for mnlaunch's own files."""
         return self.path / "mnlaunch"
 
     @property
@@ -69,26 +89,34 @@ class OutputDir:
         return Logs(self.own / "logs")
 
     def refusals(self, mode: Mode | None = None) -> list[Finding]:
-        """Why this job may not write here, in its own mode unless one is given. Changes nothing that was there."""
+        """Why this job may not write here, in its own mode unless one is given.
+
+        It takes this node's lock, and changes nothing that was there.
+        """
         try:
-            problem = self._in_use()
-            self._found = {
-                name: (self.own / name).read_text(errors="replace") for name in _RECORDS if (self.own / name).exists()
-            }
+            problem = self._take_lock()
+            self._found = self._read_records()
             if self.mode == "overwrite" and self.submission and self._record().get("submission") == self.submission:
                 self.mode = "safe"  # the results are this run's own
             checks = {"safe": self._taken, "resume": self._not_resumable, "overwrite": self._holds_input}
             problem = problem or checks[mode or self.mode]()
         except OSError as error:
-            problem = Finding("path-missing", f"Cannot use output_dir: {error.strerror}.", "choose a writable folder.")
+            problem = _unusable("Cannot use output_dir", error)
         return [replace(problem, file=self.job.output_dir)] if problem else []
+
+    def _read_records(self) -> dict[str, str]:
+        paths = [self.own / name for name in _RECORDS]
+        return {path.name: path.read_text(errors="replace") for path in paths if path.exists()}
 
     @property
     def _lock_file(self) -> Path:
         return self.own / f".node-{self.node}.lock"
 
     def running_here(self) -> Finding | None:
-        """Asked before preflight, which would find the master port taken, and blame the job's own ranks."""
+        """The refusal for a node that is running on this machine already.
+
+        Ask before preflight, which would find the master port taken, and blame the job's own ranks.
+        """
         with contextlib.suppress(OSError, ValueError, psutil.Error):
             signature = self._lock_file.read_text().strip()
             holder = psutil.Process(int(signature.partition(" ")[0]))
@@ -98,7 +126,8 @@ class OutputDir:
                 return Finding("output-in-use", message, fix, file=self.job.output_dir)
         return None
 
-    def _in_use(self) -> Finding | None:
+    def _take_lock(self) -> Finding | None:
+        """Returns the refusal if another process holds it."""
         if self._lock:
             return None
         self.own.mkdir(parents=True, exist_ok=True)
@@ -115,40 +144,45 @@ class OutputDir:
         return None
 
     def _holds_input(self) -> Finding | None:
+        """The refusal under --overwrite, if there is one."""
         for name in ("model_name_or_path", "resume_from_checkpoint"):
-            if (value := self.job.train.get(name)) and results.holds(self.path, Path(str(value))):
+            value = self.job.train.get(name)
+            if value and results.holds(self.path, Path(str(value))):
                 message = f"--overwrite would move away what this job starts from, train.{name}."
                 return Finding("output-taken", message, "choose another train.output_dir.")
         return None
 
     def _taken(self) -> Finding | None:
-        record, held = self._record(), self._held()
-        flags = _OVERWRITE + ("; or --resume to go on from its checkpoints." if self._checkpoint() else ".")
-        known, changes = isinstance(record.get("job"), dict), self._changes()
-        if known and not changes:
-            message = "This job has already run to its end here."
-            return Finding("run-finished", message, flags) if record.get("finished") else self._other_engine()
+        """The refusal for a run with neither flag, if there is one."""
+        record = self._record()
+        held = self._held()
+        changes = self._changes()
+        fix = f"{_OVERWRITE}."
+        if newest_checkpoint(self.path):
+            fix = f"{_OVERWRITE}; or --resume to go on from its checkpoints."
+
+        job_is_recorded = isinstance(record.get("job"), dict)
+        if job_is_recorded and not changes:
+            if record.get("finished"):
+                return Finding("run-finished", "This job has already run to its end here.", fix)
+            return self._other_engine()
         if not held and not record.get("finished"):
             return None
-        if not known:
-            message = f"It holds {_listed(held)}, and no record of the job that wrote them."
-            return Finding("output-taken", message, flags)
-        lines = [options.change_text(key, *change) for key, change in changes.items()]
+        if not job_is_recorded:
+            return Finding("output-taken", f"It holds {listed(held)}, and no record of the job that wrote them.", fix)
+
         if list(changes) == ["batch.global"]:
-            flags = f"to resume, set batch.global to {changes['batch.global'][0]}. Otherwise {flags}"
-        return Finding("output-taken", "\n  ".join(["It holds the results of another job:", *lines[:10]]), flags)
+            recorded_batch, _ = changes["batch.global"]
+            fix = f"to resume, set batch.global to {recorded_batch}. Otherwise {fix}"
+        lines = [options.change_text(key, *change) for key, change in changes.items()]
+        message = "\n  ".join(["It holds the results of another job:", *first_lines(lines, 10)])
+        return Finding("output-taken", message, fix)
 
     def _not_resumable(self) -> Finding | None:
-        checkpoint = self._checkpoint()
+        """The refusal under --resume, if there is one."""
+        checkpoint = newest_checkpoint(self.path)
         if checkpoint is None:
-            # A script without a Trainer may keep checkpoints that we do not know, beside its metrics.
-            held = [name for name in self._held() if not (self.job.script and name == results.METRICS)]
-            elsewhere = Path(str(self.job.train.get("resume_from_checkpoint"))).is_dir()
-            if not held or elsewhere or not self._taken():
-                return None
-            message = f"There is no checkpoint to resume from, and starting again would replace {_listed(held)}."
-            fix = f"{_OVERWRITE}. To train its model further, {options.START_AFRESH}"
-            return Finding("nothing-to-resume", message, fix)
+            return self._nothing_to_resume()
         if refusal := self._other_engine():
             return refusal
         changes = {key.removeprefix("train."): change for key, change in self._changes().items()}
@@ -158,23 +192,35 @@ class OutputDir:
             changes = {name: change for name, change in changes.items() if recorded.get(name) != change[1]}
         return options.refusal(checkpoint.name, changes, self.job.train)
 
+    def _nothing_to_resume(self) -> Finding | None:
+        held = self._held()
+        if self.job.script:  # one without a Trainer may keep checkpoints that we do not know, beside its metrics
+            held = [name for name in held if name != results.METRICS]
+        resumes_from_elsewhere = Path(str(self.job.train.get("resume_from_checkpoint"))).is_dir()
+        if not held or resumes_from_elsewhere or not self._taken():
+            return None
+        message = f"There is no checkpoint to resume from, and starting again would replace {listed(held)}."
+        fix = f"{_OVERWRITE}. To train its model further, {options.START_AFRESH}"
+        return Finding("nothing-to-resume", message, fix)
+
     def _other_engine(self) -> Finding | None:
-        checkpoint = self._checkpoint()
+        checkpoint = newest_checkpoint(self.path)
         saved = checkpoint and manifest_of(checkpoint)
         return options.other_engine(checkpoint, saved, self.job.parallel.engine) if checkpoint and saved else None
 
-    def _checkpoint(self) -> Path | None:
-        return next(filter(is_resumable, checkpoints_in(self.path).values()), None)
-
     def _results(self) -> list[Path]:
-        """The checkpoints come first, so that a kill while they move cannot leave them to be resumed."""
-        metrics = [path for path in [self.path / results.METRICS] if path.exists()]
-        return [*results.entries(self.path, results.CHECKPOINT), *metrics, *results.entries(self.path, results.WEIGHTS)]
+        """What training has left here. Checkpoints come first, so that a kill while they move leaves none to resume."""
+        found = list(results.entries(self.path, results.CHECKPOINT))
+        if (self.path / results.METRICS).exists():
+            found.append(self.path / results.METRICS)
+        return [*found, *results.entries(self.path, results.WEIGHTS)]
 
     def _held(self) -> list[str]:
+        """The names of the results, without empty files."""
         return [entry.name for entry in self._results() if entry.is_dir() or entry.stat().st_size]
 
     def _record(self) -> dict[str, Any]:
+        """The run.json that was found here. Empty if there was none that can be read."""
         try:
             record = json.loads(self._found.get("run.json", ""))
         except (ValueError, RecursionError):
@@ -182,42 +228,67 @@ class OutputDir:
         return record if isinstance(record, dict) and record.get("format") == _FORMAT else {}
 
     def _changes(self) -> options.Changes:
+        """How this job differs from the recorded one."""
         record = self._record()
         if not isinstance(record.get("job"), dict):
             return {}
         changes = options.changes_between(record["job"], identity(self.job, self.layout))
-        was, now = record.get("script"), self._script()
+        was = record.get("script")
+        now = self._script_checksum()
         if was and now and was != now:
             changes[f"the checksum of {self.job.script}"] = was, now
         return changes
 
-    def _script(self) -> str | None:
-        with contextlib.suppress(OSError):  # preflight reports a missing one
-            return Fingerprint.of_file(Path(self.job.script), whole=True).whole if self.job.script else None
-        return None
+    def _script_checksum(self) -> str | None:
+        if not self.job.script:
+            return None
+        try:
+            return Fingerprint.of_file(Path(self.job.script), whole=True).whole
+        except OSError:  # preflight reports a missing script
+            return None
 
     def claim(self, stamp: str) -> Path | None:
-        """Make it this job's. Returns the folder that old results were moved to; `stamp` is the same on all nodes."""
-        aside, record = None, self._record()
+        """Makes the folder this job's. Returns the folder that --overwrite moved earlier results to, if it did.
+
+        Args:
+            stamp: Names that folder, and is the same on all nodes.
+        """
+        moved_to = None
         try:
             self.logs.folder.mkdir(parents=True, exist_ok=True)
-            if self.mode == "overwrite" and (moved := [*self._results(), *results.final_model(self.path)]):
-                aside = results.keep(self.path, stamp, moved)
-                self._write_found(aside)
+            if self.mode == "overwrite":
+                moved_to = self._move_results_aside(stamp)
         except OSError as error:
-            message = f"Cannot prepare output_dir: {error.strerror}."
-            raise Failure(Finding("path-missing", message, "choose a writable folder.", file=str(self.path))) from None
-        earlier = record.get("earlier", []) if self._checkpoint() else []
-        if self._checkpoint() and self._changes():
-            earlier = [*earlier, record["job"]]
-        optional = {"script": self._script(), "earlier": earlier, "submission": self.submission}
-        self._claimed = {"job": identity(self.job, self.layout)} | {k: v for k, v in optional.items() if v}
-        self._resuming, self.mode = self.mode == "resume", "safe"  # a restart resumes
+            raise Failure(replace(_unusable("Cannot prepare output_dir", error), file=str(self.path))) from None
+
+        self._claimed = {"job": identity(self.job, self.layout)}
+        optional = {"script": self._script_checksum(), "earlier": self._earlier_jobs(), "submission": self.submission}
+        self._claimed |= {key: value for key, value in optional.items() if value}
+        self._resuming = self.mode == "resume"
+        self.mode = "safe"  # a restart resumes
         self.record(finished=False)
-        return aside
+        return moved_to
+
+    def _move_results_aside(self, stamp: str) -> Path | None:
+        old_results = [*self._results(), *results.final_model(self.path)]
+        if not old_results:
+            return None
+        folder = results.keep(self.path, stamp, old_results)
+        self._write_found(folder)
+        return folder
+
+    def _earlier_jobs(self) -> list[dict[str, Any]]:
+        """The other settings that the checkpoints here were trained with, oldest first."""
+        if not newest_checkpoint(self.path):
+            return []
+        record = self._record()
+        earlier = record.get("earlier", [])
+        if self._changes():
+            return [*earlier, record["job"]]
+        return earlier
 
     def end_attempt(self, *, trained: bool) -> None:
-        """The ranks may have refused the resume, and then the folder is still the earlier job's."""
+        """Puts the earlier job's records back if a --resume never trained, since the ranks may have refused it."""
         if self._resuming and not trained:
             self._write_found(self.own)
             self.mode = "resume"
@@ -228,15 +299,18 @@ class OutputDir:
             write_file(folder / name, text)
 
     def record(self, *, finished: bool) -> None:
+        """Writes run.json."""
         if finished:
             results.follow_umask(self.path)  # for what a script saved without its Trainer
         write_file(self.own / "run.json", as_json({"format": _FORMAT, "finished": finished, **self._claimed}))
 
 
 def _signature(process: psutil.Process) -> str:
-    """Pids are used again, and on other machines."""
+    """Names a process for the lock file. A pid alone would not: pids are used again, and on other machines."""
     return f"{process.pid} {socket.gethostname()} {process.create_time():.0f}"
 
 
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:4]) + ", ..." * (len(names) > 4)
+def _unusable(what: str, error: OSError) -> Finding:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Finding("disk-full", f"{what}: {error.strerror}.", "free some space, or choose another folder.")
+    return Finding("path-unwritable", f"{what}: {error.strerror}.", "choose a writable folder.")

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import NamedTuple
 
 from mnlaunch.compat.versions import TRAINING_LIBRARIES
 from mnlaunch.job.schema import Job
@@ -19,18 +20,33 @@ _DEEPSPEED = "deepspeed.launcher.runner"  # accelerate imports DeepSpeed whateve
 _LIBRARIES = {*TRAINING_LIBRARIES, "huggingface_hub", "mnlaunch"}
 _HARMLESS = {"packaging", "yaml", "tqdm", "psutil", "rich", "PIL", "requests"}  # which neither set nor patch anything
 _MOST_SCRIPT_BYTES = 1 << 20
+# The source of a call or an assignment's target that changes the environment or the import path.
 _CHANGE = r"(\[.*\]|\.(update|setdefault|pop|clear|insert|append|extend|remove))?"
 _STATE = re.compile(rf"(\w+\.)?environb?{_CHANGE}|sys\.(path|modules|meta_path){_CHANGE}|(\w+\.)?(putenv|unsetenv)")
 
 
 @dataclass(frozen=True)
 class ScriptImports:
+    """The training libraries that the fork server may import for a script, or why it may import none."""
+
     libraries: tuple[str, ...] = ()  # `module` or `module:name`, in the script's order
     obstacle: str | None = None  # why they must not be imported before the script starts
 
 
+class _Import(NamedTuple):
+    line: int
+    name: str  # `module` or `module:name`
+
+    @property
+    def package(self) -> str:
+        return re.split("[.:]", self.name)[0]
+
+
 def imports_for(job: Job, environ: Mapping[str, str]) -> list[str]:
-    """Preflight's worker is the first fork. DeepSpeed comes last, since some releases initialise CUDA."""
+    """The modules that the fork server imports for a job, in order.
+
+    Preflight's worker is the first fork. DeepSpeed comes last, since some releases initialise CUDA.
+    """
     if environ.get(COLD_VARIABLE) == "1":
         return [*LAUNCHER_IMPORTS, _DEEPSPEED]
     trainer = read_script(job.script).libraries if job.script else ["mnlaunch.training.sft"]
@@ -38,7 +54,11 @@ def imports_for(job: Job, environ: Mapping[str, str]) -> list[str]:
 
 
 def read_script(script: str) -> ScriptImports:
-    """Libraries read variables as they are imported, and some packages patch them, or must come before them."""
+    """Finds a script's top-level imports of the training libraries, without running it.
+
+    They cannot be made early if the script may prepare for them: libraries read variables as they are imported, and
+    some packages patch them, or must come before them.
+    """
     try:
         with open(script, "rb") as file:
             tree = ast.parse(file.read(_MOST_SCRIPT_BYTES))
@@ -50,15 +70,15 @@ def read_script(script: str) -> ScriptImports:
     if isinstance(change, ast.expr):
         return ScriptImports(obstacle=f"{script}:{change.lineno} changes the environment or the import path")
 
-    statements = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
-    imports = sorted(((node.lineno, name) for node in statements for name in _names(node)), key=lambda item: item[0])
-    top_level = {node.lineno for node in tree.body}
-    libraries = [(line, name) for line, name in imports if line in top_level and _package(name) in _LIBRARIES]
-    for line, name in imports:
-        is_foreign = _package(name) not in _LIBRARIES | _HARMLESS | sys.stdlib_module_names
-        if is_foreign and (not libraries or line <= libraries[-1][0]):
-            return ScriptImports(obstacle=f"{script}:{line} imports {_package(name)} before the training libraries")
-    return ScriptImports(tuple(name for _, name in libraries))
+    imports = _imports_in(tree)
+    top_level_lines = {node.lineno for node in tree.body}
+    libraries = [one for one in imports if one.line in top_level_lines and one.package in _LIBRARIES]
+    known_packages = _LIBRARIES | _HARMLESS | sys.stdlib_module_names
+    for one in imports:
+        follows_libraries = bool(libraries) and one.line > libraries[-1].line
+        if one.package not in known_packages and not follows_libraries:
+            return ScriptImports(obstacle=f"{script}:{one.line} imports {one.package} before the training libraries")
+    return ScriptImports(tuple(one.name for one in libraries))
 
 
 def _changes_state(node: ast.AST) -> bool:
@@ -68,24 +88,33 @@ def _changes_state(node: ast.AST) -> bool:
     return is_target and bool(_STATE.fullmatch(ast.unparse(node)))
 
 
-def _names(node: ast.Import | ast.ImportFrom) -> list[str]:
-    if isinstance(node, ast.Import):
-        return [alias.name for alias in node.names]
-    return [f"{'.' * node.level}{node.module or ''}:{alias.name}" for alias in node.names]
-
-
-def _package(name: str) -> str:
-    return re.split("[.:]", name)[0]
+def _imports_in(tree: ast.Module) -> list[_Import]:
+    """All imports at any depth, by line."""
+    imports = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            imports += [_Import(node.lineno, alias.name) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = "." * node.level + (node.module or "")
+            imports += [_Import(node.lineno, f"{module}:{alias.name}") for alias in node.names]
+    return sorted(imports, key=lambda one: one.line)
 
 
 def obstacle_to_forks(script: str | None) -> str | None:
-    """Called in a fork of the server, for each attempt, since the script may have been edited."""
-    folders = [str(Path.cwd()), *([str(Path(script).resolve().parent)] if script else [])]
+    """Why the ranks must start as new interpreters, or None if they may be forks of this process.
+
+    It is called in a fork of the server, for each attempt, since the script may have been edited.
+    """
+    folders = [str(Path.cwd())]
+    if script:
+        folders.append(str(Path(script).resolve().parent))
     for name, module in list(sys.modules.items()):
         if "." in name or name.startswith("_") or name in sys.stdlib_module_names:
             continue
         local = PathFinder.find_spec(name, folders)
-        imported = vars(module).get("__file__") if local else None
-        if local and local.origin and imported and Path(local.origin).resolve() != Path(imported).resolve():
+        if not local or not local.origin:
+            continue
+        imported = vars(module).get("__file__")
+        if imported and Path(local.origin).resolve() != Path(imported).resolve():
             return f"{local.origin} takes the place of the installed {name}"
     return read_script(script).obstacle if script else None

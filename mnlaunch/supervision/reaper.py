@@ -23,6 +23,7 @@ from mnlaunch.supervision.preload import COLD_VARIABLE, obstacle_to_forks
 
 
 def main() -> None:
+    """Forks. The child becomes `accelerate launch`, and the parent stays as the reaper."""
     agent = socket.socket(fileno=int(sys.argv[1]))
     agent.set_inheritable(False)
     name_process("reaper")
@@ -40,7 +41,8 @@ def _reap_until_hang_up(agent: socket.socket, accelerate_pid: int) -> None:
     hang_up.register(agent, select.POLLRDHUP)
     with contextlib.suppress(OSError):
         while not hang_up.poll(100):
-            if accelerate_pid in (statuses := reap()):
+            statuses = reap()
+            if accelerate_pid in statuses:
                 write_message(agent, Exited(None, statuses[accelerate_pid]))
     kill_descendants()
     os._exit(0)  # unloading the libraries would take a second
@@ -55,12 +57,14 @@ def _launch(agent: socket.socket) -> None:
     output_of_imports = os.pread(sys.stdout.fileno(), 1 << 16, 0)
     write_output_to(order.log)
     sys.stdout.buffer.write(output_of_imports)
-    count = order.ranks if _may_fork(agent, order.script) else 0
+    fork_count = order.ranks if _may_fork(agent, order.script) else 0
     os.register_at_fork(after_in_child=agent.close)  # the agent learns of this process's death by the socket's closing
-    accelerate_launch(order.arguments, [ForkedRank() for _ in range(count)], partial(_report_rank, agent))
+    forks = [ForkedRank() for _ in range(fork_count)]
+    accelerate_launch(order.arguments, forks, partial(_report_rank, agent))
 
 
 def _may_fork(agent: socket.socket, script: str | None) -> bool:
+    """Whether the ranks may be forks of this process. If they must repeat any imports, the user is told why."""
     skipped = os.environ.pop(SKIPPED_VARIABLE, None)
     if os.environ.get(COLD_VARIABLE) == "1":
         return False

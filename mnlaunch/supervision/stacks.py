@@ -13,7 +13,9 @@ import psutil
 
 STACK_SIGNAL = signal.SIGRTMIN + 7  # one that no script is likely to use
 
-_SIGNAL_SECONDS, _PY_SPY_SECONDS = 1.5, 3
+_SIGNAL_SECONDS = 1.5
+_POLL_SECONDS = 0.02
+_PY_SPY_SECONDS = 3
 
 
 def stack_of(pid: int, dump: Path) -> list[str]:
@@ -21,6 +23,12 @@ def stack_of(pid: int, dump: Path) -> list[str]:
     with contextlib.suppress(OSError, psutil.Error, subprocess.TimeoutExpired):
         return _from_faulthandler(pid, dump) or _from_py_spy(pid, dump)
     return []
+
+
+def frames_in(report: str) -> list[str]:
+    """The frames in a report of faulthandler's, each as "file:line in function"."""
+    frames = re.findall(r'File "(.*)", line (\d+) in (.*)', report)
+    return [f"{file}:{line} in {function}" for file, line, function in frames]
 
 
 def _from_faulthandler(pid: int, dump: Path) -> list[str]:
@@ -32,25 +40,29 @@ def _from_faulthandler(pid: int, dump: Path) -> list[str]:
         time.sleep(0.4)  # the ranks that wait for it are recorded before it moves
         process.resume()  # it handles the signal first thing when it wakes
     text = ""
-    for _ in range(round(_SIGNAL_SECONDS / 0.02)):
-        time.sleep(0.02)
-        before, text = text, dump.read_text(errors="replace")
-        if text == before and "_run_module_as_main" in text:
+    for _ in range(round(_SIGNAL_SECONDS / _POLL_SECONDS)):
+        time.sleep(_POLL_SECONDS)
+        before = text
+        text = dump.read_text(errors="replace")
+        if text == before and "_run_module_as_main" in text:  # the main thread's outermost frame is written last
             break
     if was_stopped:
         process.suspend()
     main_thread = text.strip().rpartition("\n\n")[2]
-    frames = re.findall(r'File "(.*)", line (\d+) in (.*)', main_thread)
-    return [f"{file}:{line} in {function}" for file, line, function in frames]
+    return frames_in(main_thread)
 
 
 def _from_py_spy(pid: int, dump: Path) -> list[str]:
     """For a process that cannot take a signal: frozen, or inside a driver."""
-    if not (program := shutil.which("py-spy")):
+    program = shutil.which("py-spy")
+    if not program:
         return []
     command = [program, "dump", "--nonblocking", "--full-filenames", f"--pid={pid}"]
     text = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_PY_SPY_SECONDS).stdout
     with dump.open("a") as file:
         file.write(text)
-    main_thread = next((part for part in text.split("\nThread ") if re.match(rf"{pid}\b|.*MainThread", part)), "")
-    return [f"{place} in {function}" for function, place in re.findall(r"^ +(\S+) \((.*:\d+)\)$", main_thread, re.M)]
+    for thread in text.split("\nThread "):
+        if re.match(rf"{pid}\b|.*MainThread", thread):
+            frames = re.findall(r"^ +(\S+) \((.*:\d+)\)$", thread, re.M)
+            return [f"{place} in {function}" for function, place in frames]
+    return []

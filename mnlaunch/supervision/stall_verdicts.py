@@ -2,61 +2,82 @@
 
 import re
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import takewhile
 from pathlib import Path
 
 from mnlaunch.findings import Finding
-from mnlaunch.supervision.stalls import States, behind_and_ahead
+from mnlaunch.supervision.stalls import RankState, States, behind_and_ahead
 from mnlaunch.supervision.verdict import RESUME, Topology, Verdict, lines, when
 
 Stacks = Mapping[int, list[str]]  # by rank; innermost frame first, each as "file:line in function"
+Places = Mapping[str, list[int]]  # the ranks that are at each place in the code
 
-_FRAMES_SHOWN, _PLACES_SHOWN = 8, 4
+_FRAMES_SHOWN = 8
+_PLACES_SHOWN = 4
+_PROCESS_WORDS = {"stopped": "stopped (SIGSTOP, or a debugger)", "silent": "not responding"}
+_STUCK_FIX = "fix what blocks it there. If it only needs longer, raise supervise.stall_timeout."
 _STARTER = re.compile(r"runpy|mnlaunch/training/(rank|user_script)\.py")
 _LIBRARY_FOLDERS = (f"{Path(__file__).parents[1]}/", f"{sysconfig.get_path('stdlib')}/", "<")
 _COLLECTIVE = re.compile(r"/torch/distributed/distributed_c10d\.py:\d+ in ([a-z]\w*)")
 
 
 def stalled(culprits: list[int], seconds: float, stacks: Stacks, topology: Topology, states: States) -> Verdict:
+    """The verdict on a run that has made no progress for `seconds`. `culprits` are the ranks that others wait for."""
     places = _places(stacks)
     if _is_mismatch(places, states):
         return _mismatch(places, seconds, topology, states)
     shown = culprits[0] if culprits else 0
-    state, node = states[shown], topology.node_of(shown)
-    fix = "fix what blocks it there. If it only needs longer, raise supervise.stall_timeout."
-    if culprits:
-        how = {"stopped": "stopped (SIGSTOP, or a debugger)", "silent": "not responding"}.get(state.process, "stuck")
-        waiting = "; the other ranks wait" if len(culprits) < len(states) else ""
-        head = f"{topology.name(culprits)} {'is' if len(culprits) == 1 else 'are'} {how} {when(state)}{waiting}."
-        if state.process == "stopped":
-            fix = f"find what stopped it. Then {RESUME}"
-    elif all(other.waiting for other in states.values()):
-        head = f"All ranks wait in a collective {when(state)}, and none is behind."
-        fix = "suspect the network, or collectives that differ between ranks: run `mnlaunch preflight`."
-    else:
-        head = f"All ranks are stuck {when(state)}, and none is behind."
-    frames = [f"  {frame}" for frame in _worth_showing(stacks.get(shown) or [state.place])]
-    title = f"Stack of rank {shown}, innermost first:" if frames else ""
-    elsewhere = _place_lines({place: ranks for place, ranks in places.items() if shown not in ranks}, topology)
-    log = topology.log_of(shown) if state.place else topology.logs[node].launcher(node)
-    message = lines(f"{head} No progress for {seconds:.0f} s.", title, *frames, *elsewhere, f"Log: {log}")
-    hosts = tuple(dict.fromkeys(map(topology.host_of, culprits)))
-    return Verdict("failed", [Finding("rank-stalled", message, fix, nodes=hosts)], state.step, retry=True)
+    state = states[shown]
+    headline, fix = _headline_and_fix(culprits, state, topology, states)
+    message = [f"{headline} No progress for {seconds:.0f} s."]
+
+    if frames := _worth_showing(stacks.get(shown) or [state.place]):
+        message.append(f"Stack of rank {shown}, innermost first:")
+        message += [f"  {frame}" for frame in frames]
+    other_places = {place: ranks for place, ranks in places.items() if shown not in ranks}
+    message += _place_lines(other_places, topology)
+    if state.place:
+        message.append(f"Log: {topology.log_of(shown)}")
+    else:  # the rank never reported, so it has no log of its own
+        node = topology.node_of(shown)
+        message.append(f"Log: {topology.logs[node].launcher(node)}")
+
+    finding = Finding("rank-stalled", "\n".join(message), fix, nodes=topology.hosts_of(culprits))
+    return Verdict("failed", [finding], state.step, retry=True)
 
 
-def _is_mismatch(places: Mapping[str, list[int]], states: States) -> bool:
-    """Ranks that make the same calls cannot wait in a circle, nor in different collectives after equally many."""
+def _headline_and_fix(culprits: list[int], state: RankState, topology: Topology, states: States) -> tuple[str, str]:
+    """`state` is the first culprit's, or else rank 0's."""
+    if not culprits:
+        if all(other.waiting for other in states.values()):
+            fix = "suspect the network, or collectives that differ between ranks: run `mnlaunch preflight`."
+            return f"All ranks wait in a collective {when(state)}, and none is behind.", fix
+        return f"All ranks are stuck {when(state)}, and none is behind.", _STUCK_FIX
+    verb = "is" if len(culprits) == 1 else "are"
+    headline = f"{topology.name(culprits)} {verb} {_PROCESS_WORDS.get(state.process, 'stuck')} {when(state)}"
+    if len(culprits) < len(states):
+        headline += "; the other ranks wait"
+    if state.process == "stopped":
+        return f"{headline}.", f"find what stopped it. Then {RESUME}"
+    return f"{headline}.", _STUCK_FIX
+
+
+def _is_mismatch(places: Places, states: States) -> bool:
+    """Whether the ranks have called different collectives.
+
+    Ranks that make the same calls cannot wait in a circle, nor in different collectives after equally many.
+    """
     if len(places) < 2 or not all(state.waiting and state.process == "running" for state in states.values()):
         return False
     behind, ahead = behind_and_ahead(states)
     if behind:
         return behind <= ahead
-    counts = {sum(state.collectives.values()) for state in states.values()}
+    counts = {state.collective_count for state in states.values()}
     return len(counts) == 1 and all(place.startswith("in ") for place in places)
 
 
-def _mismatch(places: Mapping[str, list[int]], seconds: float, topology: Topology, states: States) -> Verdict:
+def _mismatch(places: Places, seconds: float, topology: Topology, states: States) -> Verdict:
     head = f"The ranks wait for each other in different collectives {when(states[0])}. No progress for {seconds:.0f} s."
     fix = (
         "make these calls on every rank, and not under `if rank == 0`. With sharded weights, save_model(), "
@@ -67,46 +88,66 @@ def _mismatch(places: Mapping[str, list[int]], seconds: float, topology: Topolog
     return Verdict("failed", [finding], states[0].step, retry=True, fingerprint=repr(sorted(places)))
 
 
-def _places(stacks: Stacks) -> dict[str, list[int]]:
-    """The ranks by where they are: in which collective, and from which line of the user's own code."""
+def _places(stacks: Stacks) -> Places:
     places: dict[str, list[int]] = {}
     for rank, stack in sorted(stacks.items()):
         if frames := _own_frames(stack):
-            collectives = [match[1] for match in map(_COLLECTIVE.search, frames) if match]
-            place = f"in {collectives[-1]}" if collectives else f"at {_short(frames[0])}"
-            outer = next((index for index, frame in enumerate(frames) if _is_users(frame)), 0)
-            if outer:
-                place += f", under {frames[outer - 1].rpartition(' in ')[2]}() from {frames[outer]}"
-            places.setdefault(place, []).append(rank)
+            places.setdefault(_place(frames), []).append(rank)
     return places
 
 
-def _place_lines(places: Mapping[str, list[int]], topology: Topology) -> Iterator[str]:
-    for place, ranks in sorted(places.items(), key=lambda item: len(item[1]))[:_PLACES_SHOWN]:
-        yield f"{topology.name(ranks)}: {place}"
+def _place(frames: list[str]) -> str:
+    """Where a rank is: in which collective, and from which line of the user's own code."""
+    collectives = [match[1] for match in map(_COLLECTIVE.search, frames) if match]
+    place = f"in {collectives[-1]}" if collectives else f"at {_short(frames[0])}"
+    users_depth = next((depth for depth, frame in enumerate(frames) if _is_users(frame)), 0)
+    if users_depth > 0:
+        called = frames[users_depth - 1].rpartition(" in ")[2]
+        place += f", under {called}() from {frames[users_depth]}"
+    return place
+
+
+def _place_lines(places: Places, topology: Topology) -> list[str]:
+    """The places with the fewest ranks come first, since those are the odd ones."""
+    rarest = sorted(places, key=lambda place: len(places[place]))[:_PLACES_SHOWN]
+    return [f"{topology.name(places[place])}: {place}" for place in rarest]
 
 
 def busy_without_progress(
     ranks: list[int], seconds: float, limit: float | None, topology: Topology, states: States
 ) -> Finding:
-    """`limit` is when the run will be ended, which is never while data moves."""
-    state = states[ranks[0] if ranks else 0]
-    who = topology.name(ranks) if ranks else "The ranks"
+    """The warning about ranks that have kept the run waiting for `seconds`, but are at work.
+
+    Args:
+        ranks: Empty if none stands out.
+        limit: After how many seconds the run will be ended. None while data moves, when it never is.
+    """
+    if ranks:
+        state = states[ranks[0]]
+        who = topology.name(ranks).replace("Rank", "rank", 1)
+    else:
+        state = states[0]
+        who = "the ranks"
     verb = "is" if len(ranks) == 1 else "are"
-    doing, cause = ("busy" if limit else "reading or writing", "loading or tokenising")
     if state.waits_for_storage:
-        doing, cause = ("saving" if state.phase == "saving" else "waiting for storage"), "slow storage"
-    where = state.place and f" at {state.place}"
-    message = f"No progress for {seconds:.0f} s, but {who[0].lower()}{who[1:]} {verb} {doing}{where}."
-    otherwise = "If it polls for something, end the run: no time-out does while data moves."
+        doing = "saving" if state.phase == "saving" else "waiting for storage"
+        cause = "slow storage"
+    else:
+        doing = "busy" if limit else "reading or writing"
+        cause = "loading or tokenising"
+    if state.place:
+        doing += f" at {state.place}"
     if limit:
         otherwise = f"If it needs over {limit:.0f} s, raise supervise.stall_timeout."
-    hosts = tuple(dict.fromkeys(map(topology.host_of, ranks)))
-    return Finding("no-progress", message, f"none, if that is {cause}. {otherwise}", "warning", hosts)
+    else:
+        otherwise = "If it polls for something, end the run: no time-out does while data moves."
+    message = f"No progress for {seconds:.0f} s, but {who} {verb} {doing}."
+    fix = f"none, if that is {cause}. {otherwise}"
+    return Finding("no-progress", message, fix, "warning", topology.hosts_of(ranks))
 
 
 def _own_frames(stack: list[str]) -> list[str]:
-    """Without those that start every rank."""
+    """The stack without its outer frames, which start every rank."""
     return [frame for frame in takewhile(lambda frame: not _STARTER.search(frame), stack) if frame]
 
 
@@ -121,5 +162,5 @@ def _short(frame: str) -> str:
 def _worth_showing(stack: list[str]) -> list[str]:
     """The innermost frames, and the innermost of the user's own code."""
     frames = _own_frames(stack)
-    deeper = list(filter(_is_users, frames[_FRAMES_SHOWN:]))[:1]
-    return list(map(_short, frames[:_FRAMES_SHOWN] + deeper))
+    users_beyond = [frame for frame in frames[_FRAMES_SHOWN:] if _is_users(frame)]
+    return [_short(frame) for frame in frames[:_FRAMES_SHOWN] + users_beyond[:1]]

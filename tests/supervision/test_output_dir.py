@@ -110,7 +110,7 @@ def test_two_runs_at_once_are_refused_whatever_the_flag(out):
 
 def test_a_file_in_its_place(out):
     out.touch()
-    assert codes(folder(out)) == ["path-missing"]
+    assert codes(folder(out)) == ["path-unwritable"]
 
 
 @pytest.mark.parametrize("changes", [{}, {"learning_rate": 0.5}])

@@ -1,4 +1,7 @@
-"""torchrun starts each rank as a new interpreter, and tells how one ended only after it has ended the others."""
+"""Takes over how torchrun starts a rank.
+
+torchrun starts each as a new interpreter, and tells how one ended only after it has ended the others.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,6 +29,10 @@ Environment = dict[str, str]
 
 
 def start_ranks_with(start: Callable[[Command, Environment, Callable[[], RankProcess]], RankProcess]) -> None:
-    """`start` gets each rank's command and environment, and a function that starts it as torchrun would."""
+    """Makes torchrun start its ranks through `start`.
+
+    Args:
+        start: Gets a rank's command, its environment, and a function that starts it as torchrun would.
+    """
     stock = _POPEN.get()
     _POPEN.replace(lambda handler, args, env: start(args, env, partial(stock, handler, args, env)))

@@ -18,18 +18,23 @@ ANSWER_SECONDS = 120
 
 
 class KubectlError(Exception):
-    """With what kubectl said."""
+    """kubectl failed. The text is what it said."""
 
 
 @dataclass(frozen=True)
 class Kubectl:
+    """Runs kubectl in one context and namespace. None leaves the choice to kubectl."""
+
     environ: Mapping[str, str]
     context: str | None
     namespace: str | None
 
     @classmethod
     def find(cls, environ: Mapping[str, str], context: str | None, namespace: str | None) -> "Kubectl":
-        """Raises Failure where kubectl has no cluster, and would try localhost."""
+        """A Kubectl for `context`, or else for the current one.
+
+        Raises Failure where kubectl has no cluster, and would try localhost.
+        """
         if not shutil.which("kubectl", path=environ.get("PATH")):
             fix = "install it, or take `mnlaunch generate`'s kubernetes.yaml to a machine that has it."
             raise Failure(Finding("submit-failed", "kubectl is not installed here.", fix))
@@ -45,11 +50,16 @@ class Kubectl:
             raise Failure(Finding("submit-failed", f"kubectl has no context:\n{problem}", fix)) from None
 
     def command(self, *arguments: str) -> list[str]:
-        where = {"context": self.context, "namespace": self.namespace}
-        return ["kubectl", *(f"--{name}={value}" for name, value in where.items() if value), *arguments]
+        """The whole command line for these arguments."""
+        command = ["kubectl"]
+        if self.context:
+            command.append(f"--context={self.context}")
+        if self.namespace:
+            command.append(f"--namespace={self.namespace}")
+        return [*command, *arguments]
 
     def run(self, *arguments: str, text: str = "") -> str:
-        """Its output. Raises KubectlError."""
+        """Runs kubectl with `text` as its input, and returns its output. Raises KubectlError."""
         command = self.command(*arguments)
         try:
             done = subprocess.run(
@@ -64,7 +74,7 @@ class Kubectl:
         return done.stdout.decode(errors="replace")
 
     def get(self, kind: type[P], *arguments: str, text: str = "") -> P:
-        """A list of objects, without those that are absent."""
+        """Runs `kubectl get`, and parses the list as `kind`. Objects that are absent are left out."""
         answer = self.run("get", *arguments, "--ignore-not-found", "--output=json", text=text)
         try:
             return kind.model_validate_json(answer.strip() or "{}")

@@ -26,20 +26,23 @@ _SUCCEEDED = ("Complete", "Completed")  # a JobSet has the second
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    workload: Object | None
+class JobSnapshot:
+    """One look at a job in the cluster."""
+
+    workload: Object | None  # the Job, JobSet or other object that owns the pods. None once it is deleted
     pods: list[Object]
     obstacles: list[Obstacle]
 
 
 class KubernetesLauncher(Launcher):
-    """The job is the cluster's once it is applied: it outlives this process."""
+    """Applies a job's manifests with kubectl, and follows its pods. Once applied, the job outlives this process."""
 
     def __init__(self, job: Job, command: NodeCommand, environ: Mapping[str, str]) -> None:
         super().__init__(job, command, environ)
         submission = secrets.token_hex(8) if "--overwrite" in command.flags else ""
         self.manifests = Manifests.of(job, checkpoint_bytes(job), command.flags, submission)
-        self._name, self._workload = object_name(job.name), self.manifests.objects[-1]
+        self._name = object_name(job.name)
+        self._workload = self.manifests.objects[-1]
         self._title = f"{self._workload['kind']} {section(self._workload, 'metadata').get('name')}"
 
     def start(self) -> None:
@@ -59,6 +62,7 @@ class KubernetesLauncher(Launcher):
         typer.echo(printable(f"Submitted {self._title}\nPods: {listing}\nTo stop and remove it: {self._removal()}"))
 
     def _removal(self) -> str:
+        """The command with which the user removes the job."""
         kinds = ",".join(str(one["kind"]).lower() for one in reversed(self.manifests.objects))
         return shlex.join(self._kubectl.command("delete", kinds, "-l", selector(self._name)))
 
@@ -71,7 +75,8 @@ class KubernetesLauncher(Launcher):
                 raise Failure(Finding("submit-failed", message, "give the job another `name`."))
         earlier = next((one for one in existing if one.kind == self._workload["kind"]), None)
         earlier_pods = self._pods()
-        if (earlier and not earlier.condition("Failed", *_SUCCEEDED)) or not all(map(pods.has_ended, earlier_pods)):
+        earlier_is_active = earlier is not None and not earlier.condition("Failed", *_SUCCEEDED)
+        if earlier_is_active or not all(pods.has_ended(pod) for pod in earlier_pods):
             fix = f"wait for it and its pods to end, give this job another `name`, or run `{self._removal()}`."
             raise Failure(Finding("submit-failed", f"An earlier job named {self._name} has not ended.", fix))
         self._earlier_pods = {pod.metadata.uid for pod in earlier_pods}
@@ -109,18 +114,21 @@ class KubernetesLauncher(Launcher):
                 self._say_once(f"The cluster does not answer: {problem}", "outage")
             else:
                 answered = time.monotonic()
-                if (status := self._report(now)) is not None:
+                status = self._report(now)
+                if status is not None:
                     return status
             time.sleep(min(0.5 + (time.monotonic() - began) / 60, 10))  # the API server serves everyone
 
-    def _look(self) -> Snapshot:
+    def _look(self) -> JobSnapshot:
         workload = next(iter(self._existing([self._workload])), None)
         own = [pod for pod in self._pods() if pod.metadata.uid not in self._earlier_pods]
-        live = [pod for pod in own if not pods.has_ended(pod)]
-        is_short = len(live) + sum(pod.status.phase == "Succeeded" for pod in own) < pod_count(self.manifests.job)
-        if not is_short and all(pod.status.phase != "Pending" for pod in live):
-            return Snapshot(workload, own, [])
-        return Snapshot(workload, own, pods.obstacles(own, self._warnings(), self._jobs(workload) if is_short else ()))
+        not_failed = [pod for pod in own if pod.status.phase != "Failed"]
+        lacks_pods = len(not_failed) < pod_count(self.manifests.job)
+        if not lacks_pods and all(pod.status.phase != "Pending" for pod in own):
+            return JobSnapshot(workload, own, [])
+        warnings = self._warnings()
+        short_jobs = self._jobs(workload) if lacks_pods else []
+        return JobSnapshot(workload, own, pods.obstacles(own, warnings, short_jobs))
 
     def _warnings(self) -> list[Event]:
         try:
@@ -130,16 +138,19 @@ class KubernetesLauncher(Launcher):
 
     def _jobs(self, workload: Object | None) -> list[str]:
         """The uids of the Jobs that make the pods."""
-        if not workload or workload.kind == "Job":
-            return [workload.metadata.uid] if workload else []
+        if not workload:
+            return []
+        if workload.kind == "Job":
+            return [workload.metadata.uid]
         owned = f"--selector=jobset.sigs.k8s.io/jobset-name={workload.metadata.name}"
         return [one.metadata.uid for one in self._kubectl.get(Objects, "jobs.batch", owned).items]
 
-    def _report(self, now: Snapshot) -> int | None:
+    def _report(self, now: JobSnapshot) -> int | None:
         """Show what is new, and return the exit status if the job has ended."""
         if not now.workload or now.workload.metadata.deletion_timestamp:
             raise Failure(Finding("job-failed", f"{self._title} was deleted.", "submit it again: it resumes."))
-        failed, succeeded = now.workload.condition("Failed"), now.workload.condition(*_SUCCEEDED)
+        failed = now.workload.condition("Failed")
+        succeeded = now.workload.condition(*_SUCCEEDED)
         self._show_logs(now.pods, to_the_end=bool(failed or succeeded))
         if succeeded:
             return 0
@@ -152,9 +163,8 @@ class KubernetesLauncher(Launcher):
             return None
         if now.workload.spec.suspend:
             queue = self.job.kubernetes.queue
-            self._say_once(
-                f"{self._title} is waiting {f'in the queue {queue}' if queue else 'to be resumed'}.", "queue"
-            )
+            waits_for = f"in the queue {queue}" if queue else "to be resumed"
+            self._say_once(f"{self._title} is waiting {waits_for}.", "queue")
         for pod in now.pods:
             if disruption := pods.disruption(pod):
                 self._say_once(disruption, pod.metadata.uid)
@@ -162,7 +172,7 @@ class KubernetesLauncher(Launcher):
         return None
 
     def _show_logs(self, own: Sequence[Object], to_the_end: bool) -> None:
-        """Node 0 shows the progress, and every node's verdict."""
+        """Shows node 0's log, which has the progress and every node's verdict."""
         for pod in own:
             state = pods.state(pod)
             if pods.index(pod) == "0" and (state.running or state.terminated):
@@ -173,16 +183,24 @@ class KubernetesLauncher(Launcher):
             self._log.drain()
 
     def _watch(self, obstacles: Sequence[Obstacle]) -> None:
-        """A full cluster is a queue, but a pod that has its node and cannot start is not waited for without end."""
-        for one in obstacles:
-            if not one.lasting:
-                self._say_once(one.finding, (one.finding.code, one.finding.message, one.finding.nodes[:1]))
-        faults = [one for one in obstacles if one.finding.code != "pod-unschedulable"]
-        self._blocked_since = (self._blocked_since or time.monotonic()) if faults else None
-        overdue = self._blocked_since and time.monotonic() - self._blocked_since > self.job.kubernetes.wait_seconds
-        if errors := [one.finding for one in faults if one.lasting or overdue]:
+        """Warns of each obstacle once, and raises Failure for those that waiting will not remove.
+
+        A full cluster is a queue, but a pod that has its node and cannot start is not waited for without end.
+        """
+        for obstacle in obstacles:
+            finding = obstacle.finding
+            if not obstacle.lasting:
+                self._say_once(finding, (finding.code, finding.message, finding.nodes[:1]))
+        faults = [obstacle for obstacle in obstacles if obstacle.finding.code != "pod-unschedulable"]
+        if not faults:
+            self._blocked_since = None
+            return
+        if self._blocked_since is None:
+            self._blocked_since = time.monotonic()
+        overdue = time.monotonic() - self._blocked_since > self.job.kubernetes.wait_seconds
+        if errors := [fault.finding for fault in faults if fault.lasting or overdue]:
             remove = f"The job is still there: `{self._removal()}` removes it."
-            raise Failure(*(replace(one, severity="error", fix=f"{one.fix} {remove}") for one in errors))
+            raise Failure(*(replace(error, severity="error", fix=f"{error.fix} {remove}") for error in errors))
 
     def _say_once(self, what: Finding | str, key: object) -> None:
         if key in self._said:

@@ -13,7 +13,10 @@ _DRAIN_SECONDS = 10
 
 
 class LogStream:
-    """A stream that breaks, as proxies make long ones do, goes on after its last line."""
+    """Prints pods' logs through `kubectl logs --follow`, one at a time.
+
+    A stream that breaks, as proxies make long ones do, goes on after its last line.
+    """
 
     def __init__(self, kubectl: Kubectl) -> None:
         self._kubectl = kubectl
@@ -24,7 +27,7 @@ class LogStream:
         self._reader: threading.Thread | None = None
 
     def show(self, pod: str, ended: bool) -> None:
-        """Does nothing while an earlier stream is open."""
+        """Starts to print a pod's log, unless an earlier stream is still open. `ended` says that no more will come."""
         if pod in self._complete or (self._reader and self._reader.is_alive()):
             return
         if ended:
@@ -58,11 +61,13 @@ class LogStream:
             typer.echo(printable(text), err=True)
 
     def drain(self) -> None:
+        """Gives the open stream a moment to reach its end, and closes it."""
         if self._reader:
             self._reader.join(_DRAIN_SECONDS)
         self.close()
 
     def close(self) -> None:
+        """Ends the open stream, if there is one."""
         if self._process and self._reader:
             self._process.kill()
             self._reader.join(_DRAIN_SECONDS)

@@ -5,10 +5,14 @@ from pydantic.alias_generators import to_camel
 
 
 class Part(BaseModel):
+    """The base of these models. It reads the API's camelCase, and ignores fields that are not declared."""
+
     model_config = ConfigDict(alias_generator=to_camel, frozen=True)
 
 
 class Metadata(Part):
+    """An object's name and labels, or a reference to an object."""
+
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -18,6 +22,8 @@ class Metadata(Part):
 
 
 class Condition(Part):
+    """An entry of `status.conditions`, such as PodScheduled or Failed."""
+
     type: str
     status: str
     reason: str = ""
@@ -25,23 +31,31 @@ class Condition(Part):
 
 
 class Cause(Part):
+    """Why a container waits, or why it ended."""
+
     reason: str = ""
     message: str = ""
     exit_code: int = 0
 
 
 class ContainerState(Part):
+    """At most one of the three is set."""
+
     waiting: Cause | None = None
     running: Part | None = None
     terminated: Cause | None = None
 
 
 class ContainerStatus(Part):
+    """One container of a pod."""
+
     name: str
     state: ContainerState = ContainerState()
 
 
 class ObjectStatus(Part):
+    """The `status` of a pod, a Job or an operator's job."""
+
     phase: str = ""
     reason: str = ""
     message: str = ""
@@ -51,6 +65,8 @@ class ObjectStatus(Part):
 
 
 class Spec(Part):
+    """The `spec` of a pod, which has a node, or of a job, which may be suspended."""
+
     node_name: str = ""
     suspend: bool = False
 
@@ -64,18 +80,28 @@ class Object(Part):
     status: ObjectStatus = ObjectStatus()
 
     def condition(self, *types: str, status: str = "True") -> Condition | None:
-        return next((one for one in self.status.conditions or () if one.type in types and one.status == status), None)
+        """The first condition of one of these types that has this status."""
+        for condition in self.status.conditions or ():
+            if condition.type in types and condition.status == status:
+                return condition
+        return None
 
 
 class Event(Part):
+    """What the cluster reported about one object."""
+
     involved_object: Metadata
     reason: str = ""
     message: str = ""
 
 
 class Objects(Part):
+    """The answer to `kubectl get`."""
+
     items: list[Object] = []
 
 
 class Events(Part):
+    """The answer to `kubectl get events`."""
+
     items: list[Event] = []

@@ -14,7 +14,10 @@ _PULLING = {"ErrImagePull", "ImagePullBackOff", "RegistryUnavailable", "ImageIns
 _NEVER_PULLED = {"InvalidImageName", "ErrImageNeverPull"}
 _STARTING = {"", "ContainerCreating", "PodInitializing"}
 _SET_UP_EVENTS = {"FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"}
-_NO_COMMAND = (126, 127, 128)
+_NO_COMMAND = (126, 127, 128)  # the exit statuses of a container that cannot run its command
+_SIGKILL_STATUS = 137
+_SIGTERM_STATUS = 143
+_PODS_NAMED = 8
 
 _SCHEDULE_FIX = "wait for room, or compare the GPUs, memory, node_selector and claims with `kubectl describe nodes`."
 _PULL_FIX = "check kubernetes.image, and set kubernetes.pull_secret for a private registry."
@@ -24,25 +27,33 @@ _CREATE_FIX = "check the namespace's quota, service account and Pod Security lev
 
 @dataclass(frozen=True)
 class Obstacle:
+    """A reason why a pod is not running."""
+
     finding: Finding
     lasting: bool = False  # no wait will remove it
 
 
 def label(pod: Object) -> str:
+    """The pod's name, with its node's once it has one."""
     return "@".join(filter(None, [pod.metadata.name, pod.spec.node_name]))
 
 
 def index(pod: Object) -> str:
+    """The pod's node rank, as text."""
     return pod.metadata.annotations.get("batch.kubernetes.io/job-completion-index", "")
 
 
 def has_ended(pod: Object) -> bool:
+    """Whether the pod has succeeded or failed."""
     return pod.status.phase in ("Succeeded", "Failed")
 
 
 def state(pod: Object) -> ContainerState:
-    """Of mnlaunch's container."""
-    return next((one.state for one in pod.status.container_statuses if one.name == CONTAINER), ContainerState())
+    """The state of mnlaunch's container in the pod."""
+    for container in pod.status.container_statuses:
+        if container.name == CONTAINER:
+            return container.state
+    return ContainerState()
 
 
 def obstacles(pods: Sequence[Object], events: Sequence[Event], short_jobs: Collection[str]) -> list[Obstacle]:
@@ -52,10 +63,14 @@ def obstacles(pods: Sequence[Object], events: Sequence[Event], short_jobs: Colle
         if pod.status.phase == "Pending" and not pod.metadata.deletion_timestamp:
             for obstacle in dict.fromkeys(_of_pod(pod, events)):
                 holders[obstacle].append(label(pod))
-    found = [replace(one, finding=replace(one.finding, nodes=tuple(names[:8]))) for one, names in holders.items()]
-    refusals = [one for one in events if one.reason == "FailedCreate" and one.involved_object.uid in short_jobs]
-    for event in refusals[-1:]:
-        reason = re.sub(r'^Error creating: (pods "[^"]*" )?', "", event.message)  # each try has another name
+    found = []
+    for obstacle, names in holders.items():
+        finding = replace(obstacle.finding, nodes=tuple(names[:_PODS_NAMED]))
+        found.append(replace(obstacle, finding=finding))
+
+    refusals = [event for event in events if event.reason == "FailedCreate" and event.involved_object.uid in short_jobs]
+    if refusals:
+        reason = re.sub(r'^Error creating: (pods "[^"]*" )?', "", refusals[-1].message)  # each try has another name
         message = f"The cluster does not create a pod: {reason.removeprefix('is ')}"
         found.append(Obstacle(Finding("pod-not-started", message, _CREATE_FIX, "warning")))
     return found
@@ -70,7 +85,8 @@ def _of_pod(pod: Object, events: Sequence[Event]) -> Iterator[Obstacle]:
         waiting = container.state.waiting or Cause()
         message = f"{waiting.reason}: {waiting.message}"
         if waiting.reason in _PULLING | _NEVER_PULLED:
-            yield Obstacle(Finding("image-pull-failed", message, _PULL_FIX, "warning"), waiting.reason in _NEVER_PULLED)
+            finding = Finding("image-pull-failed", message, _PULL_FIX, "warning")
+            yield Obstacle(finding, lasting=waiting.reason in _NEVER_PULLED)
         elif waiting.reason not in _STARTING:
             yield Obstacle(Finding("pod-not-started", message, _START_FIX, "warning"))
     for event in events:
@@ -79,11 +95,11 @@ def _of_pod(pod: Object, events: Sequence[Event]) -> Iterator[Obstacle]:
 
 
 def disruption(pod: Object) -> Finding | None:
-    """Of a pod that is being taken away, or was killed."""
+    """The warning about a pod that is being taken away or was killed. None for any other pod."""
     end = state(pod).terminated
     if target := pod.condition("DisruptionTarget"):
         what = f"is being evicted. {target.reason}: {target.message}"
-    elif end and end.exit_code == 137:
+    elif end and end.exit_code == _SIGKILL_STATUS:
         what = f"was killed ({end.reason or 'SIGKILL'})."
     elif pod.status.phase == "Failed" and pod.status.reason:
         what = f"was lost. {pod.status.reason}: {pod.status.message}"
@@ -96,16 +112,31 @@ def disruption(pod: Object) -> Finding | None:
 
 
 def job_failure(title: str, cause: str, pods: Sequence[Object], log_folder: str) -> tuple[Finding, int]:
-    """With the exit status. `cause` is the controller's, which names the pod that it went by."""
-    failed = [(pod, end) for pod in pods if (end := state(pod).terminated) and end.exit_code]
-    # Once one pod has failed, the controller ends the others with SIGTERM.
-    failed.sort(key=lambda pair: (pair[0].metadata.name not in cause, pair[1].exit_code == 143))
-    message, fix = f"{title} failed. {cause}", f"see `mnlaunch explain` on {log_folder}, in the job's volume."
+    """The error for a failed job, and its exit status.
+
+    Args:
+        title: The job's kind and name.
+        cause: The controller's words, which may name the pod that it went by.
+    """
+    message = f"{title} failed. {cause}"
+    fix = f"see `mnlaunch explain` on {log_folder}, in the job's volume."
+    failed = [pod for pod in pods if _end_of(pod).exit_code]
     if not failed:
         return Finding("job-failed", message, fix), 1
-    pod, end = failed[0]
+
+    def blame_order(pod: Object) -> tuple[bool, bool]:
+        # Once one pod has failed, the controller ends the others with SIGTERM.
+        return pod.metadata.name not in cause, _end_of(pod).exit_code == _SIGTERM_STATUS
+
+    pod = min(failed, key=blame_order)
+    end = _end_of(pod)
     message += f"\nPod {index(pod)} exited with status {end.exit_code} ({end.reason or 'Error'})."
     last_words = redact(end.message).strip().splitlines()[-12:]
     if end.exit_code in _NO_COMMAND:
         fix = "check that kubernetes.image has mnlaunch on its PATH."
     return Finding("job-failed", "\n  ".join([message, *last_words]), fix, nodes=(label(pod),)), end.exit_code
+
+
+def _end_of(pod: Object) -> Cause:
+    """How mnlaunch's container ended. While it has not, the exit code is 0."""
+    return state(pod).terminated or Cause()
