@@ -129,7 +129,7 @@ class Agent:
             fault = Fault("launcher-failed", "could not be started", repeats=True, findings=failure.findings)
             self._channel.send(fault)
             return
-        self._channel.send(messages.Prepared())
+        self._channel.send(messages.FilesWritten())
         await self._set_up_orders.get()  # the order to launch
         self._ranks.launch(command)
 

@@ -17,7 +17,7 @@ class Ready(Message):
     refusals: list[Finding]
 
 
-class Prepared(Message):
+class FilesWritten(Message):
     """The node has written the generated files."""
 
 

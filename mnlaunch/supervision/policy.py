@@ -98,7 +98,7 @@ class Policy:
             case messages.Ready():
                 self._ready[node] = message
                 self._prepare_if_ready()
-            case messages.Prepared():
+            case messages.FilesWritten():
                 self._prepared.add(node)
                 if len(self._prepared) == self._nodes and not self._signal:
                     self._stalls = StallWatch(self._stalls.timeout, now)

@@ -28,10 +28,10 @@ from mnlaunch.supervision.attempt import Attempt
 from mnlaunch.supervision.faults import Fault
 from mnlaunch.supervision.messages import (
     Exited,
+    FilesWritten,
     Launch,
     NodeHeartbeat,
     Prepare,
-    Prepared,
     RankStarted,
     Ready,
     RunAccelerate,
@@ -132,7 +132,7 @@ def test_heartbeats_go_on_while_the_storage_pauses(run, tmp_path, monkeypatch):
         coordinator.send(Prepare("stamp", [str(logs)] * 2, 0))
         await only_heartbeats(coordinator)
         claimed.set()
-        assert await news(coordinator) == Prepared()
+        assert await news(coordinator) == FilesWritten()
 
         await only_heartbeats(coordinator)
         with pytest.raises(BlockingIOError):  # another node may still be writing
@@ -207,7 +207,7 @@ def test_a_rank_that_sleeps_in_the_kernel_is_seen_to_wait_for_storage(run, tmp_p
     async def script(coordinator, accelerate):
         coordinator.send(Prepare("stamp", ["/logs"] * 2, 0))
         coordinator.send(Launch())
-        assert [type(await news(coordinator)) for _ in range(2)] == [Ready, Prepared]
+        assert [type(await news(coordinator)) for _ in range(2)] == [Ready, FilesWritten]
         accelerate.send(RankStarted(1, rank.pid))
         while not (await coordinator.receive(NodeHeartbeat)).states[0].waits_for_storage:
             pass

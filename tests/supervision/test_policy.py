@@ -15,10 +15,10 @@ from mnlaunch.supervision.logs import Logs
 from mnlaunch.supervision.messages import (
     Done,
     Dump,
+    FilesWritten,
     Launch,
     NodeHeartbeat,
     Prepare,
-    Prepared,
     Ready,
     RequestStop,
     Saved,
@@ -47,7 +47,7 @@ class Cluster:
         if started:
             for node in range(nodes):
                 self.say(node, Ready("/logs", 0, []))
-                self.say(node, Prepared())
+                self.say(node, FilesWritten())
             self.orders.clear()
 
     def say(self, node, message):
@@ -339,7 +339,7 @@ def test_no_node_reads_the_generated_files_while_another_may_replace_them():
     cluster = Cluster(started=False)
     for node in (0, 1):
         cluster.say(node, Ready("/logs", 0, []))
-    cluster.say(0, Prepared())
+    cluster.say(0, FilesWritten())
     assert cluster.run(2 * TIMEOUT) is None and Launch() not in cluster.orders
-    cluster.say(1, Prepared())
+    cluster.say(1, FilesWritten())
     assert cluster.run(TIMEOUT - 1) is None and cluster.orders[1:] == [Launch()]

@@ -74,6 +74,19 @@ def test_a_users_trainer_that_spins_is_named_and_resumes_from_unshared_storage(w
     workload.assert_matches(tmp_path / "node-0/out")
 
 
+def test_a_trainer_with_a_slow_data_loader_on_one_rank_gets_a_warning(workload, tmp_path):
+    job = workload.job(
+        tmp_path,
+        cluster={"nodes": 2, "procs_per_node": 1, "master_addr": "node-0"},
+        script=str(LOOP.with_name("slow_loader_sft.py")),
+        train={"max_steps": 1000, "save_strategy": "no"},
+    )
+    with Network(2) as net:
+        nodes = start(net, job)
+        await_text(nodes[0], "is persistently slow")
+        assert "Rank 1 on node-1 is persistently slow: the other ranks wait" in nodes[0].so_far().stdout
+
+
 def ours_left(slurm):
     return [command for command in processes_left(slurm.nodes) if "mnlaunch" in " ".join(command[1:])]
 

@@ -10,9 +10,9 @@ from pydantic import ValidationError
 
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.secrets import redact
-from mnlaunch.launchers.kubernetes.objects import Part
+from mnlaunch.launchers.kubernetes.objects import ApiModel
 
-P = TypeVar("P", bound=Part)
+P = TypeVar("P", bound=ApiModel)
 
 ANSWER_SECONDS = 120
 

@@ -18,8 +18,8 @@ from mnlaunch.launchers.base import OUTAGE_SECONDS, Launcher, NodeCommand
 from mnlaunch.launchers.kubernetes import pods
 from mnlaunch.launchers.kubernetes.kubectl import Kubectl, KubectlError
 from mnlaunch.launchers.kubernetes.logs import LogStream
-from mnlaunch.launchers.kubernetes.objects import Event, Events, Object, Objects
-from mnlaunch.launchers.kubernetes.pods import Obstacle
+from mnlaunch.launchers.kubernetes.objects import ClusterEvent, ClusterEvents, Object, Objects
+from mnlaunch.launchers.kubernetes.pods import PodObstacle
 from mnlaunch.planning.fit import checkpoint_bytes
 
 _SUCCEEDED = ("Complete", "Completed")  # a JobSet has the second
@@ -31,7 +31,7 @@ class JobSnapshot:
 
     workload: Object | None  # the Job, JobSet or other object that owns the pods. None once it is deleted
     pods: list[Object]
-    obstacles: list[Obstacle]
+    obstacles: list[PodObstacle]
 
 
 class KubernetesLauncher(Launcher):
@@ -130,9 +130,9 @@ class KubernetesLauncher(Launcher):
         short_jobs = self._jobs(workload) if lacks_pods else []
         return JobSnapshot(workload, own, pods.obstacles(own, warnings, short_jobs))
 
-    def _warnings(self) -> list[Event]:
+    def _warnings(self) -> list[ClusterEvent]:
         try:
-            return self._kubectl.get(Events, "events", "--field-selector=type=Warning").items
+            return self._kubectl.get(ClusterEvents, "events", "--field-selector=type=Warning").items
         except KubectlError:  # not everyone may list them
             return []
 
@@ -182,7 +182,7 @@ class KubernetesLauncher(Launcher):
         if to_the_end:
             self._log.drain()
 
-    def _watch(self, obstacles: Sequence[Obstacle]) -> None:
+    def _watch(self, obstacles: Sequence[PodObstacle]) -> None:
         """Warns of each obstacle once, and raises Failure for those that waiting will not remove.
 
         A full cluster is a queue, but a pod that has its node and cannot start is not waited for without end.

@@ -4,13 +4,13 @@ from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
 
-class Part(BaseModel):
+class ApiModel(BaseModel):
     """The base of these models. It reads the API's camelCase, and ignores fields that are not declared."""
 
     model_config = ConfigDict(alias_generator=to_camel, frozen=True)
 
 
-class Metadata(Part):
+class Metadata(ApiModel):
     """An object's name and labels, or a reference to an object."""
 
     name: str = ""
@@ -21,7 +21,7 @@ class Metadata(Part):
     deletion_timestamp: str | None = None
 
 
-class Condition(Part):
+class Condition(ApiModel):
     """An entry of `status.conditions`, such as PodScheduled or Failed."""
 
     type: str
@@ -30,7 +30,7 @@ class Condition(Part):
     message: str = ""
 
 
-class Cause(Part):
+class Cause(ApiModel):
     """Why a container waits, or why it ended."""
 
     reason: str = ""
@@ -38,22 +38,22 @@ class Cause(Part):
     exit_code: int = 0
 
 
-class ContainerState(Part):
+class ContainerState(ApiModel):
     """At most one of the three is set."""
 
     waiting: Cause | None = None
-    running: Part | None = None
+    running: ApiModel | None = None
     terminated: Cause | None = None
 
 
-class ContainerStatus(Part):
+class ContainerStatus(ApiModel):
     """One container of a pod."""
 
     name: str
     state: ContainerState = ContainerState()
 
 
-class ObjectStatus(Part):
+class ObjectStatus(ApiModel):
     """The `status` of a pod, a Job or an operator's job."""
 
     phase: str = ""
@@ -64,14 +64,14 @@ class ObjectStatus(Part):
     container_statuses: list[ContainerStatus] = []
 
 
-class Spec(Part):
+class Spec(ApiModel):
     """The `spec` of a pod, which has a node, or of a job, which may be suspended."""
 
     node_name: str = ""
     suspend: bool = False
 
 
-class Object(Part):
+class Object(ApiModel):
     """A pod, or any of the objects in a job's manifests."""
 
     kind: str
@@ -87,7 +87,7 @@ class Object(Part):
         return None
 
 
-class Event(Part):
+class ClusterEvent(ApiModel):
     """What the cluster reported about one object."""
 
     involved_object: Metadata
@@ -95,13 +95,13 @@ class Event(Part):
     message: str = ""
 
 
-class Objects(Part):
+class Objects(ApiModel):
     """The answer to `kubectl get`."""
 
     items: list[Object] = []
 
 
-class Events(Part):
+class ClusterEvents(ApiModel):
     """The answer to `kubectl get events`."""
 
-    items: list[Event] = []
+    items: list[ClusterEvent] = []

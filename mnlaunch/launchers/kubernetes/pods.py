@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from mnlaunch.configs.kubernetes.names import CONTAINER
 from mnlaunch.findings import Finding
 from mnlaunch.job.secrets import redact
-from mnlaunch.launchers.kubernetes.objects import Cause, ContainerState, Event, Object
+from mnlaunch.launchers.kubernetes.objects import Cause, ClusterEvent, ContainerState, Object
 
 _PULLING = {"ErrImagePull", "ImagePullBackOff", "RegistryUnavailable", "ImageInspectError", "SignatureValidationFailed"}
 _NEVER_PULLED = {"InvalidImageName", "ErrImageNeverPull"}
@@ -26,7 +26,7 @@ _CREATE_FIX = "check the namespace's quota, service account and Pod Security lev
 
 
 @dataclass(frozen=True)
-class Obstacle:
+class PodObstacle:
     """A reason why a pod is not running."""
 
     finding: Finding
@@ -56,9 +56,9 @@ def state(pod: Object) -> ContainerState:
     return ContainerState()
 
 
-def obstacles(pods: Sequence[Object], events: Sequence[Event], short_jobs: Collection[str]) -> list[Obstacle]:
+def obstacles(pods: Sequence[Object], events: Sequence[ClusterEvent], short_jobs: Collection[str]) -> list[PodObstacle]:
     """Why pods are not running, each reason once. `short_jobs` are the uids of Jobs that lack pods."""
-    holders: dict[Obstacle, list[str]] = defaultdict(list)
+    holders: dict[PodObstacle, list[str]] = defaultdict(list)
     for pod in pods:
         if pod.status.phase == "Pending" and not pod.metadata.deletion_timestamp:
             for obstacle in dict.fromkeys(_of_pod(pod, events)):
@@ -72,26 +72,26 @@ def obstacles(pods: Sequence[Object], events: Sequence[Event], short_jobs: Colle
     if refusals:
         reason = re.sub(r'^Error creating: (pods "[^"]*" )?', "", refusals[-1].message)  # each try has another name
         message = f"The cluster does not create a pod: {reason.removeprefix('is ')}"
-        found.append(Obstacle(Finding("pod-not-started", message, _CREATE_FIX, "warning")))
+        found.append(PodObstacle(Finding("pod-not-started", message, _CREATE_FIX, "warning")))
     return found
 
 
-def _of_pod(pod: Object, events: Sequence[Event]) -> Iterator[Obstacle]:
+def _of_pod(pod: Object, events: Sequence[ClusterEvent]) -> Iterator[PodObstacle]:
     unscheduled = pod.condition("PodScheduled", status="False")
     if unscheduled and unscheduled.reason != "SchedulingGated":
         message = f"No node takes it: {unscheduled.message}"
-        yield Obstacle(Finding("pod-unschedulable", message, _SCHEDULE_FIX, "warning"))
+        yield PodObstacle(Finding("pod-unschedulable", message, _SCHEDULE_FIX, "warning"))
     for container in [*pod.status.init_container_statuses, *pod.status.container_statuses]:
         waiting = container.state.waiting or Cause()
         message = f"{waiting.reason}: {waiting.message}"
         if waiting.reason in _PULLING | _NEVER_PULLED:
             finding = Finding("image-pull-failed", message, _PULL_FIX, "warning")
-            yield Obstacle(finding, lasting=waiting.reason in _NEVER_PULLED)
+            yield PodObstacle(finding, lasting=waiting.reason in _NEVER_PULLED)
         elif waiting.reason not in _STARTING:
-            yield Obstacle(Finding("pod-not-started", message, _START_FIX, "warning"))
+            yield PodObstacle(Finding("pod-not-started", message, _START_FIX, "warning"))
     for event in events:
         if event.involved_object.uid == pod.metadata.uid and event.reason in _SET_UP_EVENTS:
-            yield Obstacle(Finding("pod-not-started", f"{event.reason}: {event.message}", _START_FIX, "warning"))
+            yield PodObstacle(Finding("pod-not-started", f"{event.reason}: {event.message}", _START_FIX, "warning"))
 
 
 def disruption(pod: Object) -> Finding | None:

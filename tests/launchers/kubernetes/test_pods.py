@@ -3,7 +3,7 @@
 import pytest
 
 from mnlaunch.launchers.kubernetes import pods
-from mnlaunch.launchers.kubernetes.objects import Event, Object
+from mnlaunch.launchers.kubernetes.objects import ClusterEvent, Object
 
 
 def pod(index=0, phase="Pending", state=None, **status):
@@ -31,7 +31,9 @@ def test_a_reason_that_pods_share_is_given_once(reason, expected):
 
 
 def test_an_event_counts_only_while_its_own_pod_waits():
-    events = [Event.model_validate({"involvedObject": {"uid": "u1"}, "reason": "FailedMount", "message": "timed out"})]
+    events = [
+        ClusterEvent.model_validate({"involvedObject": {"uid": "u1"}, "reason": "FailedMount", "message": "timed out"})
+    ]
     (found,) = pods.obstacles([pod(0), pod(1)], events, [])
     assert (found.finding.message, found.finding.nodes) == ("FailedMount: timed out", ("sft-1-abcde@gpu-7",))
     assert pods.obstacles([pod(0), pod(1, "Running")], events, []) == []
