@@ -14,7 +14,12 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpus", help="for tests/gpu: all, a list as in CUDA_VISIBLE_DEVICES, or none for gloo")
+    choices = "all, a list as in CUDA_VISIBLE_DEVICES, simulated, or none for gloo"
+    parser.addoption("--gpus", help=f"for tests/gpu: {choices}")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu_sample: a case of tests/gpu that CI runs on the simulated device")
 
 
 @pytest.fixture(autouse=True)

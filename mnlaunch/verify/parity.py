@@ -1,120 +1,210 @@
-"""One process of the stock library, and how far a run lies from it."""
+"""The reference for every layout, which is one process of the stock libraries, and how far a run lies from it."""
 
 import json
 import math
+import pkgutil
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors.torch import load_file
 from torch import Tensor
 
-LIMITS = {"loss": 1e-4, "grad_norm": 1e-3, "weights": 1e-4}  # in fp32; the gradient norm's is relative
-DPO_LIMITS = {**LIMITS, "rewards": 1e-4}
+from mnlaunch.methods import DEFAULT_METHOD, METHODS
+from mnlaunch.methods.spec import MethodSpec
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+
+# The largest differences that rounding explains in fp32. The gradient norm's is relative.
+LIMITS = {"loss": 1e-4, "grad_norm": 1e-3, "weights": 1e-4, "rewards": 1e-4}
+
 # Options under which faults show. Clipping is active, and the large epsilon keeps Adam from magnifying the rounding
 # noise in gradients that should be zero.
 PROBE = {"learning_rate": 3e-3, "weight_decay": 0.1, "max_grad_norm": 0.5, "adam_epsilon": 1e-5, "logging_steps": 1}
 
+StepMetrics = dict[str, Any]  # one line of metrics.jsonl
+
+
+def limits_for(method: MethodSpec) -> dict[str, float]:
+    """The limits that apply to a method. Only one that trains on pairs logs rewards."""
+    limits = dict(LIMITS)
+    if method.row_form != "pair":
+        del limits["rewards"]
+    return limits
+
 
 def train_stock(
-    train: dict[str, Any], global_batch: int, output: Path, micro: int | None = None, method: str = "sft"
+    train: dict[str, Any], global_batch: int, output: Path, micro: int | None = None, method: str = DEFAULT_METHOD.name
 ) -> None:
-    """Train in this process, in fp32 on the CPU, with nothing of mnlaunch in the way. `train` is as in a job.
+    """Trains in this process, in fp32 on the CPU, with nothing of mnlaunch in the way.
 
-    A step is one batch, unless `micro` is given: some losses, such as a router's, depend on the rows of each pass.
+    Args:
+        train: A job's `train` section.
+        global_batch: The rows in a step.
+        output: The folder for the trained model and its metrics.jsonl.
+        micro: The rows in a micro-batch, for a loss that depends on it, such as a router's. By default, all of a step's.
+        method: A job's `method`.
     """
     import datasets
     import transformers
-    import trl
 
-    def options(kind: type) -> dict[str, Any]:
-        return {item.name: train[item.name] for item in fields(kind) if item.name in train}
-
-    name = train["model_name_or_path"]
-    rows = datasets.load_dataset(train["dataset_name"], streaming=train.get("dataset_streaming", False))
-    settings = {"output_dir": str(output), "use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True}
-    rows_a_pass = micro or global_batch
-    settings |= {"per_device_train_batch_size": rows_a_pass, "gradient_accumulation_steps": global_batch // rows_a_pass}
-    if transformers.AutoConfig.from_pretrained(name).is_encoder_decoder:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, **train.get("model_init_kwargs", {}))
-        if peft_config := trl.get_peft_config(
-            trl.ModelConfig(**options(trl.ModelConfig), lora_task_type="SEQ_2_SEQ_LM")
-        ):
-            import peft
-
-            transformers.set_seed(train.get("seed", 42))
-            model = peft.get_peft_model(model, peft_config)
-        rows = rows.map(lambda row: tokenizer(row["prompt"], text_target=row["completion"]))
-        args = transformers.TrainingArguments(**options(transformers.TrainingArguments) | settings)
-        collator = transformers.DataCollatorForSeq2Seq(tokenizer)
-        trainer = transformers.Trainer(model, args, collator, rows["train"], rows.get("test"))
+    micro = micro or global_batch
+    options = {
+        **train,
+        "output_dir": str(output),
+        "use_cpu": True,
+        "bf16": False,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "per_device_train_batch_size": micro,
+        "gradient_accumulation_steps": global_batch // micro,
+    }
+    splits = datasets.load_dataset(train["dataset_name"], streaming=train.get("dataset_streaming", False))
+    if transformers.AutoConfig.from_pretrained(train["model_name_or_path"]).is_encoder_decoder:
+        trainer = _encoder_decoder_trainer(options, splits)
     else:
-        config, kind = (trl.DPOConfig, trl.DPOTrainer) if method == "dpo" else (trl.SFTConfig, trl.SFTTrainer)
-        args = config(**options(config) | settings)
-        model_args = trl.ModelConfig(**options(trl.ModelConfig))
-        peft_config = trl.get_peft_config(model_args)
-        if quantization := trl.get_quantization_config(model_args):
-            args.model_init_kwargs = {**(args.model_init_kwargs or {}), "quantization_config": quantization}
-        splits = {"train_dataset": rows["train"], "eval_dataset": rows.get("test")}
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)  # a multimodal processor needs image libraries
-        trainer = kind(name, args=args, processing_class=tokenizer, peft_config=peft_config, **splits)
+        trainer = _decoder_trainer(options, splits, METHODS[method])
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
     trainer.save_model()
-    steps: dict[int, dict[str, Any]] = {}
-    for entry in trainer.state.log_history[:-1]:  # the last entry is the summary
-        steps[entry["step"]] = entry | steps.get(entry["step"], {})
-    (output / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in steps.values() if "loss" in line))
+    _write_metrics(trainer.state.log_history, output)
 
 
-def read_metrics(output: Path) -> list[dict[str, Any]]:
+def _filled(options_class: type, options: dict[str, Any]) -> Any:
+    """An instance of a dataclass, with those of the options that it has."""
+    return options_class(
+        **{field.name: options[field.name] for field in fields(options_class) if field.name in options}
+    )
+
+
+def _decoder_trainer(options: dict[str, Any], splits: Any, method: MethodSpec) -> "Trainer":
+    import transformers
+    import trl
+
+    name = options["model_name_or_path"]
+    args = _filled(pkgutil.resolve_name(method.config_class), options)
+    model_args = _filled(trl.ModelConfig, options)
+    if quantization := trl.get_quantization_config(model_args):
+        args.model_init_kwargs = {**(args.model_init_kwargs or {}), "quantization_config": quantization}
+    trainer_class = pkgutil.resolve_name(method.stock_trainer)
+    return trainer_class(
+        name,
+        args=args,
+        processing_class=transformers.AutoTokenizer.from_pretrained(name),  # a processor would need image libraries
+        peft_config=trl.get_peft_config(model_args),
+        train_dataset=splits["train"],
+        eval_dataset=splits.get("test"),
+    )
+
+
+def _encoder_decoder_trainer(options: dict[str, Any], splits: Any) -> "Trainer":
+    """TRL has no trainer for a model such as T5, so transformers' own is the reference."""
+    import transformers
+    import trl
+
+    name = options["model_name_or_path"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, **options.get("model_init_kwargs", {}))
+    model_args = _filled(trl.ModelConfig, {**options, "lora_task_type": "SEQ_2_SEQ_LM"})
+    if peft_config := trl.get_peft_config(model_args):
+        import peft
+
+        transformers.set_seed(options.get("seed", 42))
+        model = peft.get_peft_model(model, peft_config)
+    splits = splits.map(lambda row: tokenizer(row["prompt"], text_target=row["completion"]))
+    args = _filled(transformers.TrainingArguments, options)
+    collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+    return transformers.Trainer(model, args, collator, splits["train"], splits.get("test"))
+
+
+def _write_metrics(log_history: list[StepMetrics], output: Path) -> None:
+    """One line for each step, as mnlaunch writes it. The Trainer logs a step's evaluation in an entry of its own."""
+    by_step: dict[int, StepMetrics] = {}
+    for entry in log_history[:-1]:  # the last entry is the summary
+        step = entry["step"]
+        by_step[step] = entry | by_step.get(step, {})
+    lines = [json.dumps(metrics) + "\n" for metrics in by_step.values() if "loss" in metrics]
+    (output / "metrics.jsonl").write_text("".join(lines))
+
+
+def read_metrics(output: Path) -> list[StepMetrics]:
     return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
 
 
 def read_weights(output: Path) -> dict[str, Tensor]:
-    return {name: tensor for file in output.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    weights: dict[str, Tensor] = {}
+    for file in output.glob("*.safetensors"):
+        weights.update(load_file(file))
+    return weights
 
 
 @dataclass(frozen=True)
 class Differences:
-    """The largest over all steps and all weights. Infinite where a step or a weight is missing or not finite."""
+    """The largest differences between two runs, over all steps and weights.
+
+    One is infinite where a step or a weight is missing or not finite.
+
+    Attributes:
+        grad_norm: Relative to the reference's.
+        worst_weight: The name of the weight that differs most.
+        rewards: For a method that trains on pairs: over the two rewards, their margin and the accuracy.
+    """
 
     loss: float
     grad_norm: float
     weights: float
     worst_weight: str
-    rewards: float = 0.0  # under DPO: over the chosen and rejected rewards, their margins and the accuracy
+    rewards: float = 0.0
 
     @classmethod
     def between(cls, output: Path, reference: Path) -> "Differences":
-        ours, theirs = read_metrics(output), read_metrics(reference)
-        loss = norm = math.inf
-        learnt = ours and all(line["grad_norm"] for line in theirs)  # two runs that do nothing prove nothing
-        if learnt and [line["step"] for line in ours] == [line["step"] for line in theirs]:
-            loss = max(_gap(a["loss"], b["loss"]) for a, b in zip(ours, theirs, strict=True))
-            norm = max(_gap(a["grad_norm"], b["grad_norm"]) / b["grad_norm"] for a, b in zip(ours, theirs, strict=True))
-        saved, expected = read_weights(output), read_weights(reference)
-        gaps = dict.fromkeys(saved.keys() | expected.keys(), math.inf)
-        for name in saved.keys() & expected.keys():
-            if saved[name].shape == expected[name].shape:
-                gaps[name] = _gap(float((saved[name].float() - expected[name].float()).abs().max()), 0)
-        worst = max(sorted(gaps), key=gaps.__getitem__)
-        steps = zip(ours, theirs, strict=False)
-        rewards = [
-            _gap(a.get(name), b[name]) for a, b in steps for name in comparable(b) if name.startswith("rewards/")
-        ]
-        return cls(loss, norm, gaps[worst], worst, max(rewards, default=0.0))
+        """Compares two output folders."""
+        ours = read_metrics(output)
+        theirs = read_metrics(reference)
+        steps = list(zip(ours, theirs, strict=False))
+        same_steps = [step["step"] for step in ours] == [step["step"] for step in theirs]
+        has_learnt = ours and all(step["grad_norm"] for step in theirs)  # two runs that do nothing prove nothing
+
+        loss = grad_norm = math.inf
+        if same_steps and has_learnt:
+            loss = max(_gap(our["loss"], their["loss"]) for our, their in steps)
+            grad_norm = max(_gap(our["grad_norm"], their["grad_norm"]) / their["grad_norm"] for our, their in steps)
+        rewards = max((_reward_gap(our, their) for our, their in steps), default=0.0)
+
+        weight_gaps = _weight_gaps(read_weights(output), read_weights(reference))
+        worst = max(sorted(weight_gaps), key=lambda name: weight_gaps[name])
+        return cls(loss, grad_norm, weight_gaps[worst], worst, rewards)
 
     def beyond_limits(self) -> list[str]:
-        return [name for name, limit in DPO_LIMITS.items() if getattr(self, name) > limit]
+        """The names of the differences that rounding does not explain."""
+        return [name for name, limit in LIMITS.items() if getattr(self, name) > limit]
 
 
-def comparable(line: dict[str, Any]) -> dict[str, Any]:
-    """A step's metrics. While the policy is still the reference, DPO's accuracy is only the sign of rounding errors."""
-    is_tie = all(abs(line.get(f"rewards/{name}", 1)) < DPO_LIMITS["rewards"] for name in ("chosen", "rejected"))
-    return {name: value for name, value in line.items() if not (is_tie and name == "rewards/accuracies")}
+def comparable(metrics: StepMetrics) -> StepMetrics:
+    """A step's metrics, less the accuracy while the policy still equals its reference: it is then rounding's sign."""
+    rewards = [metrics.get("rewards/chosen", math.inf), metrics.get("rewards/rejected", math.inf)]
+    kept = dict(metrics)
+    if all(abs(reward) < LIMITS["rewards"] for reward in rewards):
+        kept.pop("rewards/accuracies", None)
+    return kept
+
+
+def _reward_gap(ours: StepMetrics, theirs: StepMetrics) -> float:
+    names = [name for name in comparable(theirs) if name.startswith("rewards/")]
+    return max((_gap(ours.get(name), theirs[name]) for name in names), default=0.0)
+
+
+def _weight_gaps(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> dict[str, float]:
+    gaps = dict.fromkeys(ours.keys() | theirs.keys(), math.inf)
+    for name in ours.keys() & theirs.keys():
+        if ours[name].shape == theirs[name].shape:
+            largest = (ours[name].float() - theirs[name].float()).abs().max().item()
+            gaps[name] = _gap(largest, 0.0)
+    return gaps
 
 
 def _gap(ours: float | None, theirs: float) -> float:
-    return abs(ours - theirs) if ours is not None and math.isfinite(ours) else math.inf
+    if ours is None or not math.isfinite(ours):
+        return math.inf
+    return abs(ours - theirs)

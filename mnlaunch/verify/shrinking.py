@@ -1,16 +1,23 @@
-"""A real architecture made tiny, with all that makes it hard to split."""
+"""Shrinks a real model's config to a tiny one that keeps whatever makes the model hard to split."""
 
 import copy
+import math
 
 from transformers import PreTrainedConfig
 
 from mnlaunch.families.config import EXPERT_COUNTS
-from mnlaunch.verify.tiny import has_towers
+from mnlaunch.verify.tiny import has_towers, language_config
 
-_HEAD_SIZE = 8
+_HEAD_SIZE = 8  # the smallest that a GPU's fused attention kernels take
+_MLP_WIDTH = 64
+_EXPERT_WIDTH = 32  # an expert is not split, and the stock grouped product needs rows that are a multiple of 16 bytes
+_VOCABULARY = 128
+_EXPERTS = 4
+_WINDOW = 8
+
+# The names that families give to each kind of size.
 _LAYER_COUNTS = ("num_hidden_layers", "num_decoder_layers")
 _WIDTHS = ("intermediate_size", "n_inner", "d_ff", "moe_intermediate_size", "shared_expert_intermediate_size")
-_EXPERT_WIDTH = 32  # an expert is not split, and the stock grouped product needs rows of whole 16 bytes
 _HEAD_SIZES = ("linear_key_head_dim", "linear_value_head_dim", "hidden_size_per_layer_input")
 _LOW_RANKS = ("q_lora_rank", "kv_lora_rank", "mamba_d_state", "mamba_chunk_size")
 _TOWER_DEPTHS = ("num_hidden_layers", "depth", "num_blocks")
@@ -21,12 +28,16 @@ _TOWER_WIDTHS = (
 
 
 def shrink(original: PreTrainedConfig, tp: int) -> PreTrainedConfig:
-    """A few narrow layers without dropout. Head counts, tying and biases stay, and each size's remainder by tp."""
+    """Returns a config of a few narrow layers, without dropout or quantization.
+
+    Head counts, tied weights, biases and the kinds of layer stay, and so does each size's remainder by `tp`.
+    """
     keeps_wrapper = original.is_encoder_decoder or has_towers(original)
     config = copy.deepcopy(original if keeps_wrapper else original.get_text_config())
-    text = config if config.is_encoder_decoder else config.get_text_config()
+    text = language_config(config)
     _shrink_language_model(text, tp)
-    for tower in (getattr(config, name) for name in config.sub_configs):
+    for name in config.sub_configs:
+        tower = getattr(config, name)
         if tower is not None and tower is not text:
             _shrink_tower(tower)
     vars(config).pop("quantization_config", None)
@@ -34,105 +45,154 @@ def shrink(original: PreTrainedConfig, tp: int) -> PreTrainedConfig:
 
 
 def _shrink_tower(config: PreTrainedConfig) -> None:
-    """Text never runs it, so its sizes need only be such that it can be built."""
+    """Text never runs through a tower, so its sizes need only be such that it can be built."""
     heads = getattr(config, "num_attention_heads", None) or getattr(config, "num_heads", 1)
-    sizes = dict.fromkeys(_TOWER_DEPTHS, 1) | dict.fromkeys(_TOWER_WIDTHS, heads * _HEAD_SIZE)
-    sizes |= {"head_dim": _HEAD_SIZE}
-    config.update({name: size for name, size in sizes.items() if type(vars(config).get(name)) is int})
+    sizes = {
+        **dict.fromkeys(_TOWER_DEPTHS, 1),
+        **dict.fromkeys(_TOWER_WIDTHS, heads * _HEAD_SIZE),
+        "head_dim": _HEAD_SIZE,
+    }
+    for name, size in sizes.items():
+        if type(vars(config).get(name)) is int:
+            setattr(config, name, size)
     if vars(config).get("layer_types"):
         config.layer_types = config.layer_types[:1]
 
 
 def _shrink_language_model(config: PreTrainedConfig, tp: int) -> None:
-    def replace(name: str, value: object) -> None:
-        if getattr(config, name, None):
-            setattr(config, name, value)
-
-    own_sizes = _take_sizes_by_kind(config)
+    sizes_by_layer_type = _take_sizes_by_layer_type(config)
     _shrink_layers(config)
-    heads = config.num_attention_heads
-    head_size = getattr(config, "d_kv", None) or getattr(config, "head_dim", None)
-    wide_heads = head_size is not None and head_size * heads != config.hidden_size
-    config.hidden_size = heads * _HEAD_SIZE
-    for name in ("d_kv", "head_dim"):
-        if name in vars(config) and not hasattr(config, "qk_rope_head_dim"):  # latent attention sizes its own heads
-            replace(name, _HEAD_SIZE * (1 + wide_heads))
-    if hasattr(config, "mamba_n_heads"):
-        config.mamba_n_heads = heads
-        config.mamba_d_head = config.mamba_expand * config.hidden_size // config.mamba_n_heads
-    for name in _HEAD_SIZES:
-        replace(name, _HEAD_SIZE)
-    for name in _LOW_RANKS:
-        replace(name, 2 * _HEAD_SIZE)
-    replace("rotary_dim", _HEAD_SIZE // 2)
-    for name in _WIDTHS:
-        width = getattr(config, name, None) or 0
-        if isinstance(width, list):  # one for each layer
-            replace(name, [_like(each, 64, tp) for each in width[: config.num_hidden_layers]])
-        else:
-            replace(name, _like(width, 64, tp))
+    _shrink_heads(config)
+    _shrink_mlps(config, tp)
     _shrink_experts(config, tp)
-    config.vocab_size = _like(config.vocab_size, 128, tp)
-    replace("vocab_size_per_layer_input", config.vocab_size)
-    replace("sliding_window", 8)
-    # Large enough for a wrong sum to show, and small enough for rounding not to.
-    replace("initializer_range", config.hidden_size**-0.5)
-
     _shrink_rope(config)
-    if own_sizes:
-        config.per_layer_config = {index: own_sizes.get(kind, {}) for index, kind in enumerate(config.layer_types)}
+
+    config.vocab_size = _small_size_like(config.vocab_size, _VOCABULARY, tp)
+    _replace_if_set(config, "vocab_size_per_layer_input", config.vocab_size)
+    _replace_if_set(config, "sliding_window", _WINDOW)
+    # Large enough for a wrong sum to show, and small enough for rounding not to.
+    _replace_if_set(config, "initializer_range", config.hidden_size**-0.5)
+
+    if sizes_by_layer_type:
+        layers = enumerate(config.layer_types)
+        config.per_layer_config = {index: sizes_by_layer_type.get(layer_type, {}) for index, layer_type in layers}
     for name, value in vars(config).items():
-        if isinstance(value, float) and ("dropout" in name or name.endswith(("pdrop", "jitter_noise"))):
+        is_noise = "dropout" in name or name.endswith(("pdrop", "jitter_noise"))
+        if is_noise and isinstance(value, float):
             setattr(config, name, 0.0)
 
 
-def _take_sizes_by_kind(config: PreTrainedConfig) -> dict[str, dict[str, object]]:
-    """Removes what some kinds of layer set for themselves, and returns it shrunken."""
-    by_kind = {}
-    for index, sizes in (config.to_dict().get("per_layer_config") or {}).items():
-        by_kind[config.layer_types[int(index)]] = sizes | ({"head_dim": 4 * _HEAD_SIZE} if "head_dim" in sizes else {})
-    if by_kind:
+def _replace_if_set(config: PreTrainedConfig, name: str, value: object) -> None:
+    if getattr(config, name, None):
+        setattr(config, name, value)
+
+
+def _small_size_like(size: int, at_least: int, tp: int) -> int:
+    """A size a little over `at_least` that leaves the same remainder by 2 x tp as `size` does."""
+    unit = 2 * tp
+    return math.ceil(at_least / unit) * unit + size % unit
+
+
+def _take_sizes_by_layer_type(config: PreTrainedConfig) -> dict[str, dict[str, object]]:
+    """Removes the sizes that some types of layer set for themselves, and returns them shrunken."""
+    by_type = {}
+    per_layer = config.to_dict().get("per_layer_config") or {}
+    for index, sizes in per_layer.items():
+        shrunken = dict(sizes)
+        if "head_dim" in sizes:
+            shrunken["head_dim"] = 4 * _HEAD_SIZE
+        by_type[config.layer_types[int(index)]] = shrunken
+    if by_type:
         config.per_layer_config = None
-    return by_kind
+    return by_type
 
 
 def _shrink_layers(config: PreTrainedConfig) -> None:
-    """One of each kind, and again where the last layers borrow the keys and values of earlier ones."""
-    kinds = list(dict.fromkeys(getattr(config, "layer_types", None) or [None]))
-    borrowers = len(kinds) if getattr(config, "num_kv_shared_layers", 0) else 0
-    layers = max(2, len(kinds) + borrowers)
-    changes: dict[str, object] = {**dict.fromkeys(_LAYER_COUNTS, layers), "num_kv_shared_layers": borrowers}
-    changes |= {"layer_types": (kinds * layers)[:layers], "activation_sparsity_pattern": [0.0] * layers}
+    """Keeps one layer of each type, and a second where the last layers reuse the keys and values of earlier ones."""
+    types = list(dict.fromkeys(getattr(config, "layer_types", None) or [None]))
+    sharing_layers = len(types) if getattr(config, "num_kv_shared_layers", 0) else 0
+    layers = max(2, len(types) + sharing_layers)
+    changes: dict[str, object] = {
+        **dict.fromkeys(_LAYER_COUNTS, layers),
+        "num_kv_shared_layers": sharing_layers,
+        "layer_types": (types * layers)[:layers],
+        "activation_sparsity_pattern": [0.0] * layers,
+    }
     for name, value in changes.items():
-        if vars(config).get(config.attribute_map.get(name, name)):
+        stored_as = config.attribute_map.get(name, name)
+        if vars(config).get(stored_as):
             setattr(config, name, value)
     if hasattr(config, "attn_layer_indices"):  # Bamba's other layers are Mamba's
         config.attn_layer_indices = [1]
 
 
-def _shrink_rope(config: PreTrainedConfig) -> None:
-    """Its lists have a factor, or an axis of the image, for each dimension of the original heads."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if "mrope_section" in rope:
-        head_size = getattr(config, "head_dim", None) or _HEAD_SIZE
-        rope["mrope_section"] = [int(head_size * rope.get("partial_rotary_factor", 1)) // 2, 0, 0]
-    elif any(isinstance(value, list) for value in rope.values()):
-        config.rope_parameters = {"rope_type": "default", "rope_theta": rope.get("rope_theta", 10000.0)}
+def _shrink_heads(config: PreTrainedConfig) -> None:
+    """Keeps the number of heads, and whether they add up to the hidden size."""
+    heads = config.num_attention_heads
+    real_head_size = getattr(config, "d_kv", None) or getattr(config, "head_dim", None)
+    adds_up = real_head_size is None or real_head_size * heads == config.hidden_size
+    head_size = _HEAD_SIZE if adds_up else 2 * _HEAD_SIZE
+    config.hidden_size = heads * _HEAD_SIZE
+
+    if not hasattr(config, "qk_rope_head_dim"):  # latent attention sizes its own heads
+        for name in ("d_kv", "head_dim"):
+            if name in vars(config):
+                _replace_if_set(config, name, head_size)
+    if hasattr(config, "mamba_n_heads"):
+        config.mamba_n_heads = heads
+        config.mamba_d_head = config.mamba_expand * config.hidden_size // heads
+    for name in _HEAD_SIZES:
+        _replace_if_set(config, name, _HEAD_SIZE)
+    for name in _LOW_RANKS:
+        _replace_if_set(config, name, 2 * _HEAD_SIZE)
+    _replace_if_set(config, "rotary_dim", _HEAD_SIZE // 2)
 
 
-def _like(size: int, about: int, tp: int) -> int:
-    return -(-about // (2 * tp)) * 2 * tp + size % (2 * tp)
+def _shrink_mlps(config: PreTrainedConfig, tp: int) -> None:
+    for name in _WIDTHS:
+        width = getattr(config, name, None)
+        if not width:
+            continue
+        if isinstance(width, list):  # one for each layer
+            kept_layers = width[: config.num_hidden_layers]
+            setattr(config, name, [_small_size_like(each, _MLP_WIDTH, tp) for each in kept_layers])
+        else:
+            setattr(config, name, _small_size_like(width, _MLP_WIDTH, tp))
 
 
 def _shrink_experts(config: PreTrainedConfig, tp: int) -> None:
-    """Few experts and few choices, since rounding decides a near tie between two, and the runs then part ways."""
-    counts = {name: count for name in EXPERT_COUNTS if type(count := getattr(config, name, None)) is int and count > 1}
+    """Keeps few experts and few choices, since rounding decides a near tie, and the two runs then part ways."""
+    counts = {}
+    for name in EXPERT_COUNTS:
+        count = getattr(config, name, None)
+        if type(count) is int and count > 1:
+            counts[name] = count
     if not counts:
         return
-    setattr(config, "moe_" * hasattr(config, "moe_intermediate_size") + "intermediate_size", _EXPERT_WIDTH)
-    if getattr(config, "mlp_only_layers", None) or getattr(config, "decoder_sparse_step", 1) > 1:
-        config.mlp_only_layers, config.decoder_sparse_step = [0], 1  # a dense layer, and one with experts
-    picks_groups = (getattr(config, "n_group", None) or 1) > 1  # of a fixed number of experts
-    if getattr(config, "num_experts_per_tok", None) and not picks_groups:
+
+    if hasattr(config, "moe_intermediate_size"):
+        config.moe_intermediate_size = _EXPERT_WIDTH
+    else:
+        config.intermediate_size = _EXPERT_WIDTH
+
+    has_dense_layers = getattr(config, "mlp_only_layers", None) or getattr(config, "decoder_sparse_step", 1) > 1
+    if has_dense_layers:  # the first layer stays dense, and the second has experts
+        config.mlp_only_layers = [0]
+        config.decoder_sparse_step = 1
+
+    routes_by_group = (getattr(config, "n_group", None) or 1) > 1  # each group has a fixed number of experts
+    if getattr(config, "num_experts_per_tok", None) and not routes_by_group:
         config.num_experts_per_tok = min(config.num_experts_per_tok, 2)
-        config.update({name: min(count, _like(count, 4, tp)) for name, count in counts.items()})
+        for name, count in counts.items():
+            setattr(config, name, min(count, _small_size_like(count, _EXPERTS, tp)))
+
+
+def _shrink_rope(config: PreTrainedConfig) -> None:
+    """Replaces RoPE's lists, which have a factor, or an axis of the image, for each dimension of the real heads."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if "mrope_section" in rope:
+        head_size = getattr(config, "head_dim", None) or _HEAD_SIZE
+        rotated = int(head_size * rope.get("partial_rotary_factor", 1))
+        rope["mrope_section"] = [rotated // 2, 0, 0]
+    elif any(isinstance(value, list) for value in rope.values()):
+        config.rope_parameters = {"rope_type": "default", "rope_theta": rope.get("rope_theta", 10000.0)}

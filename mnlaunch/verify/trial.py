@@ -1,6 +1,7 @@
-"""Trains a shrunken model with a job's layout and with one stock process, on this machine's CPUs, and compares."""
+"""A trial trains a shrunken model twice, with a job's layout and as one stock process, and compares the two."""
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -9,27 +10,38 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedConfig
+
+from mnlaunch.cluster.gpus import Gpu
+from mnlaunch.cluster.placement import unplaced
 from mnlaunch.configs.files import as_yaml, write_file
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.load import job_from
 from mnlaunch.job.schema import Job
-from mnlaunch.methods.dpo import BATCH_LOSSES
+from mnlaunch.methods import DEFAULT_METHOD, METHODS
+from mnlaunch.methods.spec import MethodSpec
 from mnlaunch.runtime.processes import end_with_parent
 from mnlaunch.training.model.loading import read_config, skeleton_of
 from mnlaunch.training.model.tensor_parallel.plan import plan_split
-from mnlaunch.validation.options import module_names
-from mnlaunch.verify import tiny
-from mnlaunch.verify.pairs import write_pairs
-from mnlaunch.verify.parity import DPO_LIMITS, PROBE, Differences, train_stock
+from mnlaunch.verify import devices, tiny
+from mnlaunch.verify.parity import LIMITS, PROBE, Differences, train_stock
 from mnlaunch.verify.shrinking import shrink
 
-STEPS, MICRO, ACCUMULATION = 4, 2, 2
-MAX_RANKS = 8  # with more, DP is left out; each rank takes about 0.6 GB
+STEPS = 4
+MICRO = 2
+ACCUMULATION = 2
+MAX_RANKS = 8  # with more, DP is left out; each rank takes about 0.6 GB of host memory
 
-# Prefixes of the job's options that change what is computed under TP.
-_LORA_OPTIONS = ("use_peft", "lora_", "use_rslora", "use_dora")
-_STEP_OPTIONS = (
+_ROWS = 99
+_MAX_LENGTH = 37
+
+# Prefixes of the options, common to all methods, that change what is computed. The trial keeps the job's values.
+_KEPT_OPTIONS = (
+    "use_peft",
+    "lora_",
+    "use_rslora",
+    "use_dora",
     "activation_check",
     "gradient_check",
     "packing",
@@ -38,102 +50,195 @@ _STEP_OPTIONS = (
     "label_smoothing",
     "router_aux_loss_coef",
 )
-_DPO_OPTIONS = ("beta", "loss_weights", "ld_alpha", "f_", "use_weighting", "discopop_", "precompute_ref_", "sync_ref_")
 
 
 @dataclass(frozen=True)
 class Trial:
+    """A small job with the layout of a real one, and the folder that holds its model, data and both runs.
+
+    Attributes:
+        job: The small job, as the sections of a job file.
+        has_routers: Whether the model is a mixture of experts, whose auxiliary loss depends on the micro-batch.
+        gpu: The GPU that the layout's ranks share, or None for CPUs. The stock process always runs on the CPU.
+    """
+
     folder: Path
     job: dict[str, Any]
     has_routers: bool = False
+    gpu: Gpu | None = None
 
     @classmethod
-    def of(cls, job: Job, folder: Path) -> "Trial":
-        name = job.train.get("model_name_or_path")
-        if not name:
-            raise Failure(job.finding("missing-key", "train", "verify needs train.model_name_or_path.", "set it."))
-        options = {"revision": job.train.get("model_revision"), "trust_remote_code": job.train.get("trust_remote_code")}
-        config, tp = read_config(os.path.expanduser(name), options), job.parallel.tp
-        world = (job.cluster.nodes or 0) * (job.cluster.procs_per_node or 0)
-        dp = 1 if world == tp or 2 * tp > MAX_RANKS else 2
-        # Hybrid sharding is tried as two nodes, each a replica, and if there is room with two shards in each.
-        replicas = dp if job.parallel.shard_nodes not in (None, job.cluster.nodes) else 1
-        dp *= 2 if replicas > 1 and 4 * tp <= MAX_RANKS else 1
-        if tp > 1:
-            layout = Layout(max(world // tp, 1), tp, tp)
-            plan_split(skeleton_of(config, options), layout, job.parallel.sequence_parallel)
-        small = shrink(config, tp)
-        tiny.write_model(small, folder / "model")
-        vocabulary = small.get_text_config().vocab_size
-        kept: tuple[str, ...] = _LORA_OPTIONS + _STEP_OPTIONS
-        if job.method == "dpo":
-            write_pairs(folder / "data", folder / "model", 99)
-            kept += _DPO_OPTIONS
-        else:
-            tiny.write_data(folder / "data", vocabulary, "completion" if small.is_encoder_decoder else "ids", 99)
-        train = {key: value for key, value in job.train.items() if key.startswith(kept)}
-        train |= {"ref_model_sync_steps": 2} if train.get("sync_ref_model") else {}
-        train |= {**PROBE, "max_steps": STEPS, "max_length": 37, "lora_dropout": 0.0, "save_strategy": "no"}
-        train |= {"model_name_or_path": str(folder / "model"), "dataset_name": str(folder / "data")}
+    def of(cls, job: Job, folder: Path, gpu: Gpu | None = None) -> "Trial":
+        """Writes the shrunken model and its data into `folder`. Only the real model's config is read."""
+        tp = job.parallel.tp
+        dp, replicas = _data_parallel_sizes(job)
+        ranks = tp * dp
+        if gpu:
+            devices.check_memory(gpu, ranks)
+
+        small = shrink(_splittable_config(job), tp)
+        _write_model_and_data(small, METHODS[job.method], folder)
+
+        nodes = ranks if gpu else replicas
+        shard_nodes = nodes // replicas if replicas > 1 else None
         sections = {
             "name": "verify",
             "method": job.method,
-            "cluster": {"nodes": replicas, "procs_per_node": tp * dp // replicas, "device": "cpu"},
-            "parallel": {**job.parallel.model_dump(), "shard_nodes": 1 if replicas > 1 else None},
+            "cluster": {"nodes": nodes, "procs_per_node": ranks // nodes, "device": "cuda" if gpu else "cpu"},
+            "parallel": {**job.parallel.model_dump(), "shard_nodes": shard_nodes},
             "precision": "fp32",
+            "kernels": job.kernels,
             "batch": {"global": MICRO * ACCUMULATION * dp, "micro": MICRO},
-            "train": {**train, "output_dir": str(folder / "layout")},
+            "train": _train_options(job, folder),
         }
-        return cls(folder, job_from(sections).model_dump(), hasattr(small.get_text_config(), "output_router_logits"))
+        has_routers = hasattr(small.get_text_config(), "output_router_logits")
+        return cls(folder, job_from(sections).model_dump(), has_routers, gpu)
+
+    @property
+    def method(self) -> MethodSpec:
+        return METHODS[self.job["method"]]
+
+    @property
+    def ranks(self) -> int:
+        return self.job["cluster"]["nodes"] * self.job["cluster"]["procs_per_node"]
 
     def __str__(self) -> str:
-        parallel, cluster = self.job["parallel"], self.job["cluster"]
-        ranks = cluster["nodes"] * cluster["procs_per_node"]
-        extras = ", FSDP2" if parallel["engine"] == "fsdp2" else ""
-        extras += ", hybrid sharding" if parallel["shard_nodes"] else ""
-        extras += ", sequence parallel" if parallel["sequence_parallel"] else ""
-        extras += ", DPO" if self.job["method"] == "dpo" else ""
-        extras += ", LoRA" if self.job["train"].get("use_peft") else ""
-        return f"tp {parallel['tp']} x dp {ranks // parallel['tp']}, ZeRO-{parallel['zero_stage']}{extras}"
+        """The layout, as in "tp 2 x dp 2, ZeRO-3, LoRA"."""
+        parallel = self.job["parallel"]
+        parts = [f"tp {parallel['tp']} x dp {self.ranks // parallel['tp']}", f"ZeRO-{parallel['zero_stage']}"]
+        if parallel["engine"] == "fsdp2":
+            parts.append("FSDP2")
+        if parallel["shard_nodes"]:
+            parts.append("hybrid sharding")
+        if parallel["sequence_parallel"]:
+            parts.append("sequence parallel")
+        if self.method is not DEFAULT_METHOD:
+            parts.append(self.method.label)
+        if self.job["train"].get("use_peft"):
+            parts.append("LoRA")
+        return ", ".join(parts)
 
     def train_reference(self) -> None:
+        """Trains the stock process, which is this one."""
+        train = self.job["train"]
+        depends_on_micro_batch = self.has_routers or self.method.has_batch_loss(train)
+        micro = MICRO if depends_on_micro_batch else None
         with open(self.folder / "reference.log", "w") as log, contextlib.redirect_stderr(log):
-            train, method = self.job["train"], self.job["method"]
-            has_batch_loss = BATCH_LOSSES & set(module_names(train.get("loss_type")))
-            micro = MICRO if self.has_routers or has_batch_loss else None
-            train_stock(train, self.job["batch"]["global"], self.folder / "reference", micro, method)
+            train_stock(train, self.job["batch"]["global"], self.folder / "reference", micro, self.method.name)
 
     def train_both(self) -> None:
-        """The layout runs through `mnlaunch run`, whose supervisor bounds the wait."""
+        """Trains the layout through `mnlaunch run`, whose supervisor bounds the wait, and the reference meanwhile."""
         write_file(self.folder / "job.yaml", as_yaml(self.job))
-        command = [sys.executable, "-m", "mnlaunch", "run", str(self.folder / "job.yaml"), "--local"]
-        parent, log = os.getpid(), self.folder / "layout.log"
-        with log.open("wb") as output:
-            env = {**os.environ, "HF_HUB_OFFLINE": "1"}
-            run = subprocess.Popen(
-                command, stdout=output, stderr=output, env=env, preexec_fn=lambda: end_with_parent(parent)
-            )
+        runs = self._start_on_gpu(self.gpu) if self.gpu else [self._start_run("layout.log", ["--local"], {})]
         try:
             self.train_reference()
-            run.wait()
+            has_failed = any(run.wait() for run in runs)
         finally:
-            run.terminate()
-        if run.returncode:
-            verdict = self.folder / "layout/mnlaunch/verdict.json"
-            causes = json.loads(verdict.read_text())["findings"] if verdict.exists() else []
-            message = f"The shrunken model did not train with {self}." + ("" if causes else f"\n{log.read_text()}")
-            raise Failure(
-                Finding("verify-failed", message, "pass --keep DIR to see its logs."), *map(Finding.from_dict, causes)
-            )
+            for run in runs:
+                run.terminate()
+        if has_failed:
+            raise self._failure_of_run()
 
     def compare(self) -> tuple[Differences, list[Finding]]:
+        """Returns how far the two runs are apart, and a finding if that is beyond a limit."""
         differences = Differences.between(self.folder / "layout", self.folder / "reference")
-        gaps = [
-            f"{name} by {getattr(differences, name):.1e} (limit {DPO_LIMITS[name]:.0e})"
-            for name in differences.beyond_limits()
-        ]
-        message = (
-            f"With {self}, training differs from one process: {'; '.join(gaps)}. Worst: {differences.worst_weight}."
-        )
+        exceeded = differences.beyond_limits()
+        if not exceeded:
+            return differences, []
+        gaps = "; ".join(f"{name} by {getattr(differences, name):.1e} (limit {LIMITS[name]:.0e})" for name in exceeded)
+        message = f"With {self}, training differs from one process: {gaps}. Worst: {differences.worst_weight}."
         fix = "do not train with this layout: set parallel.tp to 1, and verify again."
-        return differences, [Finding("verify-mismatch", message, fix)] if gaps else []
+        if self.gpu and self.job["kernels"] != "off":
+            fix = "do not train with this layout: set kernels to off, or parallel.tp to 1, and verify again."
+        return differences, [Finding("verify-mismatch", message, fix)]
+
+    def _start_on_gpu(self, gpu: Gpu) -> list[subprocess.Popen[bytes]]:
+        master = ["--main_process_ip=127.0.0.1", f"--main_process_port={devices.free_port()}"]
+        runs = []
+        for node in range(self.ranks):
+            log = f"layout-node-{node}.log" if node else "layout.log"
+            env = devices.one_rank_node_environment(node, gpu.uuid) | devices.WITHOUT_TF32
+            runs.append(self._start_run(log, [*master, f"--node-rank={node}"], env))
+        return runs
+
+    def _start_run(self, log: str, flags: list[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
+        with open(self.folder / log, "wb") as output:
+            return subprocess.Popen(
+                [sys.executable, "-m", "mnlaunch", "run", str(self.folder / "job.yaml"), *flags],
+                stdout=output,
+                stderr=output,
+                env={**unplaced(os.environ), "HF_HUB_OFFLINE": "1", **env},
+                preexec_fn=functools.partial(end_with_parent, os.getpid()),
+            )
+
+    def _failure_of_run(self) -> Failure:
+        """With the run's own findings, or with its output if it ended before it had any."""
+        verdict = self.folder / "layout/mnlaunch/verdict.json"
+        causes = []
+        if verdict.exists():
+            causes = [Finding.from_dict(cause) for cause in json.loads(verdict.read_text())["findings"]]
+        message = f"The shrunken model did not train with {self}."
+        if not causes:
+            message += "\n" + (self.folder / "layout.log").read_text(errors="replace")
+        fix = "pass --keep DIR to see its logs."
+        if self.gpu:
+            fix += f" If other processes hold the GPU, or it is in an exclusive compute mode, {devices.USE_CPU}"
+        return Failure(Finding("verify-failed", message, fix), *causes)
+
+
+def _world_size(job: Job) -> int:
+    """0 if the job leaves it to the cluster."""
+    return (job.cluster.nodes or 0) * (job.cluster.procs_per_node or 0)
+
+
+def _data_parallel_sizes(job: Job) -> tuple[int, int]:
+    """The trial's dp, and how many replicas hybrid sharding divides it into: two of each, where there is room."""
+    tp = job.parallel.tp
+    if _world_size(job) == tp or 2 * tp > MAX_RANKS:
+        return 1, 1
+    is_hybrid = job.parallel.shard_nodes not in (None, job.cluster.nodes)
+    if not is_hybrid:
+        return 2, 1
+    shards = 2 if 4 * tp <= MAX_RANKS else 1
+    return 2 * shards, 2
+
+
+def _splittable_config(job: Job) -> PreTrainedConfig:
+    """The real model's config. A model that TP cannot split is refused here, by its real sizes."""
+    name = job.train.get("model_name_or_path")
+    if not name:
+        raise Failure(job.finding("missing-key", "train", "verify needs train.model_name_or_path.", "set it."))
+    options = {"revision": job.train.get("model_revision"), "trust_remote_code": job.train.get("trust_remote_code")}
+    config = read_config(os.path.expanduser(name), options)
+    tp = job.parallel.tp
+    if tp > 1:
+        layout = Layout(nodes=max(_world_size(job) // tp, 1), procs_per_node=tp, tp=tp)
+        plan_split(skeleton_of(config, options), layout, job.parallel.sequence_parallel)
+    return config
+
+
+def _write_model_and_data(config: PreTrainedConfig, method: MethodSpec, folder: Path) -> None:
+    tiny.write_model(config, folder / "model")
+    if method.row_form == "pair":
+        tiny.write_pairs(folder / "data", folder / "model", _ROWS)
+    else:
+        form = "completion" if config.is_encoder_decoder else "ids"
+        tiny.write_data(folder / "data", config.get_text_config().vocab_size, form, _ROWS)
+
+
+def _train_options(job: Job, folder: Path) -> dict[str, Any]:
+    kept = _KEPT_OPTIONS + METHODS[job.method].loss_options
+    train = {name: value for name, value in job.train.items() if name.startswith(kept)}
+    if train.get("sync_ref_model"):
+        train["ref_model_sync_steps"] = 2  # so that it happens within the trial
+    return {
+        **train,
+        **PROBE,
+        "max_steps": STEPS,
+        "max_length": _MAX_LENGTH,
+        "lora_dropout": 0.0,
+        "save_strategy": "no",
+        "model_name_or_path": str(folder / "model"),
+        "dataset_name": str(folder / "data"),
+        "output_dir": str(folder / "layout"),
+    }

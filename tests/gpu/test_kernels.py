@@ -1,4 +1,4 @@
-"""The compiled regions, the fused loss and variable-length attention pass their checks on the device, and train."""
+"""The fused kernels, the fused loss and variable-length attention pass their checks on the device, and train."""
 
 import warnings
 from pathlib import Path
@@ -54,7 +54,7 @@ def train_and_note_waits(argv):
     return by_step
 
 
-@pytest.mark.parametrize("window", [None, 8])
+@pytest.mark.parametrize("window", [None, pytest.param(8, marks=pytest.mark.gpu_sample)])
 def test_bf16_uses_the_devices_attention_and_waits_once_a_step(ranks, tmp_path, window):
     from transformers import MistralConfig
 

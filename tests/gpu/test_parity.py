@@ -1,33 +1,97 @@
-"""Four one-rank nodes train over NCCL what one stock process trains on the CPU."""
+"""Four one-rank nodes train over NCCL what one stock process trains on the CPU.
+
+To add a path, add a line to CASES. `sample(...)` in place of `case(...)` also puts it in CI's sample.
+"""
 
 import pytest
 
-from tests.support.families import ALL_LINEAR, workload_of
+from tests.support import experts, families, quantized
+from tests.support.families import ALL_LINEAR
 from tests.support.interruptions import stop_after
+from tests.support.preferences import Preferences
+from tests.support.workload import Workload
 
 pytestmark = pytest.mark.gpu
 
-CASES = {
-    **{f"tp2-zero{stage}": ("qwen3", {"tp": 2, "zero_stage": stage}, {}) for stage in (3, 2, 1, 0)},
-    "dp4": ("llama", {}, {}),
-    "tp4": ("llama", {"tp": 4}, {}),
-    "offload": ("llama", {"tp": 2, "offload": "all"}, {}),
-    "sequence-lora": ("mistral", {"tp": 2, "sequence_parallel": True}, ALL_LINEAR),
-    "gpt2": ("gpt2-small-vocabulary", {"tp": 2, "zero_stage": 1}, {}),
-    "t5": ("t5", {"tp": 2}, {}),
-}
+
+def case(name, make_workload, parallel, marks=(), **sections):
+    """`make_workload` takes a folder. `sections` are further sections of the job."""
+    return pytest.param(make_workload, parallel, sections, id=name, marks=marks)
+
+
+def sample(*args, **sections):
+    return case(*args, marks=pytest.mark.gpu_sample, **sections)
+
+
+def dense(family, **train):
+    return lambda folder: families.workload_of(family, folder, **train)
+
+
+def mixture(family, config=None, **train):
+    return lambda folder: experts.workload_of(family, folder, config, **train)
+
+
+def pairs(**train):
+    return lambda folder: Preferences(folder, rows=21, max_steps=4, **train)
+
+
+def gptq(folder):
+    """The reference trains on the dequantized weights, and the job on the checkpoint beside them."""
+    work = Workload(folder, quantized.config(), rows=21, max_steps=3, **ALL_LINEAR)
+    quantized.write_gptq(work.model, folder / "gptq")
+    work.reference()
+    work.train["model_name_or_path"] = str(folder / "gptq")
+    return work
+
+
+def nf4(folder):
+    return Workload(folder, quantized.config(), rows=21, max_steps=3, load_in_4bit=True, **ALL_LINEAR)
+
+
+def fsdp2(**parallel):
+    return {"engine": "fsdp2", **parallel}
+
+
+# Three attention sinks a rank, at tp 2, leave the experts that follow them in ZeRO's flat buffer off a 16-byte boundary.
+ODD_EXPERTS = mixture("gpt_oss")
+ROUTERS_MICRO = {"micro": 2}  # a router's loss depends on it
+
+CASES = [
+    sample("tp2-zero3", dense("qwen3"), {"tp": 2}),
+    case("tp2-zero2", dense("qwen3"), {"tp": 2, "zero_stage": 2}),
+    case("tp2-zero1", dense("qwen3"), {"tp": 2, "zero_stage": 1}),
+    case("tp2-zero0", dense("qwen3"), {"tp": 2, "zero_stage": 0}),
+    case("dp4", dense("llama"), {}),
+    case("tp4", dense("llama"), {"tp": 4}),
+    case("offload", dense("llama"), {"tp": 2, "offload": "all"}),
+    case("sequence-lora", dense("mistral", **ALL_LINEAR), {"tp": 2, "sequence_parallel": True}),
+    case("gpt2", dense("gpt2-small-vocabulary"), {"tp": 2, "zero_stage": 1}),
+    case("t5", dense("t5"), {"tp": 2}),
+    case("fsdp2-tp2", dense("llama"), fsdp2(tp=2)),
+    case("fsdp2-hybrid-lora", dense("llama", **ALL_LINEAR), fsdp2(shard_nodes=2)),
+    sample("fsdp2-offload", dense("llama"), fsdp2(tp=2, offload="all")),
+    sample("dpo", pairs(), {"tp": 2, "zero_stage": 2}),
+    case("dpo-zero3-lora", pairs(**ALL_LINEAR), {"tp": 2}),
+    case("dpo-fsdp2", pairs(), fsdp2(tp=2)),
+    sample("experts-zero1", ODD_EXPERTS, {"tp": 2, "zero_stage": 1}, batch=ROUTERS_MICRO),
+    case("experts-zero3", ODD_EXPERTS, {"tp": 2}, batch=ROUTERS_MICRO),
+    case("experts-dp4-zero2", ODD_EXPERTS, {"zero_stage": 2}, batch=ROUTERS_MICRO),
+    case("experts-fsdp2", mixture("qwen3_moe"), fsdp2(tp=2), batch=ROUTERS_MICRO),
+    case("gptq", gptq, {"tp": 2}),
+    case("nf4", nf4, {"tp": 2}),
+]
 
 
 def job_of(work, ranks, folder, parallel, **sections):
-    """Each step is one pass: a collective takes milliseconds on a GPU that is shared."""
-    batch = {"micro": 2 * parallel.get("tp", 1)}
-    return work.data_of_job(folder, cluster=ranks.machine.cluster(4), parallel=parallel, batch=batch, **sections)
+    """By default each step is one micro-batch: a collective takes milliseconds on a GPU that is shared."""
+    sections.setdefault("batch", {"micro": 2 * parallel.get("tp", 1)})
+    return work.data_of_job(folder, cluster=ranks.machine.cluster(4), parallel=parallel, **sections)
 
 
-@pytest.mark.parametrize(("family", "parallel", "train"), CASES.values(), ids=CASES)
-def test_matches_one_cpu_process(ranks, tmp_path, family, parallel, train):
-    work = workload_of(family, tmp_path, **train)
-    ranks.run(job_of(work, ranks, tmp_path, parallel))
+@pytest.mark.parametrize(("make_workload", "parallel", "sections"), CASES)
+def test_matches_one_cpu_process(ranks, tmp_path, make_workload, parallel, sections):
+    work = make_workload(tmp_path)
+    ranks.run(job_of(work, ranks, tmp_path, parallel, **sections))
     work.assert_matches(tmp_path / "out")
 
 
@@ -36,11 +100,21 @@ def test_activation_offloading(ranks, workload, tmp_path):
     workload.assert_matches(tmp_path / "out")
 
 
-def test_bf16_tracks_fp32(ranks, workload, tmp_path):
-    ranks.run(job_of(workload, ranks, tmp_path, {"tp": 2}, precision="bf16"))
+@pytest.mark.parametrize(
+    ("precision", "parallel", "sections"),
+    [
+        pytest.param("bf16", {"tp": 2}, {}, id="bf16"),
+        pytest.param("bf16", fsdp2(tp=2), {}, id="bf16-fsdp2"),
+        pytest.param("fp16", {"tp": 2}, {"deepspeed": {"fp16": {"initial_scale_power": 8}}}, id="fp16"),
+        pytest.param("fp16", fsdp2(tp=2), {"batch": {"micro": 2}}, id="fp16-fsdp2", marks=pytest.mark.gpu_sample),
+    ],
+)
+def test_16_bits_track_fp32(ranks, workload, tmp_path, precision, parallel, sections):
+    ranks.run(job_of(workload, ranks, tmp_path, parallel, precision=precision, **sections))
+    rounding = {"bf16": 2**-8, "fp16": 2**-11}[precision]
     differences = workload.differences(tmp_path / "out")
-    assert differences.loss < 10 * 2**-8
-    assert differences.grad_norm < 8 * 2**-8
+    assert differences.loss < 10 * rounding
+    assert differences.grad_norm < 8 * rounding
 
 
 def test_resumes_on_another_layout(ranks, workload, tmp_path):

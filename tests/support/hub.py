@@ -35,6 +35,9 @@ class Hub:
             path.split("/", 5)[5] for method, path in self.requests if method == "GET" and "/resolve/" in path
         )
 
+    def kernel_requests(self):
+        return [path for _, path in self.requests if "kernel" in path]
+
     def answer(self, method, path):
         self.requests.append((method, path))
         if self.silent:

@@ -1,16 +1,12 @@
-"""Several nodes of one rank each on this machine. They can share one GPU and still talk through NCCL.
-
-NCCL refuses two ranks on a GPU only if it takes them for one host, so each node gets a host id of its own, and they
-talk by sockets over loopback. The GPU is shared in time slices: that shows correctness, and nothing about speed.
-"""
+"""Several nodes of one rank each on this machine, which share its GPUs as the ranks of `mnlaunch verify` do."""
 
 import contextlib
 import os
 import signal
-import socket
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from mnlaunch.verify.devices import WITHOUT_TF32, free_port, one_rank_node_environment
 from tests.support.hosts import MNLAUNCH, Process
 from tests.support.pool import ROOT, Pool
 
@@ -18,6 +14,7 @@ from tests.support.pool import ROOT, Pool
 @dataclass(frozen=True)
 class OneRankNodes:
     gpus: tuple[str, ...]  # UUIDs. Without any, the same nodes run on CPUs over gloo
+    device_environment: dict[str, str] = field(default_factory=dict)  # what a process needs to find simulated ones
 
     @property
     def device(self):
@@ -28,27 +25,21 @@ class OneRankNodes:
         return {"nodes": count, "procs_per_node": 1, "device": self.device, "master_addr": "127.0.0.1"}
 
     def environment(self, node):
-        return {
-            "CUDA_VISIBLE_DEVICES": self.gpus[node % len(self.gpus)] if self.gpus else "",
-            "MNLAUNCH_TEST_SHARE_GPU": "1",
-            "MNLAUNCH_LOCAL": "1",  # listen on loopback alone
-            "NCCL_HOSTID": f"mnlaunch-test-node-{node}",
-            "NCCL_SOCKET_IFNAME": "lo",
-            "NCCL_IB_DISABLE": "1",
-            "NCCL_NET_PLUGIN": "none",
-            "NCCL_MNNVL_ENABLE": "0",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "HF_HUB_OFFLINE": "1",
-            "OMP_NUM_THREADS": "1",
-        }
+        gpu = self.gpus[node % len(self.gpus)] if self.gpus else ""
+        return self.device_environment | one_rank_node_environment(node, gpu) | WITHOUT_TF32
+
+    def command(self, *arguments, env=None, gpus=None):
+        """`mnlaunch ARGUMENTS` in one process that sees these GPUs, or all of them."""
+        own = {"CUDA_VISIBLE_DEVICES": ",".join(gpus or self.gpus), "HF_HUB_OFFLINE": "1"}
+        return Process([*MNLAUNCH, *arguments], self.device_environment | own | (env or {})).wait(600)
 
     def run(self, count, *arguments, env=None, cwd=None):
         """`mnlaunch ARGUMENTS` on each of `count` nodes."""
+        env = env or {}
+        if "HF_ENDPOINT" not in env:  # a test's own hub is the only one that may be asked
+            env = {"HF_HUB_OFFLINE": "1", **env}
         command = [*MNLAUNCH, *arguments, f"--main_process_port={free_port()}"]
-        nodes = [
-            Process([*command, f"--node-rank={node}"], self.environment(node) | (env or {}), cwd)
-            for node in range(count)
-        ]
+        nodes = [Process([*command, f"--node-rank={node}"], self.environment(node) | env, cwd) for node in range(count)]
         try:
             return [node.wait(600) for node in nodes]
         finally:
@@ -66,19 +57,14 @@ class OneRankPool(Pool):
         command = [sys.executable, "-m", "accelerate.commands.launch", f"--config_file={config}"]
         command += ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
         worker = ["--module", "tests.support.pool_rank", self.folder, self.count]
-        self.nodes = [
-            Process([*command, f"--machine_rank={node}", *worker], self.machine.environment(node), ROOT)
-            for node in range(self.world)
-        ]
+        self.nodes = []
+        for node in range(self.world):
+            env = self.machine.environment(node) | {"HF_HUB_OFFLINE": "1"}
+            self.nodes.append(Process([*command, f"--machine_rank={node}", *worker], env, ROOT))
 
     def stop(self):
         _end(self.nodes)
         self.nodes = []
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def _end(nodes):

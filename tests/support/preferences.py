@@ -9,7 +9,7 @@ class Preferences(Workload):
     method = "dpo"
 
     def __init__(self, folder, config=None, rows=45, micro=None, **train):
-        from mnlaunch.verify.pairs import write_pairs
+        from mnlaunch.verify.tiny import write_pairs
 
         super().__init__(folder, config, micro=micro, **train)
         write_pairs(self.data, self.model, rows)

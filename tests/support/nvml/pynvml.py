@@ -53,7 +53,8 @@ def nvmlDeviceGetHandleByIndex(index):
 
 
 def nvmlDeviceGetMemoryInfo(handle, version=None):
-    return SimpleNamespace(total=_field("total")(handle), used=handle.get("used", 0))
+    total, used = _field("total")(handle), handle.get("used", 0)
+    return SimpleNamespace(total=total, used=used, free=total - used)
 
 
 def nvmlDeviceGetMigMode(handle):
@@ -87,7 +88,7 @@ class _Handle(dict):
 
 
 def nvmlDeviceGetHandleByUUID(uuid):
-    index = [gpu["uuid"] for gpu in _NODE["gpus"]].index(uuid)
+    index = [gpu["uuid"] for gpu in _NODE["gpus"]].index(os.fsdecode(uuid))
     _NODE["gpus"][index] = _Handle(_NODE["gpus"][index])
     return _NODE["gpus"][index]
 
