@@ -1,10 +1,13 @@
-"""huggingface_hub and datasets read HF_HUB_OFFLINE when they are imported, and have no call to go offline later."""
+"""Offline mode. huggingface_hub and datasets read HF_HUB_OFFLINE on import, and have no call to change it later."""
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 def go_offline() -> None:
+    """From now on, no library in this process asks the hub."""
     from huggingface_hub import constants
 
     os.environ["HF_HUB_OFFLINE"] = "1"  # for libraries that are yet to be imported, and for PEFT
@@ -12,4 +15,24 @@ def go_offline() -> None:
     if "datasets" in sys.modules and "HF_DATASETS_OFFLINE" not in os.environ:
         from datasets import config
 
-        config.HF_HUB_OFFLINE = config.HF_DATASETS_OFFLINE = True
+        config.HF_HUB_OFFLINE = True
+        config.HF_DATASETS_OFFLINE = True
+
+
+def is_offline() -> bool:
+    from huggingface_hub import constants
+
+    return bool(constants.HF_HUB_OFFLINE)
+
+
+@contextmanager
+def cache_only() -> Iterator[None]:
+    """Inside, huggingface_hub answers from its cache or raises."""
+    from huggingface_hub import constants
+
+    was_offline = constants.HF_HUB_OFFLINE
+    constants.HF_HUB_OFFLINE = True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = was_offline

@@ -43,7 +43,7 @@ def train_stock(
         train: A job's `train` section.
         global_batch: The rows in a step.
         output: The folder for the trained model and its metrics.jsonl.
-        micro: The rows in a micro-batch, for a loss that depends on it, such as a router's. By default, all of a step's.
+        micro: The rows in a micro-batch, for a loss that depends on it, such as a router's. By default, the step's.
         method: A job's `method`.
     """
     import datasets

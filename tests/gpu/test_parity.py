@@ -52,7 +52,7 @@ def fsdp2(**parallel):
     return {"engine": "fsdp2", **parallel}
 
 
-# Three attention sinks a rank, at tp 2, leave the experts that follow them in ZeRO's flat buffer off a 16-byte boundary.
+# Three attention sinks a rank, at tp 2, leave the experts after them in ZeRO's flat buffer off a 16-byte boundary.
 ODD_EXPERTS = mixture("gpt_oss")
 ROUTERS_MICRO = {"micro": 2}  # a router's loss depends on it
 

@@ -1,18 +1,46 @@
 """transformers' kernels from the Hugging Face hub.
 
-On a GPU, `from_pretrained` downloads them and puts them in the model unless it is told not to.
+On a GPU, `from_pretrained` downloads them and puts them in the model unless it is told not to. A model that has them
+looks for more whenever `train()` or `eval()` changes its mode. This module imports no library until it is called.
 """
 
 import os
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from functools import cache, wraps
+from typing import TYPE_CHECKING, Any
 
 import wrapt
 
+from mnlaunch.compat.hub import cache_only, is_offline
 from mnlaunch.compat.targets import Target
+from mnlaunch.findings import Failure, Finding
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _FROM_PRETRAINED = Target("transformers.modeling_utils:PreTrainedModel.from_pretrained", uses="use_kernels")
+_KERNELIZE = Target("transformers.modeling_utils:kernelize", "model")
+_REGISTER_MAPPING = Target("transformers.integrations.hub_kernels:register_kernel_mapping_transformers")
+
+_SWITCH = "USE_HUB_KERNELS"
+_BITSANDBYTES_KERNEL = "kernels-community/quantization-bitsandbytes"
+
+
+def switched() -> bool | None:
+    """What the user's USE_HUB_KERNELS says, as transformers reads it, or None if it is not set."""
+    if _SWITCH not in os.environ:
+        return None
+    return os.environ[_SWITCH].upper() in ("1", "ON", "YES", "TRUE")
+
+
+def unavailable(reason: str) -> Failure:
+    """The failure of a job that asks for hub kernels and cannot have them."""
+    message = f"The job asks for kernels from the hub, which are not in its cache and cannot be fetched: {reason}."
+    fix = (
+        "run it once where the hub answers, with the same HF_HOME and kind of GPU; or remove use_kernels and "
+        f"{_SWITCH}, and set attn_implementation to sdpa."
+    )
+    return Failure(Finding("hub-unavailable", message, fix))
 
 
 @cache
@@ -23,11 +51,59 @@ def make_opt_in() -> None:
     """
 
     def from_pretrained(stock: Callable[..., Any], _model: object, args: tuple, kwargs: dict[str, Any]) -> Any:
-        is_decided = kwargs.get("use_kernels") is not None or "USE_HUB_KERNELS" in os.environ
-        if not is_decided:
+        if kwargs.get("use_kernels") is None and switched() is None:
             kwargs["use_kernels"] = kwargs.get("kernel_config") is not None
         return stock(*args, **kwargs)
 
     _FROM_PRETRAINED.get()
+    # It is a class method that subclasses inherit, which Target.replace cannot wrap.
     wrapt.wrap_function_wrapper("transformers.modeling_utils", "PreTrainedModel.from_pretrained", from_pretrained)
     _FROM_PRETRAINED.replaced = True
+    _explain_cache_misses()
+    wrapt.register_post_import_hook(_keep_bitsandbytes_off_the_hub, "kernels")
+
+
+def load_layers(model: "nn.Module", device_type: str, *, must_exist: bool) -> None:
+    """Loads the kernels that `use_kernels=True` gives this model's layers, for training and for evaluation.
+
+    Args:
+        model: It may be without weights. It is changed.
+        device_type: The device that the real model will run on.
+        must_exist: Whether a kernel with no build for this system is an error. transformers goes on without it.
+    """
+    from kernels import KernelizeFallback, Mode, kernelize
+
+    _REGISTER_MAPPING.get()()
+    fallback = KernelizeFallback.DEFAULT if must_exist else KernelizeFallback.ALL
+    for mode in (Mode.TRAINING, Mode.INFERENCE):
+        kernelize(model, mode=mode, device=device_type, use_fallback=fallback)
+
+
+def _explain_cache_misses() -> None:
+    """A script's own `use_kernels=True` cannot be foreseen, so it may meet a rank that is offline."""
+    stock = _KERNELIZE.get()
+
+    @wraps(stock)
+    def kernelize(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return stock(*args, **kwargs)
+        except ValueError as problem:
+            if is_offline() and "offline mode" in str(problem):
+                raise unavailable("this rank is offline") from problem
+            raise
+
+    _KERNELIZE.replace(kernelize)
+
+
+def _keep_bitsandbytes_off_the_hub(kernels: Any) -> None:
+    """PEFT imports bitsandbytes for any LoRA, and on recent CPUs that import downloads a kernel for CPU inference."""
+    stock = kernels.get_kernel
+
+    @wraps(stock)
+    def get_kernel(repo_id: str, *args: Any, **kwargs: Any) -> Any:
+        if repo_id != _BITSANDBYTES_KERNEL or switched():
+            return stock(repo_id, *args, **kwargs)
+        with cache_only():
+            return stock(repo_id, *args, **kwargs)
+
+    kernels.get_kernel = get_kernel

@@ -152,10 +152,16 @@ class Stream(torch.Stream):
 
 class Event(torch.Event):
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False, external=False):
-        return super().__new__(cls, "cuda", enable_timing=enable_timing)
+        event = super().__new__(cls, "cuda")
+        event._timer = torch.Event("cuda", enable_timing=enable_timing)  # `elapsed_time` takes no subclass
+        return event
 
     def record(self, stream=None):
         super().record(_base_stream(stream))
+        self._timer.record(_base_stream(stream))
+
+    def elapsed_time(self, end_event):
+        return self._timer.elapsed_time(end_event._timer)
 
     def wait(self, stream=None):
         super().wait(_base_stream(stream))

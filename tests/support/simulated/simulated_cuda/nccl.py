@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -31,6 +32,7 @@ _groups: dict[str, _NcclGroup] = {}  # by name
 def install():
     c10d.is_nccl_available = dist.is_nccl_available = lambda: True
     c10d.ProcessGroupNCCL = type("ProcessGroupNCCL", (), {})
+    c10d.default_pg_nccl_timeout = timedelta(minutes=10)
     torch.cuda.nccl.version = lambda: (2, 29, 7)
     c10d._new_process_group_helper = _creating_nccl_groups(c10d._new_process_group_helper)
 
