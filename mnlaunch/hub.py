@@ -259,10 +259,10 @@ def _diagnose(problem: Exception) -> _Diagnosis:
 
 
 def _has_tokenizer(folder: Path) -> bool:
+    files: list[Path] = []
     for pattern in _TOKENIZER_FILES:
-        if any(file.exists() for file in folder.glob(pattern)):  # a link may outlast its download
-            return True
-    return False
+        files += folder.glob(pattern)
+    return any(file.exists() for file in files)  # each is a link, which may lead nowhere
 
 
 def _has_all_shards(folder: Path, weights: str) -> bool:

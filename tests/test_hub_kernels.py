@@ -25,9 +25,11 @@ class Norm(torch.nn.Module):
 layers = types.SimpleNamespace(Norm=Norm)
 """
 ATTENTION = """
-def attend(module, query, key, value, attention_mask, **_):
+def flash_attn_func(query, *_, **__):
     print("the hub's attention ran")
-    return query.transpose(1, 2), None
+    return query
+
+flash_attn_varlen_func = flash_attn_func
 """
 
 # transformers maps no kernels to CPUs, so this rank maps one. tests/gpu has the default on a device.
@@ -82,7 +84,7 @@ def test_a_script_that_is_online_gets_them_only_if_it_asks(hub):
 
 
 def test_ranks_that_share_a_cache_fetch_them_once_and_go_offline(hub):
-    attention = "lab/attention:attend"
+    attention = "lab/attention"
     flags = (USE_KERNELS, f"--attn_implementation={attention}")
     expected = {"offline", "the hub's norm ran", "the hub's attention ran"}
     ranks = [start_rank(hub, *flags, use_kernels=True, attn_implementation=attention) for _ in range(2)]

@@ -14,8 +14,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from wrapt import register_post_import_hook
-
 from mnlaunch import hub
 from mnlaunch.compat.hub import cache_only, go_offline, is_offline
 from mnlaunch.compat.transformers import hub_kernels
@@ -82,11 +80,8 @@ def after_data(flags: list[str]) -> None:
 
 
 def make_kernels_opt_in() -> None:
-    """From now on, a model gets hub kernels only if it is loaded with a request for them.
-
-    transformers may have been imported already, as it is by the fork server, or only later, by a script.
-    """
-    register_post_import_hook(lambda _: hub_kernels.make_opt_in(), "transformers.modeling_utils")
+    """From now on, a model gets hub kernels only if it is loaded with a request for them."""
+    hub_kernels.make_opt_in()
 
 
 def _read_options(flags: list[str]) -> Options:
@@ -138,10 +133,12 @@ def _has_code_in_other_repositories(options: Options) -> bool:
     """A config's `auto_map` can name classes in other repositories, as `owner/name--module.Class`."""
     model = hub.HubModel.of(options)
     folder = model.cached() if model else options["model_name_or_path"]
+    if not folder:
+        return False
     try:
         config = json.loads(Path(folder, "config.json").read_bytes())
         return "--" in str(config.get("auto_map"))
-    except (OSError, ValueError, TypeError, AttributeError):  # loading the model will say what is wrong
+    except (OSError, ValueError, AttributeError):  # loading the model will say what is wrong
         return False
 
 

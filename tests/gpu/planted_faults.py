@@ -84,7 +84,7 @@ PROGRAMS = {
     "free-with-record-stream": lambda: free_what_another_stream_reads(records_stream=True),
     "all-reduce-on-host": lambda: all_reduce_on("cpu"),
     "all-reduce-on-device": lambda: all_reduce_on("cuda"),
-    "fork-after-is-available": lambda: use_cuda_in_a_fork(torch.cuda.is_available),
+    "fork-after-init": lambda: use_cuda_in_a_fork(torch.cuda.init),
     "fork-after-device-count": lambda: use_cuda_in_a_fork(torch.cuda.device_count),  # which asks NVML
     "other-rules": rules_that_raise_or_show_in_values,
 }

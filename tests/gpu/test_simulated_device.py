@@ -25,7 +25,7 @@ FAULTS_OF_PROGRAMS = {
     "free-with-record-stream": set(),
     "all-reduce-on-host": {"host-tensor"},
     "all-reduce-on-device": set(),
-    "fork-after-is-available": {"init-before-fork"},
+    "fork-after-init": {"init-before-fork"},
     "fork-after-device-count": set(),
     "other-rules": set(),
 }
@@ -101,6 +101,6 @@ def test_a_cuda_build_of_torch_is_named(tmp_path, monkeypatch):
     (tmp_path / "torch/lib/libtorch_cuda.so").touch()
     (tmp_path / "torch-2.13.0.dist-info").mkdir()
     (tmp_path / "torch-2.13.0.dist-info/METADATA").write_text("Name: torch\nVersion: 2.13.0\n")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(CannotSimulate, match="needs a CPU build of torch"):
         simulated_device.build()

@@ -11,8 +11,8 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 from tests.support.gpus import fake_driver
@@ -24,7 +24,6 @@ _SITE = Path(__file__).with_name("simulated")
 _SOURCES = _SITE / "csrc"
 _BUILDS = Path(__file__).parents[2] / "build/simulated-cuda"
 _COMPILER_FLAGS = ("-std=c++20", "-O1", "-Wall", "-fPIC", "-shared")
-_FIND_TORCH = "import importlib.metadata as m; t = m.distribution('torch'); print(t.version, t.locate_file('torch'))"
 _FAULT_KINDS = ("race", "early-free", "host-tensor", "init-before-fork")
 _FORK_SERVER = "-m mnlaunch.runtime.fork_server"
 _RANK = "-m mnlaunch.training.rank"
@@ -53,18 +52,17 @@ class SimulatedDevices:
 
     Args:
         log: An empty folder, for what the processes' devices report.
-        python: The interpreter that those processes run. The device is built against its torch.
+        count: How many devices the machine has.
     """
 
-    uuids = ("GPU-51000000-0000", "GPU-51000000-0001")
-
-    def __init__(self, log, python=sys.executable):
-        self._library = build(python)
+    def __init__(self, log, count=2):
+        self.uuids = tuple(f"GPU-51000000-{index:04}" for index in range(count))
+        self._library = build()
         self._log = Path(log)
         self._reported = {}  # for each log file, how many faults `new_faults` has returned
 
-    def environment(self, used_bytes=0):
-        devices = [{"uuid": uuid, "name": NAME, "total": MEMORY_BYTES, "used": used_bytes} for uuid in self.uuids]
+    def environment(self):
+        devices = [{"uuid": uuid, "name": NAME, "total": MEMORY_BYTES} for uuid in self.uuids]
         driver = fake_driver(gpus=devices)
         paths = [str(_SITE), driver["PYTHONPATH"], os.environ.get("PYTHONPATH")]
         return driver | {
@@ -109,11 +107,11 @@ def _faults_of_process(events):
     return faults
 
 
-def build(python=sys.executable):
+def build():
     """Returns the device's library for this interpreter's torch. It is compiled once for each source and torch."""
-    answer = subprocess.run([python, "-c", _FIND_TORCH], capture_output=True, text=True, timeout=60, check=True)
-    version, _, folder = answer.stdout.strip().partition(" ")
-    torch = Path(folder)
+    installed = metadata.distribution("torch")
+    version = installed.version
+    torch = Path(installed.locate_file("torch"))
     if any((torch / "lib" / name).exists() for name in ("libtorch_cuda.so", "libtorch_hip.so")):
         raise CannotSimulate(
             f"The simulated device needs a CPU build of torch, and torch {version} has GPU support of its own. "
@@ -121,7 +119,7 @@ def build(python=sys.executable):
         )
 
     sources = [file.read_bytes() for file in sorted(_SOURCES.iterdir())]
-    digest = hashlib.sha256(repr((sources, _COMPILER_FLAGS, folder)).encode()).hexdigest()[:12]
+    digest = hashlib.sha256(repr((sources, _COMPILER_FLAGS, torch)).encode()).hexdigest()[:12]
     library = _BUILDS / f"torch-{version}-{digest}.so"
     _BUILDS.mkdir(parents=True, exist_ok=True)
     with open(_BUILDS / "lock", "w") as lock:

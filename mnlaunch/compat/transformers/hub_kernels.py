@@ -45,21 +45,9 @@ def unavailable(reason: str) -> Failure:
 
 @cache
 def make_opt_in() -> None:
-    """Makes `use_kernels=False` the default of `from_pretrained`, unless the user has set USE_HUB_KERNELS.
-
-    Setting that variable to 0 would not do: transformers would then ignore a script's own `use_kernels=True`.
-    """
-
-    def from_pretrained(stock: Callable[..., Any], _model: object, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if kwargs.get("use_kernels") is None and switched() is None:
-            kwargs["use_kernels"] = kwargs.get("kernel_config") is not None
-        return stock(*args, **kwargs)
-
-    _FROM_PRETRAINED.get()
-    # It is a class method that subclasses inherit, which Target.replace cannot wrap.
-    wrapt.wrap_function_wrapper("transformers.modeling_utils", "PreTrainedModel.from_pretrained", from_pretrained)
-    _FROM_PRETRAINED.replaced = True
-    _explain_cache_misses()
+    """Patches each library now if it has been imported, as by the fork server, or else when a script imports it."""
+    wrapt.register_post_import_hook(lambda _: _turn_default_off(), "transformers.modeling_utils")
+    wrapt.register_post_import_hook(lambda _: _explain_cache_misses(), "transformers.modeling_utils")
     wrapt.register_post_import_hook(_keep_bitsandbytes_off_the_hub, "kernels")
 
 
@@ -77,6 +65,23 @@ def load_layers(model: "nn.Module", device_type: str, *, must_exist: bool) -> No
     fallback = KernelizeFallback.DEFAULT if must_exist else KernelizeFallback.ALL
     for mode in (Mode.TRAINING, Mode.INFERENCE):
         kernelize(model, mode=mode, device=device_type, use_fallback=fallback)
+
+
+def _turn_default_off() -> None:
+    """Makes `use_kernels=False` the default of `from_pretrained`, unless the user has set USE_HUB_KERNELS.
+
+    Setting that variable to 0 would not do: transformers would then ignore a script's own `use_kernels=True`.
+    """
+
+    def from_pretrained(stock: Callable[..., Any], _model: object, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if kwargs.get("use_kernels") is None and switched() is None:
+            kwargs["use_kernels"] = kwargs.get("kernel_config") is not None
+        return stock(*args, **kwargs)
+
+    _FROM_PRETRAINED.get()
+    # It is a class method that subclasses inherit, which Target.replace cannot wrap.
+    wrapt.wrap_function_wrapper("transformers.modeling_utils", "PreTrainedModel.from_pretrained", from_pretrained)
+    _FROM_PRETRAINED.replaced = True
 
 
 def _explain_cache_misses() -> None:

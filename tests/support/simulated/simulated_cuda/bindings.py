@@ -120,7 +120,8 @@ def _install_driver():
     cuda._queued_calls = []  # checks of the build's architectures
     cuda._is_in_bad_fork = _is_in_bad_fork
     cuda._device_count_nvml = device_count
-    cuda._exchange_device = cuda._maybe_exchange_device = _exchange_device
+    cuda._exchange_device = _exchange_device
+    cuda._maybe_exchange_device = lambda index: _exchange_device(index)  # Dynamo wants two distinct functions
     cuda._get_device_properties = lambda _index: properties
     cuda.nvtx._nvtx = SimpleNamespace(rangePushA=lambda _name: 0, rangePop=lambda: 0, markA=lambda _name: None)
 
