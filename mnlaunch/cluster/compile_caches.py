@@ -14,25 +14,31 @@ _LOCAL_FILE_SYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "t
 
 
 def compile_cache_environment(environ: Mapping[str, str]) -> dict[str, str]:
-    """The variables that the user has not set. None of them where this node has no storage of its own."""
+    """Variables that put each cache on local storage, unless the user has placed it or the node has no such storage."""
     unset = [name for name in _CACHES if not environ.get(name)]
-    folder = _local_folder(environ) if unset else None
-    return {name: str(folder / _CACHES[name]) for name in unset} if folder else {}
+    if not unset:
+        return {}
+    folder = _local_folder(environ)
+    if folder is None:
+        return {}
+    return {name: str(folder / _CACHES[name]) for name in unset}
 
 
 def _local_folder(environ: Mapping[str, str]) -> Path | None:
-    for place in filter(None, (environ.get("SLURM_TMPDIR"), environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm")):
-        if _runs_local_code(Path(place).resolve()):
+    for place in (environ.get("SLURM_TMPDIR"), environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm"):
+        if place and _is_local_and_executable(Path(place).resolve()):
             with contextlib.suppress(OSError):
                 return _private_folder(Path(place))
     return None
 
 
-def _runs_local_code(place: Path) -> bool:
+def _is_local_and_executable(place: Path) -> bool:
     """Triton loads what it compiles from the cache, which a noexec mount forbids."""
     mounts = [mount for mount in psutil.disk_partitions(all=True) if place.is_relative_to(mount.mountpoint)]
-    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return bool(innermost and innermost.fstype in _LOCAL_FILE_SYSTEMS and "noexec" not in innermost.opts.split(","))
+    if not mounts:
+        return False
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint))  # a later mount hides an earlier one
+    return innermost.fstype in _LOCAL_FILE_SYSTEMS and "noexec" not in innermost.opts.split(",")
 
 
 def _private_folder(place: Path) -> Path:
@@ -40,5 +46,7 @@ def _private_folder(place: Path) -> Path:
     folder = place / f"mnlaunch-cache-{os.geteuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()
-    is_private = stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o022
-    return folder if is_private else Path(tempfile.mkdtemp(prefix="mnlaunch-cache-", dir=place))
+    others_may_write = found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    if stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not others_may_write:
+        return folder
+    return Path(tempfile.mkdtemp(prefix="mnlaunch-cache-", dir=place))

@@ -12,11 +12,13 @@ DRIVER_SECONDS = 60  # without persistence mode, waking eight GPUs takes a good 
 NVML_SCRIPT = (sys.executable, "-P", str(Path(__file__).with_name("nvml.py")))
 
 _DRIVER_FOLDER = Path("/proc/driver/nvidia/gpus")
-_SEVERAL_MIG_SINCE = 570
+_SEVERAL_MIG_SINCE = 570  # the driver's major version
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU or a MIG instance, as NVML describes it."""
+
     uuid: str
     name: str
     total_bytes: int | None = None
@@ -47,30 +49,39 @@ def visible_gpus(environ: Mapping[str, str]) -> list[Gpu]:
     devices, fault = _ask_driver(environ)
     if not fault:
         return select(devices, wanted)
-    # With no GPUs, `device: auto` would train on the CPU.
+    # Placeholders that carry the fault. With no GPUs at all, `device: auto` would train on the CPU.
     count = len(wanted.split(",")) if wanted else len(list(_DRIVER_FOLDER.glob("*")))
     return [Gpu(f"unknown-{index}", "GPU", fault=fault) for index in range(count or 1)]
 
 
 def select(devices: Sequence[Gpu], wanted: str | None) -> list[Gpu]:
-    """CUDA's reading of CUDA_VISIBLE_DEVICES: indices, or unique starts of UUIDs, up to the first invalid entry."""
-    chosen = list(devices) if wanted is None else []
-    # A GPU that is split with MIG stands for its first instance.
-    whole: dict[str, Gpu] = {}
-    for device in devices:
-        whole.setdefault(device.parent or device.uuid, device)
-    by_uuid = whole | {device.uuid: device for device in devices}
-    for entry in map(str.strip, (wanted or "").split(",")):
-        if re.fullmatch(r"[0-9]{1,6}", entry):
-            matches = list(whole.values())[int(entry) : int(entry) + 1]
-        else:
-            matches = [gpu for uuid, gpu in by_uuid.items() if len(entry) > 4 and uuid.startswith(entry)]
-        if len(matches) != 1:
-            break
-        chosen += matches
+    """The devices that a process sees if CUDA_VISIBLE_DEVICES is `wanted`, which is None if it is not set."""
+    chosen = list(devices) if wanted is None else _named_in(wanted, devices)
     instance = next((gpu for gpu in chosen if gpu.parent), None)
     if instance and int(instance.driver.partition(".")[0]) < _SEVERAL_MIG_SINCE:
         return [instance]  # older drivers show a process one instance, and nothing beside it
+    return chosen
+
+
+def _named_in(wanted: str, devices: Sequence[Gpu]) -> list[Gpu]:
+    """CUDA's reading of the list: indices, or unique starts of UUIDs, up to the first invalid entry."""
+    # A GPU that is split with MIG stands for its first instance.
+    physical: dict[str, Gpu] = {}
+    for device in devices:
+        physical.setdefault(device.parent or device.uuid, device)
+    by_index = list(physical.values())
+    by_uuid = physical | {device.uuid: device for device in devices}
+
+    chosen = []
+    for entry in map(str.strip, wanted.split(",")):
+        if re.fullmatch(r"[0-9]{1,6}", entry):
+            index = int(entry)
+            matches = by_index[index : index + 1]
+        else:
+            matches = [gpu for uuid, gpu in by_uuid.items() if len(entry) > len("GPU-") and uuid.startswith(entry)]
+        if len(matches) != 1:
+            break
+        chosen += matches
     return chosen
 
 

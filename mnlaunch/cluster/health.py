@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from mnlaunch.cluster.gpus import NVML_SCRIPT, Gpu, visible_gpus
 from mnlaunch.findings import Finding
@@ -30,46 +31,65 @@ _FATAL_XIDS = {
 _PROGRAM_XIDS = (13, 31, 43, 45)
 
 
+class _Symptom(NamedTuple):
+    """Something wrong with one GPU."""
+
+    text: str
+    is_fatal: bool
+
+
 def symptoms_of(gpus: Sequence[Gpu], peers: Sequence[Gpu]) -> list[Finding]:
-    """Models differ in how many NVLinks they have up, so each GPU is held against the best of its model in `peers`."""
+    """A finding for each symptom of one node's GPUs.
+
+    Args:
+        peers: The GPUs to compare them with. Models differ in how many NVLinks they have, so each GPU is held against
+            the best of its model.
+    """
     findings = []
     for index, gpu in enumerate(gpus):
-        nvlinks = max((peer.nvlinks or 0 for peer in peers if peer.name == gpu.name), default=0)
-        for text, is_fatal in _symptoms(gpu, nvlinks):
-            fix = REPAIR if is_fatal else "tell the cluster's operators, and exclude the node if the run suffers."
-            message = f"GPU {index} ({gpu.uuid}) {text}."
-            findings.append(Finding("gpu-unhealthy", message, fix, "error" if is_fatal else "warning"))
+        usual_nvlinks = max((peer.nvlinks or 0 for peer in peers if peer.name == gpu.name), default=0)
+        for symptom in _symptoms(gpu, usual_nvlinks):
+            message = f"GPU {index} ({gpu.uuid}) {symptom.text}."
+            if symptom.is_fatal:
+                findings.append(Finding("gpu-unhealthy", message, REPAIR))
+            else:
+                fix = "tell the cluster's operators, and exclude the node if the run suffers."
+                findings.append(Finding("gpu-unhealthy", message, fix, "warning"))
     return findings
 
 
-def _symptoms(gpu: Gpu, nvlinks: int) -> Iterator[tuple[str, bool]]:
+def _symptoms(gpu: Gpu, usual_nvlinks: int) -> Iterator[_Symptom]:
     if gpu.xid in _FATAL_XIDS:
-        yield f"reported Xid {gpu.xid}: {_FATAL_XIDS[gpu.xid]}", True
+        yield _Symptom(f"reported Xid {gpu.xid}: {_FATAL_XIDS[gpu.xid]}", is_fatal=True)
     elif gpu.xid and gpu.xid not in _PROGRAM_XIDS:
-        yield f"reported Xid {gpu.xid}", False
+        yield _Symptom(f"reported Xid {gpu.xid}", is_fatal=False)
     if gpu.remap_failed:
-        yield "has a bad row of memory, and no spare one for it", True
+        yield _Symptom("has a bad row of memory, and no spare one for it", is_fatal=True)
     elif gpu.remap_pending:
-        yield "has a bad row of memory, which only a reset remaps", True
+        yield _Symptom("has a bad row of memory, which only a reset remaps", is_fatal=True)
     if gpu.ecc_errors:
-        yield f"has had uncorrectable ECC errors ({gpu.ecc_errors}) since its driver was loaded", False
-    if gpu.nvlinks is not None and gpu.nvlinks < nvlinks:
-        yield f"has {gpu.nvlinks} of {nvlinks} NVLinks up", False
+        text = f"has had uncorrectable ECC errors ({gpu.ecc_errors}) since its driver was loaded"
+        yield _Symptom(text, is_fatal=False)
+    if gpu.nvlinks is not None and gpu.nvlinks < usual_nvlinks:
+        yield _Symptom(f"has {gpu.nvlinks} of {usual_nvlinks} NVLinks up", is_fatal=False)
     if gpu.slowed_by:
-        yield f"is slowed down by {gpu.slowed_by}", False
+        yield _Symptom(f"is slowed down by {gpu.slowed_by}", is_fatal=False)
 
 
 async def watch(environ: Mapping[str, str], procs: int) -> AsyncGenerator[Finding, None]:
-    """Each new symptom of the ranks' GPUs, once. It ends if the driver cannot be watched."""
-    before = (await bounded(partial(visible_gpus, environ), None, list[Gpu]()))[:procs]
-    gpus, told = {gpu.uuid: gpu for gpu in before}, set(symptoms_of(before, before))
+    """Yield each new symptom of the GPUs of this node's `procs` ranks, once. It ends if they cannot be watched."""
+    visible = await bounded(partial(visible_gpus, environ), None, list[Gpu]())
+    before = visible[:procs]
+    gpus = {gpu.uuid: gpu for gpu in before}
+    reported = set(symptoms_of(before, before))
     if not gpus:
         return
     # Popen, since asyncio would wait for a process that is stuck in the driver.
     process = subprocess.Popen(
         [*NVML_SCRIPT, *gpus], env=environ, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
     )
-    lines, loop = asyncio.StreamReader(), asyncio.get_running_loop()
+    lines = asyncio.StreamReader()
+    loop = asyncio.get_running_loop()
     try:
         pipe, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), process.stdout)
         with contextlib.closing(pipe):
@@ -78,8 +98,8 @@ async def watch(environ: Mapping[str, str], procs: int) -> AsyncGenerator[Findin
                 if news.get("uuid") in gpus:
                     gpus[news["uuid"]] = replace(gpus[news["uuid"]], **news)
                 for finding in symptoms_of(list(gpus.values()), before):
-                    if finding not in told:
-                        told.add(finding)
+                    if finding not in reported:
+                        reported.add(finding)
                         yield finding
     finally:
         process.kill()

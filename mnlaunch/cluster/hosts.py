@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from mnlaunch.cluster.slurm import MAX_HOSTS, expand_hostlist
 from mnlaunch.findings import Finding, UsageError
@@ -18,6 +19,8 @@ _INVISIBLE = re.compile("[\u200b\ufeff\x1a]")
 
 @dataclass(frozen=True)
 class Host:
+    """One entry of `cluster.hosts`."""
+
     destination: str  # what ssh is given: a name, an address or an alias, perhaps after `user@`
     slots: int | None = None
 
@@ -26,26 +29,43 @@ class Host:
         return self.destination.rpartition("@")[2]
 
 
+class _HostEntry(NamedTuple):
+    """A line of a hostfile, or an item of the job's list."""
+
+    text: str
+    place: Finding  # with no message yet
+
+    def refusal(self, message: str, fix: str) -> UsageError:
+        return UsageError(replace(self.place, message=message, fix=fix))
+
+
 def hosts_of(job: Job) -> list[Host]:
     """The job's hosts in rank order, checked against the rest of `cluster`."""
     if not job.cluster.hosts:
         return []
-    hosts: dict[str, Host] = {}
-    for text, place in _entries(job):
-        match = _LINE.fullmatch(text)
-        names = expand_hostlist(match[1]) if match else []
-        if not match or not names or not all(map(_DESTINATION.fullmatch, names)):
-            fix = "write a name, an address or user@name, and perhaps slots=N. Ports and keys go in ~/.ssh/config."
-            raise UsageError(replace(place, message=f"{text!r:.80} is not a host.", fix=fix))
-        for name in names:
-            host = Host(name, int(match[2]) if match[2] else None)
-            if hosts.setdefault(host.name.lower(), host) is not host:
+    by_name: dict[str, Host] = {}
+    for entry in _entries(job):
+        for host in _hosts_in(entry):
+            if host.name.lower() in by_name:
                 fix = "list each host once. To try several nodes on one machine, use --local."
-                raise UsageError(replace(place, message=f"{host.name} is listed twice.", fix=fix))
-        if len(hosts) > MAX_HOSTS:
-            raise UsageError(replace(place, message=f"There are more than {MAX_HOSTS:,} hosts.", fix="list fewer."))
-    _require_agreement(job, list(hosts.values()))
-    return list(hosts.values())
+                raise entry.refusal(f"{host.name} is listed twice.", fix)
+            by_name[host.name.lower()] = host
+        if len(by_name) > MAX_HOSTS:
+            raise entry.refusal(f"There are more than {MAX_HOSTS:,} hosts.", "list fewer.")
+    hosts = list(by_name.values())
+    _require_agreement(job, hosts)
+    return hosts
+
+
+def _hosts_in(entry: _HostEntry) -> list[Host]:
+    """An entry can stand for several hosts, as gpu-[01-04] does."""
+    if match := _LINE.fullmatch(entry.text):
+        destinations = expand_hostlist(match[1])
+        slots = int(match[2]) if match[2] else None
+        if destinations and all(map(_DESTINATION.fullmatch, destinations)):
+            return [Host(destination, slots) for destination in destinations]
+    fix = "write a name, an address or user@name, and perhaps slots=N. Ports and keys go in ~/.ssh/config."
+    raise entry.refusal(f"{entry.text!r:.80} is not a host.", fix)
 
 
 def with_hosts_listed(job: Job) -> Job:
@@ -58,12 +78,11 @@ def with_hosts_listed(job: Job) -> Job:
     return job.with_cluster(hosts=[host.destination for host in hosts], nodes=nodes, procs_per_node=procs)
 
 
-def _entries(job: Job) -> Iterator[tuple[str, Finding]]:
-    """Each entry's text, and an empty finding that points at it."""
+def _entries(job: Job) -> Iterator[_HostEntry]:
     listed = job.cluster.hosts
     if isinstance(listed, list):
         for index, text in enumerate(listed):
-            yield text.strip(), job.finding("invalid-value", ("cluster", "hosts", index), "", "")
+            yield _HostEntry(text.strip(), job.finding("invalid-value", ("cluster", "hosts", index), "", ""))
         return
     try:
         lines = read_text(Path(listed).expanduser()).split("\n")
@@ -74,27 +93,26 @@ def _entries(job: Job) -> Iterator[tuple[str, Finding]]:
         fix = "check the path, or write the hosts as a list: [node-a, node-b]."
         raise UsageError(job.finding("file-unreadable", "cluster.hosts", message, fix)) from None
     for number, line in enumerate(lines, 1):
-        if text := _INVISIBLE.sub("", line).partition("#")[0].strip():
-            yield text, Finding("invalid-value", "", file=listed, line=number)
+        text = _INVISIBLE.sub("", line).partition("#")[0].strip()
+        if text:
+            yield _HostEntry(text, Finding("invalid-value", "", file=listed, line=number))
 
 
 def _require_agreement(job: Job, hosts: list[Host]) -> None:
-    nodes, procs = job.nodes_with_spares, job.cluster.procs_per_node
+    def contradiction(key: str, message: str, fix: str) -> UsageError:
+        return UsageError(job.finding("contradiction", key, message, fix))
+
+    nodes = job.nodes_with_spares
+    procs = job.cluster.procs_per_node
     slots = sorted({host.slots for host in hosts if host.slots})
     if not hosts:
-        key, message, fix = "hosts", "The hostfile lists no host.", "add a line such as `node-a slots=8`."
-    elif nodes and nodes != len(hosts):
-        key, message = "nodes", f"{job.nodes_text}, but cluster.hosts lists {len(hosts)}."
-        fix = "remove cluster.nodes, or list that many hosts."
-    elif procs and slots and procs > slots[0]:
-        key, message = "procs_per_node", f"cluster.procs_per_node is {procs}, but a host has slots={slots[0]}."
-        fix = "remove cluster.procs_per_node, or raise the slots."
-    elif not procs and len(slots) > 1:
-        key, message = (
-            "hosts",
-            f"The hosts have from {slots[0]} to {slots[-1]} slots; every node must run as many ranks.",
-        )
-        fix = f"set cluster.procs_per_node to {slots[0]}."
-    else:
-        return
-    raise UsageError(job.finding("contradiction", f"cluster.{key}", message, fix))
+        raise contradiction("cluster.hosts", "The hostfile lists no host.", "add a line such as `node-a slots=8`.")
+    if nodes and nodes != len(hosts):
+        message = f"{job.nodes_text}, but cluster.hosts lists {len(hosts)}."
+        raise contradiction("cluster.nodes", message, "remove cluster.nodes, or list that many hosts.")
+    if procs and slots and procs > slots[0]:
+        message = f"cluster.procs_per_node is {procs}, but a host has slots={slots[0]}."
+        raise contradiction("cluster.procs_per_node", message, "remove cluster.procs_per_node, or raise the slots.")
+    if not procs and len(slots) > 1:
+        message = f"The hosts have from {slots[0]} to {slots[-1]} slots; every node must run as many ranks."
+        raise contradiction("cluster.hosts", message, f"set cluster.procs_per_node to {slots[0]}.")

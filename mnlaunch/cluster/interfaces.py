@@ -12,6 +12,8 @@ from mnlaunch.cluster.limits import read_kernel_file
 
 @dataclass(frozen=True)
 class Interface:
+    """A network interface, as the kernel describes it."""
+
     name: str
     addresses: tuple[str, ...] = ()  # with prefix lengths, in the order of getifaddrs: IPv4, then IPv6
     running: bool = True
@@ -20,36 +22,53 @@ class Interface:
 
     @property
     def address(self) -> str:
-        """The one that NCCL and gloo take when they are given this interface."""
+        """The address that NCCL and gloo take when they are given this interface."""
         return self.addresses[0].partition("/")[0] if self.addresses else ""
 
+    @property
+    def is_ipv6(self) -> bool:
+        """Whether `address` is an IPv6 one."""
+        return ":" in self.address
+
+    @property
+    def device(self) -> str:
+        """The name without an alias's suffix: eth0 for eth0:1."""
+        return self.name.partition(":")[0]
+
     def holds(self, address: str) -> bool:
+        """Whether this is one of the interface's addresses."""
         return any(own.partition("/")[0] == address for own in self.addresses)
 
     def __str__(self) -> str:
-        return f"{self.name} ({(self.address or 'no address') if self.running else 'down'})"
+        if not self.running:
+            return f"{self.name} (down)"
+        return f"{self.name} ({self.address or 'no address'})"
 
 
 def list_interfaces() -> list[Interface]:
-    """In the kernel's order, which decides NCCL's first choice."""
-    stats = psutil.net_if_stats()
-    index = {name: number for number, name in socket.if_nameindex()}
+    """This node's interfaces in the kernel's order, which decides NCCL's first choice."""
+    links = psutil.net_if_stats()
     interfaces = []
     for name, entries in psutil.net_if_addrs().items():
-        addresses = tuple(
-            f"{entry.address.partition('%')[0]}/{int(ipaddress.ip_address(entry.netmask or '::')).bit_count()}"
-            for entry in entries
-            if entry.family in (socket.AF_INET, socket.AF_INET6)
-        )
-        if link := stats.get(name):
-            interfaces.append(Interface(name, addresses, "running" in link.flags, _speed(name, link.speed), link.mtu))
-    return sorted(interfaces, key=lambda interface: index.get(interface.name.partition(":")[0], 0))
+        if name not in links:
+            continue
+        addresses = []
+        for entry in entries:
+            if entry.family in (socket.AF_INET, socket.AF_INET6):
+                without_scope = entry.address.partition("%")[0]
+                prefix_length = int(ipaddress.ip_address(entry.netmask or "::")).bit_count()
+                addresses.append(f"{without_scope}/{prefix_length}")
+        link = links[name]
+        interfaces.append(Interface(name, tuple(addresses), "running" in link.flags, _speed(name, link.speed), link.mtu))
+    kernel_order = {name: number for number, name in socket.if_nameindex()}
+    return sorted(interfaces, key=lambda interface: kernel_order.get(interface.device, 0))
 
 
 def _speed(name: str, fallback: int) -> int:
-    """psutil asks through an old ioctl, which many fast cards do not answer."""
+    """The link's Mbit/s, from sysfs if possible: psutil asks through an old ioctl, which many fast cards ignore."""
     speed = read_kernel_file(Path("/sys/class/net", name, "speed"))
-    return max(int(speed) if speed.removeprefix("-").isdecimal() else fallback, 0)
+    mbps = int(speed) if speed.removeprefix("-").isdecimal() else fallback
+    return max(mbps, 0)  # -1 stands for unknown
 
 
 def resolve(name: str) -> tuple[str, ...]:

@@ -11,3 +11,8 @@ def host_label(environ: Mapping[str, str]) -> str:
     hostname = socket.gethostname()
     node = environ.get(NODE_NAME, "").strip()
     return hostname if node in ("", hostname) else f"{hostname}@{node}"
+
+
+def short_name(host: str) -> str:
+    """A host name without its domain and in lower case, for comparing it with another."""
+    return host.split(".")[0].lower()

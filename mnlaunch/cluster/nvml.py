@@ -39,6 +39,7 @@ def _ecc_errors(gpu: c_void_p) -> int:
 
 _HEALTH: dict[str, Callable[[c_void_p], object]] = {
     "ecc_errors": _ecc_errors,
+    # nvmlDeviceGetRemappedRows gives two counts of rows, then these two flags.
     "remap_pending": lambda gpu: bool(pynvml.nvmlDeviceGetRemappedRows(gpu)[2]),
     "remap_failed": lambda gpu: bool(pynvml.nvmlDeviceGetRemappedRows(gpu)[3]),
     "nvlinks": _active_nvlinks,
@@ -86,12 +87,14 @@ def _devices() -> Iterator[dict[str, object]]:
             instances = _mig_instances(gpu)
             if instances is None:
                 yield _describe(gpu)
-            for instance in instances or ():
+                continue
+            for instance in instances:
                 yield _describe(instance) | {"parent": pynvml.nvmlDeviceGetUUID(gpu)}
 
 
 def _watch(uuids: list[str]) -> None:
-    parent, events = os.getppid(), pynvml.nvmlEventSetCreate()
+    parent = os.getppid()
+    events = pynvml.nvmlEventSetCreate()
     gpus = {uuid: pynvml.nvmlDeviceGetHandleByUUID(uuid) for uuid in uuids}
     # Asked now, since a GPU that has fallen off the bus answers nothing.
     uuid_at = {bytes(gpu): uuid for uuid, gpu in gpus.items()}
@@ -101,7 +104,8 @@ def _watch(uuids: list[str]) -> None:
     known: dict[str, dict[str, object]] = {}
     while os.getppid() == parent:
         for uuid, gpu in gpus.items():
-            if (health := _health(gpu)) != known.get(uuid):
+            health = _health(gpu)
+            if health != known.get(uuid):
                 known[uuid] = health
                 print(json.dumps({"uuid": uuid, **health}), flush=True)
         try:

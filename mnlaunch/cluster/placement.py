@@ -1,13 +1,13 @@
 """This node's place in the job. Precedence: flag, then job file, then environment, then default."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from mnlaunch.cluster import slurm
 from mnlaunch.cluster.gpus import visible_gpu_count
-from mnlaunch.cluster.hosts import hosts_of
+from mnlaunch.cluster.hosts import Host, hosts_of
 from mnlaunch.configs.accelerate import DEFAULT_PORT
 from mnlaunch.findings import Finding, UsageError
 from mnlaunch.job.layout import Layout
@@ -21,6 +21,8 @@ _PLACING = re.compile(
 
 @dataclass(frozen=True)
 class Placement:
+    """The job's shape, this node's rank in it, and where node 0 is."""
+
     layout: Layout
     node_rank: int
     master_addr: str
@@ -44,68 +46,114 @@ class Known:
 
 
 def place(job: Job, node_rank: int | None, environ: Mapping[str, str]) -> Placement:
-    """A rank out of range, a bad address and too few GPUs pass: preflight reports those alike on every node."""
+    """Work out this node's placement.
+
+    A rank out of range, a bad address and too few GPUs pass: preflight reports those alike on every node.
+
+    Args:
+        node_rank: The value of --node-rank, if it was given.
+    """
     gpus = 0 if job.cluster.device == "cpu" else visible_gpu_count(environ)
-    given = slurm.allocation(environ)
-    if given:
-        slurm.require_agreement(job, given, gpus)
+    allocation = slurm.allocation(environ)
+    if allocation:
+        slurm.require_agreement(job, allocation, gpus)
     facts = known(job, environ)
-    node_rank = facts.node_rank if node_rank is None else node_rank
+    if node_rank is None:
+        node_rank = facts.node_rank
     if facts.nodes > 1:
-        _require_rendezvous(job, facts, node_rank, in_slurm=given is not None)
-    procs, problems = facts.procs_per_node or gpus or 1, []
+        _require_rendezvous(job, facts, node_rank, in_slurm=allocation is not None)
+
+    procs = facts.procs_per_node or gpus or 1
+    problems = []
     try:
         layout = layout_of(job, facts.nodes, procs)
     except UsageError as impossible:
         if facts.procs_per_node or facts.nodes == 1 or job.cluster.device == "cpu":
             raise
         # This node may have lost a GPU. If it left now, the others would only learn that it is missing.
-        layout, problems = Layout(facts.nodes, procs), impossible.findings
+        layout = Layout(facts.nodes, procs)
+        problems = impossible.findings
     return Placement(
-        layout,
-        node_rank or 0,
-        facts.master_addr or "127.0.0.1",
-        facts.master_port,
+        layout=layout,
+        node_rank=node_rank or 0,
+        master_addr=facts.master_addr or "127.0.0.1",
+        master_port=facts.master_port,
         # A node that was promised GPUs and sees none is a fault to report, not a reason to train on its CPU.
-        "cuda" if gpus or _promised_gpus(job, given) else "cpu",
-        "slurm" if given else None,
-        facts.hosts,
-        tuple(problems),
+        device="cuda" if gpus or _promised_gpus(job, allocation) else "cpu",
+        scheduler="slurm" if allocation else None,
+        hosts=facts.hosts,
+        problems=tuple(problems),
     )
 
 
-def _promised_gpus(job: Job, given: slurm.Allocation | None) -> bool:
-    allocated = given is not None and bool(given.gpus_on_node or given.gpus_per_node)
-    return job.cluster.device == "cuda" or (job.cluster.device == "auto" and allocated)
+def _promised_gpus(job: Job, allocation: slurm.Allocation | None) -> bool:
+    if job.cluster.device == "auto" and allocation:
+        return bool(allocation.gpus_on_node or allocation.gpus_per_node)
+    return job.cluster.device == "cuda"
 
 
 def known(job: Job, environ: Mapping[str, str]) -> Known:
-    cluster, given = job.cluster, slurm.allocation(environ)
-    in_step = given is not None and given.node_rank is not None
-    hosts = [] if in_step else hosts_of(job)
-    names = tuple(host.name for host in hosts) or (given.names if given else ())
-    endpoint = re.fullmatch(r"(.*?)(?::([0-9]{1,5}))?", environ.get("PET_RDZV_ENDPOINT", ""), re.S)
-    assert endpoint
-    exported = environ.get("PET_MASTER_ADDR") or environ.get("MASTER_ADDR") or endpoint[1]
-    master = cluster.master_addr or (hosts[0].name if hosts else exported or (names[0] if names else ""))
-    port = (
-        cluster.master_port
-        or _count(environ, "PET_MASTER_PORT", "MASTER_PORT", highest=65535)
-        or int(endpoint[2] or (given.port if given else DEFAULT_PORT))
-    )
-    # Where LOCAL_RANK is set, RANK and WORLD_SIZE count processes. An operator that starts one pod a node counts pods.
-    pods = "LOCAL_RANK" not in environ
-    if given:  # a NODE_RANK exported by the batch script is 0 on every node
-        nodes, rank = max((len(hosts) or given.nodes) - job.supervise.spare_nodes, 1), given.node_rank
+    """Read the cluster's shape from the job, Slurm and torchrun's variables, without looking at any GPU."""
+    allocation = slurm.allocation(environ)
+    under_srun = allocation is not None and allocation.node_rank is not None
+    hosts = [] if under_srun else hosts_of(job)
+    names = tuple(host.name for host in hosts)
+    master_addr = _master_addr(job, environ, hosts, allocation)
+    master_port = _master_port(job, environ, allocation)
+
+    if allocation:
+        names = names or allocation.names
+        nodes = max((len(hosts) or allocation.nodes) - job.supervise.spare_nodes, 1)
+        node_rank = allocation.node_rank  # a NODE_RANK exported by the batch script is 0 on every node
     else:
-        nodes = cluster.nodes or len(hosts) or _count(environ, "PET_NNODES", "NNODES", *["WORLD_SIZE"] * pods) or 1
-        rank = _count(environ, "PET_NODE_RANK", "NODE_RANK", *["RANK"] * pods, lowest=0)
+        count_variables = ["PET_NNODES", "NNODES"]
+        rank_variables = ["PET_NODE_RANK", "NODE_RANK"]
+        # Beside LOCAL_RANK these two count processes. An operator that starts one pod a node makes them count pods.
+        if "LOCAL_RANK" not in environ:
+            count_variables.append("WORLD_SIZE")
+            rank_variables.append("RANK")
+        nodes = job.cluster.nodes or len(hosts) or _count(environ, *count_variables) or 1
+        node_rank = _count(environ, *rank_variables, lowest=0)
     procs = (
-        cluster.procs_per_node
+        job.cluster.procs_per_node
         or min((host.slots for host in hosts if host.slots), default=None)
         or _count(environ, "PET_NPROC_PER_NODE", "NPROC_PER_NODE", highest=256)
     )
-    return Known(nodes, procs, rank, re.sub(r"^\[(.*)\]$", r"\1", master.strip()) or None, port, names)
+    return Known(nodes, procs, node_rank, master_addr, master_port, names)
+
+
+def _master_addr(
+    job: Job, environ: Mapping[str, str], hosts: Sequence[Host], allocation: slurm.Allocation | None
+) -> str | None:
+    exported = environ.get("PET_MASTER_ADDR") or environ.get("MASTER_ADDR") or _rendezvous_endpoint(environ)["host"]
+    if job.cluster.master_addr:
+        address = job.cluster.master_addr
+    elif hosts:
+        address = hosts[0].name
+    elif exported:
+        address = exported
+    elif allocation and allocation.names:
+        address = allocation.names[0]
+    else:
+        return None
+    without_brackets = re.sub(r"^\[(.*)\]$", r"\1", address.strip())
+    return without_brackets or None
+
+
+def _master_port(job: Job, environ: Mapping[str, str], allocation: slurm.Allocation | None) -> int:
+    port = job.cluster.master_port or _count(environ, "PET_MASTER_PORT", "MASTER_PORT", highest=65535)
+    if port:
+        return port
+    if endpoint_port := _rendezvous_endpoint(environ)["port"]:
+        return int(endpoint_port)
+    return allocation.port if allocation else DEFAULT_PORT
+
+
+def _rendezvous_endpoint(environ: Mapping[str, str]) -> re.Match[str]:
+    """The `host` and `port` of torchrun's --rdzv-endpoint. Either may be empty."""
+    endpoint = re.fullmatch(r"(?P<host>.*?)(?::(?P<port>[0-9]{1,5}))?", environ.get("PET_RDZV_ENDPOINT", ""), re.S)
+    assert endpoint
+    return endpoint
 
 
 def _count(environ: Mapping[str, str], *names: str, lowest: int = 1, highest: int = 65536) -> int | None:

@@ -10,6 +10,8 @@ SYSFS = Path("/sys/class/infiniband")
 
 @dataclass(frozen=True)
 class RdmaPort:
+    """One port of an InfiniBand, RoCE or EFA adapter."""
+
     device: str
     port: int
     state: str  # ACTIVE, DOWN, INIT, ...
@@ -19,7 +21,7 @@ class RdmaPort:
 
     @property
     def is_efa(self) -> bool:
-        """AWS's adapter. NCCL cannot drive it by itself, and its NCCL_IB_* variables do not apply."""
+        """Whether this is AWS's adapter. NCCL cannot drive it by itself, and its NCCL_IB_* variables do not apply."""
         return self.driver == "efa"
 
     @property
@@ -31,15 +33,18 @@ class RdmaPort:
 
 
 def list_rdma_ports(root: Path = SYSFS) -> list[RdmaPort]:
-    return [
-        RdmaPort(
-            folder.parent.parent.name,
-            int(folder.name),
-            read_kernel_file(folder / "state").rpartition(" ")[2],  # "4: ACTIVE"
-            read_kernel_file(folder / "link_layer"),
-            read_kernel_file(folder / "rate").partition(" (")[0],  # "400 Gb/sec (4X NDR)"
-            driver.resolve().name if (driver := folder.parent.parent / "device/driver").exists() else "",
-        )
-        for folder in sorted(root.glob("*/ports/*"))
-        if folder.name.isdecimal()
-    ]
+    """Every port on this node, active or not."""
+    return [_read_port(folder) for folder in sorted(root.glob("*/ports/*")) if folder.name.isdecimal()]
+
+
+def _read_port(folder: Path) -> RdmaPort:
+    adapter = folder.parent.parent
+    driver = adapter / "device/driver"
+    return RdmaPort(
+        device=adapter.name,
+        port=int(folder.name),
+        state=read_kernel_file(folder / "state").rpartition(" ")[2],  # "4: ACTIVE"
+        link_layer=read_kernel_file(folder / "link_layer"),
+        rate=read_kernel_file(folder / "rate").partition(" (")[0],  # "400 Gb/sec (4X NDR)"
+        driver=driver.resolve().name if driver.exists() else "",
+    )

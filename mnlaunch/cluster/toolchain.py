@@ -8,13 +8,16 @@ from collections.abc import Mapping
 
 
 def missing_for_triton(environ: Mapping[str, str]) -> tuple[str, ...]:
-    """Nothing where Triton is not installed, since the libraries then do without it."""
+    """What Triton would not find here. Nothing if it is not installed, since the libraries then do without it."""
     if importlib.util.find_spec("triton") is None:
         return ()
     missing = []
-    compilers = [environ["CC"]] if "CC" in environ else ["gcc", "clang"]  # it does not try `cc`
-    if not any(shutil.which(name, path=environ.get("PATH")) for name in compilers):
-        missing.append(f"a C compiler (CC is {environ['CC']!r})" if "CC" in environ else "gcc or clang")
+    path = environ.get("PATH")
+    if "CC" in environ:
+        if not shutil.which(environ["CC"], path=path):
+            missing.append(f"a C compiler (CC is {environ['CC']!r})")
+    elif not shutil.which("gcc", path=path) and not shutil.which("clang", path=path):  # it does not try `cc`
+        missing.append("gcc or clang")
     folders = [sysconfig.get_path("include", "posix_prefix")]
     for variable in ("CPATH", "C_INCLUDE_PATH"):
         folders += filter(None, environ.get(variable, "").split(":"))

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from mnlaunch.cluster.interfaces import source_address
 from mnlaunch.findings import Failure
 from mnlaunch.preflight import messages, probes, routes
-from mnlaunch.preflight.checks.master import Obstacle, blocked
+from mnlaunch.preflight.checks.master import other_version
 from mnlaunch.preflight.collective import Worker
 from mnlaunch.preflight.facts import Facts
 from mnlaunch.preflight.report import PreflightReport
 from mnlaunch.preflight.storage import Output, OutputTrial
+from mnlaunch.preflight.worker_messages import ForkRanks
 from mnlaunch.runtime.blocking import bounded
 from mnlaunch.runtime.channel import Channel
 from mnlaunch.runtime.handshake import Refusal
@@ -19,24 +20,28 @@ from mnlaunch.runtime.messages import Malformed, Message
 
 _SILENCE_SECONDS = 30  # the coordinator speaks every second
 _STORAGE_SECONDS = 15
+_CLEANUP_SECONDS = 5
 _REPORT_BYTES = 64 << 20
+_CONCURRENT_PROBES = 256
 
 
 @dataclass
-class Agent:
+class PreflightAgent:
+    """Answers the coordinator's requests on one node. The coordinator's own node has one too."""
+
     facts: Facts
     output: OutputTrial
     worker: Worker | None
     secret: str = field(repr=False)
 
     async def serve(self, channel: Channel, on_progress: Callable[[str], None]) -> PreflightReport:
-        """Raises WireError if the coordinator goes."""
+        """Answer requests until the report comes, and return it. Raises WireError if the coordinator goes."""
         while True:
             match await channel.receive(Message, _SILENCE_SECONDS, _REPORT_BYTES):
                 case messages.Outcome(report):
                     return report
                 case Refusal():
-                    raise Failure(blocked(self.facts, 0, Obstacle("version", self.facts.master), ""))
+                    raise Failure(other_version(self.facts, self.facts.master))
                 case messages.Status(text):
                     on_progress(text)
                 case request:
@@ -51,35 +56,51 @@ class Agent:
             case messages.Download(target):
                 return messages.Downloaded(await probes.download_rate(target, self.secret))
             case messages.WriteMark(name, keep):
-                stuck = Output(str(self.output.folder), "the file system does not answer")
-                output = await bounded(lambda: self.output.write(name, keep), _STORAGE_SECONDS, stuck)
+                hung = Output(str(self.output.folder), "the file system does not answer", code="storage-hung")
+                output = await bounded(lambda: self.output.write(name, keep), _STORAGE_SECONDS, hung)
                 return messages.MarkWritten(output)
             case messages.FindMark(name):
-                return messages.MarkFound(await bounded(lambda: self.output.sees(name), _STORAGE_SECONDS, False))
+                found = await bounded(lambda: self.output.sees(name), _STORAGE_SECONDS, False)
+                return messages.MarkFound(found)
             case messages.RemoveMark():
-                await self.remove_mark()
+                await self.remove_marker()
                 return messages.Acknowledged()
-            case messages.StartWorker(interface) if self.worker:
-                own = {"node": self.facts.rank, "procs": self.facts.procs, "device": self.facts.device}
-                self.worker.start(vars(request) | own | {"env": self.environment(interface)})
+            case messages.StartWorker() if self.worker:
+                self.worker.start(self._order_for_worker(request))
                 return messages.Acknowledged()
             case messages.PollWorker(seconds) if self.worker:
-                return messages.WorkerStatus(await self.worker.look(seconds))
+                return messages.WorkerStatus(await self.worker.poll(seconds))
         raise Malformed
 
+    def _order_for_worker(self, request: messages.StartWorker) -> ForkRanks:
+        return ForkRanks(
+            node_rank=self.facts.rank,
+            procs=self.facts.procs,
+            world_size=request.world,
+            device=self.facts.device,
+            store_address=request.address,
+            store_port=request.port,
+            groups=request.groups,
+            gloo_beside_nccl=self.facts.gloo_beside_nccl,
+            env=self.environment(request.interface),
+        )
+
     def environment(self, interface: str) -> dict[str, str]:
-        """Built here from one of this node's own interfaces: the coordinator cannot set variables."""
+        """The variables that select this interface. They are built here, so that the coordinator can set no others."""
         found = routes.by_name(self.facts, [interface])
-        return routes.environment(self.facts, found[0]) if found else {}
+        if not found:
+            return {}
+        return routes.environment(self.facts, found[0])
 
-    async def _reach(self, targets: list[probes.Target]) -> list[str]:
-        turns = asyncio.Semaphore(256)
+    async def _reach(self, targets: list[probes.ProbeTarget]) -> list[str]:
+        turns = asyncio.Semaphore(_CONCURRENT_PROBES)
 
-        async def one(target: probes.Target) -> str:
+        async def reach_in_turn(target: probes.ProbeTarget) -> str:
             async with turns:
                 return await probes.reach(target, self.secret)
 
-        return await asyncio.gather(*map(one, targets))
+        return await asyncio.gather(*map(reach_in_turn, targets))
 
-    async def remove_mark(self) -> None:
-        await bounded(self.output.clean, 5, None)
+    async def remove_marker(self) -> None:
+        """Leave output_dir as it was before preflight."""
+        await bounded(self.output.clean, _CLEANUP_SECONDS, None)

@@ -17,7 +17,7 @@ from typing import Annotated
 from pydantic import Field
 
 from mnlaunch import __version__
-from mnlaunch.cluster import nccl
+from mnlaunch.cluster import gloo, nccl
 from mnlaunch.cluster.gpus import Gpu, visible_gpus
 from mnlaunch.cluster.interfaces import Interface, list_interfaces, resolve
 from mnlaunch.cluster.limits import Limits, read_limits
@@ -31,17 +31,21 @@ from mnlaunch.job.overlay import leaves
 from mnlaunch.job.schema import Job
 from mnlaunch.job.secrets import is_secret_name, redact
 from mnlaunch.job.train import as_bool
-from mnlaunch.preflight.storage import Input, inputs_of
+from mnlaunch.preflight.storage import InputPath, inputs_of
 from mnlaunch.runtime.blocking import bounded
 
 # The only variables that leave a node.
 _ALLOWED = re.compile(r"(NCCL|TORCH_NCCL|OFI_NCCL|FI_EFA|GLOO)_\w+|FI_PROVIDER|CUDA_VISIBLE_DEVICES")
 _PACKAGE = re.compile(r"(torch|accelerate|deepspeed|transformers|trl|nvidia_nccl)(?:_cu\d+)?-([^-]+)\.dist-info")
 _LONGEST_VALUE = 200
+_RESOLVE_SECONDS = 2
+_STORAGE_SECONDS = 20
 
 
 @dataclass(frozen=True)
 class Facts:
+    """All that the checks know of one node. It travels to the coordinator, so it holds no secret."""
+
     rank: int
     name: str  # Slurm's name for the node, or else its host name, with a pod's Kubernetes node
     nodes: Annotated[int, Field(ge=1, le=65536)]  # checked when the coordinator receives them
@@ -52,32 +56,50 @@ class Facts:
     master: str = ""
     master_addresses: tuple[str, ...] = ()
     hostname_addresses: tuple[str, ...] = ()
-    interface: str = "auto"
+    gloo_beside_nccl: bool = False  # it trains on GPUs, and is certain to make a gloo group too
+    interface: str = "auto"  # cluster.interface
     interfaces: tuple[Interface, ...] = ()
     via: str = ""  # its own address on the connection to the master
     probe_port: int = 0
     probe_key: str = ""
     env: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
-    job: dict[str, str] = field(default_factory=dict)
+    job: dict[str, str] = field(default_factory=dict)  # by dotted key
     gpus: tuple[Gpu, ...] = ()
     test_shares_gpu: bool = False
     rdma: tuple[RdmaPort, ...] = ()
     net_plugin: str = ""
     triton_lacks: tuple[str, ...] = ()
     runs_triton: bool = False  # for certain; a user's script may or may not
-    inputs: tuple[Input, ...] | None = ()  # None: the file system does not answer
-    problems: tuple[Finding, ...] = ()
+    inputs: tuple[InputPath, ...] | None = ()  # None: the file system does not answer
+    problems: tuple[Finding, ...] = ()  # that the node found in its own placement
+
+    @property
+    def uses_gloo(self) -> bool:
+        return self.device != "cuda" or self.gloo_beside_nccl
+
+    @property
+    def used_gpus(self) -> tuple[Gpu, ...]:
+        """The GPUs of its ranks, by local rank."""
+        return self.gpus[: self.procs]
 
 
 async def gather_facts(job: Job, placement: Placement, environ: Mapping[str, str]) -> Facts:
+    """Look at this node. A dead DNS server, mount or GPU driver delays this, but cannot hang it."""
     hostname = socket.gethostname()
     name = environ.get("SLURMD_NODENAME", hostname) if placement.scheduler else host_label(environ)
-    settings, on_gpus = nccl.with_conf_files(environ), placement.device == "cuda"
+    settings = nccl.with_conf_files(environ)
     hostname_addresses, inputs = await asyncio.gather(
-        bounded(lambda: resolve(hostname), 2, ()), bounded(lambda: inputs_of(job), 20, None)
+        bounded(lambda: resolve(hostname), _RESOLVE_SECONDS, ()),
+        bounded(lambda: inputs_of(job), _STORAGE_SECONDS, None),
     )
+
+    on_gpus = placement.device == "cuda"
     gpus = await asyncio.to_thread(visible_gpus, environ) if on_gpus else []
+    versions = _versions()
+    if gpus and gpus[0].driver:
+        versions["driver"] = gpus[0].driver
+
     return Facts(
         rank=placement.node_rank,
         name=name,
@@ -88,10 +110,11 @@ async def gather_facts(job: Job, placement: Placement, environ: Mapping[str, str
         device=placement.device,
         master=placement.master_addr.strip().removeprefix("[").removesuffix("]"),
         hostname_addresses=hostname_addresses,
+        gloo_beside_nccl=on_gpus and gloo.is_used_on_gpus(job),
         interface=job.cluster.interface.strip(),
-        interfaces=tuple(one for one in list_interfaces() if one.addresses or not one.name.startswith("veth")),
+        interfaces=_interfaces(),
         env=allowed_variables(settings),
-        versions=_versions() | ({"driver": gpus[0].driver} if gpus and gpus[0].driver else {}),
+        versions=versions,
         job=_job_keys(job),
         gpus=tuple(gpus),
         test_shares_gpu=environ.get("MNLAUNCH_TEST_SHARE_GPU") == "1",
@@ -100,19 +123,35 @@ async def gather_facts(job: Job, placement: Placement, environ: Mapping[str, str
         triton_lacks=missing_for_triton(environ) if on_gpus else (),
         runs_triton=_runs_triton(job) and "TRITON_CACHE_DIR" not in environ,  # that cache may hold it all, ready built
         inputs=inputs,
-        problems=tuple(replace(one, nodes=(name,)) if one.nodes else one for one in placement.problems),
+        problems=tuple(_under_name(problem, name) for problem in placement.problems),
     )
 
 
 def allowed_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    allowed = (name for name in sorted(environ) if _ALLOWED.fullmatch(name) and not is_secret_name(name))
-    return {name: redact(environ[name])[:1000] for name in allowed}
+    """The variables that may be sent to the coordinator and shown in the report."""
+    allowed = {}
+    for name in sorted(environ):
+        if _ALLOWED.fullmatch(name) and not is_secret_name(name):
+            allowed[name] = redact(environ[name])[:1000]
+    return allowed
+
+
+def _interfaces() -> tuple[Interface, ...]:
+    """Without the host's ends of containers' links, of which a Kubernetes node has hundreds."""
+    return tuple(each for each in list_interfaces() if each.addresses or not each.name.startswith("veth"))
+
+
+def _under_name(problem: Finding, name: str) -> Finding:
+    """A finding that names this node, under the name that the other findings give it."""
+    return replace(problem, nodes=(name,)) if problem.nodes else problem
 
 
 def _runs_triton(job: Job) -> bool:
     """TRL's loss needs Triton. The fused kernels, and with them the loss under TP, fall back without it."""
-    asked = any(as_bool(job.train.get(key)) for key in ("torch_compile", "use_liger_kernel"))
-    return asked or (bool(job.train) and not job.script and job.parallel.tp == 1)
+    if as_bool(job.train.get("torch_compile")) or as_bool(job.train.get("use_liger_kernel")):
+        return True
+    is_built_in = bool(job.train) and not job.script
+    return is_built_in and job.parallel.tp == 1
 
 
 def _machine(hostname: str) -> str:
@@ -127,8 +166,10 @@ def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "mnlaunch": __version__}
     for folder in sys.path:
         with contextlib.suppress(OSError):
-            for match in filter(None, map(_PACKAGE.fullmatch, os.listdir(folder or "."))):
-                versions.setdefault(match[1].removeprefix("nvidia_"), match[2])
+            for entry in os.listdir(folder or "."):
+                if match := _PACKAGE.fullmatch(entry):
+                    package, version = match.groups()
+                    versions.setdefault(package.removeprefix("nvidia_"), version)
     return versions
 
 
@@ -139,7 +180,8 @@ def _job_keys(job: Job) -> dict[str, str]:
         if path[0] == "env" and _ALLOWED.fullmatch(str(path[1])):
             continue
         text = json.dumps(value, ensure_ascii=False)
-        hidden = path[0] == "env" or len(text) > _LONGEST_VALUE
-        digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
-        keys[dotted(path)] = f"a value with digest {digest}" if hidden else text
+        if path[0] == "env" or len(text) > _LONGEST_VALUE:
+            digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+            text = f"a value with digest {digest}"
+        keys[dotted(path)] = text
     return keys

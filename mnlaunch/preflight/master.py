@@ -14,7 +14,7 @@ import psutil
 
 from mnlaunch.cluster.interfaces import is_loopback, resolve
 from mnlaunch.findings import Failure
-from mnlaunch.preflight.checks import master as diagnose
+from mnlaunch.preflight.checks.master import MasterObstacle, blocked, malformed
 from mnlaunch.preflight.facts import Facts
 from mnlaunch.preflight.rendezvous import Options, Rendezvous
 from mnlaunch.runtime.blocking import bounded
@@ -25,10 +25,21 @@ from mnlaunch.runtime.messages import WireError
 GRACE_SECONDS = 6  # how long a fault must last before it is reported
 
 _ATTEMPT_SECONDS = 3.4  # the kernel gives up on an absent neighbour after 3 s, and says "no route"
+_REFUSALS = ("job", "secret", "version")  # the obstacles in which another mnlaunch answered
+
+
+@dataclass(frozen=True)
+class _Connection:
+    """An authenticated connection to a rendezvous, which may be this node's own."""
+
+    channel: Channel
+    rendezvous_id: str
 
 
 @dataclass
 class Search:
+    """One node's search for the coordinator. `facts` gains the master's addresses on the way."""
+
     facts: Facts
     port: int
     identity: Identity
@@ -37,101 +48,130 @@ class Search:
     rendezvous: Rendezvous | None = None
 
     async def find(self, deadline: float) -> Channel | None:
-        """The connection to the coordinator, or None where this node holds `self.rendezvous`."""
-        if problem := diagnose.malformed(self.facts.master):
+        """The connection to the coordinator, or None if this node is it, and holds `self.rendezvous`."""
+        if problem := malformed(self.facts.master):
             raise Failure(problem)
-        since = None
+        began = deadline - self.options.timeout
+        fault_since = None
         while True:
-            started = time.monotonic()
+            attempt_began = time.monotonic()
             outcome = await self._attempt()
-            if not isinstance(outcome, diagnose.Obstacle):
+            if not isinstance(outcome, MasterObstacle):
                 return outcome
-            finding = diagnose.blocked(self.facts, self.port, outcome, str(self.identity))
-            since = None if self._may_pass(outcome) else since or started
-            settled = outcome.kind in ("secret", "version", "job", "forbidden") and since
-            now = time.monotonic()
-            if settled or now >= deadline or (since and now - since >= GRACE_SECONDS):
-                raise Failure(finding)
-            self.on_progress(f"Waiting for node 0. {finding.message}".split("\n")[0])
-            await asyncio.sleep(min(0.1 + (now - deadline + self.options.timeout) / 20, 1))
 
-    def _may_pass(self, obstacle: diagnose.Obstacle) -> bool:
+            finding = blocked(self.facts, self.port, outcome, str(self.identity))
+            now = time.monotonic()
+            if now >= deadline:
+                raise Failure(finding)
+            if self._may_pass(outcome):
+                fault_since = None
+            else:
+                fault_since = fault_since or attempt_began
+                is_certain = outcome.kind in (*_REFUSALS, "forbidden")
+                if is_certain or now - fault_since >= GRACE_SECONDS:
+                    raise Failure(finding)
+
+            self.on_progress(f"Waiting for node 0. {finding.message}".split("\n")[0])
+            await asyncio.sleep(min(0.1 + (now - began) / 20, 1))  # ever more slowly
+
+    def _may_pass(self, obstacle: MasterObstacle) -> bool:
         """Whether this is what a healthy cluster looks like before node 0 has started."""
         if obstacle.kind in ("secret", "version", "forbidden"):
             return False
-        waiting = obstacle.kind == "refused" and self.facts.nodes > 1 and (self.options.local or not self._loops())
-        return self.options.patient or waiting
+        if self.options.patient:
+            return True
+        if obstacle.kind != "refused" or self.facts.nodes == 1:
+            return False
+        return self.options.local or not all(map(is_loopback, self.facts.master_addresses))
 
-    def _loops(self) -> bool:
-        return all(map(is_loopback, self.facts.master_addresses))
-
-    async def _attempt(self) -> Channel | diagnose.Obstacle | None:
+    async def _attempt(self) -> Channel | MasterObstacle | None:
+        """Listen if this node should, and dial if that does not settle it. None if this node is the coordinator."""
+        if not self.facts.master_addresses or self.options.patient:
+            addresses = await bounded(lambda: resolve(self.facts.master), GRACE_SECONDS, ())
+            self.facts = replace(self.facts, master_addresses=addresses)
         facts = self.facts
-        if not facts.master_addresses or self.options.patient:
-            addresses = await bounded(lambda: resolve(facts.master), GRACE_SECONDS, ())
-            self.facts = facts = replace(facts, master_addresses=addresses)
-        own = [one for one in facts.master_addresses if any(interface.holds(one) for interface in facts.interfaces)]
-        loopback = [one for one in facts.master_addresses if is_loopback(one)]
-        busy = None
-        # Node 0 listens even if the address is not its own: it may be a Kubernetes service, or behind NAT.
-        if not self.rendezvous and (facts.rank == 0 or set(own) - set(loopback)):
-            busy = self._open(loopback[0] if loopback and (self.options.local or facts.nodes == 1) else "")
-        if self.rendezvous and (own or loopback or self.rendezvous.members):
-            return None
-        obstacle = diagnose.Obstacle("unresolved")
-        dials = [self._dial(one, _ATTEMPT_SECONDS if busy else GRACE_SECONDS) for one in facts.master_addresses]
-        for attempt in asyncio.as_completed(tasks := [*map(asyncio.create_task, dials)]):
-            outcome = await attempt
-            if not isinstance(outcome, diagnose.Obstacle):
-                for task in tasks:
-                    task.cancel()
-                return self._enter(*outcome)
-            obstacle = max(obstacle, outcome, key=diagnose.Obstacle.progress)
-        return busy if busy and (own or loopback) and obstacle.kind not in ("job", "secret", "version") else obstacle
+        loopback = [address for address in facts.master_addresses if is_loopback(address)]
+        owns_address = any(self._owns(address) for address in facts.master_addresses if not is_loopback(address))
+        leads_here = owns_address or bool(loopback)
 
-    def _open(self, address: str) -> diagnose.Obstacle | None:
+        # Node 0 listens even if the address is not its own: it may be a Kubernetes service, or behind NAT.
+        cannot_listen = None
+        if not self.rendezvous and (facts.rank == 0 or owns_address):
+            is_private = bool(loopback) and (self.options.local or facts.nodes == 1)
+            cannot_listen = self._listen(loopback[0] if is_private else "")
+        if self.rendezvous and (leads_here or self.rendezvous.members):
+            return None
+
+        outcome = await self._dial_all(_ATTEMPT_SECONDS if cannot_listen else GRACE_SECONDS)
+        if isinstance(outcome, _Connection):
+            return self._enter(outcome)
+        if cannot_listen and leads_here and outcome.kind not in _REFUSALS:
+            return cannot_listen
+        return outcome
+
+    def _owns(self, address: str) -> bool:
+        return any(interface.holds(address) for interface in self.facts.interfaces)
+
+    def _listen(self, address: str) -> MasterObstacle | None:
         try:
             self.rendezvous = Rendezvous(listen(self.port, address), self.identity, self.facts.nodes)
         except OSError as problem:
             if problem.errno == errno.EADDRINUSE:
-                return diagnose.Obstacle("busy", detail=_holder(self.port))
-            return diagnose.Obstacle("forbidden", detail=(problem.strerror or "").partition(" (")[0])
+                return MasterObstacle("busy", detail=_holder(self.port))
+            return MasterObstacle("forbidden", detail=(problem.strerror or "").partition(" (")[0])
         return None
 
-    async def _dial(self, address: str, seconds: float) -> tuple[Channel, str] | diagnose.Obstacle:
+    async def _dial_all(self, handshake_seconds: float) -> _Connection | MasterObstacle:
+        """The first of the master's addresses to let this node in; or else the attempt that got furthest."""
+        tasks = [asyncio.create_task(self._dial(address, handshake_seconds)) for address in self.facts.master_addresses]
+        furthest = MasterObstacle("unresolved")
+        for attempt in asyncio.as_completed(tasks):
+            outcome = await attempt
+            if isinstance(outcome, _Connection):
+                for task in tasks:
+                    task.cancel()
+                return outcome
+            furthest = max(furthest, outcome, key=MasterObstacle.progress)
+        return furthest
+
+    async def _dial(self, address: str, handshake_seconds: float) -> _Connection | MasterObstacle:
         try:
             channel = await connect(address, self.port, _ATTEMPT_SECONDS)
         except OSError as problem:
-            return diagnose.Obstacle(dial_failure(problem), address)
+            return MasterObstacle(dial_failure(problem), address)
         try:
-            return channel, await respond(channel, self.identity, seconds)
+            return _Connection(channel, await respond(channel, self.identity, handshake_seconds))
         except BaseException as problem:
             channel.close()
             if isinstance(problem, Refused):
-                return diagnose.Obstacle(problem.reason, address, problem.job)
+                return MasterObstacle(problem.reason, address, problem.job)
             if isinstance(problem, WireError):
-                return diagnose.Obstacle("foreign", address, str(problem))
+                return MasterObstacle("foreign", address, str(problem))
             raise
 
-    def _enter(self, channel: Channel, listener: str) -> Channel | None:
-        if self.rendezvous and self.rendezvous.id == listener:
-            channel.close()
+    def _enter(self, connection: _Connection) -> Channel | None:
+        """None if the master address has led back to this node's own rendezvous."""
+        if self.rendezvous and self.rendezvous.id == connection.rendezvous_id:
+            connection.channel.close()
             return None
         self.close()
-        return channel
+        return connection.channel
 
     def close(self) -> None:
+        """Give up this node's rendezvous, if it has one."""
         if self.rendezvous:
             self.rendezvous.close()
             self.rendezvous = None
 
 
 def _holder(port: int) -> str:
-    """The program's name only: its arguments may hold secrets."""
+    """The program that holds a port, by its name only: its arguments may hold secrets."""
     try:
-        holders = [one for one in psutil.net_connections("tcp") if one.laddr and one.laddr.port == port and one.pid]
-        holders.sort(key=lambda one: one.status != psutil.CONN_LISTEN)
-        process = psutil.Process(holders[0].pid)
+        sockets = [sock for sock in psutil.net_connections("tcp") if sock.pid and sock.laddr and sock.laddr.port == port]
+        if not sockets:
+            return ""
+        listening = [sock for sock in sockets if sock.status == psutil.CONN_LISTEN]
+        process = psutil.Process((listening or sockets)[0].pid)
         return f"{process.name()} (pid {process.pid}, user {process.username()})"
-    except (IndexError, psutil.Error):
+    except psutil.Error:
         return ""

@@ -13,7 +13,7 @@ from mnlaunch.cluster.placement import Placement
 from mnlaunch.cluster.slurm import with_advice
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.schema import Job
-from mnlaunch.preflight.agent import Agent
+from mnlaunch.preflight.agent import PreflightAgent
 from mnlaunch.preflight.collective import Worker
 from mnlaunch.preflight.facts import gather_facts
 from mnlaunch.preflight.master import Search
@@ -43,24 +43,32 @@ class Session:
 
 
 def preflight(job: Job, placement: Placement, options: Options, on_progress: Progress) -> PreflightReport:
-    async def report() -> PreflightReport:
+    """Run this node's preflight, and return the report that all nodes get."""
+    async def run() -> PreflightReport:
         async with preflight_session(job, placement, options, on_progress) as session:
             return session.report
 
-    return asyncio.run(report())
+    return asyncio.run(run())
 
 
 @contextlib.asynccontextmanager
 async def preflight_session(
     job: Job, placement: Placement, options: Options, on_progress: Progress
 ) -> AsyncIterator[Session]:
-    """A fault of the cluster is a finding, never an exception. `on_progress` gets a line when the status changes."""
-    said = ""
+    """Run this node's preflight, and keep its connections open for the body of the `async with`.
 
-    def say(text: str) -> None:
-        nonlocal said
-        if text and text != said:
-            on_progress(said := text)
+    A fault of the cluster is a finding in the report, never an exception.
+
+    Args:
+        on_progress: Gets a line of text whenever the status changes.
+    """
+    last_status = ""
+
+    def say(status: str) -> None:
+        nonlocal last_status
+        if status and status != last_status:
+            last_status = status
+            on_progress(status)
 
     async with contextlib.AsyncExitStack() as checks:
         with contextlib.ExitStack() as connections:
@@ -80,52 +88,65 @@ async def _take_part(
     connections: contextlib.ExitStack,
     checks: contextlib.AsyncExitStack,
 ) -> Session:
-    """Leaves on the two stacks what ends the connections, and what cleans up after the checks."""
+    """Join the rendezvous, as its coordinator or as a follower, and stay until the report.
+
+    Args:
+        connections: Gets what closes the connections.
+        checks: Gets what cleans up after the checks.
+    """
     deadline = time.monotonic() + options.timeout
     environ = {**os.environ, **job.env}
     identity = Identity.of(job.name, environ)
     if "KUBERNETES_SERVICE_HOST" in environ:  # a pod's name and address come into being only when it starts
         options = replace(options, patient=True)
-    private = "127.0.0.1" if options.local or placement.layout.nodes == 1 else ""
-    store_address = private if placement.node_rank == 0 else None
-    worker = Worker(environ, store_address, options.fork_server) if options.collective else None
-    if worker:
+    listen_address = "127.0.0.1" if options.local or placement.layout.nodes == 1 else ""
+
+    worker = None
+    if options.collective:
+        store_address = listen_address if placement.node_rank == 0 else None
+        worker = Worker(environ, store_address, options.fork_server)
         checks.push_async_callback(worker.stop)
-    probe = ProbeServer(placement.layout.nodes, private, identity.secret)
-    checks.callback(probe.close)
-    facts = replace(await gather_facts(job, placement, environ), probe_port=probe.port, probe_key=probe.key)
+    probe_server = ProbeServer(placement.layout.nodes, listen_address, identity.secret)
+    checks.callback(probe_server.close)
+    facts = await gather_facts(job, placement, environ)
+    facts = replace(facts, probe_port=probe_server.port, probe_key=probe_server.key)
 
     search = Search(facts, placement.master_port, identity, options, say)
     connections.callback(search.close)
     channel = await search.find(deadline)
-    facts = replace(search.facts, via=plain(channel.sock.getsockname()[0])) if channel else search.facts
+    facts = search.facts
+    if channel:
+        facts = replace(facts, via=plain(channel.sock.getsockname()[0]))
     hello = Hello(facts, deadline - time.monotonic(), options.collective)
-    agent = Agent(facts, OutputTrial(job.output_dir), worker, identity.secret)
-    checks.push_async_callback(agent.remove_mark)
+    agent = PreflightAgent(facts, OutputTrial(job.output_dir), worker, identity.secret)
+    checks.push_async_callback(agent.remove_marker)
+
+    members = []
     if channel:
         connections.callback(channel.close)
         master_addr = plain(channel.sock.getpeername()[0])
-        report, members = await _follow(agent, channel, hello, say), []
+        report = await _follow(agent, channel, hello, say)
     else:
         from mnlaunch.preflight.coordinator import Coordinator  # with its checks, which the other nodes need not load
 
-        assert search.rendezvous
+        rendezvous = search.rendezvous
+        assert rendezvous
         channel, far_end = map(Channel, socket.socketpair())  # the coordinator is a member like any other
         connections.callback(channel.close)
-        master_addr = (*facts.master_addresses, "127.0.0.1")[0]
-        coordinator = Coordinator(search.rendezvous, search.rendezvous.join(hello, far_end), job, placement, options)
+        master_addr = facts.master_addresses[0] if facts.master_addresses else "127.0.0.1"
+        coordinator = Coordinator(rendezvous, rendezvous.join(hello, far_end), job, placement, options)
         report, _ = await asyncio.gather(agent.serve(channel, say), coordinator.run())
-        members = [member.channel for member in search.rendezvous.admitted]
+        members = [member.channel for member in rendezvous.admitted]
 
     if not report.ok:
         return Session(report, relayed=not members)
     if is_loopback(master_addr) and report.pairs_probed:  # node 0's own name, as its /etc/hosts has it
         master_addr = report.nodes[0].address
-    report = replace(report, env=agent.environment(report.nodes[facts.rank].planned), master_addr=master_addr)
-    return Session(report, channel, facts.via, members)
+    env = agent.environment(report.nodes[facts.rank].planned)
+    return Session(replace(report, env=env, master_addr=master_addr), channel, facts.via, members)
 
 
-async def _follow(agent: Agent, channel: Channel, hello: Hello, say: Progress) -> PreflightReport:
+async def _follow(agent: PreflightAgent, channel: Channel, hello: Hello, say: Progress) -> PreflightReport:
     try:
         channel.send(hello)
         return await agent.serve(channel, say)

@@ -22,14 +22,16 @@ _BLOCK = bytes(1 << 20)
 
 
 @dataclass(frozen=True)
-class Target:
+class ProbeTarget:
+    """One address of another node's `ProbeServer`."""
+
     address: str
     port: int
     key: str  # tells this node's server from any other at that address and port
 
 
 class Probe(Message):
-    """Bare bytes follow: a stream from the server, or else one large message to it."""
+    """Opens a probe. Bare bytes follow: a stream from the server, or else one large message to it."""
 
     stream: bool
 
@@ -39,6 +41,8 @@ def _identity(secret: str, key: str) -> Identity:
 
 
 class ProbeServer:
+    """Answers the other nodes' probes, at `port`, on `address` or on all addresses if that is empty."""
+
     def __init__(self, nodes: int, address: str, secret: str) -> None:
         sock = listen(0, address)
         self.port: int = sock.getsockname()[1]
@@ -52,14 +56,14 @@ class ProbeServer:
             await challenge(channel, self._identity, _ANSWER_SECONDS)
             probe = await channel.receive(Probe)
             await loop.sock_sendall(channel.sock, _YES)
-            if not probe.stream:
-                await channel.read(LARGE_BYTES)
-                await loop.sock_sendall(channel.sock, _YES)
-            else:
+            if probe.stream:
                 for _ in range(_STREAM_BYTES // len(_BLOCK)):
                     await loop.sock_sendall(channel.sock, _BLOCK)
                     await asyncio.sleep(0)  # this node is reading a stream too
-        return False
+            else:
+                await channel.read(LARGE_BYTES)
+                await loop.sock_sendall(channel.sock, _YES)
+        return False  # the connection is not kept
 
 
 async def _ask(channel: Channel, me: Identity, probe: Probe) -> None:
@@ -69,13 +73,18 @@ async def _ask(channel: Channel, me: Identity, probe: Probe) -> None:
         await channel.read(1)
 
 
-async def reach(target: Target, secret: str) -> str:
-    """Nothing if a small and a large message arrive; else refused, filtered, no route, foreign or large."""
+async def reach(target: ProbeTarget, secret: str) -> str:
+    """Send a small and a large message to the target.
+
+    Returns:
+        An empty string if both arrive. Otherwise `refused`, `filtered` or `no route`; `foreign` if something else
+        answers; or `large` if only the small one arrives.
+    """
     try:
         channel = await connect(target.address, target.port, _CONNECT_SECONDS)
     except OSError as problem:
         return dial_failure(problem)
-    failure = "foreign"
+    failure = "foreign"  # what an error would mean at this point
     with closing(channel), suppress(OSError, WireError, Refused):
         await _ask(channel, _identity(secret, target.key), Probe(stream=False))
         failure = "large"
@@ -86,13 +95,15 @@ async def reach(target: Target, secret: str) -> str:
     return failure
 
 
-async def download_rate(target: Target, secret: str) -> float:
+async def download_rate(target: ProbeTarget, secret: str) -> float:
     """Bytes a second on one TCP stream. Timed by the receiver, since a sender only sees its buffer fill."""
     try:
         channel = await connect(target.address, target.port, _CONNECT_SECONDS)
     except OSError:
         return 0.0
-    received, start, buffer = 0, time.perf_counter(), bytearray(len(_BLOCK))
+    received = 0
+    buffer = bytearray(len(_BLOCK))
+    start = time.perf_counter()
     with closing(channel), suppress(OSError, WireError, Refused):
         await _ask(channel, _identity(secret, target.key), Probe(stream=True))
         start = time.perf_counter()

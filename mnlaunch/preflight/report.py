@@ -2,15 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from mnlaunch.cluster.rdma import RdmaPort
 from mnlaunch.cluster.slurm import is_node_fault
-from mnlaunch.findings import Finding, ok, printable
+from mnlaunch.findings import Finding, listed, ok, printable
 from mnlaunch.job.layout import Layout
 from mnlaunch.preflight import routes
-from mnlaunch.preflight.checks.words import listed, ranges, rate, size
+from mnlaunch.preflight.checks.words import distinct, ranges, rate, size
 from mnlaunch.preflight.collective import WorkerState
 from mnlaunch.preflight.facts import Facts
 
@@ -19,11 +19,15 @@ if TYPE_CHECKING:  # only the coordinator need load it
 
 FORMAT = 1
 
-_ROWS = 12
+_MOST_ROWS = 12
+_VERSIONS_PER_LINE = 4
+_SEVERITY_ORDER = ("error", "warning", "info")
 
 
 @dataclass(frozen=True)
 class NodeReport:
+    """One node's entry in the report."""
+
     rank: int
     name: str
     interface: str  # that the training traffic takes; empty if preflight stopped before choosing
@@ -45,6 +49,8 @@ class NodeReport:
 
 @dataclass(frozen=True)
 class PreflightReport:
+    """The verdict and what was measured. Only `env` and `master_addr` differ between the nodes."""
+
     findings: list[Finding]
     layout: dict[str, int] = field(default_factory=dict)
     nodes: list[NodeReport] = field(default_factory=list)
@@ -62,17 +68,24 @@ class PreflightReport:
     def exclude(self) -> list[str]:
         """The machines to leave out, where the others could do without them."""
         everyone = {node.name for node in self.nodes}
-        faults = filter(is_node_fault, self.findings)
-        return sorted({name for one in faults if set(one.nodes) < everyone for name in one.nodes})
+        blamed: set[str] = set()
+        for finding in self.findings:
+            if is_node_fault(finding) and set(finding.nodes) < everyone:
+                blamed.update(finding.nodes)
+        return sorted(blamed)
 
     def to_dict(self) -> dict[str, Any]:
+        """The report as `--json` prints it, and as preflight.json stores it."""
+        nodes = [asdict(node) for node in self.nodes]
+        for node in nodes:
+            del node["planned"]
         count = self.layout.get("nodes", 0)
         return {
             "ok": self.ok,
             "findings": [finding.to_dict() for finding in self.findings],
             "format": FORMAT,
             "layout": self.layout,
-            "nodes": [{key: value for key, value in asdict(node).items() if key != "planned"} for node in self.nodes],
+            "nodes": nodes,
             "coverage": {
                 "pairs_probed": self.pairs_probed,
                 "pairs": count * (count - 1),
@@ -83,50 +96,78 @@ class PreflightReport:
         }
 
     def headline(self) -> str:
+        """The verdict in one line."""
         if not self.ok:
             return "✗ Preflight failed."
         layout = self.layout
         shape = f"{layout['nodes']} x {layout['procs_per_node']} ranks, tp {layout['tp']} x dp {layout['dp']}"
-        over = listed((node.interface for node in self.nodes), 3)
-        return printable(f"✓ Preflight passed: {shape}, {self.collective or 'no collective'} over {over}.")
+        interfaces = listed(distinct(node.interface for node in self.nodes), 3)
+        return printable(f"✓ Preflight passed: {shape}, {self.collective or 'no collective'} over {interfaces}.")
 
     def summary(self) -> str:
         """A healthy cluster on one screen."""
-        count, first = len(self.nodes), self.nodes[0]
+        facts = self._version_rows()
+        facts.append(("Network", self._network_text()))
+        facts.append(("Collective", self._collective_text()))
+        if self.bus_bytes_per_s:
+            speeds = [f"{kind} {rate(value)}" for kind, value in self.bus_bytes_per_s.items()]
+            facts.append(("Bus bandwidth", ", ".join(speeds)))
+        return printable("\n".join([*_table(self._node_rows()), "", *_table(facts)]))
+
+    def _version_rows(self) -> list[tuple[str, str]]:
+        versions = [f"{name} {version}" for name, version in sorted(self.nodes[0].versions.items())]
+        rows = []
+        heading = "Versions"
+        for start in range(0, len(versions), _VERSIONS_PER_LINE):
+            rows.append((heading, ", ".join(versions[start : start + _VERSIONS_PER_LINE])))
+            heading = ""
+        return rows
+
+    def _network_text(self) -> str:
+        if not self.pairs_probed:
+            return "one machine, so nothing to probe"
+        count = len(self.nodes)
         pairs = count * (count - 1)
-        reach = f"all {pairs} ordered pairs of nodes, with small and large messages"
         if self.pairs_probed < pairs:
             partners = self.pairs_probed // count
-            reach = f"{self.pairs_probed} of {pairs} ordered pairs, {partners} partners a node; --all-pairs tries all"
-        versions = [f"{name} {version}" for name, version in sorted(first.versions.items())]
-        bus = ", ".join(f"{kind} {rate(value)}" for kind, value in self.bus_bytes_per_s.items())
-        transport = listed(filter(None, (node.transport for node in self.nodes)))
-        backend = f"{self.collective} over {transport}" if transport else self.collective
-        facts = [
-            *(("" if at else "Versions", ", ".join(versions[at : at + 4])) for at in range(0, len(versions), 4)),
-            ("Network", reach if self.pairs_probed else "one machine, so nothing to probe"),
-            ("Collective", f"{backend}, values checked" if backend else "not run"),
-            *([("Bus bandwidth", bus)] if bus else []),
-        ]
-        return printable("\n".join([*_table(self._rows()), "", *_table(facts)]))
+            return f"{self.pairs_probed} of {pairs} ordered pairs, {partners} partners a node; --all-pairs tries all"
+        return f"all {pairs} ordered pairs of nodes, with small and large messages"
 
-    def _rows(self) -> list[Sequence[str]]:
+    def _collective_text(self) -> str:
+        if not self.collective:
+            return "not run"
+        transports = distinct(node.transport for node in self.nodes if node.transport)
+        if transports:
+            return f"{self.collective} over {listed(transports)}, values checked"
+        return f"{self.collective}, values checked"
+
+    def _node_rows(self) -> list[Sequence[str]]:
         """A row for each node; in a large job, for each kind of node."""
-        kinds: dict[object, list[NodeReport]] = {}
-        for node in self.nodes:
-            kind = node.rank if len(self.nodes) <= _ROWS else (node.interface, _devices(node), _rdma(node))
-            kinds.setdefault(kind, []).append(node)
-        rows: list[Sequence[str]] = [("Node", "Name", "Interface", "Address", "TCP", "Devices", "RDMA")]
-        for node, *others in list(kinds.values())[:_ROWS]:
-            more = f" +{len(others)}" if others else ""
-            speeds = [one.tcp_bytes_per_s for one in (node, *others) if one.tcp_bytes_per_s]
-            tcp = f"{'≥ ' * bool(others)}{rate(min(speeds))}" if speeds else "-"
-            ranks = ranges(one.rank for one in (node, *others))
-            ranks = ranks if len(ranks) < 16 else f"{node.rank}{more}"
-            rows.append(
-                (ranks, node.name + more, node.interface, node.address + more, tcp, _devices(node), _rdma(node))
-            )
-        return rows
+        if len(self.nodes) <= _MOST_ROWS:
+            groups = [[node] for node in self.nodes]
+        else:
+            kinds: dict[tuple[str, str, str], list[NodeReport]] = {}
+            for node in self.nodes:
+                kinds.setdefault((node.interface, _devices(node), _rdma(node)), []).append(node)
+            groups = list(kinds.values())[:_MOST_ROWS]
+        heading = ("Node", "Name", "Interface", "Address", "TCP", "Devices", "RDMA")
+        return [heading, *map(_row, groups)]
+
+
+def _row(group: Sequence[NodeReport]) -> Sequence[str]:
+    """The row for nodes that are alike. It shows the first one, and counts the others."""
+    first = group[0]
+    more = ""
+    at_least = ""
+    if len(group) > 1:
+        more = f" +{len(group) - 1}"
+        at_least = "≥ "
+    speeds = [node.tcp_bytes_per_s for node in group if node.tcp_bytes_per_s]
+    tcp = at_least + rate(min(speeds)) if speeds else "-"
+    ranks = ranges(node.rank for node in group)
+    if len(ranks) >= 16:
+        ranks = f"{first.rank}{more}"
+    return ranks, first.name + more, first.interface, first.address + more, tcp, _devices(first), _rdma(first)
 
 
 def _devices(node: NodeReport) -> str:
@@ -137,9 +178,12 @@ def _devices(node: NodeReport) -> str:
 
 
 def _rdma(node: NodeReport) -> str:
+    if not node.rdma:
+        return "none"
     active = [port for port in node.rdma if port.active]
-    kinds = listed(f"{'EFA' if port.is_efa else port.link_layer} {port.rate}" for port in active)
-    return f"{len(active)} of {len(node.rdma)} up, {kinds}".rstrip(", ") if node.rdma else "none"
+    count = f"{len(active)} of {len(node.rdma)} up"
+    kinds = distinct(f"{'EFA' if port.is_efa else port.link_layer} {port.rate}" for port in active)
+    return f"{count}, {listed(kinds)}".rstrip(", ")
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -154,40 +198,68 @@ def describe(
     network: "Network | None",
     workers: Sequence[WorkerState],
 ) -> PreflightReport:
-    speeds = [rank.speeds for state in workers for rank in state.ranks.values()] if ok(findings) else []
-    order = ("error", "warning", "info")
+    """The report, from what the coordinator has gathered. The stages that did not run leave their parts empty."""
+    collective = None
+    bus_bytes_per_s = {}
+    rank_speeds = [rank.speeds for state in workers for rank in state.ranks.values()]
+    if rank_speeds and ok(findings):
+        collective = "nccl" if nodes[0].device == "cuda" else "gloo"
+        for kind in rank_speeds[0]:
+            bus_bytes_per_s[kind] = min(speeds[kind] for speeds in rank_speeds)
+
+    node_reports = []
+    for node in nodes:
+        node_report = _describe_node(node, workers[node.rank] if workers else WorkerState())
+        if network:
+            node_report = _with_network(node_report, node, network)
+        node_reports.append(node_report)
+
     return PreflightReport(
-        findings=sorted(findings, key=lambda finding: order.index(finding.severity)),
+        findings=sorted(findings, key=lambda finding: _SEVERITY_ORDER.index(finding.severity)),
         layout={"nodes": layout.nodes, "procs_per_node": layout.procs_per_node, "tp": layout.tp, "dp": layout.dp},
-        nodes=[_describe(node, network, workers[node.rank] if workers else WorkerState()) for node in nodes],
+        nodes=node_reports,
         pairs_probed=network.pairs if network else 0,
-        collective=("nccl" if nodes[0].device == "cuda" else "gloo") if speeds else None,
-        bus_bytes_per_s={kind: min(one[kind] for one in speeds) for kind in (speeds[0] if speeds else ())},
+        collective=collective,
+        bus_bytes_per_s=bus_bytes_per_s,
     )
 
 
-def _describe(node: Facts, network: "Network | None", worker: WorkerState) -> NodeReport:
-    planned = network.plan[node.rank] if network else None
-    link = routes.primary(node, planned) if planned else None
-    address = link.address if link else node.via
-    link = network.detours.get(node.rank, link) if network else None
-    gpus = node.gpus[: node.procs]
+def _describe_node(node: Facts, worker: WorkerState) -> NodeReport:
+    versions = dict(node.versions)
+    if worker.nccl_version:
+        versions["nccl"] = worker.nccl_version
     return NodeReport(
         rank=node.rank,
         name=node.name,
-        interface=link.name if link else "",
-        address=address,
-        link_mbps=link.mbps if link else 0,
-        mtu=link.mtu if link else 0,
-        planned=planned.name if planned else "",
+        interface="",
+        address=node.via,
+        link_mbps=0,
+        mtu=0,
+        planned="",
         device=node.device,
-        gpus=[gpu.name for gpu in gpus],
-        device_bytes=min((gpu.total_bytes for gpu in gpus if gpu.total_bytes), default=None),
+        gpus=[gpu.name for gpu in node.used_gpus],
+        device_bytes=min((gpu.total_bytes for gpu in node.used_gpus if gpu.total_bytes), default=None),
         memory_bytes=node.limits.memory_bytes,
         cpus=node.limits.cpus,
         rdma=list(node.rdma),
         transport=worker.transport,
-        tcp_bytes_per_s=round(network.speeds[node.rank]) if network and network.speeds else None,
-        versions=node.versions | ({"nccl": worker.nccl_version} if worker.nccl_version else {}),
-        env=node.env | (routes.environment(node, planned) if planned else {}),
+        tcp_bytes_per_s=None,
+        versions=versions,
+        env=node.env,
+    )
+
+
+def _with_network(node_report: NodeReport, node: Facts, network: "Network") -> NodeReport:
+    planned = network.plan[node.rank]
+    advertised = routes.primary(node, planned)
+    way_out = network.detours.get(node.rank, advertised)
+    return replace(
+        node_report,
+        interface=way_out.name,
+        address=advertised.address,
+        link_mbps=way_out.mbps,
+        mtu=way_out.mtu,
+        planned=planned.name,
+        tcp_bytes_per_s=round(network.speeds[node.rank]) if network.speeds else None,
+        env=node.env | routes.environment(node, planned),
     )

@@ -1,14 +1,15 @@
 """Looks at the job's files on this node, and tries out its output folder."""
 
 import contextlib
-import hashlib
+import errno
 import os
 import re
 import shutil
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from mnlaunch.artifacts.fingerprints import sha256_of
+from mnlaunch.cluster.shared_storage import Marker
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.hub import HUB_NAME, HubModel
 from mnlaunch.job.schema import Job
@@ -16,11 +17,14 @@ from mnlaunch.job.train import as_bool
 
 _INPUT_KEYS = ("model_name_or_path", "dataset_name", "eval_dataset_name")
 _DATA_FILE = re.compile(r".*\.(jsonl?|csv|tsv|parquet|txt|arrow)(\.gz|\.zst)?", re.I)
+_URL_OR_GLOB = re.compile(r"://|[*?]")
 
 
 @dataclass(frozen=True)
-class Input:
-    key: str
+class InputPath:
+    """What one node found at a path that the job reads: the model, a data set or the script."""
+
+    key: str  # in the job file
     path: str  # absolute
     readable: bool
     may_be_hub_name: bool = False
@@ -32,89 +36,118 @@ class Input:
 
 @dataclass(frozen=True)
 class Output:
+    """How one node fared when it wrote a file in output_dir."""
+
     path: str
-    problem: str = ""
+    problem: str = ""  # empty if the write succeeded
     free_bytes: int = 0
+    code: str = "path-unwritable"  # of the finding for `problem`
 
 
-def inputs_of(job: Job) -> tuple[Input, ...]:
+def inputs_of(job: Job) -> tuple[InputPath, ...]:
+    """Look at each path that the job reads. This blocks for ever on a dead mount."""
     inputs = []
     for key in _INPUT_KEYS:
-        if isinstance(name := job.train.get(key), str) and name and "://" not in name and not re.search(r"[*?]", name):
-            path = os.path.abspath(os.path.expanduser(name))
-            # A user's script may take any kind of name.
-            hub = bool(HUB_NAME.fullmatch(name)) and not _DATA_FILE.fullmatch(name)
-            inputs.append(Input(f"train.{key}", path, os.access(path, os.R_OK), hub, _weight_bytes(Path(path))))
-            if key == "model_name_or_path" and not job.script and (model := HubModel.of(job.train, job.env)):
-                inputs[-1] = _on_the_hub(inputs[-1], model)
-            if key == "model_name_or_path" and as_bool(job.train.get("use_peft")):
-                from mnlaunch.planning.fit import checkpoint_bytes  # slow to import, for the jobs that do not need it
-
-                inputs[-1] = replace(inputs[-1], adapter_checkpoint_bytes=round(checkpoint_bytes(job)))
+        name = job.train.get(key)
+        if not isinstance(name, str) or not name or _URL_OR_GLOB.search(name):
+            continue
+        found = _named_input(key, name)
+        if key == "model_name_or_path":
+            found = _with_model_sizes(found, job)
+        inputs.append(found)
     if job.script:
-        path = os.path.abspath(os.path.expanduser(job.script))
-        try:
-            with open(path, "rb") as file:
-                inputs.append(Input("script", path, True, digest=hashlib.file_digest(file, "sha256").hexdigest()[:12]))
-        except OSError:
-            inputs.append(Input("script", path, False))
+        inputs.append(_script_input(job.script))
     return tuple(inputs)
 
 
-def _on_the_hub(given: Input, model: HubModel) -> Input:
-    """A warm cache costs no request."""
-    if folder := model.cached():
-        return replace(given, weight_bytes=_weight_bytes(folder))
+def _absolute(name: str) -> str:
+    return os.path.abspath(os.path.expanduser(name))
+
+
+def _named_input(key: str, name: str) -> InputPath:
+    path = _absolute(name)
+    return InputPath(
+        key=f"train.{key}",
+        path=path,
+        readable=os.access(path, os.R_OK),
+        may_be_hub_name=bool(HUB_NAME.fullmatch(name)) and not _DATA_FILE.fullmatch(name),
+        weight_bytes=_weight_bytes(Path(path)),
+    )
+
+
+def _script_input(script: str) -> InputPath:
+    path = _absolute(script)
     try:
-        return replace(given, weight_bytes=sum(model.remote_files().values()))
+        digest = sha256_of(Path(path))
+    except OSError:
+        return InputPath("script", path, readable=False)
+    return InputPath("script", path, readable=True, digest=digest[:12])
+
+
+def _with_model_sizes(model: InputPath, job: Job) -> InputPath:
+    # A user's script may take any kind of name, so only the built-in trainer's is looked up on the hub.
+    if not job.script:
+        hub_model = HubModel.of(job.train, job.env)
+        if hub_model:
+            model = _with_size_on_hub(model, hub_model)
+    if as_bool(job.train.get("use_peft")):
+        from mnlaunch.planning.fit import checkpoint_bytes  # slow to import, for the jobs that do not need it
+
+        model = replace(model, adapter_checkpoint_bytes=round(checkpoint_bytes(job)))
+    return model
+
+
+def _with_size_on_hub(model: InputPath, hub_model: HubModel) -> InputPath:
+    """A warm cache costs no request."""
+    if folder := hub_model.cached():
+        return replace(model, weight_bytes=_weight_bytes(folder))
+    try:
+        return replace(model, weight_bytes=sum(hub_model.remote_files().values()))
     except Failure as failure:
-        return replace(given, hub_problem=failure.findings[0])
+        return replace(model, hub_problem=failure.findings[0])
 
 
 def _weight_bytes(folder: Path) -> int:
     with contextlib.suppress(OSError):
         for pattern in ("*.safetensors", "pytorch_model*.bin"):
-            if size := sum(file.stat().st_size for file in folder.glob(pattern)):
+            size = sum(file.stat().st_size for file in folder.glob(pattern))
+            if size:
                 return size
     return 0
 
 
 class OutputTrial:
-    """Each node leaves a mark in output_dir. Those that can see node 0's share its storage."""
+    """Tries out output_dir. Each node writes a marker there, and those that see node 0's share its storage."""
 
     def __init__(self, output_dir: str) -> None:
-        self.folder = Path(os.path.abspath(os.path.expanduser(output_dir)))
-        self._made: list[Path] = []
-        self._mark: Path | None = None
+        self.folder = Path(_absolute(output_dir))
+        self._made_folders: list[Path] = []  # innermost first
+        self._marker: Marker | None = None
 
     def write(self, name: str, keep: bool) -> Output:
+        """Write this node's marker. With `keep` it stays until `clean`, for the other nodes to find."""
         try:
-            self._made = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._mark = self._path(name)
-            self._mark.write_text("mnlaunch preflight is trying out this folder.\n")
+            self._made_folders = [folder for folder in (self.folder, *self.folder.parents) if not folder.exists()]
+            self._marker = Marker(self.folder, name)
+            self._marker.leave()
             if not keep:
-                self._mark.unlink()
+                self._marker.remove()
             return Output(str(self.folder), free_bytes=shutil.disk_usage(self.folder).free)
         except OSError as problem:
-            return Output(str(self.folder), problem.strerror or str(problem))
+            code = "disk-full" if problem.errno in (errno.ENOSPC, errno.EDQUOT) else "path-unwritable"
+            return Output(str(self.folder), problem.strerror or str(problem), code=code)
 
     def sees(self, name: str) -> bool:
-        for _ in range(5):  # a network file system can take a moment; listing the folder refreshes its cache
-            with contextlib.suppress(OSError):
-                if self._path(name).name in os.listdir(self.folder):
-                    return True
-            time.sleep(0.2)
-        return False
+        """Whether another node's marker appears here."""
+        return Marker(self.folder, name).becomes_visible()
 
     def clean(self) -> None:
-        with contextlib.suppress(OSError):
-            if self._mark:
-                self._mark.unlink(missing_ok=True)
-        for folder in self._made:
+        """Remove the marker, and the folders that were made for it."""
+        if self._marker:
+            with contextlib.suppress(OSError):
+                self._marker.remove()
+        for folder in self._made_folders:
             with contextlib.suppress(OSError):
                 folder.rmdir()
-        self._made, self._mark = [], None
-
-    def _path(self, name: str) -> Path:
-        return self.folder / f".preflight-{re.sub(r'[^0-9a-f]', '', name)}"
+        self._made_folders = []
+        self._marker = None

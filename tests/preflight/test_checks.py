@@ -21,7 +21,7 @@ from mnlaunch.job.layout import Layout
 from mnlaunch.job.load import job_from
 from mnlaunch.preflight import routes
 from mnlaunch.preflight.checks import agreement, collective, hardware, interfaces, links, master, paths
-from mnlaunch.preflight.collective import RankState, WorkerState
+from mnlaunch.preflight.collective import CollectiveRank, WorkerState
 from mnlaunch.preflight.facts import Facts
 from mnlaunch.preflight.messages import Downloaded, Reached, RoutesFound
 from mnlaunch.preflight.network import Network, pairs_to_probe, survey
@@ -127,11 +127,11 @@ def link_findings(nodes):
 
 
 @pytest.mark.parametrize("stale", ["ens5", "^docker0,lo", "=eth0", "docker0"])
-def test_gloos_interface_stops_only_a_job_on_cpus(stale):
-    for device in ("cuda", "cpu"):
-        nodes = cluster(2, env={"GLOO_SOCKET_IFNAME": stale}, device=device)
+def test_gloos_interface_stops_only_a_job_that_uses_gloo(stale):
+    for device, beside_nccl, stops in [("cuda", False, False), ("cuda", True, True), ("cpu", False, True)]:
+        nodes = cluster(2, env={"GLOO_SOCKET_IFNAME": stale}, device=device, gloo_beside_nccl=beside_nccl)
         severities = {severity for _, severity, _ in said(interfaces.check_settings(nodes)) + link_findings(nodes)}
-        assert ("error" in severities) == (device == "cpu")
+        assert ("error" in severities) == stops
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_nccls_later_interfaces_matter_only_when_it_sends_over_sockets(facts, en
 
 def test_a_plugin_that_left_nccl_on_unreachable_sockets_is_named():
     nodes = cluster(2, env={"NCCL_SOCKET_IFNAME": "^docker"}, net_plugin="libnccl-net.so")
-    states = [WorkerState(transport="Socket", ranks={rank: RankState("world")}) for rank in range(2)]
+    states = [WorkerState(transport="Socket", ranks={rank: CollectiveRank("world")}) for rank in range(2)]
     assert "every interface in NCCL_SOCKET_IFNAME" in collective.check_collective(nodes, states, 120)[0].fix
 
 
@@ -185,9 +185,19 @@ def test_the_disk_must_hold_what_is_trained(tmp_path, sections, train, severitie
     assert [one.severity for one in paths.check_output(nodes, [Output("/out", free_bytes=50 << 30)])] == severities
 
 
+def test_a_hung_mount_is_not_a_missing_path():
+    assert said(paths.check_inputs(cluster(1, inputs=None))) == [("storage-hung", "error", ("gpu-0",))]
+
+
+def test_a_failure_over_gloo_on_gpus_is_not_blamed_on_nccl():
+    states = [WorkerState(ranks={0: CollectiveRank("done")}), WorkerState(ranks={1: CollectiveRank("gloo", "no")})]
+    (finding,) = collective.check_collective(cluster(2, gloo_beside_nccl=True), states, 0)
+    assert "over gloo" in finding.message and "GLOO_*" in finding.fix
+
+
 def test_a_crash_in_the_workers_own_code_blames_no_node():
-    crashed = RankState("world", "AttributeError: module 'torch.distributed' has no attribute 'all_gather_single'")
-    states = [WorkerState(ranks={0: RankState("world", "Connection closed by peer")}), WorkerState(ranks={1: crashed})]
+    crashed = CollectiveRank("world", "AttributeError: module 'torch.distributed' has no attribute 'all_gather_single'")
+    states = [WorkerState(ranks={0: CollectiveRank("world", "Connection closed by peer")}), WorkerState(ranks={1: crashed})]
     for device in ("cpu", "cuda"):
         (finding,) = collective.check_collective(cluster(2, device=device, versions={"torch": "2.99.0"}), states, 0)
         assert finding.nodes == () and "torch 2.99.0" in finding.message and "all_gather_single" in finding.message
@@ -307,8 +317,8 @@ def test_sockets_beside_working_rdma():
 
 
 def test_the_rank_at_fault_is_named_and_not_those_that_lost_it():
-    reset, fell = RankState("dp", "NCCL error: remote process exited"), RankState("dp", "CUDA error: ECC error")
-    states = [WorkerState(ranks={0: reset, 1: RankState("dp")}), WorkerState(ranks={2: reset, 3: fell})]
+    reset, fell = CollectiveRank("dp", "NCCL error: remote process exited"), CollectiveRank("dp", "CUDA error: ECC error")
+    states = [WorkerState(ranks={0: reset, 1: CollectiveRank("dp")}), WorkerState(ranks={2: reset, 3: fell})]
     (finding,) = collective.check_collective(cluster(2), states, 0)
     assert finding.message == "Rank 3 on gpu-1, in the collectives over the DP groups: CUDA error: ECC error"
 
@@ -321,7 +331,7 @@ def test_another_nccl_is_loaded_than_is_installed():
 def test_the_report_of_128_gpu_nodes_is_one_screen():
     nodes = cluster(128, rdma=(UP,), versions={"torch": "2.13.0"})
     network = Network(routes.plans(nodes)[0], pairs=len(pairs_to_probe(128)), speeds=[2e9] * 128)
-    worker = WorkerState(transport="IB", ranks={0: RankState("done", speeds={"world": 4e10, "tp": 3e11, "dp": 2e10})})
+    worker = WorkerState(transport="IB", ranks={0: CollectiveRank("done", speeds={"world": 4e10, "tp": 3e11, "dp": 2e10})})
     report = describe([], nodes, Layout(128, 2, tp=2), network, [worker] * 128)
     text = report.summary()
     assert len(text.splitlines()) < 12 and max(map(len, text.splitlines())) <= 120
@@ -356,8 +366,8 @@ def test_a_wrong_product_is_the_gpus_fault(monkeypatch):
         check_product(torch.device("cpu"))
     nodes = cluster(2, device="cuda")
     states = [
-        WorkerState(ranks={0: RankState("rendezvous")}),
-        WorkerState(ranks={1: RankState("product", str(wrong.value))}),
+        WorkerState(ranks={0: CollectiveRank("rendezvous")}),
+        WorkerState(ranks={1: CollectiveRank("product", str(wrong.value))}),
     ]
     (finding,) = collective.check_collective(nodes, states, 1)
     assert (finding.code, finding.nodes) == ("gpu-unhealthy", (nodes[1].name,)) and "matrix product" in finding.message

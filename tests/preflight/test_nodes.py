@@ -37,14 +37,19 @@ def test_a_model_on_one_node_only_and_nothing_is_left_behind(two, tmp_path):
 
 @slow
 @pytest.mark.parametrize(
-    ("options", "ranks", "why"), [("ro", [1], "Read-only"), ("size=512k", [0, 1], "0.496 MiB free")]
+    ("options", "ranks", "code", "why"),
+    [
+        ("ro", [1], "path-unwritable", "Read-only"),
+        ("size=512k", [0, 1], "disk-full", "0.496 MiB free"),
+        ("nr_inodes=1", [1], "disk-full", "No space left"),
+    ],
 )
-def test_output_dir_is_unwritable_or_too_small(two, tmp_path, options, ranks, why):
+def test_output_dir_is_unwritable_or_too_small(two, tmp_path, options, ranks, code, why):
     (tmp_path / "out").mkdir()
     each = dict.fromkeys((0, 1), job_in(tmp_path / "a", tmp_path / "out"))
     each |= {rank: {**each[0], "wrap": mounted(f"mount -t tmpfs -o {options} none {tmp_path}/out")} for rank in ranks}
     finding = fault(
-        run_all(two, "job.yaml", "--set=script=null", each=each), "path-missing", [f"node-{rank}" for rank in ranks]
+        run_all(two, "job.yaml", "--set=script=null", each=each), code, [f"node-{rank}" for rank in ranks]
     )
     assert why in finding["message"]
 

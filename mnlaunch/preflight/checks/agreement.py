@@ -2,10 +2,13 @@
 
 import re
 import shlex
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
 from mnlaunch.findings import Finding, Severity
-from mnlaunch.preflight.checks.words import disagreement, grouped, lines, listed, names
+from mnlaunch.preflight.checks.words import disagreement, grouped, lines, names, node_list
 from mnlaunch.preflight.facts import Facts
 
 # Each rank acts on its own value of these, and NCCL never compares them: ranks that differ hang or corrupt data.
@@ -28,86 +31,120 @@ _INSTALLED_BY_PIP = {"torch", "accelerate", "deepspeed", "transformers", "trl", 
 
 
 def check_agreement(nodes: Sequence[Facts]) -> list[Finding]:
-    return _jobs(nodes) + _versions(nodes) + _settings(nodes) + _host_ids(nodes)
+    """Compare the nodes' jobs, versions and NCCL settings."""
+    return _jobs(nodes) + _versions(nodes) + _minor_versions(nodes) + _settings(nodes) + _host_ids(nodes)
 
 
-def _differences(
-    nodes: Sequence[Facts], keys: Iterable[str], value: Callable[[Facts, str], str]
-) -> tuple[dict[str, str], list[Facts]]:
-    """For each key that differs, a sentence; and the nodes that differ from most."""
-    sentences, odd = {}, []
+@dataclass
+class _Differences:
+    """The keys on which the nodes differ, with a sentence for each, and the nodes that differ from most."""
+
+    sentences: dict[str, str] = field(default_factory=dict)
+    outliers: list[Facts] = field(default_factory=list)
+
+    def finding(self, code: str, fix: str, severity: Severity = "error") -> Finding:
+        return Finding(code, lines(self.sentences.values()), fix, severity, names(self.outliers))
+
+
+def _compare(nodes: Sequence[Facts], keys: Iterable[str], value_of: Callable[[str, Facts], str]) -> _Differences:
+    differences = _Differences()
     for key in sorted(set(keys)):
-        text, unlike = disagreement(nodes, lambda node: value(node, key))  # noqa: B023
-        if unlike:
-            sentences[key] = f"{key} is {text}."
-            odd += unlike
-    return sentences, odd
+        text, outliers = disagreement(nodes, partial(value_of, key))
+        if outliers:
+            differences.sentences[key] = f"{key} is {text}."
+            differences.outliers += outliers
+    return differences
 
 
-def _usual(nodes: Sequence[Facts], value: Callable[[Facts], str | None]) -> str | None:
-    return next(iter(grouped(nodes, value)))
+def _commonest(values: Iterable[str | None]) -> str | None:
+    value, _ = Counter(values).most_common(1)[0]
+    return value
 
 
 def _jobs(nodes: Sequence[Facts]) -> list[Finding]:
     keys = {key for node in nodes for key in node.job}
-    sentences, odd = _differences(nodes, keys, lambda node, key: node.job.get(key, "not set"))
-    scripts = {node.rank: one.digest for node in nodes for one in node.inputs or () if one.digest}
-    text, unlike = disagreement([node for node in nodes if node.rank in scripts], lambda node: scripts[node.rank])
-    if unlike and "script" not in sentences:
-        sentences["script"] = f"The script's contents differ: its SHA-256 starts with {text}."
-        odd += unlike
-    if not odd:
+    differences = _compare(nodes, keys, lambda key, node: node.job.get(key, "not set"))
+    text, outliers = disagreement([node for node in nodes if _script_digest(node)], _script_digest)
+    if outliers and "script" not in differences.sentences:
+        differences.sentences["script"] = f"The script's contents differ: its SHA-256 starts with {text}."
+        differences.outliers += outliers
+    if not differences.outliers:
         return []
-    fix = f"give {listed(names(odd))} the same job file, script and --set flags as the others."
-    return [Finding("job-mismatch", lines(sentences.values()), fix, nodes=names(odd))]
+    fix = f"give {node_list(differences.outliers)} the same job file, script and --set flags as the others."
+    return [differences.finding("job-mismatch", fix)]
+
+
+def _script_digest(node: Facts) -> str:
+    return next((found.digest for found in node.inputs or () if found.digest), "")
+
+
+def _required_version(package: str, node: Facts) -> str:
+    """The part of a version that must agree."""
+    version = node.versions.get(package, "not installed")
+    if package == "python":
+        return ".".join(version.split(".")[:2])
+    return version
 
 
 def _versions(nodes: Sequence[Facts]) -> list[Finding]:
-    def strict(node: Facts, package: str) -> str:
-        version = node.versions.get(package, "not installed")
-        return ".".join(version.split(".")[:2]) if package == "python" else version
-
-    findings = []
     packages = {package for node in nodes for package in node.versions} - {"driver"}
-    sentences, odd = _differences(nodes, packages, strict)
-    if odd:
-        usual = {key: _usual(nodes, lambda node: node.versions.get(key)) for key in sentences}  # noqa: B023
-        fix = f"use the same environment or image on {listed(names(odd))} as on the others."
-        if all(usual.values()) and set(usual) <= _INSTALLED_BY_PIP:
-            pins = shlex.join(f"{package}=={version}" for package, version in usual.items())
-            fix = f"run `pip install {pins}` on {listed(names(odd))}."
-        findings.append(Finding("version-mismatch", lines(sentences.values()), fix, nodes=names(odd)))
-    minor = {"python", "driver"} - set(sentences)
-    known = [node for node in nodes if "driver" in node.versions] or nodes
-    sentences, odd = _differences(known, minor, lambda node, key: node.versions.get(key, "unknown"))
-    if odd:
-        fix = "this usually works; use the same image on every node to rule it out."
-        findings.append(Finding("version-mismatch", lines(sentences.values()), fix, "warning", names(odd)))
-    return findings
+    differences = _compare(nodes, packages, _required_version)
+    if not differences.outliers:
+        return []
+    usual = {}
+    for package in differences.sentences:
+        usual[package] = _commonest(node.versions.get(package) for node in nodes)
+    fix = f"use the same environment or image on {node_list(differences.outliers)} as on the others."
+    if all(usual.values()) and set(usual) <= _INSTALLED_BY_PIP:
+        pins = shlex.join(f"{package}=={version}" for package, version in usual.items())
+        fix = f"run `pip install {pins}` on {node_list(differences.outliers)}."
+    return [differences.finding("version-mismatch", fix)]
+
+
+def _minor_versions(nodes: Sequence[Facts]) -> list[Finding]:
+    """Python's patch release and the GPU driver, which may differ."""
+    keys = ["driver"]
+    if len({_required_version("python", node) for node in nodes}) == 1:  # or else it is an error already
+        keys.append("python")
+    compared = [node for node in nodes if "driver" in node.versions] or nodes
+    differences = _compare(compared, keys, lambda key, node: node.versions.get(key, "unknown"))
+    if not differences.outliers:
+        return []
+    fix = "this usually works; use the same image on every node to rule it out."
+    return [differences.finding("version-mismatch", fix, "warning")]
 
 
 def _settings(nodes: Sequence[Facts]) -> list[Finding]:
-    def setting(node: Facts, name: str) -> str:
-        value = node.env.get(name, "")
-        if not value or (value == "0" and name.endswith("_DISABLE")):
-            return "not set"
-        return value.lower() if name in _ANY_CASE else value
+    strict = []
+    lenient = []
+    for name in {name for node in nodes for name in node.env}:
+        if not name.startswith(("NCCL_", "OFI_NCCL_", "FI_")) or _MAY_DIFFER.fullmatch(name):
+            continue
+        if _MUST_AGREE.fullmatch(name):
+            strict.append(name)
+        else:
+            lenient.append(name)
+    return _compare_settings(nodes, strict, "error") + _compare_settings(nodes, lenient, "warning")
 
-    known = {name for node in nodes for name in node.env if name.startswith(("NCCL_", "OFI_NCCL_", "FI_"))}
-    compared = {name for name in known if not _MAY_DIFFER.fullmatch(name)}
-    strict = set(filter(_MUST_AGREE.fullmatch, compared))
-    tiers: list[tuple[set[str], Severity]] = [(strict, "error"), (compared - strict, "warning")]
-    findings = []
-    for variables, severity in tiers:
-        sentences, odd = _differences(nodes, variables, setting)
-        if odd:
-            usual = {name: _usual(nodes, lambda node: node.env.get(name)) for name in sentences}  # noqa: B023
-            commands = [
-                f"export {name}={shlex.quote(value)}" if value else f"unset {name}" for name, value in usual.items()
-            ]
-            fix = f"run `{'; '.join(commands)}` on {listed(names(odd))}, and look in ~/.nccl.conf and /etc/nccl.conf."
-            findings.append(Finding("env-mismatch", lines(sentences.values()), fix, severity, names(odd)))
-    return findings
+
+def _compare_settings(nodes: Sequence[Facts], variables: Sequence[str], severity: Severity) -> list[Finding]:
+    differences = _compare(nodes, variables, _setting_as_nccl_reads_it)
+    if not differences.outliers:
+        return []
+    commands = []
+    for name in differences.sentences:
+        usual = _commonest(node.env.get(name) for node in nodes)
+        commands.append(f"export {name}={shlex.quote(usual)}" if usual else f"unset {name}")
+    where = node_list(differences.outliers)
+    fix = f"run `{'; '.join(commands)}` on {where}, and look in ~/.nccl.conf and /etc/nccl.conf."
+    return [differences.finding("env-mismatch", fix, severity)]
+
+
+def _setting_as_nccl_reads_it(name: str, node: Facts) -> str:
+    value = node.env.get(name, "")
+    if not value or (value == "0" and name.endswith("_DISABLE")):
+        return "not set"
+    return value.lower() if name in _ANY_CASE else value
 
 
 def _host_ids(nodes: Sequence[Facts]) -> list[Finding]:
@@ -115,7 +152,7 @@ def _host_ids(nodes: Sequence[Facts]) -> list[Finding]:
     findings = []
     for host_id, group in grouped(nodes, lambda node: node.env.get("NCCL_HOSTID")).items():
         if host_id is not None and len({node.machine for node in group}) > 1:
-            message = f"NCCL_HOSTID is {host_id!r} on {listed(names(group))}, so NCCL takes them for one machine."
+            message = f"NCCL_HOSTID is {host_id!r} on {node_list(group)}, so NCCL takes them for one machine."
             fix = "unset NCCL_HOSTID, or give each machine its own value."
             findings.append(Finding("env-mismatch", message, fix, nodes=names(group)))
     return findings
