@@ -59,7 +59,9 @@ def list_interfaces() -> list[Interface]:
                 prefix_length = int(ipaddress.ip_address(entry.netmask or "::")).bit_count()
                 addresses.append(f"{without_scope}/{prefix_length}")
         link = links[name]
-        interfaces.append(Interface(name, tuple(addresses), "running" in link.flags, _speed(name, link.speed), link.mtu))
+        interfaces.append(
+            Interface(name, tuple(addresses), "running" in link.flags, _speed(name, link.speed), link.mtu)
+        )
     kernel_order = {name: number for number, name in socket.if_nameindex()}
     return sorted(interfaces, key=lambda interface: kernel_order.get(interface.device, 0))
 

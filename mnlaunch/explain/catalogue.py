@@ -11,6 +11,7 @@ import yaml
 
 from mnlaunch.job.document import LOADER
 
+# What a signature says about the cause of a failure, the most telling first. signatures/index.yaml describes each.
 Kind = Literal["cause", "unknown", "place", "symptom", "consequence"]
 
 
@@ -19,14 +20,19 @@ class Pattern:
 
     def __init__(self, *alternatives: str, lowered: bool = False) -> None:
         """With `lowered`, letter case does not count, and the caller passes its texts in lower case."""
-        self._source, self._flags = "|".join(alternatives), re.I if lowered else re.NOFLAG
-        self._literals = [text.lower() if lowered else text for text in _required(_parser.parse(self._source))]
+        self._source = "|".join(alternatives)
+        self._flags = re.NOFLAG
+        self._literals = _required_literals(_parser.parse(self._source))
+        if lowered:
+            self._flags = re.IGNORECASE
+            self._literals = [literal.lower() for literal in self._literals]
 
     @cached_property
     def _regex(self) -> re.Pattern[str]:
         return re.compile(self._source, self._flags)
 
     def possible(self, text: str) -> bool:
+        """False if the pattern certainly does not match anywhere in `text`."""
         for literal in self._literals:  # noqa: SIM110 (a generator would double the time)
             if literal in text:
                 return True
@@ -36,24 +42,36 @@ class Pattern:
         return self._regex.search(text) if self.possible(text) else None
 
 
-def _required(parsed: _parser.SubPattern, run: str = "") -> list[str]:
-    """Texts of which every match holds at least one; the longer, the rarer. `run` is what comes just before."""
+def _required_literals(parsed: _parser.SubPattern, prefix: str = "") -> list[str]:
+    """Literal texts of which every match holds at least one.
+
+    Args:
+        parsed: A regular expression, or a part of one.
+        prefix: The literal text that comes just before that part.
+    """
     options = []
+    run = prefix
     for operation, argument in parsed:
         if operation is _parser.LITERAL:
             run += chr(argument)
             continue
         options.append([run])
         if operation is _parser.SUBPATTERN:
-            options.append(_required(argument[-1], run))
+            options.append(_required_literals(argument[-1], run))
         elif operation is _parser.BRANCH:
-            options.append([text for branch in argument[1] for text in _required(branch, run)])
+            one_for_each_branch = []
+            for branch in argument[1]:
+                one_for_each_branch += _required_literals(branch, run)
+            options.append(one_for_each_branch)
         run = ""
-    return max([*options, [run]], key=lambda texts: min(map(len, texts)))
+    options.append([run])
+    return max(options, key=lambda literals: min(map(len, literals)))  # the longer, the rarer
 
 
 @dataclass(frozen=True)
 class Signature:
+    """One known failure: how to recognise it in a log, and what to tell the user."""
+
     code: str
     summary: str
     fix: str
@@ -67,25 +85,27 @@ class Signature:
 
     @property
     def key(self) -> str:
-        """Entries may share a code, and still rank apart."""
+        """What tells it from other signatures. Entries may share a code, and still rank apart."""
         return f"{self.code} {self.kind} {self.needs}"
 
     @property
     def consequence(self) -> bool:
-        """It is what a rank reports when another one has failed or fallen behind."""
+        """Whether it is what a rank reports when another one has failed or fallen behind."""
         return self.kind in ("symptom", "consequence")
 
 
 @dataclass(frozen=True)
 class Catalogue:
-    words: tuple[bytes, ...]
-    harmless: Pattern
-    finished: Pattern
-    clues: dict[str, Pattern]
+    """All the signatures, and the other patterns of signatures/index.yaml."""
+
+    words: tuple[bytes, ...]  # a line that holds none of these is not looked at
+    harmless: Pattern  # lines that only look like errors
+    finished: Pattern  # the end of training
+    clues: dict[str, Pattern]  # by name, for a signature's `needs` and `unless`
     signatures: tuple[Signature, ...]
 
     def narrowed(self, text: str) -> "Catalogue":
-        """Without what cannot be found anywhere in `text`, which is in lower case."""
+        """The catalogue without what cannot be found anywhere in `text`, which is in lower case."""
         clues = {name: pattern for name, pattern in self.clues.items() if pattern.possible(text)}
         signatures = tuple(one for one in self.signatures if one.pattern and one.pattern.possible(text))
         return replace(self, clues=clues, signatures=signatures)
@@ -93,13 +113,17 @@ class Catalogue:
 
 @cache
 def catalogue() -> Catalogue:
-    data = _load("index")
+    """The catalogue, read from the package's files once."""
+    index = _load("index")
+    signatures = []
+    for topic in index["topics"]:
+        signatures += [_signature(**entry) for entry in _load(topic)]
     return Catalogue(
-        tuple(word.encode() for word in data["words"]),
-        Pattern(*data["harmless"]),
-        Pattern(*data["finished"]),
-        {name: Pattern(*patterns, lowered=True) for name, patterns in data["clues"].items()},
-        tuple(_signature(**entry) for topic in data["topics"] for entry in _load(topic)),
+        words=tuple(word.encode() for word in index["words"]),
+        harmless=Pattern(*index["harmless"]),
+        finished=Pattern(*index["finished"]),
+        clues={name: Pattern(*patterns, lowered=True) for name, patterns in index["clues"].items()},
+        signatures=tuple(signatures),
     )
 
 

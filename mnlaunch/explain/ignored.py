@@ -13,14 +13,19 @@ _LABEL = re.compile(rb"(?: *\d+: |[\w.-]{1,64}\d[\w.-]{0,64}: )?(?:\[\w{1,20}\]:
 
 
 class Ignored:
-    """Counts the headings that still await their exception. Ranks print at once, so several may."""
+    """Follows the ignored exceptions of one log, so that their tracebacks are not taken for failures.
+
+    Ranks print at once, so it counts, for each rank's label, the headings that still await their exception.
+    """
 
     def __init__(self) -> None:
         self._awaited: Counter[bytes] = Counter()
         self._last_was_ignored: set[bytes] = set()
-        self._since = self._until = -1
+        self._since = -1  # the offset of the first heading
+        self._until = -1  # the offset at which the last heading stops counting
 
     def heading(self, line: bytes, offset: int) -> None:
+        """Note a line that announces an ignored exception."""
         if offset > self._until:
             self._awaited.clear()
         if self._since < 0:
@@ -29,6 +34,7 @@ class Ignored:
         self._until = offset + _SPAN
 
     def chained(self, line: bytes, offset: int) -> None:
+        """Note a line that chains two exceptions. If the first was ignored, so is the second."""
         if offset <= self._until and _label(line) in self._last_was_ignored:
             self.heading(line, offset)
 
@@ -37,6 +43,7 @@ class Ignored:
         return self._since <= offset <= self._until
 
     def covers(self, line: bytes, offset: int, ends_traceback: bool) -> bool:
+        """Whether this line of a traceback belongs to an ignored exception."""
         if offset > self._until:
             return False
         label = _label(line)

@@ -7,6 +7,8 @@ from mnlaunch.explain.catalogue import Catalogue, Pattern, Signature, catalogue
 from mnlaunch.explain.ignored import CHAINING, HEADING
 from mnlaunch.explain.tracebacks import EXCEPTION, label_of
 
+MAX_LINE = 4096  # of a longer line, only the part around the catalogue's word is read
+
 UNKNOWN = Signature(
     "unknown-error",
     "mnlaunch does not know this failure. This is the earliest distinct error:",
@@ -22,14 +24,18 @@ CUT_OFF = Signature(
 )
 
 # Lines that are no errors, but change what others mean.
-FINISHED, IGNORED, CHAINED = (Signature(name, "", "") for name in ("finished", "ignored", "chained"))
-STARTED, RESTARTED = (Signature(name, "", "") for name in ("started", "restarted"))
+FINISHED = Signature("finished", "", "")
+IGNORED = Signature("ignored", "", "")
+CHAINED = Signature("chained", "", "")
+STARTED = Signature("started", "", "")
+RESTARTED = Signature("restarted", "", "")
 
 # Where mnlaunch begins an attempt: in a rank's or a launcher's log, and in its own output.
 _PROCESS_START = Pattern(r"^--- mnlaunch: started \d")
 _ATTEMPT_START = Pattern(r"✓ Preflight passed: |: preflight, then the newest checkpoint")
 
-VARYING = b"0123456789bcdef"  # decimal and hexadecimal, but for the a of nan
+_DIGITS = b"0123456789"
+VARYING = _DIGITS + b"bcdef"  # decimal and hexadecimal digits, but for the a of nan
 _ERROR_LINE = Pattern(
     r"(?:^|[\s\[:])(?:error:|ERROR\b|FATAL\b|CRITICAL\b|NCCL WARN\b|Fatal Python error|\.(?:cc|h|cu):\d+ WARN\b"
     r"|\w{0,60}(?:Error|Exception): |[a-z]{2,30}(?:error|exception): |panicked at|Assertion .{1,300} failed)"
@@ -48,53 +54,94 @@ _ENDING_RANKS = Pattern(r"Killing subprocess \d|closing signal SIG")
 _RAISE = Pattern(r"(?:^|  )raise [\w.]+")
 _WARNING = Pattern(r"[Ww]arning|WARNING|\[W\d{0,4} |^W\d{4} |Retrying|thrown while requesting")
 OWN_FINDING = Pattern(r"(?:^|[\]:] )✗ ([a-z][a-z0-9-]{2,60})(?:   |$)")
+_INDENTED = re.compile(r"(?: *\d+: |\[[\w .-]{1,80}\]:? )?  (.*)")  # perhaps after a launcher's label
 
 
 @dataclass(frozen=True)
 class Match:
+    """One reading of a line."""
+
     signature: Signature
-    key: str | bytes
-    raised: bool = True
-    exception: bool = False
+    key: str | bytes  # the same for every line that reports the same error
+    raised: bool = True  # false for a warning, and for an unknown error that was only logged
+    exception: bool = False  # the line ends a traceback
+
+
+_VAGUE_MATCH = Match(VAGUE, "vague", raised=False)
 
 
 def matches_of(text: str, lowered: str, known: Catalogue) -> tuple[Match, ...]:
-    """The signatures that need a clue, up to the first that needs none; or else an unknown error."""
+    """What a line may mean: the signatures that need a clue, up to the first that needs none, or an unknown error.
+
+    Args:
+        text: The line.
+        lowered: The same in lower case.
+        known: The catalogue, perhaps narrowed.
+    """
     if own := OWN_FINDING.search(text):
-        return (Match(Signature(own[1], "", ""), own[1]),)
-    marks = (HEADING, IGNORED), (CHAINING, CHAINED), (known.finished, FINISHED)
-    for pattern, mark in (*marks, (_PROCESS_START, STARTED), (_ATTEMPT_START, RESTARTED)):
+        code = own[1]
+        return (Match(Signature(code, "", ""), code),)
+    marks = (
+        (HEADING, IGNORED),
+        (CHAINING, CHAINED),
+        (known.finished, FINISHED),
+        (_PROCESS_START, STARTED),
+        (_ATTEMPT_START, RESTARTED),
+    )
+    for pattern, mark in marks:
         if pattern.search(text):
             return (Match(mark, mark.code),)
     exception = EXCEPTION.search(text)
     if not exception and _RAISE.search(text):  # a traceback's source line: its exception may have been cut off
-        return (Match(VAGUE, "vague", raised=False),)
-    matches = _candidates(text, lowered, known, exception)
-    return () if matches and not exception and known.harmless.search(text) else matches
+        return (_VAGUE_MATCH,)
+    matches = _error_matches(text, lowered, known, exception)
+    if matches and not exception and known.harmless.search(text):
+        return ()
+    return matches
 
 
-def _candidates(text: str, lowered: str, known: Catalogue, exception: re.Match[str] | None) -> tuple[Match, ...]:
+def _error_matches(text: str, lowered: str, known: Catalogue, exception: re.Match[str] | None) -> tuple[Match, ...]:
     matches = []
-    warned = not exception and _WARNING.search(text)
+    is_exception = exception is not None
+    is_warning = not is_exception and _WARNING.search(text) is not None
     for signature in known.signatures:
         if not signature.frame and signature.pattern and signature.pattern.search(lowered):
-            raised = bool(exception) if signature.kind == "unknown" else not warned
-            matches.append(Match(signature, signature.key, raised, bool(exception)))
+            raised = is_exception if signature.kind == "unknown" else not is_warning
+            matches.append(Match(signature, signature.key, raised, is_exception))
             if not signature.needs:
                 return tuple(matches)
-    if exception:
-        matches.append(Match(UNKNOWN, exception[1][:200].encode().translate(None, b"0123456789"), exception=True))
-    elif "traceback (most recent call last)" in lowered:
-        matches.append(Match(CUT_OFF, CUT_OFF.code))
-    elif not warned and (logged := _ERROR_LINE.search(text)):
-        matches.append(Match(UNKNOWN, text[logged.start() :][:200].encode().translate(None, VARYING), raised=False))
-    elif _ENDING_RANKS.search(text) or (not warned and _VAGUE_LINE.search(text)):
-        matches.append(Match(VAGUE, "vague", raised=False))
+    if unknown := _unknown_match(text, lowered, exception, is_warning):
+        matches.append(unknown)
     return tuple(matches)
 
 
+def _unknown_match(text: str, lowered: str, exception: re.Match[str] | None, is_warning: bool) -> Match | None:
+    """How a line that no signature knows shows a failure, if it does."""
+    if exception:
+        return Match(UNKNOWN, _key_of(exception[1], without=_DIGITS), exception=True)
+    if "traceback (most recent call last)" in lowered:
+        return Match(CUT_OFF, CUT_OFF.code)
+    if is_warning:
+        return _VAGUE_MATCH if _ENDING_RANKS.search(text) else None
+    if logged := _ERROR_LINE.search(text):
+        return Match(UNKNOWN, _key_of(text[logged.start() :], without=VARYING), raised=False)
+    if _ENDING_RANKS.search(text) or _VAGUE_LINE.search(text):
+        return _VAGUE_MATCH
+    return None
+
+
+def _key_of(message: str, without: bytes) -> bytes:
+    return message[:200].encode().translate(None, without)
+
+
 def by_frame(text: str, frame: str, by_text: Signature) -> Signature | None:
-    """The signature that knows this exception by where it was raised."""
+    """The signature that knows an exception by where it was raised.
+
+    Args:
+        text: The exception's line.
+        frame: The innermost frame of its traceback.
+        by_text: The signature that the line alone gave.
+    """
     for known in catalogue().signatures:
         if known.fallback and by_text is not UNKNOWN:
             continue
@@ -104,27 +151,33 @@ def by_frame(text: str, frame: str, by_text: Signature) -> Signature | None:
 
 
 def by_next_line(exception: str, line: bytes, below: bytes) -> tuple[Signature, str] | None:
-    """The signature and the text of a message that starts on the line below its exception, or was wrapped onto it."""
+    """The signature and the text of a message that starts on the line below its exception, or was wrapped onto it.
+
+    Args:
+        exception: The error in `line`.
+        below: The log after `line`.
+    """
     label = label_of(line, exception).strip()
-    following = next((row for row in below.splitlines()[:3] if row.removeprefix(label).strip()), b"")
-    rest = following.removeprefix(label).decode(errors="replace").strip()
-    if not following.startswith(label) or EXCEPTION.search(rest) or _WARNING.search(rest):
+    next_line = next((row for row in below.splitlines()[:3] if row.removeprefix(label).strip()), b"")
+    continuation = next_line.removeprefix(label).decode(errors="replace").strip()
+    if not next_line.startswith(label) or EXCEPTION.search(continuation) or _WARNING.search(continuation):
         return None
-    joined = f"{exception} {rest}"
+    joined = f"{exception} {continuation}"
     for known in catalogue().signatures:
-        if known.pattern and not (known.frame or known.needs or known.unless):
-            found = known.pattern.search(joined.lower())
-            # What lies wholly on the next line may be another process's, unless the exception had no message.
-            if found and (exception.endswith("Error:") or found.start() < len(exception)):
-                return known, joined
+        if not known.pattern or known.frame or known.needs or known.unless:
+            continue
+        found = known.pattern.search(joined.lower())
+        # What lies wholly on the next line may be another process's, unless the exception had no message.
+        if found and (exception.endswith("Error:") or found.start() < len(exception)):
+            return known, joined
     return None
 
 
-def own_finding(code: str, after: bytes) -> Signature:
-    """A verdict that mnlaunch printed: the indented lines below its head are its message and fix."""
+def own_finding(code: str, below: bytes) -> Signature:
+    """A verdict that mnlaunch printed, as a signature. The indented lines `below` its head are its message and fix."""
     body = []
-    for line in after.decode(errors="replace").splitlines()[1:]:
-        indented = re.match(r"(?: *\d+: |\[[\w .-]{1,80}\]:? )?  (.*)", line)
+    for line in below.decode(errors="replace").splitlines()[1:]:
+        indented = _INDENTED.match(line)
         if not indented:
             break
         body.append(indented[1])

@@ -33,13 +33,18 @@ _MAX_SOURCE_LINES = 8  # Python 3.13 prints several lines of a statement, and ma
 
 
 def raised_in_own_code(exception: str, line: bytes, before: bytes) -> Signature | None:
-    """`exception` is the error in `line`, and `before` the log above it. None unless the traceback proves it."""
+    """The signature for an error in the user's script, if the traceback proves that it is one.
+
+    Args:
+        exception: The error in `line`.
+        before: The log above `line`.
+    """
     if not _PYTHON_ERROR.match(exception):
         return None
     rows = traceback_rows(exception, line, before)
     if _is_interleaved(rows):
         return None
-    source: list[bytes] = []
+    source: list[bytes] = []  # the lines between the innermost frame and the exception
     for row in reversed(rows[-_MAX_SOURCE_LINES - 1 :]):
         if frame := FRAME.search(row):
             path = frame[1].replace(b"\\", b"/")
@@ -55,9 +60,9 @@ def raised_in_own_code(exception: str, line: bytes, before: bytes) -> Signature 
 
 def _is_interleaved(rows: list[bytes]) -> bool:
     """Ranks with no label print their tracebacks into each other, and the last frame may then be anyone's."""
-    headings = 0
+    open_tracebacks = 0
     for row in rows:
-        headings += row.count(b"Traceback (most recent call last)")
-        if headings and re.match(rb" ?[\w.]{1,200}(?:Error|Exception)\b", row):
-            headings -= 1
-    return headings > 1
+        open_tracebacks += row.count(b"Traceback (most recent call last)")
+        if open_tracebacks and re.match(rb" ?[\w.]{1,200}(?:Error|Exception)\b", row):
+            open_tracebacks -= 1
+    return open_tracebacks > 1

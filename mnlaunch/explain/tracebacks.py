@@ -1,6 +1,7 @@
 """Reads Python's tracebacks out of a log, in which ranks may print theirs at once, each behind its own label."""
 
 import re
+from typing import NamedTuple
 
 from mnlaunch.explain.catalogue import Pattern
 
@@ -41,23 +42,41 @@ def last_frame(before: bytes, line: bytes) -> str | None:
 
 
 def with_assertion(exception: str, line: bytes, before: bytes) -> str:
-    """An AssertionError with no message says nothing without the statement above it."""
+    """The exception; if it is an AssertionError with no message, with the statement that failed."""
     if exception.rstrip(": ") != "AssertionError":
         return exception
     rows = [row.strip() for row in traceback_rows(exception, line, before) if row.strip(b" ^~")]
-    source = rows[-1].decode(errors="replace") if rows else ""
-    return f"AssertionError, from `{source}`" if source.startswith("assert ") else exception
+    if rows and rows[-1].startswith(b"assert "):
+        return f"AssertionError, from `{rows[-1].decode(errors='replace')}`"
+    return exception
 
 
-def end_of_traceback(heading: bytes, data: bytes) -> tuple[int, str] | None:
-    """An exception whose name does not end in Error, such as StopIteration, and how many lines below it stands."""
+class TracebackEnd(NamedTuple):
+    """The exception that ends a traceback, and how far below the heading it stands."""
+
+    exception: str
+    lines_below: int
+
+
+def end_of_traceback(heading: bytes, below: bytes) -> TracebackEnd | None:
+    """Find an exception whose name does not end in Error, such as StopIteration, which the scan would pass over.
+
+    Args:
+        heading: The line that begins the traceback.
+        below: The log after it, starting with its line end.
+    """
     label = heading.partition(b"Traceback")[0]
     previous = b""
-    for number, line in enumerate(data.split(b"\n")[1:-1], 1):
-        own = line.removeprefix(label).rstrip()
-        if line.startswith(label) and own[:1] not in b" \t":
-            text = own.decode(errors="replace")
-            is_read_anyway = EXCEPTION.search(text) or re.search("Interrupt|Exit", text)
-            return (number, text) if previous and _LAST_LINE.fullmatch(own) and not is_read_anyway else None
-        previous = own
+    complete_lines = below.split(b"\n")[1:-1]
+    for lines_below, line in enumerate(complete_lines, 1):
+        row = line.removeprefix(label).rstrip()
+        is_unindented = line.startswith(label) and row[:1] not in (b"", b" ", b"\t")
+        if not is_unindented:
+            previous = row
+            continue
+        text = row.decode(errors="replace")
+        is_read_anyway = EXCEPTION.search(text) or re.search("Interrupt|Exit", text)
+        if previous and _LAST_LINE.fullmatch(row) and not is_read_anyway:
+            return TracebackEnd(text, lines_below)
+        return None
     return None

@@ -167,7 +167,9 @@ class Search:
 def _holder(port: int) -> str:
     """The program that holds a port, by its name only: its arguments may hold secrets."""
     try:
-        sockets = [sock for sock in psutil.net_connections("tcp") if sock.pid and sock.laddr and sock.laddr.port == port]
+        sockets = [
+            sock for sock in psutil.net_connections("tcp") if sock.pid and sock.laddr and sock.laddr.port == port
+        ]
         if not sockets:
             return ""
         listening = [sock for sock in sockets if sock.status == psutil.CONN_LISTEN]

@@ -93,7 +93,6 @@ class RemoveMark(Message):
     """Remove the marker file, and the folders that were made for it."""
 
 
-
 class StartWorker(Message):
     """Start the ranks of the test collective, on this interface."""
 

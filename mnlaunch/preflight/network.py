@@ -187,7 +187,7 @@ class _Prober:
     async def retest_slow_nodes(self, plan: Plan, ring_rates: Rates) -> tuple[list[float], float]:
         """Each node's rate, and their median.
 
-        A slow node drags its neighbours down. So the ring is turned round, then each suspect is paired with a fast node.
+        A slow node drags its neighbours down. So turn the ring round, then pair each suspect with a fast node.
         """
         count = len(self.nodes)
         best_rates = dict(ring_rates)

@@ -44,6 +44,7 @@ class Session:
 
 def preflight(job: Job, placement: Placement, options: Options, on_progress: Progress) -> PreflightReport:
     """Run this node's preflight, and return the report that all nodes get."""
+
     async def run() -> PreflightReport:
         async with preflight_session(job, placement, options, on_progress) as session:
             return session.report

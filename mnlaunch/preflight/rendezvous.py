@@ -126,6 +126,7 @@ class Rendezvous:
 
     async def ask(self, requests: Mapping[int, Message], reply: type[M]) -> dict[int, M]:
         """Send each node its request, all at once, and return the replies by rank. Raises Lost if any is missing."""
+
         async def ask_one(rank: int) -> M:
             channel = self.admitted[rank].channel
             channel.send(requests[rank])

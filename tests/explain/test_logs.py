@@ -196,15 +196,13 @@ def test_mnlaunchs_own_verdict_is_passed_on():
     "encode",
     [
         lambda text: text.encode("utf-8-sig"),
-        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-        lambda text: text.encode("utf-16-be"),
-        lambda text: text.encode("utf-32"),
+        lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: bytes(4096) + text.encode(),
         lambda text: b"caf\xe9 \xff\0\0" + text.encode(),
         lambda text: gzip.compress(text.encode()),
         lambda text: gzip.compress(text.encode())[:-12],
     ],
-    ids=["bom", "utf-16", "utf-16-unmarked", "utf-32", "hole", "invalid-bytes", "gzip", "gzip-cut-off"],
+    ids=["bom", "crlf", "hole", "invalid-bytes", "gzip", "gzip-cut-off"],
 )
 def test_reads_logs_however_they_were_saved(encode, tmp_path):
     text, path = text_of("recorded/weight-not-gathered"), tmp_path / "run.log"
@@ -218,6 +216,14 @@ def test_what_cannot_be_read_is_a_usage_error(tmp_path):
         verdict = explain(path)
         assert verdict["status"] == 2
         assert words in verdict["findings"][0]["message"]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
+def test_a_log_that_is_not_utf_8_is_refused_and_not_found_clean(tmp_path, encoding, pack):
+    (tmp_path / "run.log").write_bytes(pack(text_of("recorded/weight-not-gathered").encode(encoding)))
+    verdict = explain(tmp_path / "run.log")
+    assert verdict["status"] == 2 and "not UTF-8" in verdict["findings"][0]["message"]
 
 
 def test_secrets_and_terminal_commands_in_a_log_are_not_printed():

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from mnlaunch.explain.catalogue import Pattern, catalogue
 from mnlaunch.explain.origin import spans
+from mnlaunch.explain.ranking import ranked
 from mnlaunch.explain.scan import Scan
-from mnlaunch.explain.verdict import diagnose, ranked
+from mnlaunch.explain.verdict import diagnose
 from mnlaunch.supervision import faults
 
 ROOT = Path(__file__).parents[2]

@@ -197,7 +197,10 @@ def test_a_failure_over_gloo_on_gpus_is_not_blamed_on_nccl():
 
 def test_a_crash_in_the_workers_own_code_blames_no_node():
     crashed = CollectiveRank("world", "AttributeError: module 'torch.distributed' has no attribute 'all_gather_single'")
-    states = [WorkerState(ranks={0: CollectiveRank("world", "Connection closed by peer")}), WorkerState(ranks={1: crashed})]
+    states = [
+        WorkerState(ranks={0: CollectiveRank("world", "Connection closed by peer")}),
+        WorkerState(ranks={1: crashed}),
+    ]
     for device in ("cpu", "cuda"):
         (finding,) = collective.check_collective(cluster(2, device=device, versions={"torch": "2.99.0"}), states, 0)
         assert finding.nodes == () and "torch 2.99.0" in finding.message and "all_gather_single" in finding.message
@@ -317,7 +320,10 @@ def test_sockets_beside_working_rdma():
 
 
 def test_the_rank_at_fault_is_named_and_not_those_that_lost_it():
-    reset, fell = CollectiveRank("dp", "NCCL error: remote process exited"), CollectiveRank("dp", "CUDA error: ECC error")
+    reset, fell = (
+        CollectiveRank("dp", "NCCL error: remote process exited"),
+        CollectiveRank("dp", "CUDA error: ECC error"),
+    )
     states = [WorkerState(ranks={0: reset, 1: CollectiveRank("dp")}), WorkerState(ranks={2: reset, 3: fell})]
     (finding,) = collective.check_collective(cluster(2), states, 0)
     assert finding.message == "Rank 3 on gpu-1, in the collectives over the DP groups: CUDA error: ECC error"
@@ -331,7 +337,9 @@ def test_another_nccl_is_loaded_than_is_installed():
 def test_the_report_of_128_gpu_nodes_is_one_screen():
     nodes = cluster(128, rdma=(UP,), versions={"torch": "2.13.0"})
     network = Network(routes.plans(nodes)[0], pairs=len(pairs_to_probe(128)), speeds=[2e9] * 128)
-    worker = WorkerState(transport="IB", ranks={0: CollectiveRank("done", speeds={"world": 4e10, "tp": 3e11, "dp": 2e10})})
+    worker = WorkerState(
+        transport="IB", ranks={0: CollectiveRank("done", speeds={"world": 4e10, "tp": 3e11, "dp": 2e10})}
+    )
     report = describe([], nodes, Layout(128, 2, tp=2), network, [worker] * 128)
     text = report.summary()
     assert len(text.splitlines()) < 12 and max(map(len, text.splitlines())) <= 120

@@ -55,7 +55,8 @@ _CHOICES = """
 import json, os
 from mnlaunch.cluster.gloo import gloo_environment
 rank = {"MASTER_ADDR": "node-0", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}
-changes = [{}, {"NCCL_SOCKET_IFNAME": "ens"}, {"GLOO_SOCKET_IFNAME": "ens5"}, {"WORLD_SIZE": "2"}, {"MASTER_ADDR": "::1"}]
+changes = [{}, {"NCCL_SOCKET_IFNAME": "ens"}, {"GLOO_SOCKET_IFNAME": "ens5"}]
+changes += [{"WORLD_SIZE": "2"}, {"MASTER_ADDR": "::1"}]
 print(json.dumps([gloo_environment(rank | change).get("GLOO_SOCKET_IFNAME") for change in changes]))
 """
 

@@ -48,9 +48,7 @@ def test_output_dir_is_unwritable_or_too_small(two, tmp_path, options, ranks, co
     (tmp_path / "out").mkdir()
     each = dict.fromkeys((0, 1), job_in(tmp_path / "a", tmp_path / "out"))
     each |= {rank: {**each[0], "wrap": mounted(f"mount -t tmpfs -o {options} none {tmp_path}/out")} for rank in ranks}
-    finding = fault(
-        run_all(two, "job.yaml", "--set=script=null", each=each), code, [f"node-{rank}" for rank in ranks]
-    )
+    finding = fault(run_all(two, "job.yaml", "--set=script=null", each=each), code, [f"node-{rank}" for rank in ranks])
     assert why in finding["message"]
 
 

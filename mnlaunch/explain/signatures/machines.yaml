@@ -131,7 +131,7 @@
   fix: >-
     the kernel does that when host memory runs out: look for "Killed process" in `dmesg -T` on that node, or
     OUT_OF_MEMORY in `sacct`. If it is there, ask for more memory, offload less, or use ZeRO stage 3, where no rank
-    loads the whole model.
+    loads the full model.
 - <<: *killed
   unless: forced-kill
   patterns:

@@ -17,7 +17,7 @@
   summary: A matrix product got a DTensor and a plain tensor.
   fix: >-
     look for a tied or fused output head, a loss that reads lm_head.weight, or a LoRA adapter on a split layer. Give that
-    module a TP plan too, or keep it whole. With parallel.tp in a job file, mnlaunch splits the model without DTensors.
+    module a TP plan too, or keep it unsharded. With parallel.tp in a job file, mnlaunch splits the model without DTensors.
 - code: dtensor-mixed
   repeats: true
   patterns:
