@@ -1,4 +1,4 @@
-"""Asks bash whether it can parse a script. With -n it runs nothing, and tree-sitter's grammar is not exact enough."""
+"""Asks `bash -n`, which runs nothing, whether a script parses. tree-sitter's grammar is not exact enough for that."""
 
 import re
 import shutil
@@ -7,60 +7,81 @@ from functools import cache
 from typing import NamedTuple
 
 from mnlaunch.check.shell_syntax import MAX_SECONDS, Branch, Syntax
-from mnlaunch.check.sources import Source
+from mnlaunch.check.sources import SourceFile
 from mnlaunch.findings import Finding, UsageError
 
-_COMPLAINT = re.compile(r"^[^:\n]*: line (\d+): ((?:syntax error|unexpected|conditional|expected).*)", re.M)
+_ERROR_LINE = re.compile(r"^[^:\n]*: line (\d+): ((?:syntax error|unexpected|conditional|expected).*)", re.M)
 _OTHER_SHELL = re.compile(r"#![^\n]*\b(zsh|t?csh|m?ksh|fish|python[\d.]*|perl)\b")
 
 
-class Complaint(NamedTuple):
+class BashError(NamedTuple):
+    """A syntax error, as bash reports it."""
+
     line: int
     text: str
 
 
-def require_parsable(source: Source, syntax: Syntax) -> None:
-    """bash reads a line at a time, so it never sees what follows an `exit`."""
-    complaint = syntax_error(source.text)
-    if not complaint:
+def require_parsable(source: SourceFile, syntax: Syntax) -> None:
+    """Raise UsageError if bash would meet a syntax error while it runs the script."""
+    error = syntax_error(source.text)
+    if not error or _exits_before(error, source, syntax):
         return
-    depth = 0
-    for item in syntax.statements:
-        if isinstance(item, Branch):
-            depth += (item is Branch.OPEN) - (item is Branch.CLOSE)
-        elif not depth and item.words[:1] == ["exit"] and item.line < complaint.line:
-            if not syntax_error("\n".join(source.text.split("\n")[: item.line])):
-                return
-            break
-    line = min(complaint.line, source.text.rstrip().count("\n") + 1)
+    last_line = source.text.rstrip().count("\n") + 1
+    message = f"bash cannot parse it: {error.text}."
     fix = "look for a quote, a bracket or a block that is left open, here or above."
-    raise UsageError(
-        Finding("syntax-error", f"bash cannot parse it: {complaint.text}.", fix, file=source.file, line=line)
-    )
+    raise UsageError(Finding("syntax-error", message, fix, file=source.file, line=min(error.line, last_line)))
 
 
-def syntax_error(text: str) -> Complaint | None:
-    """None also where there is no bash to ask, or the script is for another shell."""
+def _exits_before(error: BashError, source: SourceFile, syntax: Syntax) -> bool:
+    """Whether an unconditional `exit` comes first. bash reads a line at a time, so it never sees what follows."""
+    depth = 0
+    for statement in syntax.statements:
+        if statement is Branch.OPEN:
+            depth += 1
+        elif statement is Branch.CLOSE:
+            depth -= 1
+        if isinstance(statement, Branch) or depth != 0:
+            continue
+        if statement.words[:1] == ["exit"] and statement.line < error.line:
+            lines_that_run = source.text.split("\n")[: statement.line]
+            return syntax_error("\n".join(lines_that_run)) is None
+    return False
+
+
+def syntax_error(text: str) -> BashError | None:
+    """The first syntax error in a script. None also where there is no bash to ask, or it is for another shell."""
     bash = _bash()
     if not bash or _OTHER_SHELL.match(text):
         return None
-    options = ["-O", "extglob"] if "extglob" in text else []  # under -n, the script's own shopt has no effect
-    found = _COMPLAINT.search(_output([bash, "--norc", "--noprofile", *options, "-n"], text))
-    return Complaint(int(found[1]), found[2][:200]) if found else None
+    command = [bash, "--norc", "--noprofile"]
+    if "extglob" in text:  # under -n, the script's own shopt has no effect
+        command += ["-O", "extglob"]
+    match = _ERROR_LINE.search(_output([*command, "-n"], text))
+    if not match:
+        return None
+    return BashError(int(match[1]), match[2][:200])
 
 
 @cache
 def _bash() -> str | None:
-    """macOS ships bash 3, which rejects what a cluster's accepts."""
+    """The path of bash, if it is release 4 or later. macOS ships bash 3, which rejects what a cluster's accepts."""
     path = shutil.which("bash")
-    return path if path and re.search(r"version ([4-9]|\d\d)\.", _output([path, "--version"])) else None
+    if path and re.search(r"version ([4-9]|\d\d)\.", _output([path, "--version"])):
+        return path
+    return None
 
 
-def _output(command: list[str], text: str = "") -> str:
+def _output(command: list[str], stdin: str = "") -> str:
     try:
         done = subprocess.run(
-            command, input=text.encode(errors="replace"), capture_output=True, env={}, timeout=MAX_SECONDS * 5
+            command,
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            env={},
+            timeout=MAX_SECONDS * 5,
         )
     except (OSError, subprocess.TimeoutExpired):
         return ""
-    return (done.stdout + done.stderr).decode(errors="replace")
+    return done.stdout + done.stderr

@@ -1,8 +1,7 @@
-"""Will the nodes find each other, and form the world that was meant?"""
+"""Rules for how the nodes are started: does each get one launcher, with a rank of its own?"""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
 
 from mnlaunch.check.environment_rules import variable_findings
 from mnlaunch.check.script import Script
@@ -11,152 +10,128 @@ from mnlaunch.check.shell_values import BATCH_RANK, UNKNOWN
 from mnlaunch.findings import Finding, Severity
 
 _MPI_RUNNERS = ("openmpi", "mpich", "mvapich", "impi")
-_IN_TASK = "srun bash -c '... {}=$SLURM_NODEID ...', in single quotes or with the $ escaped."
 
 
 def cluster_findings(setup: LaunchSetup) -> Iterator[Finding]:
-    for rule in (_multinode_launcher, _runner_flags, _node_rank, _launchers_per_node):
-        yield from rule(setup)
+    """Faults in how one launch starts its nodes and numbers them."""
+    yield from _multinode_launcher(setup)
+    yield from _deepspeed_runner_flags(setup)
+    yield from _node_rank_range(setup)
+    yield from _node_rank_under_srun(setup)
+    yield from _launchers_per_node(setup)
 
 
-def size_finding(setup: LaunchSetup) -> Finding | None:
-    """The first fault in the numbers of machines and processes. The others usually follow from it."""
-    return next(chain(_step_size(setup), _node_count(setup), _processes(setup), _hostfile_size(setup)), None)
+def multinode_severity(setup: LaunchSetup) -> Severity | None:
+    """The severity of a fault that shows only on several machines.
 
-
-def if_several(setup: LaunchSetup) -> Severity | None:
-    """How bad a fault is that shows only on several machines: it is a warning where their number is unknown."""
+    Returns:
+        "error" if there are several, "warning" if their number is set but unknown, and None if there is one.
+    """
     if setup.machines is not None:
         return "error" if setup.machines > 1 else None
     if not (setup.launch and setup.launch.flags["num_machines"]):
         return None
-    step = setup.launch.step
-    return "error" if step and (step.nodes or 0) > 1 else "warning"
+    if setup.step and setup.step.spans_nodes:
+        return "error"
+    return "warning"
 
 
 def passed_at_launch(setup: LaunchSetup, flag: str) -> bool:
-    """A config that is checked alone can say so in a comment."""
-    text = setup.accelerate.text if setup.accelerate and not setup.launch else ""
-    return any(f"--{flag}" in line for line in text.split("\n") if "#" in line)
+    """Whether an accelerate config that is checked alone says, in a comment, that `--flag` is given at launch."""
+    if setup.launch or not setup.accelerate:
+        return False
+    return any("#" in line and f"--{flag}" in line for line in setup.accelerate.text.split("\n"))
 
 
 def _multinode_launcher(setup: LaunchSetup) -> Iterator[Finding]:
-    launcher, hostfile = setup.flags["deepspeed_multinode_launcher"], setup.flags["deepspeed_hostfile"]
-    severity = if_several(setup)
-    if not (setup.uses_deepspeed and severity) or launcher.value in ("standard", UNKNOWN):
+    """In DeepSpeed mode, accelerate hands several machines to DeepSpeed's runner unless it is told `standard`."""
+    flags = setup.flags
+    launcher = flags["deepspeed_multinode_launcher"]
+    severity = multinode_severity(setup)
+    if not setup.uses_deepspeed or not severity or launcher.value in ("standard", UNKNOWN):
         return
-    at = launcher or setup.flags["deepspeed_config"] or setup.flags["use_deepspeed"] or setup.flags["distributed_type"]
+
+    at = launcher or flags["deepspeed_config"] or flags["use_deepspeed"] or flags["distributed_type"]
     state = f"is {launcher.text}" if launcher else "is not set, so accelerate falls back to pdsh"
-    fix = "set `deepspeed_multinode_launcher: standard` under deepspeed_config, and start accelerate on every node."
     leak = "appends your whole environment, tokens included, to ./.deepspeed_env."
+    fix = "set `deepspeed_multinode_launcher: standard` under deepspeed_config, and start accelerate on every node."
+    is_unknown = launcher and not launcher.text
     if launcher.value in _MPI_RUNNERS:
         message = f"DeepSpeed's {launcher.text} runner refuses the --num_gpus or --include that accelerate passes it."
         yield at.finding("multinode-launcher", message, fix, severity)
-    elif hostfile:
+    elif flags["deepspeed_hostfile"]:
         yield at.finding("multinode-launcher", f"deepspeed_multinode_launcher {state}. It {leak}", fix, "warning")
-    elif not passed_at_launch(setup, "deepspeed_multinode_launcher") and (launcher.text or not launcher):
-        message = f"deepspeed_multinode_launcher {state}. With no hostfile, each node trains alone and exits 0; "
-        yield at.finding("multinode-launcher", f"{message}accelerate also {leak}", fix, severity)
+    elif not is_unknown and not passed_at_launch(setup, "deepspeed_multinode_launcher"):
+        message = (
+            f"deepspeed_multinode_launcher {state}. With no hostfile, each node trains alone and exits 0; "
+            f"accelerate also {leak}"
+        )
+        yield at.finding("multinode-launcher", message, fix, severity)
 
 
-def _runner_flags(setup: LaunchSetup) -> Iterator[Finding]:
+def _deepspeed_runner_flags(setup: LaunchSetup) -> Iterator[Finding]:
+    """Flags that the `deepspeed` command refuses together."""
     if not setup.launch or setup.tool != "deepspeed":
         return
     flags = setup.launch.flags
-    counts, filters = flags["nproc_per_node"] or flags["num_machines"], flags["include"] or flags["exclude"]
-    limit, runner = counts or filters, (flags["launcher"].text or "").lower()
-    if counts.count and filters.text:
-        message = f"deepspeed refuses {counts.name} together with {filters.name}."
-        yield counts.finding("contradiction", message, f"remove {counts.name}.")
-    elif runner in _MPI_RUNNERS and limit and flags["deepspeed_hostfile"] and setup.machines != 1:
-        message = f"DeepSpeed's {runner} runner refuses {limit.name}."
-        fix = "remove it, and list the hosts and slots that you want in the hostfile."
-        yield limit.finding("multinode-launcher", message, fix, "error" if setup.machines else "warning")
-
-
-def _hostfile_size(setup: LaunchSetup) -> Iterator[Finding]:
-    at, listed = setup.flags["num_machines"], len(setup.hostfile)
-    if listed and at.count and at.count > listed:
-        message = f"{at.name} is {at.count}, but the hostfile lists {listed}, and only those are started."
-        yield at.finding("world-size-mismatch", message, "list every machine in the hostfile.")
-
-
-def _processes(setup: LaunchSetup) -> Iterator[Finding]:
-    at, machines, gpus = setup.flags["num_processes"], setup.machines, setup.gpus
-    processes = at.count
-    if setup.tool == "accelerate" and processes and machines and machines > 1:
-        start = f"num_processes ({processes}) is the total over all {machines} machines"
-        if processes % machines:
-            lower = processes // machines * machines
-            total = machines * gpus if gpus else f"{lower or machines} or {(lower or machines) + machines}"
-            message = f"{start}, and they do not divide it: accelerate rounds down to {lower}."
-            yield at.finding("world-size-mismatch", message, f"use {total}.")
-            return
-        if processes == gpus:
-            message = f"{start}, so each starts {processes // machines} and leaves the rest of its {gpus} GPUs idle."
-            yield at.finding("world-size-mismatch", message, f"use {machines} x {gpus} = {machines * gpus}.")
-    visible = setup.visible_gpus
-    ids = (visible.text or "").replace(" ", "").split(",")
-    if len(set(ids)) < len(ids):
-        yield visible.finding("gpu-unavailable", f"{visible.name} names a GPU twice.", "name each once.")
-    exclusive = not visible and setup.script and setup.script.directives["exclusive"]
-    if gpus and setup.per_node and setup.per_node > gpus and setup.tool != "python" and not exclusive:
-        nodes = setup.script.directives["nodes"] if setup.script else None
-        if setup.machines == 1 and nodes is not None and nodes.count != 1 and (nodes or not visible):
-            return  # the number of machines is what is wrong, or unknown
-        message = f"Each node would start {setup.per_node} processes, and has {gpus} GPUs."
-        at = at or setup.flags["nproc_per_node"]
-        yield at.finding("gpu-unavailable", message, "start one process for each GPU, or ask for more GPUs.")
-
-
-def _step_size(setup: LaunchSetup) -> Iterator[Finding]:
-    step = setup.launch.step if setup.launch else None
-    allocated = setup.script.directives["nodes"].count if setup.script else None
-    if setup.launch and step and step.nodes and allocated and step.nodes > allocated:
-        message = f"srun asks for {step.nodes} nodes, but the job has {allocated}, so Slurm refuses the step."
-        yield setup.launch.at.finding("world-size-mismatch", message, "remove srun's --nodes, or ask for more nodes.")
-
-
-def _node_count(setup: LaunchSetup) -> Iterator[Finding]:
-    step, machines = setup.launch.step if setup.launch else None, setup.machines
-    if not (setup.launch and step and step.nodes and machines) or setup.tool not in ("accelerate", "torchrun"):
+    size_flag = flags["nproc_per_node"] or flags["num_machines"]
+    filter_flag = flags["include"] or flags["exclude"]
+    if size_flag.count and filter_flag.text:
+        message = f"deepspeed refuses {size_flag.name} together with {filter_flag.name}."
+        yield size_flag.finding("contradiction", message, f"remove {size_flag.name}.")
         return
-    tasks = step.nodes * (step.tasks_per_node or 1)
-    if machines not in (step.nodes, tasks) and (step.nodes > 1 or step.whole_allocation):
-        at = setup.flags["num_machines"] or setup.launch.at
-        effect = "they never form one job" if machines == 1 else "they wait for each other until the time-out"
-        message = f"srun starts {setup.tool} on {step.nodes} node(s), but the launcher expects {machines}: {effect}."
-        flag = "--num_machines" if setup.tool == "accelerate" else "--nnodes"
-        yield at.finding("world-size-mismatch", message, f"pass {flag}=$SLURM_NNODES.")
+
+    at = size_flag or filter_flag
+    runner = (flags["launcher"].text or "").lower()
+    if at and runner in _MPI_RUNNERS and flags["deepspeed_hostfile"] and setup.machines != 1:
+        message = f"DeepSpeed's {runner} runner refuses {at.name}."
+        fix = "remove it, and list the hosts and slots that you want in the hostfile."
+        yield at.finding("multinode-launcher", message, fix, "error" if setup.machines else "warning")
 
 
-def _node_rank(setup: LaunchSetup) -> Iterator[Finding]:
-    at, launch = setup.flags["machine_rank"], setup.launch
-    if at.count is not None and setup.machines and at.count >= setup.machines:
-        message = (
-            f"{at.name} is {at.count}, but with {setup.machines} machine(s) the ranks end at {setup.machines - 1}."
-        )
-        yield at.finding("world-size-mismatch", message, "number the nodes from 0.", if_several(setup) or "warning")
+def _node_rank_range(setup: LaunchSetup) -> Iterator[Finding]:
+    at = setup.flags["machine_rank"]
+    machines = setup.machines
+    if at.count is not None and machines and at.count >= machines:
+        message = f"{at.name} is {at.count}, but with {machines} machine(s) the ranks end at {machines - 1}."
+        severity = multinode_severity(setup) or "warning"
+        yield at.finding("world-size-mismatch", message, "number the nodes from 0.", severity)
+
+
+def _node_rank_under_srun(setup: LaunchSetup) -> Iterator[Finding]:
+    """srun gives every node the same words, so the rank must be a variable that each task expands."""
+    launch = setup.launch
     if not (launch and launch.step) or launch.step.nodes == 1 or launch.tool == "python":
         return
-    if setup.flags["standalone"]:
-        return  # it has its own finding
-    severity = if_several(setup) or ("error" if launch.tool == "mnlaunch" and launch.step.nodes else None)
-    if not severity or setup.flags["rdzv_backend"].value not in (None, "static"):
-        return  # c10d assigns ranks itself
+    if setup.flags["standalone"]:  # that has its own finding
+        return
+    if setup.flags["rdzv_backend"].value not in (None, "static"):  # c10d assigns ranks itself
+        return
+    severity = multinode_severity(setup)
+    if not severity and launch.tool == "mnlaunch" and launch.step.nodes:
+        severity = "error"
+    if not severity:
+        return
+
+    at = setup.flags["machine_rank"]
     flag = "--machine_rank" if launch.tool == "accelerate" else "--node_rank"
-    fix = f"let each task expand it: {_IN_TASK.format(flag)}"
+    fix = (
+        f"let each task expand it: srun bash -c '... {flag}=$SLURM_NODEID ...', in single quotes or with the $ escaped."
+    )
+    is_constant = at.count is not None or not at
     if BATCH_RANK in str(at.value):
-        message = f"The batch shell expands $SLURM_PROCID or $SLURM_NODEID for {at.name} once, before srun starts: "
-        yield at.finding("rank-expanded-early", f"{message}every node gets 0, and the job hangs.", fix, severity)
+        message = (
+            f"The batch shell expands $SLURM_PROCID or $SLURM_NODEID for {at.name} once, before srun starts: "
+            "every node gets 0, and the job hangs."
+        )
+        yield at.finding("rank-expanded-early", message, fix, severity)
     elif "$" in str(at.value):
         message = f"{at.name} gets the text {at.text or '$...'}: srun starts no shell that would expand it."
         yield at.finding("invalid-value", message, fix)
-    elif (
-        (at.count is not None or not at) and launch.tool in ("accelerate", "torchrun") and launch.step.whole_allocation
-    ):
+    elif is_constant and launch.tool in ("accelerate", "torchrun") and launch.step.whole_allocation:
         message = f"Every node that srun starts has rank {at.count or 0}, so the job hangs."
-        yield (launch.flags["machine_rank"] or launch.at).finding("duplicate-node-rank", message, fix, severity)
+        in_script = launch.flags["machine_rank"] or launch.at
+        yield in_script.finding("duplicate-node-rank", message, fix, severity)
 
 
 def _launchers_per_node(setup: LaunchSetup) -> Iterator[Finding]:
@@ -166,29 +141,50 @@ def _launchers_per_node(setup: LaunchSetup) -> Iterator[Finding]:
     step = launch.step
     tasks = step.tasks_per_node or 1
     # Treating each task as a machine of its own is unusual, and works.
-    each_is_a_machine = setup.per_node == 1 or (step.nodes and setup.machines == step.nodes * tasks)
-    if tasks > 1 and not each_is_a_machine:
-        message = f"{step.tasks_at.name} makes srun start {launch.tool} {tasks} times on each node, "
-        message += "and each of them starts a process for every GPU."
+    each_task_is_a_machine = setup.per_node == 1 or (step.nodes and setup.machines == step.nodes * tasks)
+    if tasks > 1 and not each_task_is_a_machine:
+        message = (
+            f"{step.tasks_at.name} makes srun start {launch.tool} {tasks} times on each node, "
+            "and each of them starts a process for every GPU."
+        )
         yield step.tasks_at.finding("several-launchers", message, "use --ntasks-per-node=1.")
-    elif setup.starts_nodes_itself and (step.nodes or 0) > 1 and setup.flags["deepspeed_hostfile"]:
+    elif setup.starts_nodes_itself and step.spans_nodes and setup.flags["deepspeed_hostfile"]:
         message = "srun starts the launcher on every node, and each then starts all the hostfile's nodes again."
         yield launch.at.finding("several-launchers", message, "drop srun, or drop the hostfile.")
 
 
 def script_findings(script: Script, setups: list[LaunchSetup]) -> Iterator[Finding]:
-    nodes = script.directives["nodes"]
-    several = (nodes.count or 0) > 1
-    counts = [nodes.count, *(1 if setup.shares_one_host else setup.machines for setup in setups)]
-    machines = max((count for count in counts if count), default=None)
-    for export in {export.name: export for export in script.exports}.values():
+    """Faults of a script as a whole. `setups` are those of its own launches."""
+    yield from _exported_variables(script, setups)
+    yield from _missing_srun(script, setups)
+
+
+def _exported_variables(script: Script, setups: list[LaunchSetup]) -> Iterator[Finding]:
+    counts = [script.directives["nodes"].count]
+    for setup in setups:
+        counts.append(1 if setup.shares_one_host else setup.machines)
+    machines = max(filter(None, counts), default=None)
+
+    for export in script.last_exports.values():
         for finding in variable_findings(export, machines):
-            yield replace(finding, severity="warning") if export.name in script.conditional else finding
-    if several and not script.reaches_other_nodes and not any(setup.starts_nodes_itself for setup in setups):
-        launchers = [launch for launch in script.launches if launch.tool != "python"]
-        message = f"The job asks for {nodes.count} nodes, but a batch script runs on the first alone, "
-        message += "and nothing here starts the others."
-        fix = "start the launcher with srun, as one task on each node."
-        yield (launchers[0].at if launchers else nodes).finding(
-            "srun-missing", message, fix, "error" if launchers else "warning"
-        )
+            if export.name in script.conditional:
+                finding = replace(finding, severity="warning")
+            yield finding
+
+
+def _missing_srun(script: Script, setups: list[LaunchSetup]) -> Iterator[Finding]:
+    nodes = script.directives["nodes"]
+    if not nodes.count or nodes.count == 1:
+        return
+    if script.reaches_other_nodes or any(setup.starts_nodes_itself for setup in setups):
+        return
+    message = (
+        f"The job asks for {nodes.count} nodes, but a batch script runs on the first alone, "
+        "and nothing here starts the others."
+    )
+    fix = "start the launcher with srun, as one task on each node."
+    launchers = [launch for launch in script.launches if launch.tool != "python"]
+    if launchers:
+        yield launchers[0].at.finding("srun-missing", message, fix)
+    else:
+        yield nodes.finding("srun-missing", message, fix, "warning")

@@ -1,4 +1,4 @@
-"""Exported variables that preflight would refuse on any cluster."""
+"""Rules for exported NCCL and gloo variables: the values that preflight would refuse on any cluster."""
 
 import re
 from collections.abc import Iterator
@@ -9,11 +9,17 @@ from mnlaunch.findings import Finding, Severity
 
 
 def variable_findings(at: Setting, nodes: int | None, on_cpu: bool = False) -> Iterator[Finding]:
-    """`nodes` is None where their number is unknown."""
+    """Faults in one environment variable.
+
+    Args:
+        at: The variable and its value.
+        nodes: The number of nodes, or None where that is unknown.
+        on_cpu: Whether the job trains on CPUs, and so certainly uses gloo.
+    """
     if not at.text:
         return
     if at.name == "GLOO_SOCKET_IFNAME":
-        yield from _gloo(at, at.text, nodes, "error" if on_cpu else "warning")
+        yield from _gloo_interface(at, at.text, nodes, "error" if on_cpu else "warning")
     if nodes == 1:
         return
     severity: Severity = "error" if nodes else "warning"
@@ -27,8 +33,8 @@ def variable_findings(at: Setting, nodes: int | None, on_cpu: bool = False) -> I
         yield at.finding("master-address-invalid", message, "remove it.", severity)
 
 
-def _gloo(at: Setting, names: str, nodes: int | None, severity: Severity) -> Iterator[Finding]:
-    """On GPUs it matters only to a script that makes a gloo group."""
+def _gloo_interface(at: Setting, names: str, nodes: int | None, severity: Severity) -> Iterator[Finding]:
+    """GLOO_SOCKET_IFNAME, a list of exact names. On GPUs it matters only to a script that makes a gloo group."""
     fix = "name the interface that joins the nodes, as in eth0, or remove it."
     if re.search(r"[\^=*\s]", names):
         message = f"GLOO_SOCKET_IFNAME is {names!r:.200}, but gloo takes exact names only: making a gloo group fails."
@@ -39,11 +45,16 @@ def _gloo(at: Setting, names: str, nodes: int | None, severity: Severity) -> Ite
 
 
 def _nccl_interface(at: Setting, pattern: str, severity: Severity) -> Iterator[Finding]:
-    """NCCL's list holds prefixes. `=` makes them exact names, and `^` excludes them and nothing else."""
+    """NCCL_SOCKET_IFNAME, a list of prefixes. `=` makes them exact names, and `^` excludes them and nothing else."""
     excludes = pattern.startswith("^")
-    fix = f"exclude it too: {pattern:.200},lo." if excludes else "name the interface that joins the nodes, as in =eth0."
+    if excludes:
+        cause = "drops NCCL's own exclusions, and so admits"
+        fix = f"exclude it too: {pattern:.200},lo."
+    else:
+        cause = "admits"
+        fix = "name the interface that joins the nodes, as in =eth0."
+
     if pattern.strip("^=,") and nccl.matches("lo", pattern):
-        cause = "drops NCCL's own exclusions, and so admits" if excludes else "admits"
         message = f"NCCL_SOCKET_IFNAME={pattern:.200} {cause} lo, through which no other node can be reached."
         yield at.finding("interface-unreachable", message, fix, severity)
     elif not excludes and all("*" in name for name in pattern.split(",")):

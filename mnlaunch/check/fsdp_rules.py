@@ -1,15 +1,15 @@
-"""Will accelerate take these FSDP settings, and do they mean what they say?"""
+"""Rules for FSDP: will accelerate take these settings, and do they mean what they say?"""
 
 from collections.abc import Iterator
 from itertools import islice
 from math import prod
 
+from mnlaunch.check.config_rules import invalid_value, spelling_fix
 from mnlaunch.check.fsdp import AXES, FSDP, SECTIONS, STRATEGIES, flag_name, strategy_of
 from mnlaunch.check.setups import LaunchSetup
-from mnlaunch.check.sources import Setting, Source
+from mnlaunch.check.sources import SourceFile
+from mnlaunch.check.tp_rules import stock_tp_finding, tp_indivisible, tp_spans_nodes
 from mnlaunch.findings import Finding, Severity, nearest
-from mnlaunch.job.layout import nearest_divisors
-from mnlaunch.job.schema import Job
 from mnlaunch.validation.known_keys import MAX_PROBLEMS, known
 
 _CHOICES = {
@@ -17,60 +17,88 @@ _CHOICES = {
     "fsdp_auto_wrap_policy": ("TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP", "NO_WRAP"),
     "fsdp_state_dict_type": ("FULL_STATE_DICT", "SHARDED_STATE_DICT", "LOCAL_STATE_DICT"),
 }
-_SWITCHES = ("offload_params", "cpu_ram_efficient_loading", "sync_module_states", "activation_checkpointing")
+_SWITCHES = (
+    "fsdp_offload_params",
+    "fsdp_cpu_ram_efficient_loading",
+    "fsdp_sync_module_states",
+    "fsdp_activation_checkpointing",
+)
 
 
 def fsdp_findings(setup: LaunchSetup, size_is_right: bool) -> Iterator[Finding]:
+    """Faults in a launch's FSDP settings.
+
+    Args:
+        setup: The launch.
+        size_is_right: False if the number of processes has a finding already. No arithmetic is then done on it.
+    """
     if setup.accelerate:
-        yield from islice(_keys(setup.accelerate), MAX_PROBLEMS)
-    if fsdp := setup.fsdp:
-        yield from (*_values(fsdp), *_sharding(fsdp), *_loading(fsdp), *_stock_tp(setup, fsdp))
-        yield from _axes(setup, fsdp) if size_is_right else ()
-    elif (section := setup.flags["fsdp_config"]).value and setup.flags["distributed_type"].text:
+        yield from islice(_unknown_keys(setup.accelerate), MAX_PROBLEMS)
+    fsdp = setup.fsdp
+    if not fsdp:
+        yield from _ignored_section(setup)
+        return
+    yield from _invalid_values(fsdp)
+    yield from _sharding(fsdp)
+    yield from _loading(fsdp)
+    yield from _stock_tp(setup, fsdp)
+    if size_is_right:
+        yield from _axes(setup, fsdp)
+
+
+def _ignored_section(setup: LaunchSetup) -> Iterator[Finding]:
+    at = setup.flags["fsdp_config"]
+    if at.value and setup.flags["distributed_type"].text:
         message = "distributed_type is not FSDP, so accelerate ignores fsdp_config."
-        yield section.finding("setting-ignored", message, "set `distributed_type: FSDP`, or remove it.", "warning")
+        yield at.finding("setting-ignored", message, "set `distributed_type: FSDP`, or remove it.", "warning")
 
 
-def _keys(source: Source) -> Iterator[Finding]:
-    valid = known("accelerate")["fsdp_keys"]
+def _unknown_keys(source: SourceFile) -> Iterator[Finding]:
     for section in SECTIONS:
-        keys = source.data.get(section)
-        if keys and not isinstance(keys, dict):
-            message = f"{section} is {keys!r:.80}, but accelerate expects a section there."
+        value = source.data.get(section)
+        if value and not isinstance(value, dict):
+            message = f"{section} is {value!r:.80}, but accelerate expects a section there."
             yield source.setting((section,)).finding("invalid-value", message, "indent its keys below it.")
-        for key in keys if isinstance(keys, dict) else ():
+        for key in source.section(section):
             name = flag_name(section, str(key))
-            if name not in valid and name not in known("accelerate")["keys"]:
-                prefixed = f"{section}_{name}"
-                guess = prefixed if prefixed in valid else nearest(name, valid)
-                is_sure = prefixed in valid or nearest(name, valid, surely=True)
-                severity: Severity = "error" if is_sure and name != "fsdp_backward_prefetch_policy" else "warning"
-                message = f"{section}.{key:.200} is not an accelerate key: accelerate silently ignores it."
-                fix = f"did you mean {guess}?" if guess else "remove it."
-                yield source.setting((section, key)).finding("unknown-key", message, fix, severity)
+            if name not in known("accelerate")["fsdp_keys"] and name not in known("accelerate")["keys"]:
+                yield _unknown_key(source, section, key)
 
 
-def _invalid(at: Setting, fix: str) -> Finding:
-    return at.finding("invalid-value", f"{at.name} is {at.value!r:.80}.", fix)
+def _unknown_key(source: SourceFile, section: str, key: str) -> Finding:
+    """An error if the key is surely a valid one misspelt, and otherwise a warning."""
+    valid = known("accelerate")["fsdp_keys"]
+    name = flag_name(section, str(key))
+    prefixed = f"{section}_{name}"
+    guess = prefixed if prefixed in valid else nearest(name, valid)
+    is_misspelt = prefixed in valid or nearest(name, valid, surely=True)
+    is_old_name = name == "fsdp_backward_prefetch_policy"
+    severity: Severity = "error" if is_misspelt and not is_old_name else "warning"
+    message = f"{section}.{key:.200} is not an accelerate key: accelerate silently ignores it."
+    return source.setting((section, key)).finding("unknown-key", message, spelling_fix(guess), severity)
 
 
-def _values(fsdp: FSDP) -> Iterator[Finding]:
+def _invalid_values(fsdp: FSDP) -> Iterator[Finding]:
     for name, choices in _CHOICES.items():
         at = fsdp.flags[name]
         if at.text and at.text.upper() not in choices:
-            yield _invalid(at, f"give one of {', '.join(choices)}.")
-    for at in (fsdp.flags[f"fsdp_{name}"] for name in _SWITCHES):
+            yield invalid_value(at, f"give one of {', '.join(choices)}.")
+    for name in _SWITCHES:
+        at = fsdp.flags[name]
         if at.text and at.switch is None:
-            yield _invalid(at, "give true or false.")
-    for at in map(fsdp.axis, AXES):
+            yield invalid_value(at, "give true or false.")
+    for name in AXES:
+        at = fsdp.axis(name)
         if at.text and not at.count:
-            yield _invalid(at, "give a whole number from 1.")
+            yield invalid_value(at, "give a whole number from 1.")
 
 
 def _sharding(fsdp: FSDP) -> Iterator[Finding]:
-    strategy, reshard = fsdp.flags["fsdp_sharding_strategy"], fsdp.flags["fsdp_reshard_after_forward"]
+    """FSDP1 takes a strategy's name, and FSDP2 a boolean."""
+    strategy = fsdp.flags["fsdp_sharding_strategy"]
+    reshard = fsdp.flags["fsdp_reshard_after_forward"]
     if fsdp.version == 1 and strategy.text and not strategy_of(strategy):
-        yield _invalid(strategy, f"give one of {', '.join(STRATEGIES)}.")
+        yield invalid_value(strategy, f"give one of {', '.join(STRATEGIES)}.")
     if fsdp.version != 2:
         return
     if reshard.text and reshard.switch is None:
@@ -83,40 +111,45 @@ def _sharding(fsdp: FSDP) -> Iterator[Finding]:
 
 
 def _loading(fsdp: FSDP) -> Iterator[Finding]:
-    """A flag's value is text, and so always counts as on in accelerate's test."""
-    sync, efficient = fsdp.flags["fsdp_sync_module_states"], fsdp.flags["fsdp_cpu_ram_efficient_loading"]
+    """Loading on one rank needs the weights to be broadcast to the others."""
+    sync = fsdp.flags["fsdp_sync_module_states"]
+    efficient = fsdp.flags["fsdp_cpu_ram_efficient_loading"]
+    # Only a real False counts. A flag's value is text, and accelerate takes even "false" for on.
     if sync.value is False and efficient.value is not False:
         message = f"{sync.name} is false while fsdp_cpu_ram_efficient_loading is on, and accelerate refuses to start."
         yield sync.finding("contradiction", message, "set it to true, or fsdp_cpu_ram_efficient_loading to false.")
 
 
 def _axes(setup: LaunchSetup, fsdp: FSDP) -> Iterator[Finding]:
-    stated = [name for name in AXES if fsdp.size(name) > 1]
-    if not stated:
+    """The sizes in parallelism_config against the number of processes."""
+    used_axes = [name for name in AXES if fsdp.size(name) > 1]
+    if not used_axes:
         return
-    at, tp, world = fsdp.axis(stated[-1]), fsdp.size("tp"), setup.world
+    at = fsdp.axis(used_axes[-1])
     if fsdp.version == 1:
         yield at.finding("contradiction", "parallelism_config needs FSDP2.", "set fsdp_version to 2.")
         return
-    is_known = all(fsdp.axis(name).count or not fsdp.axis(name) for name in AXES)
-    total = prod(map(fsdp.size, AXES))
+
+    tp = fsdp.size("tp")
+    world = setup.world
+    total = prod(fsdp.size(name) for name in AXES)
+    has_unknown_size = any(fsdp.axis(name) and not fsdp.axis(name).count for name in AXES)
     if world and world % tp:
-        message = f"tp_size ({tp}) does not divide the {world} processes."
-        yield fsdp.axis("tp").finding("tp-indivisible", message, f"use {nearest_divisors(world, tp)}.")
-    elif world and is_known and total != world and not _fills_dp(setup, fsdp, world):
-        product = " x ".join(f"{name}_size ({fsdp.size(name)})" for name in stated)
-        message = f"{product} = {total}, but there are {world} processes."
+        yield tp_indivisible(fsdp.axis("tp"), "tp_size", tp, world)
+    elif world and not has_unknown_size and total != world and not _fills_dp(setup, fsdp, world):
+        factors = " x ".join(f"{name}_size ({fsdp.size(name)})" for name in used_axes)
+        message = f"{factors} = {total}, but there are {world} processes."
         yield at.finding("shard-indivisible", message, f"make the sizes multiply to {world}.")
     elif setup.per_node and setup.per_node % tp:
-        message = f"A TP group of {tp} spans nodes of {setup.per_node} ranks: every layer will wait for the network."
-        fix = f"use {nearest_divisors(setup.per_node, tp)}."
-        yield fsdp.axis("tp").finding("tp-spans-nodes", message, fix, "warning")
+        yield tp_spans_nodes(fsdp.axis("tp"), tp, setup.per_node)
 
 
 def _fills_dp(setup: LaunchSetup, fsdp: FSDP, world: int) -> bool:
-    """mnlaunch's trainer gives the DP axis whatever processes there are."""
-    group = fsdp.size("tp") * (fsdp.size("dp_shard") if fsdp.size("dp_replicate") > 1 else 1)
-    return setup.runs_mnlaunch and world % group == 0
+    """Whether mnlaunch's trainer runs, and can give the DP axis whatever processes the other axes leave."""
+    fixed_ranks = fsdp.size("tp")
+    if fsdp.size("dp_replicate") > 1:
+        fixed_ranks *= fsdp.size("dp_shard")
+    return setup.runs_mnlaunch and world % fixed_ranks == 0
 
 
 def _stock_tp(setup: LaunchSetup, fsdp: FSDP) -> Iterator[Finding]:
@@ -126,22 +159,6 @@ def _stock_tp(setup: LaunchSetup, fsdp: FSDP) -> Iterator[Finding]:
         "accelerate's TP needs a model that transformers has split by its tp_plan. With FSDP2, the weights outside "
         "the plan can fail as `'weight' must be 2-D`, or as mixed Tensor and DTensor."
     )
-    fix = "train with `mnlaunch run`, sft/sft.py or `-m mnlaunch.training.rank --script=YOURS`, which handle this."
-    made_for_us = setup.accelerate and setup.accelerate.text.startswith("# Generated by") and not setup.launch
-    if made_for_us:
-        yield fsdp.axis("tp").finding("tp-stock-trainer", message, f"nothing, if you {fix}", "info")
-    else:
-        yield fsdp.axis("tp").finding("tp-stock-trainer", message, fix, "warning")
-
-
-def job_pairs(job: Job, setup: LaunchSetup) -> list[tuple[str, object, object, Setting]]:
-    """What a job and these files both state: the job's key, its value, theirs, and where they state it."""
-    parallel, fsdp, kind = job.parallel, setup.fsdp, setup.flags["distributed_type"]
-    if not fsdp:
-        return [("parallel.engine", parallel.engine, "deepspeed", kind)] if setup.uses_deepspeed else []
-    return [
-        ("parallel.engine", parallel.engine, "fsdp2", setup.flags["use_fsdp"] or kind),
-        ("parallel.zero_stage", parallel.zero_stage, fsdp.stage, fsdp.sharding),
-        ("parallel.tp", parallel.tp, fsdp.size("tp"), fsdp.axis("tp") or kind),
-        ("parallel.offload", parallel.offload, "all" if fsdp.offload.switch else "none", fsdp.offload),
-    ]
+    is_generated = setup.accelerate and setup.accelerate.text.startswith("# Generated by")
+    severity: Severity = "info" if is_generated and not setup.launch else "warning"
+    yield stock_tp_finding(fsdp.axis("tp"), message, severity)

@@ -1,4 +1,4 @@
-"""Reads the files that were given and those that they name, and puts them together into setups."""
+"""Reads the files that were given and those that they name, and groups them into launch setups."""
 
 import os
 from contextlib import suppress
@@ -6,37 +6,61 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mnlaunch.check.hostfiles import read_hostfile
-from mnlaunch.check.launches import Launch, program
-from mnlaunch.check.script import Script, read_script
+from mnlaunch.check.interpreter import read_script
+from mnlaunch.check.launches import LaunchCommand, basename
+from mnlaunch.check.script import Script
 from mnlaunch.check.setups import DEEPSPEED_OPTIONS, LaunchSetup
 from mnlaunch.check.shell_values import UNKNOWN, is_known
-from mnlaunch.check.sources import Kind, Setting, Source, read_source
+from mnlaunch.check.sources import YAML_SUFFIXES, Kind, Setting, SourceFile, read_source
 from mnlaunch.findings import Finding, UsageError
 from mnlaunch.job.document import parse
 from mnlaunch.job.text import read_text
 
-MAX_LAUNCHES = 200
+MAX_LAUNCHES = 200  # that are checked in one script
 
-_KINDS = {"accelerate": "an accelerate config", "deepspeed": "a DeepSpeed config", "script": "a shell script"}
-_KINDS |= {"job": "a job file", "options": "a file of trainer options"}
-_WRONG_KIND = {
-    "accelerate": "give accelerate's YAML. A DeepSpeed file goes to --use_deepspeed --deepspeed_config_file."
+_KIND_NAMES = {
+    "accelerate": "an accelerate config",
+    "deepspeed": "a DeepSpeed config",
+    "script": "a shell script",
+    "job": "a job file",
+    "options": "a file of trainer options",
 }
 
 
 @dataclass
 class Inputs:
-    sources: dict[str, Source | None] = field(default_factory=dict)  # by real path; None if it could not be parsed
+    """Everything that one `check` or `init --from` has read.
+
+    Attributes:
+        sources: Each file by its real path, or None if it could not be parsed.
+        scripts: The scripts that a user starts; not those that only another script runs.
+        setups: Each way of starting training that the files describe.
+        findings: Why a file could not be found, read or parsed.
+        given: The files on the command line.
+        referenced: The files that another file names.
+    """
+
+    sources: dict[str, SourceFile | None] = field(default_factory=dict)
     scripts: list[Script] = field(default_factory=list)
     setups: list[LaunchSetup] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    given: list[Source] = field(default_factory=list)
-    named: set[Source] = field(default_factory=set)
+    given: list[SourceFile] = field(default_factory=list)
+    referenced: set[SourceFile] = field(default_factory=set)
 
-    def of_kind(self, kind: Kind) -> list[Source]:
-        return [source for source in self.sources.values() if source and source.kind == kind]
+    @property
+    def parsed(self) -> list[SourceFile]:
+        """The files that could be parsed, in the order that they were read."""
+        return [source for source in self.sources.values() if source]
 
-    def read(self, file: str, expected: Kind | None = None) -> Source | None:
+    def of_kind(self, kind: Kind) -> list[SourceFile]:
+        return [source for source in self.parsed if source.kind == kind]
+
+    def unreferenced(self, kind: Kind) -> list[SourceFile]:
+        """The files of a kind that no other file names."""
+        return [source for source in self.of_kind(kind) if source not in self.referenced]
+
+    def read(self, file: str, expected: Kind | None = None) -> SourceFile | None:
+        """Read a file, at most once. If that fails, record why and return None."""
         key = os.path.realpath(file)
         if key not in self.sources:
             try:
@@ -46,138 +70,243 @@ class Inputs:
                 self.findings += failure.findings
         return self.sources[key]
 
-    def read_inline_job(self, at: Setting) -> None:
-        """A generated sbatch script carries its job as a here-document."""
-        text = "\n" * (at.line or 0) + at.value
+    def read_inline_job(self, here_document: Setting) -> None:
+        """Read the job that a generated sbatch script carries as a here-document."""
+        padding = "\n" * (here_document.line or 0)  # so that the job's lines are the script's
+        text = padding + here_document.value
+        file = here_document.file
         try:
-            self.sources[at.place] = Source(at.file, "job", text, parse(text, at.file))
+            self.sources[here_document.place] = SourceFile(file, "job", text, parse(text, file))
         except UsageError as failure:
             self.findings += failure.findings
 
     def find(self, reference: Setting, kind: Kind | None) -> str | None:
-        """A path is relative to where the job will be started, which is unknown: try the likely folders."""
-        text = str(reference.value)
-        if reference.text and "\0" not in text:
-            folder = Path(reference.file).parent
-            for base in (Path(), folder, *(folder / ("../" * up) for up in (1, 2, 3))):
-                if os.path.isfile(path := os.path.normpath(base / os.path.expanduser(text))):
-                    return path
+        """The path of the file that a setting names, or None if it is not here."""
+        path = _find_on_disk(reference)
+        if path:
+            return path
         # A path on the cluster, or one built from variables, may still be among the files given.
+        name = basename(str(reference.value))
         same_kind = [source.file for source in self.given if source.kind == kind]
-        matches = [file for file in same_kind if program(file) == program(text)]
-        if not matches and not is_known(program(text)) and kind != "script":
+        matches = [file for file in same_kind if basename(file) == name]
+        if not matches and not is_known(name) and kind != "script":
             matches = same_kind
         return matches[0] if len(matches) == 1 else None
 
     def follow(
         self, reference: Setting, kind: Kind, script: Script | None = None, quiet: bool = False
-    ) -> Source | None:
+    ) -> SourceFile | None:
+        """Find and read the file that a setting names.
+
+        Args:
+            reference: The flag or key whose value is the path.
+            kind: What the file should be.
+            script: The script that holds the reference. A file that it writes itself need not exist yet.
+            quiet: Give no finding if the file is missing or of another kind.
+
+        Returns:
+            The file, or None if it is missing, unreadable or of another kind.
+        """
         path = self.find(reference, kind)
         if path is None:
-            if not quiet and reference.text and not (script and program(reference.text) in script.written):
-                message = f"{reference.name} names {reference.text:.200}, which is not here, so it was not checked."
-                fix = "correct the path, or run this from the folder that the job starts in, or give that file too."
-                self.findings.append(reference.finding("path-missing", message, fix, "warning"))
+            is_written_later = script and basename(reference.text or "") in script.written
+            if reference.text and not quiet and not is_written_later:
+                self.findings.append(_not_here(reference))
             return None
         source = self.read(path, kind)
-        if source and source.kind != kind and not quiet:
-            message = f"{reference.name} names {path}, which is {_KINDS[source.kind]}, not {_KINDS[kind]}."
-            self.findings.append(
-                reference.finding("invalid-value", message, _WRONG_KIND.get(kind, "correct the path."))
-            )
-            self.named.add(source)
-        if source is None or source.kind != kind:
+        if source is None:
             return None
-        self.named.add(source)
-        return source
+        if source.kind == kind:
+            self.referenced.add(source)
+            return source
+        if not quiet:
+            self.referenced.add(source)
+            self.findings.append(_wrong_kind(reference, path, source.kind, kind))
+        return None
+
+
+def _find_on_disk(reference: Setting) -> str | None:
+    """Try the likely folders, since a path is relative to where the job will be started, which is unknown."""
+    text = reference.text
+    if not text or "\0" in text:
+        return None
+    folder = Path(reference.file).parent
+    for base in (Path(), folder, folder / "..", folder / "../..", folder / "../../.."):
+        path = os.path.normpath(base / os.path.expanduser(text))
+        if os.path.isfile(path):
+            return path
+    return None
+
+
+def _not_here(reference: Setting) -> Finding:
+    message = f"{reference.name} names {reference.text:.200}, which is not here, so it was not checked."
+    fix = "correct the path, or run this from the folder that the job starts in, or give that file too."
+    return reference.finding("path-missing", message, fix, "warning")
+
+
+def _wrong_kind(reference: Setting, path: str, found: Kind, expected: Kind) -> Finding:
+    message = f"{reference.name} names {path}, which is {_KIND_NAMES[found]}, not {_KIND_NAMES[expected]}."
+    fix = "correct the path."
+    if expected == "accelerate":
+        fix = "give accelerate's YAML. A DeepSpeed file goes to --use_deepspeed --deepspeed_config_file."
+    return reference.finding("invalid-value", message, fix)
 
 
 def read_inputs(files: list[str]) -> Inputs:
+    """Read the files, follow their references, and build a setup for each launch and each config that none uses."""
     inputs = Inputs()
-    inputs.given = list(dict.fromkeys(source for file in files if (source := inputs.read(file))))
-    for source in inputs.of_kind("script"):
-        try:
-            inputs.scripts.append(read_script(source, lambda at: inputs.follow(at, "script", quiet=True)))
-        except UsageError as failure:
-            inputs.findings += failure.findings
-        except TimeoutError:
-            message, fix = "Its syntax is too tangled to parse.", "check it with `bash -n`."
-            inputs.findings.append(Finding("file-unreadable", message, fix, file=source.file))
-    # A script that another one runs was read in that setting already.
-    inputs.scripts = [script for script in inputs.scripts if script.directives or script.source not in inputs.named]
-    for script in inputs.scripts:
-        launches = [launch for launch in script.launches if _is_distributed(launch)] or script.launches
-        inputs.setups += [_launched(inputs, script, launch) for launch in launches[:MAX_LAUNCHES]]
-    for source in inputs.of_kind("accelerate"):
-        if source not in inputs.named:
-            inputs.setups.append(_with_deepspeed(inputs, LaunchSetup(accelerate=source)))
+    for file in files:
+        source = inputs.read(file)
+        if source and source not in inputs.given:
+            inputs.given.append(source)
 
-    loose = [source for source in inputs.of_kind("deepspeed") if source not in inputs.named]
-    lacking = [setup for setup in inputs.setups if not setup.deepspeed and setup.tool != "mnlaunch"]
-    if len(loose) == len(lacking) == len(inputs.setups) == 1:
-        inputs.setups = [
-            replace(lacking[0], deepspeed=loose[0], guessed=True, unread=lacking[0].unread - {"deepspeed"})
-        ]
-    else:
-        inputs.setups += [LaunchSetup(deepspeed=source) for source in loose]
-    recipes = [source for source in inputs.of_kind("options") if source not in inputs.named]
-    if len(recipes) == 1 and len(inputs.setups) <= 1 and not any(setup.recipe for setup in inputs.setups):
-        inputs.setups = [_with_deepspeed(inputs, replace((inputs.setups or [LaunchSetup()])[0], recipe=recipes[0]))]
-    inputs.setups = [_with_hostfile(inputs, setup) for setup in inputs.setups]
+    _read_scripts(inputs)
+    for script in inputs.scripts:
+        for launch in _training_launches(script)[:MAX_LAUNCHES]:
+            inputs.setups.append(_setup_of_launch(inputs, script, launch))
+    for source in inputs.unreferenced("accelerate"):
+        inputs.setups.append(_with_deepspeed(inputs, LaunchSetup(accelerate=source)))
+    _add_unreferenced_deepspeed_configs(inputs)
+    _add_unreferenced_recipe(inputs)
+    for setup in inputs.setups:
+        _add_hostfile(inputs, setup)
     return inputs
 
 
-def _is_distributed(launch: Launch) -> bool:
-    """Beside such a launch, a bare `python x.py` prepares or evaluates."""
-    return launch.tool != "python" or any(launch.options[name] for name in DEEPSPEED_OPTIONS)
+def _read_scripts(inputs: Inputs) -> None:
+    def open_script(reference: Setting) -> SourceFile | None:
+        return inputs.follow(reference, "script", quiet=True)
+
+    scripts = []
+    for source in inputs.of_kind("script"):
+        try:
+            scripts.append(read_script(source, open_script))
+        except UsageError as failure:
+            inputs.findings += failure.findings
+        except TimeoutError:
+            message = "Its syntax is too tangled to parse."
+            inputs.findings.append(Finding("file-unreadable", message, "check it with `bash -n`.", file=source.file))
+    # A script that another one runs has been evaluated as part of that one.
+    inputs.scripts = [script for script in scripts if script.directives or script.source not in inputs.referenced]
 
 
-def _launched(inputs: Inputs, script: Script, launch: Launch) -> LaunchSetup:
+def _training_launches(script: Script) -> list[LaunchCommand]:
+    """A script's launches. Beside a distributed one, a bare `python x.py` only prepares or evaluates."""
+    distributed = []
+    for launch in script.launches:
+        if launch.tool != "python" or any(launch.options[name] for name in DEEPSPEED_OPTIONS):
+            distributed.append(launch)
+    return distributed or script.launches
+
+
+def _setup_of_launch(inputs: Inputs, script: Script, launch: LaunchCommand) -> LaunchSetup:
+    """A launch, with the files that it names."""
     setup = LaunchSetup(script, launch)
-    files = [word for word in launch.operands if word.endswith((".yaml", ".yml")) or word == UNKNOWN][:1]
-    operand = replace(launch.at, value=files[0]) if files else Setting()
+    yaml_operand = _yaml_operand(launch)
     if launch.tool == "mnlaunch":
         if "/dev/stdin" in launch.operands and launch.stdin.text:
             inputs.read_inline_job(launch.stdin)
-        elif operand:
-            inputs.follow(operand, "job", script)
+        elif yaml_operand:
+            inputs.follow(yaml_operand, "job", script)
         return setup
-    if launch.tool == "accelerate" and (reference := launch.flags["config_file"]):
-        is_trl_preset = launch.entry.startswith("trl/") and "." not in str(reference.value)
-        setup.accelerate = inputs.follow(reference, "accelerate", script, quiet=is_trl_preset)
+
+    config_file = launch.flags["config_file"]
+    if launch.tool == "accelerate" and config_file:
+        is_trl_preset = launch.entry.startswith("trl/") and "." not in str(config_file.value)
+        setup.accelerate = inputs.follow(config_file, "accelerate", script, quiet=is_trl_preset)
         if not setup.accelerate:
             setup.unread.add("accelerate")
-    recipe = launch.options["config"] or operand
-    is_yaml = str(recipe.value).endswith((".yaml", ".yml")) and "=" not in recipe.value
-    if is_yaml and not inputs.find(recipe, "options"):
-        inputs.follow(replace(recipe, name="The script's argument"), "options", script)
-    elif is_yaml:
-        before = len(inputs.findings)  # any script may take a YAML file, in any dialect
-        setup.recipe = inputs.follow(recipe, "options", quiet=True)
-        del inputs.findings[before:]
-    if launch.entry.endswith(".py") and (path := inputs.find(replace(launch.at, value=launch.entry), None)):
-        with suppress(UsageError):
-            setup.entry_text = read_text(path)
+    setup.recipe = _read_recipe(inputs, script, launch.options["config"] or yaml_operand)
+    setup.entry_text = _read_entry(inputs, launch)
     return _with_deepspeed(inputs, setup)
 
 
-def _with_hostfile(inputs: Inputs, setup: LaunchSetup) -> LaunchSetup:
-    reference = setup.flags["deepspeed_hostfile"]
-    is_rewritten = setup.script and program(str(reference.value)) in setup.script.written
-    if reference.text and setup.starts_nodes_itself and not is_rewritten and (path := inputs.find(reference, None)):
+def _yaml_operand(launch: LaunchCommand) -> Setting:
+    """The first positional argument that is, or may be, a YAML file."""
+    for word in launch.operands:
+        if word.endswith(YAML_SUFFIXES) or word == UNKNOWN:
+            return replace(launch.at, value=word)
+    return Setting()
+
+
+def _read_recipe(inputs: Inputs, script: Script, reference: Setting) -> SourceFile | None:
+    """The YAML file of options that the training script is given."""
+    if not str(reference.value).endswith(YAML_SUFFIXES) or "=" in reference.value:
+        return None
+    if not inputs.find(reference, "options"):
+        inputs.follow(replace(reference, name="The script's argument"), "options", script)  # for its warning
+        return None
+    # Any script may take a YAML file, in any dialect, so one that cannot be parsed is no fault.
+    earlier_findings = len(inputs.findings)
+    recipe = inputs.follow(reference, "options", quiet=True)
+    del inputs.findings[earlier_findings:]
+    return recipe
+
+
+def _read_entry(inputs: Inputs, launch: LaunchCommand) -> str | None:
+    """The training script's source, if it is here and can be read."""
+    if not launch.entry.endswith(".py"):
+        return None
+    path = inputs.find(replace(launch.at, value=launch.entry), None)
+    if path:
         with suppress(UsageError):
-            setup.hostfile, findings = read_hostfile(path)
-            inputs.findings += findings
-    return setup
+            return read_text(path)
+    return None
 
 
 def _with_deepspeed(inputs: Inputs, setup: LaunchSetup) -> LaunchSetup:
-    references = [setup.options[name] for name in DEEPSPEED_OPTIONS]
-    references += [setup.flags["deepspeed_config_file"]] if setup.uses_deepspeed else []
-    reference = next((item for item in references if isinstance(item.value, str) and item.value != "none"), None)
+    """The setup with the DeepSpeed config that it names. The result is a copy, since a setup caches its settings."""
+    reference = _deepspeed_reference(setup)
     if reference is None or setup.deepspeed:
         return setup
     # Some trainers take a preset's name, or the config itself, in place of a path.
     is_path = reference.name.endswith("_file") or reference.value.endswith(".json")
     source = inputs.follow(reference, "deepspeed", setup.script, quiet=not is_path)
-    return replace(setup, deepspeed=source, unread=setup.unread if source else setup.unread | {"deepspeed"})
+    if source:
+        return replace(setup, deepspeed=source)
+    return replace(setup, unread=setup.unread | {"deepspeed"})
+
+
+def _deepspeed_reference(setup: LaunchSetup) -> Setting | None:
+    candidates = [setup.options[name] for name in DEEPSPEED_OPTIONS]
+    if setup.uses_deepspeed:
+        candidates.append(setup.flags["deepspeed_config_file"])
+    for candidate in candidates:
+        if isinstance(candidate.value, str) and candidate.value != "none":
+            return candidate
+    return None
+
+
+def _add_unreferenced_deepspeed_configs(inputs: Inputs) -> None:
+    """Pair the only such config with the only setup, if that lacks one. Otherwise each is checked alone."""
+    configs = inputs.unreferenced("deepspeed")
+    if len(configs) == 1 and len(inputs.setups) == 1:
+        setup = inputs.setups[0]
+        if not setup.deepspeed and setup.tool != "mnlaunch":
+            inputs.setups = [replace(setup, deepspeed=configs[0], guessed=True, unread=setup.unread - {"deepspeed"})]
+            return
+    inputs.setups += [LaunchSetup(deepspeed=config) for config in configs]
+
+
+def _add_unreferenced_recipe(inputs: Inputs) -> None:
+    """Pair the only such file of trainer options with the only setup, if that lacks one."""
+    recipes = inputs.unreferenced("options")
+    if len(recipes) != 1 or len(inputs.setups) > 1:
+        return
+    setup = inputs.setups[0] if inputs.setups else LaunchSetup()
+    if not setup.recipe:
+        inputs.setups = [_with_deepspeed(inputs, replace(setup, recipe=recipes[0]))]
+
+
+def _add_hostfile(inputs: Inputs, setup: LaunchSetup) -> None:
+    reference = setup.flags["deepspeed_hostfile"]
+    if not reference.text or not setup.starts_nodes_itself:
+        return
+    if setup.script and basename(reference.text) in setup.script.written:  # the one here is from an earlier run
+        return
+    path = inputs.find(reference, None)
+    if path:
+        with suppress(UsageError):
+            hostfile = read_hostfile(path)
+            setup.hostfile = hostfile.slots
+            inputs.findings += hostfile.findings

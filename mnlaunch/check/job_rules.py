@@ -1,9 +1,9 @@
-"""Checks a job file, and compares it with the other files that were given with it."""
+"""Rules for a job file: by itself, and against the other files that were given with it."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from mnlaunch.check.environment_rules import variable_findings
-from mnlaunch.check.fsdp_rules import job_pairs
 from mnlaunch.check.master_rules import is_loopback
 from mnlaunch.check.script import Script
 from mnlaunch.check.setups import STAGE, TP, LaunchSetup
@@ -16,47 +16,96 @@ from mnlaunch.preflight.checks.master import malformed
 from mnlaunch.validation.validate import job_findings
 
 
+class _SharedValue(NamedTuple):
+    """Something that both the job and another file state. A value is None where it is unset or unknown."""
+
+    job_key: str
+    in_job: object
+    in_file: object
+    at: Setting
+
+
 def own_findings(job: Job) -> Iterator[Finding]:
-    """What loading the job does not raise."""
+    """The faults in a job that loading it does not raise."""
     cluster = job.cluster
     findings = job_findings(job, slurm=True)
     yield from findings
     if ok(findings):
-        asked_nodes, asked_gpus = requested_size(job)
-        nodes, procs = cluster.nodes or asked_nodes, cluster.procs_per_node or asked_gpus
-        yield from arithmetic_findings(job, nodes, procs) if nodes and procs else ()
-    if (cluster.nodes or 1) > 1 and is_loopback(cluster.master_addr or ""):
-        message = f"cluster.master_addr is {cluster.master_addr}, so the nodes meet only if they share a machine."
+        requested = requested_size(job)
+        nodes = cluster.nodes or requested.nodes
+        procs = cluster.procs_per_node or requested.gpus
+        if nodes and procs:
+            yield from arithmetic_findings(job, nodes, procs)
+    yield from _master_address(job)
+    for name, value in job.env.items():
+        line = job.finding("", ("env", name), "", "").line  # the job locates a key only through a finding
+        at = Setting(name, value, job.file, line)
+        yield from variable_findings(at, cluster.nodes, on_cpu=cluster.device == "cpu")
+
+
+def _master_address(job: Job) -> Iterator[Finding]:
+    address = job.cluster.master_addr
+    nodes = job.cluster.nodes
+    if not address or nodes == 1:
+        return
+    if nodes and is_loopback(address):
+        message = f"cluster.master_addr is {address}, so the nodes meet only if they share a machine."
         fix = "give node 0's address, unless you run it with --local."
         yield job.finding("master-address-invalid", "cluster.master_addr", message, fix, "warning")
-    elif cluster.master_addr and cluster.nodes != 1 and (problem := malformed(cluster.master_addr)):
+    elif problem := malformed(address):
         yield job.finding(problem.code, "cluster.master_addr", problem.message, "give a bare address or host name.")
-    for name, value in job.env.items():
-        line = job.finding("", ("env", name), "", "").line
-        yield from variable_findings(Setting(name, value, job.file, line), cluster.nodes, cluster.device == "cpu")
 
 
 def disagreements(job: Job, setups: list[LaunchSetup], scripts: list[Script]) -> Iterator[Finding]:
-    pairs: list[tuple[str, object, object, Setting]] = []
-    for script in scripts:
-        asked = script.directives["nodes"]
-        pairs.append(
-            ("cluster.nodes", job.cluster.nodes, asked.count and asked.count - job.supervise.spare_nodes, asked)
-        )
+    """A finding for each value that the job states in one way and the other files in another."""
+    values = [_allocated_nodes(job, script) for script in scripts]
     for setup in setups:
-        dp = setup.world // setup.tp if setup.world else 0
-        batch = (setup.micro.count or 0) * (setup.accumulation.count or 0) * dp
-        pairs += [
-            ("cluster.nodes", job.cluster.nodes, setup.machines, setup.flags["num_machines"]),
-            ("cluster.procs_per_node", job.cluster.procs_per_node, setup.per_node, setup.flags["num_processes"]),
-            ("parallel.zero_stage", job.parallel.zero_stage, setup.stage, setup.ds[STAGE]),
-            ("parallel.tp", job.parallel.tp, setup.tp, setup.ds[TP] or setup.ds[STAGE]),
-            *job_pairs(job, setup),
-            ("batch.micro", job.batch.micro, setup.micro.count, setup.micro),
-            ("batch.global", job.batch.global_, batch or None, setup.accumulation),
-            *(("precision", job.precision, name, at) for name, at in setup.precisions[:1]),
-        ]
-    for key, ours, theirs, at in pairs:
-        if at and None not in (ours, theirs) and ours != theirs:
-            message = f"{key} is {ours} in {job.file}, but this file makes it {theirs}."
+        values += _layout_values(job, setup)
+        values += _engine_values(job, setup)
+        values += _training_values(job, setup)
+    for key, in_job, in_file, at in values:
+        if at and in_job is not None and in_file is not None and in_job != in_file:
+            message = f"{key} is {in_job} in {job.file}, but this file makes it {in_file}."
             yield at.finding("contradiction", message, "correct one, or regenerate the files with `mnlaunch generate`.")
+
+
+def _allocated_nodes(job: Job, script: Script) -> _SharedValue:
+    at = script.directives["nodes"]
+    training_nodes = at.count
+    if training_nodes:
+        training_nodes -= job.supervise.spare_nodes
+    return _SharedValue("cluster.nodes", job.cluster.nodes, training_nodes, at)
+
+
+def _layout_values(job: Job, setup: LaunchSetup) -> Iterator[_SharedValue]:
+    flags = setup.flags
+    yield _SharedValue("cluster.nodes", job.cluster.nodes, setup.machines, flags["num_machines"])
+    yield _SharedValue("cluster.procs_per_node", job.cluster.procs_per_node, setup.per_node, flags["num_processes"])
+    yield _SharedValue("parallel.zero_stage", job.parallel.zero_stage, setup.stage, setup.ds[STAGE])
+    yield _SharedValue("parallel.tp", job.parallel.tp, setup.tp, setup.ds[TP] or setup.ds[STAGE])
+
+
+def _engine_values(job: Job, setup: LaunchSetup) -> Iterator[_SharedValue]:
+    parallel = job.parallel
+    mode = setup.flags["distributed_type"]
+    fsdp = setup.fsdp
+    if fsdp:
+        offload = "all" if fsdp.offload.switch else "none"
+        yield _SharedValue("parallel.engine", parallel.engine, "fsdp2", setup.flags["use_fsdp"] or mode)
+        yield _SharedValue("parallel.zero_stage", parallel.zero_stage, fsdp.stage, fsdp.sharding)
+        yield _SharedValue("parallel.tp", parallel.tp, fsdp.size("tp"), fsdp.axis("tp") or mode)
+        yield _SharedValue("parallel.offload", parallel.offload, offload, fsdp.offload)
+    elif setup.uses_deepspeed:
+        yield _SharedValue("parallel.engine", parallel.engine, "deepspeed", mode)
+
+
+def _training_values(job: Job, setup: LaunchSetup) -> Iterator[_SharedValue]:
+    micro = setup.micro.count
+    accumulation = setup.accumulation.count
+    dp = (setup.world or 0) // setup.tp
+    yield _SharedValue("batch.micro", job.batch.micro, micro, setup.micro)
+    if micro and accumulation and dp:
+        yield _SharedValue("batch.global", job.batch.global_, micro * accumulation * dp, setup.accumulation)
+    if setup.precisions:
+        deciding = setup.precisions[0]
+        yield _SharedValue("precision", job.precision, deciding.name, deciding.at)

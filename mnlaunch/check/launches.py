@@ -5,132 +5,211 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from mnlaunch.check.shell_values import UNKNOWN
-from mnlaunch.check.slurm_options import Step
+from mnlaunch.check.slurm_options import SrunStep
 from mnlaunch.check.sources import Setting, Settings
 from mnlaunch.validation.known_keys import known
 
-_MODULES = {
+# The program that `python -m MODULE` amounts to.
+_PROGRAM_OF_MODULE = {
     "accelerate.commands.launch": "accelerate-launch",
     "accelerate.commands.accelerate_cli": "accelerate",
     "torch.distributed.run": "torchrun",
     "torch.distributed.launch": "torchrun",
     "mnlaunch": "mnlaunch",
 }
-# Other launchers' flags, under accelerate's names.
-_NAMES = {
-    **{"nnodes": "num_machines", "num_nodes": "num_machines", "node_rank": "machine_rank", "m": "module"},
-    **{"master_addr": "main_process_ip", "master_port": "main_process_port", "accelerate_config": "config_file"},
-    **{"num_gpus": "nproc_per_node", "hostfile": "deepspeed_hostfile", "H": "deepspeed_hostfile"},
-    **{"i": "include", "e": "exclude"},
+# Other launchers' flags, and the names under which `LaunchCommand.flags` holds them: accelerate's, where it has one.
+_FLAG_ALIASES = {
+    "nnodes": "num_machines",
+    "num_nodes": "num_machines",
+    "node_rank": "machine_rank",
+    "master_addr": "main_process_ip",
+    "master_port": "main_process_port",
+    "accelerate_config": "config_file",
+    "num_gpus": "nproc_per_node",
+    "hostfile": "deepspeed_hostfile",
+    "H": "deepspeed_hostfile",
+    "m": "module",
+    "i": "include",
+    "e": "exclude",
 }
+# torchrun's and deepspeed's flags that take no value.
 _SWITCHES = {"standalone", "use_env", "run_path", "no_local_rank", "no_ssh", "no_ssh_check", "force_multi"}
+_TRL_UTILITIES = ("vllm-serve", "env", "chat", "skills")  # subcommands of `trl` that do not train
 
+# Makes a Setting from a word and its value, at the line where the script has that word.
 Locate = Callable[[str, object], Setting]
 
 
 @dataclass(eq=False)
-class Launch:
-    tool: str  # accelerate, torchrun, deepspeed, mnlaunch, or python for a script that is started directly
+class LaunchCommand:
+    """A command in a shell script that starts training, with its variables expanded.
+
+    Attributes:
+        tool: "accelerate", "torchrun", "deepspeed", "mnlaunch", or "python" for a script that is started directly.
+        at: Where the tool is named.
+        flags: The launcher's own flags, under accelerate's names.
+        entry: The training script or module.
+        options: The training script's `--name value` options.
+        operands: The training script's arguments that belong to no option.
+        opaque: Whether an unknown word among the launcher's flags may hold more of them.
+        step: The srun that starts it.
+        arguments: All of the training script's arguments, word for word.
+        command: The word that starts it, with its folder.
+        passes_local_rank: Whether the launcher adds --local_rank to the script's arguments.
+        prefix: The words before it, such as `apptainer exec IMAGE`.
+        environment: The variables that are exported to it.
+        stdin: Its here-document, placed at the line before the document's first.
+    """
+
+    tool: str
     at: Setting
     flags: Settings = field(default_factory=Settings)
-    entry: str = UNKNOWN  # the training script or module
+    entry: str = UNKNOWN
     options: Settings = field(default_factory=Settings)
-    operands: list[str] = field(default_factory=list)  # the script's arguments that belong to no option
-    opaque: bool = False  # an unknown word may hold more flags
-    step: Step | None = None
-    arguments: list[str] = field(default_factory=list)  # all the script's words, as they were
-    command: str = ""  # the word that starts it, with its folder
-    passes_local_rank: bool = False  # the launcher adds --local_rank to the script's words
-    prefix: list[str] = field(default_factory=list)  # the words before it, such as `apptainer exec IMAGE`
-    environment: Settings = field(default_factory=Settings)  # what is exported to it
-    stdin: Setting = field(default_factory=Setting)  # a here-document, at the line before its first
+    operands: list[str] = field(default_factory=list)
+    opaque: bool = False
+    step: SrunStep | None = None
+    arguments: list[str] = field(default_factory=list)
+    command: str = ""
+    passes_local_rank: bool = False
+    prefix: list[str] = field(default_factory=list)
+    environment: Settings = field(default_factory=Settings)
+    stdin: Setting = field(default_factory=Setting)
 
 
-def program(word: str) -> str:
+def basename(word: str) -> str:
+    """A path without its folders."""
     return word.rsplit("/", 1)[-1]
 
 
-def launch_at(words: Sequence[str], locate: Locate) -> Launch | None:
-    """The launch that these words begin with. `locate` makes a Setting of a word's place."""
-    launch = _launch_at(words, locate)
-    if launch:
-        launch.command = words[0]
-        by_torch = "torch.distributed.launch" in words[:4] and not launch.flags["use_env"]
-        launch.passes_local_rank = by_torch or (launch.tool == "deepspeed" and not launch.flags["no_local_rank"])
+def parse_launch(words: Sequence[str], locate: Locate) -> LaunchCommand | None:
+    """The launch that these words begin with, or None if they start something else."""
+    program = basename(words[0])
+    arguments = list(words[1:])
+    if re.fullmatch(r"python[\d.]*", program) or program == UNKNOWN:
+        launch = _parse_python(program, arguments, locate)
+    else:
+        launch = _parse_program(program, arguments, locate)
+    if not launch:
+        return None
+
+    launch.command = words[0]
+    if launch.tool == "deepspeed" and not launch.flags["no_local_rank"]:
+        launch.passes_local_rank = True
+    if "torch.distributed.launch" in words[:4] and not launch.flags["use_env"]:
+        launch.passes_local_rank = True
     return launch
 
 
-def _launch_at(words: Sequence[str], locate: Locate) -> Launch | None:
-    name, rest = program(words[0]), list(words[1:])
-    if re.fullmatch(r"python[\d.]*", name) or name == UNKNOWN:
-        while rest and re.fullmatch("-[uBOsE]+", rest[0]):
-            rest.pop(0)
-        if rest[:1] == ["-m"] and rest[1:]:
-            name, rest = (_MODULES[rest[1]], rest[2:]) if rest[1] in _MODULES else ("python", rest)
-        elif name != UNKNOWN and rest and rest[0].endswith(".py"):
-            name = "python"
-        else:
-            return None
-    at = locate(name.removesuffix("-launch"), name)
-    if name == "trl" and rest and rest[0] not in ("vllm-serve", "env", "chat", "skills"):
-        launch = Launch("accelerate", at, entry=f"trl/scripts/{rest[0]}.py")
-        _read_options(launch, rest[1:], locate)
-        ours = {
-            *known("accelerate")["keys"],
-            *known("accelerate")["deepspeed_keys"],
-            "accelerate_config",
-            "config_file",
-        }
-        for key in ours.intersection(launch.options) - {"gradient_accumulation_steps", "use_cpu", "debug"}:
-            launch.flags[_NAMES.get(key, key)] = launch.options.pop(key)
-        return launch
-    if name == "mnlaunch" and rest[:1] == ["run"]:
-        launch = Launch("mnlaunch", at, entry="mnlaunch")
-        _read_options(launch, rest[1:], locate)
-        launch.flags["machine_rank"] = launch.options["node_rank"] or launch.options["machine_rank"]
-        return launch
-    if name == "accelerate" and rest[:1] == ["launch"]:
-        return _read_flags(Launch(name, at), rest[1:], locate)
-    if name == "deepspeed" and not any(word.endswith(".py") or word.startswith("--num") for word in rest):
-        return None  # a folder or an environment of that name
-    if name in ("accelerate-launch", "torchrun", "deepspeed", "python") and rest:
-        return _read_flags(Launch(name.removesuffix("-launch"), at), rest, locate)
+def _parse_python(program: str, arguments: list[str], locate: Locate) -> LaunchCommand | None:
+    """`python SCRIPT` or `python -m MODULE`. An unknown program is taken for Python only before `-m`."""
+    while arguments and re.fullmatch("-[uBOsE]+", arguments[0]):
+        arguments.pop(0)
+    if len(arguments) >= 2 and arguments[0] == "-m":
+        module = arguments[1]
+        if module in _PROGRAM_OF_MODULE:
+            return _parse_program(_PROGRAM_OF_MODULE[module], arguments[2:], locate)
+        return _parse_program("python", arguments, locate)
+    if program != UNKNOWN and arguments and arguments[0].endswith(".py"):
+        return _parse_program("python", arguments, locate)
     return None
 
 
-def _read_flags(launch: Launch, words: list[str], locate: Locate) -> Launch:
+def _parse_program(program: str, arguments: list[str], locate: Locate) -> LaunchCommand | None:
+    if not arguments:
+        return None
+    tool = program.removesuffix("-launch")
+    at = locate(tool, program)
+    subcommand = arguments[0]
+    if program == "trl" and subcommand not in _TRL_UTILITIES:
+        return _parse_trl(at, subcommand, arguments[1:], locate)
+    if program == "mnlaunch" and subcommand == "run":
+        launch = LaunchCommand("mnlaunch", at, entry="mnlaunch")
+        _read_options(launch, arguments[1:], locate)
+        launch.flags["machine_rank"] = launch.options["node_rank"] or launch.options["machine_rank"]
+        return launch
+    if program == "accelerate" and subcommand == "launch":
+        return _parse_launcher(tool, at, arguments[1:], locate)
+    if program == "deepspeed" and not any(word.endswith(".py") or word.startswith("--num") for word in arguments):
+        return None  # a folder or an environment of that name
+    if program in ("accelerate-launch", "torchrun", "deepspeed", "python"):
+        return _parse_launcher(tool, at, arguments, locate)
+    return None
+
+
+def _parse_trl(at: Setting, subcommand: str, arguments: list[str], locate: Locate) -> LaunchCommand:
+    """`trl sft ...`, which takes accelerate's flags mixed with the script's options."""
+    launch = LaunchCommand("accelerate", at, entry=f"trl/scripts/{subcommand}.py")
+    _read_options(launch, arguments, locate)
+    accelerate = known("accelerate")
+    launcher_keys = {*accelerate["keys"], *accelerate["deepspeed_keys"], "accelerate_config", "config_file"}
+    launcher_keys -= {"gradient_accumulation_steps", "use_cpu", "debug"}  # the Trainer has these too
+    for key in list(launch.options):
+        if key in launcher_keys:
+            launch.flags[_FLAG_ALIASES.get(key, key)] = launch.options.pop(key)
+    return launch
+
+
+def _parse_launcher(tool: str, at: Setting, words: list[str], locate: Locate) -> LaunchCommand:
+    """The words `FLAGS... SCRIPT ARGUMENTS...` that follow a launcher."""
+    launch = LaunchCommand(tool, at)
     switches = _SWITCHES.union(known("accelerate")["switches"])
-    script_at = next((index for index, word in enumerate(words) if word.endswith(".py")), 0)
-    index = 0
+    first_python_file = next((index for index, word in enumerate(words) if word.endswith(".py")), 0)
+    index = 0  # of the next word
     while index < len(words):
-        word, index = words[index], index + 1
+        word = words[index]
+        index += 1
         if word.startswith("-"):
-            spelling, equals, value = word.partition("=")
+            spelling, equals, attached_value = word.partition("=")
             name = spelling.lstrip("-").replace("-", "_")
-            name = _NAMES.get(name, name)
-            if not equals and name not in switches and index < len(words) and not words[index].startswith("--"):
-                equals, value, index = "=", words[index], index + 1
-            launch.flags[name] = locate(spelling, value if equals else True)
+            name = _FLAG_ALIASES.get(name, name)
+            value: str | bool = True
+            if equals:
+                value = attached_value
+            elif name not in switches and index < len(words) and not words[index].startswith("--"):
+                value = words[index]
+                index += 1
+            launch.flags[name] = locate(spelling, value)
             continue
-        launch.opaque |= word == UNKNOWN
-        if word != UNKNOWN or index > script_at:
-            launch.entry = word
-            break
+        if word == UNKNOWN:
+            launch.opaque = True
+            if index <= first_python_file:  # the script is still to come
+                continue
+        launch.entry = word
+        break
     _read_options(launch, words[index:], locate)
     return launch
 
 
-def _read_options(launch: Launch, words: list[str], locate: Locate) -> None:
+def _read_options(launch: LaunchCommand, words: list[str], locate: Locate) -> None:
+    """Sort the training script's arguments into `launch.options` and `launch.operands`."""
     launch.arguments = words
-    groups: list[list[str]] = []
+    groups: list[list[str]] = []  # each is an option and the values after it
     for word in words:
         if word.startswith("--"):
             groups.append([word])
-        elif groups and "=" not in groups[-1][0] and (word != UNKNOWN or len(groups[-1]) == 1):
+        elif groups and _takes_value(groups[-1], word):
             groups[-1].append(word)
         else:
             launch.operands.append(word)
-    for first, *values in groups:
-        spelling, equals, value = first.partition("=")
-        given = value if equals else values[0] if len(values) == 1 else values or True
-        launch.options[spelling[2:].replace("-", "_")] = locate(spelling, given)
+    for group in groups:
+        spelling = group[0].partition("=")[0]
+        name = spelling.removeprefix("--").replace("-", "_")
+        launch.options[name] = locate(spelling, _option_value(group))
+
+
+def _takes_value(group: list[str], word: str) -> bool:
+    """Whether a word is one more value of an option. An unknown word can only be its first: it may be more options."""
+    if "=" in group[0]:
+        return False
+    return word != UNKNOWN or len(group) == 1
+
+
+def _option_value(group: list[str]) -> str | list[str] | bool:
+    """One value, a list of several, or True for a switch."""
+    option, *values = group
+    if "=" in option:
+        return option.partition("=")[2]
+    if len(values) == 1:
+        return values[0]
+    return values or True

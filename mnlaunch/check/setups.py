@@ -1,24 +1,28 @@
-"""One way of starting training: a launch command, an accelerate config and a DeepSpeed config, or any part of that."""
+"""`LaunchSetup`: one way of starting training, and the sizes and settings that follow from its files."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from mnlaunch.check.fsdp import FSDP, section_settings
-from mnlaunch.check.hostfiles import Slots, included
-from mnlaunch.check.launches import Launch
+from mnlaunch.check.hostfiles import Slots, included_gpus
+from mnlaunch.check.launches import LaunchCommand
 from mnlaunch.check.script import Script
 from mnlaunch.check.shell_values import UNKNOWN, is_known
-from mnlaunch.check.slurm_options import gpus_per_node
-from mnlaunch.check.sources import Setting, Settings, Source
+from mnlaunch.check.slurm_options import SrunStep, gpus_per_node
+from mnlaunch.check.sources import Setting, Settings, SourceFile
 from mnlaunch.job.document import KeyPath, dotted
 from mnlaunch.validation.known_keys import known
 
+# DeepSpeed's keys, as `LaunchSetup.ds` names them.
 STAGE = "zero_optimization.stage"
 GATHER = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
 TP = "tensor_parallel.autotp_size"
-MICRO, ACCUMULATION, TOTAL = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size"
+MICRO = "train_micro_batch_size_per_gpu"
+ACCUMULATION = "gradient_accumulation_steps"
+TOTAL = "train_batch_size"
 OFFLOAD_OPTIMIZER = "zero_optimization.offload_optimizer.device"
 OFFLOAD_PARAM = "zero_optimization.offload_param.device"
 
@@ -33,246 +37,361 @@ INLINE = {
     "offload_param_nvme_path": "zero_optimization.offload_param.nvme_path",
     "zero3_save_16bit_model": GATHER,
 }
-_OLD_OFFLOAD = {
+DEEPSPEED_OPTIONS = ("deepspeed_config", "ds_config", "deepspeed")  # how training scripts take the config file
+
+_OLD_OFFLOAD_SWITCHES = {
     "zero_optimization.cpu_offload": OFFLOAD_OPTIMIZER,
     "zero_optimization.cpu_offload_param": OFFLOAD_PARAM,
 }
-DEEPSPEED_OPTIONS = ("deepspeed_config", "ds_config", "deepspeed")  # how training scripts take the config file
-TOPOLOGY = ("num_machines", "num_processes", "nproc_per_node", "machine_rank", "main_process_ip", "rdzv_backend")
+_TOPOLOGY = ("num_machines", "num_processes", "nproc_per_node", "machine_rank", "main_process_ip", "rdzv_backend")
+_HALF_PRECISIONS = ("bf16", "fp16")
+
+
+class PrecisionChoice(NamedTuple):
+    """A precision, "bf16" or "fp16", and the setting that turns it on."""
+
+    name: str
+    at: Setting
 
 
 @dataclass(eq=False)
 class LaunchSetup:
+    """A launch command with its accelerate config and DeepSpeed config, or any part of that.
+
+    A derived number is None where the files do not tell it.
+
+    Attributes:
+        script: The shell script that holds the launch command.
+        recipe: A YAML file of the training script's options.
+        entry_text: The training script's source, if it was found.
+        unread: The kinds of config that the launch names, and that were not found.
+        hostfile: The hosts in DeepSpeed's hostfile, if it was found.
+        guessed: Whether the DeepSpeed config is here only because it was given beside the other files.
+    """
+
     script: Script | None = None
-    launch: Launch | None = None
-    accelerate: Source | None = None
-    deepspeed: Source | None = None
-    recipe: Source | None = None  # a YAML file of the training script's options
-    entry_text: str | None = None  # the training script's source, where it was found
-    unread: set[str] = field(default_factory=set)  # the kinds of file that it names, and that were not found
-    hostfile: Slots = field(default_factory=dict)  # where it was found
-    guessed: bool = False  # the two configs were given together, and neither names the other
+    launch: LaunchCommand | None = None
+    accelerate: SourceFile | None = None
+    deepspeed: SourceFile | None = None
+    recipe: SourceFile | None = None
+    entry_text: str | None = None
+    unread: set[str] = field(default_factory=set)
+    hostfile: Slots = field(default_factory=dict)
+    guessed: bool = False
+
+    # The settings, by who reads them.
 
     @cached_property
     def flags(self) -> Settings:
-        """The launcher's settings under accelerate's names: flags over the config file."""
+        """The launcher's settings under accelerate's names: its flags over its config file."""
         flags = Settings()
         if self.accelerate:
-            data, section = self.accelerate.data, self.accelerate.data.get("deepspeed_config")
-            paths: dict[tuple[str, ...], object] = {(key,): value for key, value in data.items()}
-            paths.pop(("rdzv_backend",), None)  # accelerate takes it from the command line only
-            paths |= {("deepspeed_config", key): section[key] for key in section} if isinstance(section, dict) else {}
-            flags |= {
-                path[-1]: self.accelerate.setting(path, value) for path, value in paths.items() if value is not None
-            }
-            flags |= section_settings(self.accelerate)
+            flags.update(_config_flags(self.accelerate))
         if self.launch:
-            if self.launch.opaque or "accelerate" in self.unread:
-                at = self.launch.at
-                flags |= {
-                    key: Setting(key, UNKNOWN, at.file, at.line) for key in (*TOPOLOGY, "deepspeed_multinode_launcher")
-                }
-                if not self.launch.opaque:
-                    del flags["rdzv_backend"]
-                    if is_known(str(self.launch.flags["config_file"].value)):  # else each node may get its own
-                        del flags["machine_rank"]
-            for export in self.script.exports if self.script and self.launch.tool == "torchrun" else ():
-                if export.name.startswith("PET_"):
-                    flags |= {key: Setting(export.name, UNKNOWN, export.file, export.line) for key in TOPOLOGY}
-            flags |= self.launch.flags
+            self._mark_unknown_flags(flags, self.launch)
+            flags.update(self.launch.flags)
         return flags
+
+    def _mark_unknown_flags(self, flags: Settings, launch: LaunchCommand) -> None:
+        """Mark as unknown, and so not as missing, whatever may be set where `check` cannot see."""
+        if launch.opaque or "accelerate" in self.unread:
+            for key in (*_TOPOLOGY, "deepspeed_multinode_launcher"):
+                flags[key] = Setting(key, UNKNOWN, launch.at.file, launch.at.line)
+            if not launch.opaque:  # only the config file is hidden
+                del flags["rdzv_backend"]
+                if is_known(str(launch.flags["config_file"].value)):  # else each node may get a config of its own
+                    del flags["machine_rank"]
+        if self.script and launch.tool == "torchrun":
+            for export in self.script.exports:
+                if export.name.startswith("PET_"):  # torchrun takes any flag from such a variable
+                    flags.update(dict.fromkeys(_TOPOLOGY, Setting(export.name, UNKNOWN, export.file, export.line)))
 
     @cached_property
     def options(self) -> Settings:
-        """The training script's options."""
-        recipe = self.recipe
-        from_file = {key: recipe.setting((key,), value) for key, value in recipe.data.items()} if recipe else {}
-        return Settings(from_file | (self.launch.options if self.launch else {}))
+        """The training script's options: its flags over its YAML file."""
+        options = Settings()
+        if self.recipe:
+            for key, value in self.recipe.data.items():
+                options[key] = self.recipe.setting((key,), value)
+        if self.launch:
+            options.update(self.launch.options)
+        return options
 
     @cached_property
     def ds(self) -> Settings:
-        """DeepSpeed's settings by dotted name. accelerate's own stand in for a config file, or fill in its "auto"."""
+        """DeepSpeed's settings by dotted name. accelerate's own replace a config file, or fill in its "auto"."""
         ds = Settings()
-        for path, value in flat_settings(self.deepspeed.data) if self.deepspeed else ():
-            assert self.deepspeed
-            name = present_name(path)
-            if name in _OLD_OFFLOAD:
-                name, value = _OLD_OFFLOAD[name], "cpu" if value else "none"
-            ds[name] = self.deepspeed.setting(path, value)
+        if self.deepspeed:
+            for path, value in flat_settings(self.deepspeed.data):
+                name = _current_name(path)
+                if name in _OLD_OFFLOAD_SWITCHES:
+                    name = _OLD_OFFLOAD_SWITCHES[name]
+                    value = "cpu" if value else "none"
+                ds[name] = self.deepspeed.setting(path, value)
         if self.uses_deepspeed and "deepspeed" not in self.unread:
-            for key, name in INLINE.items():
-                if self.flags[key] and (ds[name].value == "auto" or not self.deepspeed):
-                    ds[name] = self.flags[key]
+            for flag, name in INLINE.items():
+                if self.flags[flag] and (ds[name].value == "auto" or not self.deepspeed):
+                    ds[name] = self.flags[flag]
         return ds
 
     @property
+    def directives(self) -> Settings:
+        """The script's #SBATCH options."""
+        return self.script.directives if self.script else Settings()
+
+    def exported(self, name: str) -> Setting:
+        """An environment variable that the launcher certainly inherits; not one that is set in a branch."""
+        if not (self.launch and self.script) or name in self.script.conditional:
+            return Setting()
+        return self.launch.environment[name]
+
+    # What is started, and how.
+
+    @property
     def tool(self) -> str:
-        return self.launch.tool if self.launch else "accelerate" if self.accelerate else ""
+        """The launcher, as in `LaunchCommand.tool`. It is empty for a DeepSpeed config alone."""
+        if self.launch:
+            return self.launch.tool
+        return "accelerate" if self.accelerate else ""
+
+    @property
+    def entry(self) -> str:
+        """The training script or module. It is empty if there is no launch command."""
+        return self.launch.entry if self.launch else ""
+
+    @property
+    def step(self) -> SrunStep | None:
+        """The srun that starts the launcher."""
+        return self.launch.step if self.launch else None
 
     @property
     def uses_deepspeed(self) -> bool:
         """Whether accelerate's launcher is in DeepSpeed mode."""
-        other = self.flags["multi_gpu"] or self.flags["use_fsdp"]
-        kind = self.flags["distributed_type"].text
-        if kind not in known("accelerate")["distributed_types"] and self.flags["deepspeed_config"].value:
-            kind = "DEEPSPEED"  # mistyped, which has its own finding
-        return bool(self.flags["use_deepspeed"]) or (kind == "DEEPSPEED" and not other)
+        if self.flags["use_deepspeed"]:
+            return True
+        if self.flags["multi_gpu"] or self.flags["use_fsdp"]:
+            return False
+        mode = self.flags["distributed_type"].text
+        if mode not in known("accelerate")["distributed_types"]:  # that has its own finding, so go by the section
+            return bool(self.flags["deepspeed_config"].value)
+        return mode == "DEEPSPEED"
 
     @property
     def fsdp(self) -> FSDP | None:
-        """Where accelerate's launcher is in FSDP mode."""
-        other = self.flags["multi_gpu"] or self.flags["use_deepspeed"]
-        is_chosen = self.flags["use_fsdp"] or (self.flags["distributed_type"].text == "FSDP" and not other)
-        return FSDP(self.flags) if is_chosen else None
+        """The FSDP settings, if accelerate's launcher is in FSDP mode."""
+        is_overridden = self.flags["multi_gpu"] or self.flags["use_deepspeed"]
+        by_config = self.flags["distributed_type"].text == "FSDP" and not is_overridden
+        if self.flags["use_fsdp"] or by_config:
+            return FSDP(self.flags)
+        return None
 
     @property
     def starts_nodes_itself(self) -> bool:
-        """DeepSpeed's launchers run once, and reach the other nodes through a hostfile."""
+        """Whether the launcher is one of DeepSpeed's, which run once and reach the other nodes through a hostfile."""
         if self.tool == "deepspeed":
             return not self.flags["no_ssh"]
-        launcher = self.flags["deepspeed_multinode_launcher"].value
-        return self.uses_deepspeed and launcher not in ("standard", "nossh") and bool(self.flags["deepspeed_hostfile"])
-
-    @property
-    def stage(self) -> int | None:
-        if self.ds[STAGE].value in (None, "auto") and self.uses_deepspeed and not self.unread:
-            return 2 if self.ds[STAGE] or not self.deepspeed else 0  # accelerate's default, and DeepSpeed's
-        return self.ds[STAGE].count if self.ds[STAGE] or not self.deepspeed else 0
-
-    @property
-    def tp(self) -> int:
-        return self.fsdp.size("tp") if self.fsdp else self.ds[TP].count or 1
-
-    @property
-    def machines(self) -> int | None:
-        if self.flags["num_machines"]:
-            return self.flags["num_machines"].count or None
-        if self.tool == "python":
-            return self.launch.step.nodes if self.launch and self.launch.step else None
-        if self.tool == "deepspeed":
-            if self.flags["exclude"] or (self.flags["include"] and not self.hosts):
-                return None
-            alone = not (self.flags["deepspeed_hostfile"] or (self.launch and self.launch.step))
-            return len(self.hosts) or (1 if alone else None)
-        return 1 if self.accelerate or self.tool == "torchrun" else None
-
-    @property
-    def hosts(self) -> Slots:
-        """Those that DeepSpeed's launcher will use, as far as the files tell."""
-        if not self.flags["include"]:
-            return self.hostfile
-        named = included(self.flags["include"].text or "")
-        return {host: len(ids) or self.hostfile.get(host) for host, ids in named.items()}
+        if not self.uses_deepspeed or not self.flags["deepspeed_hostfile"]:
+            return False
+        return self.flags["deepspeed_multinode_launcher"].value not in ("standard", "nossh")
 
     @property
     def shares_one_host(self) -> bool:
-        """Whether all the launchers run on one machine."""
+        """Whether several launchers, each a "machine", all run on one host."""
         if not (self.launch and self.script):
             return False
-        if self.launch.step:
-            return self.launch.step.nodes == 1 and (self.launch.step.tasks_per_node or 0) > 1
-        ranks = {other.flags["machine_rank"].count or 0 for other in self.script.launches if not other.step}
+        if self.step:
+            return self.step.nodes == 1 and (self.step.tasks_per_node or 0) > 1
+        ranks = {launch.flags["machine_rank"].count or 0 for launch in self.script.launches if not launch.step}
         return len(ranks) > 1 and len(ranks) == self.machines
 
     @property
-    def visible_gpus(self) -> Setting:
-        """The list that limits the launcher's GPUs, where it is a plain one."""
-        exported = self.launch.environment["CUDA_VISIBLE_DEVICES"] if self.launch and self.script else Setting()
-        if self.script and exported.name in self.script.conditional:
-            exported = Setting()
-        if self.tool == "deepspeed" and any(
-            self.flags[key] for key in ("include", "nproc_per_node", "deepspeed_hostfile")
-        ):
-            exported = Setting()  # it sets the variable itself
-        at = self.flags["gpu_ids"] if self.flags["gpu_ids"].value not in (None, "all") else exported
-        return at if re.fullmatch(r"\d+(, *\d+)*", at.text or "") else Setting()
+    def runs_mnlaunch(self) -> bool:
+        """Whether the training code is mnlaunch's, as in sft/sft.py and `-m mnlaunch.training.rank`."""
+        if self.entry_text is not None:
+            return bool(re.search(r"^[ \t]*(from|import) mnlaunch\b", self.entry_text, re.M))
+        return self.entry.split(".")[0] == "mnlaunch" or f"/{self.entry}".endswith("/sft/sft.py")
 
     @property
     def deepspeed_reader(self) -> Literal["json", "hjson"] | None:
-        """The parser that gets the DeepSpeed file; None where that cannot be told."""
+        """The parser that gets the DeepSpeed file: "json" through accelerate or transformers, else DeepSpeed's own."""
         code = self.entry_text or ""
         if self.guessed or not self.tool:
             return None
         if self.uses_deepspeed or "HfArgumentParser" in code:
             return "json"
-        if re.search(r"\bjson\.load", code):
+        if re.search(r"\bjson\.load", code):  # the script may or may not read this file itself
             return None
-        by_flag = self.options["deepspeed_config"] or "deepspeed.initialize" in code
-        return "hjson" if by_flag else "json" if isinstance(self.options["deepspeed"].value, str) else None
+        if self.options["deepspeed_config"] or "deepspeed.initialize" in code:
+            return "hjson"
+        if isinstance(self.options["deepspeed"].value, str):
+            return "json"
+        return None
+
+    # Machines, GPUs and processes.
+
+    @property
+    def machines(self) -> int | None:
+        """The number of machines that the launcher expects."""
+        if self.flags["num_machines"]:
+            return self.flags["num_machines"].count or None
+        if self.tool == "python":
+            return self.step.nodes if self.step else None
+        if self.tool == "deepspeed":
+            return self._deepspeed_machines()
+        if self.accelerate or self.tool == "torchrun":
+            return 1
+        return None
+
+    def _deepspeed_machines(self) -> int | None:
+        if self.flags["exclude"]:
+            return None
+        if self.hosts:
+            return len(self.hosts)
+        if self.flags["include"] or self.flags["deepspeed_hostfile"] or self.step:
+            return None
+        return 1
+
+    @property
+    def hosts(self) -> Slots:
+        """The hosts that DeepSpeed's launcher will use, as far as the files tell."""
+        if not self.flags["include"]:
+            return self.hostfile
+        included = included_gpus(self.flags["include"].text or "")
+        return {host: len(ids) or self.hostfile.get(host) for host, ids in included.items()}
+
+    @property
+    def visible_gpus(self) -> Setting:
+        """The setting that limits the launcher's GPUs, if it is a plain list of numbers."""
+        flags = self.flags
+        chooses_gpus = flags["include"] or flags["nproc_per_node"] or flags["deepspeed_hostfile"]
+        if flags["gpu_ids"].value not in (None, "all"):
+            at = flags["gpu_ids"]
+        elif self.tool == "deepspeed" and chooses_gpus:  # it then sets CUDA_VISIBLE_DEVICES itself
+            return Setting()
+        else:
+            at = self.exported("CUDA_VISIBLE_DEVICES")
+        return at if re.fullmatch(r"\d+(, *\d+)*", at.text or "") else Setting()
 
     @property
     def gpus(self) -> int | None:
-        """On each node."""
-        if ids := self.visible_gpus.text:
-            return ids.count(",") + 1
-        return gpus_per_node(self.script.directives) if self.script else None
+        """The number of GPUs that the launcher has on each node."""
+        ids = self.visible_gpus.text
+        if ids:
+            return len(ids.split(","))
+        return gpus_per_node(self.directives)
 
     @property
     def per_node(self) -> int | None:
+        """The number of training processes on each node."""
         if self.tool == "accelerate":
-            processes, machines = self.flags["num_processes"].count, self.machines
-            return processes // machines or None if processes and machines else None
+            processes = self.flags["num_processes"].count
+            if not processes or not self.machines:
+                return None
+            return (processes // self.machines) or None
         if self.tool == "python":
-            return self.launch.step.tasks_per_node if self.launch and self.launch.step else None
-        per_node = self.flags["nproc_per_node"]
-        if not per_node and self.tool == "deepspeed":
-            counts = set(self.hosts.values()) or {None if self.flags["include"] else self.gpus}
-            return counts.pop() if len(counts) == 1 and not self.flags["exclude"] else None
-        if not per_node and self.tool == "torchrun":
+            return self.step.tasks_per_node if self.step else None
+
+        at = self.flags["nproc_per_node"]
+        if not at and self.tool == "deepspeed":
+            return self._deepspeed_slots()
+        if not at and self.tool == "torchrun":
             return 1
-        return self.gpus if per_node.value in ("gpu", "auto") else per_node.count
+        if at.value in ("gpu", "auto"):
+            return self.gpus
+        return at.count
+
+    def _deepspeed_slots(self) -> int | None:
+        """The processes that `deepspeed` starts on a node without --num_gpus, if all nodes have the same number."""
+        if self.flags["exclude"]:
+            return None
+        if not self.hosts:
+            return None if self.flags["include"] else self.gpus
+        counts = set(self.hosts.values())
+        return counts.pop() if len(counts) == 1 else None
 
     @property
     def world(self) -> int | None:
+        """The number of training processes on all nodes."""
         if self.machines and self.per_node:
             return self.machines * self.per_node
         return self.flags["num_processes"].count or None
 
+    # How it trains.
+
+    @property
+    def stage(self) -> int | None:
+        """The ZeRO stage."""
+        at = self.ds[STAGE]
+        if self.deepspeed and not at:
+            return 0  # DeepSpeed's default
+        if at.value in (None, "auto") and self.uses_deepspeed and not self.unread:
+            return 2  # accelerate's default
+        return at.count
+
+    @property
+    def tp(self) -> int:
+        """The TP size; 1 where it is unset or unknown."""
+        if self.fsdp:
+            return self.fsdp.size("tp")
+        return self.ds[TP].count or 1
+
     @property
     def micro(self) -> Setting:
-        return _first_known(self.ds[MICRO], self.options["per_device_train_batch_size"])
+        """The setting that decides the micro-batch size."""
+        return _first_with_count(self.ds[MICRO], self.options["per_device_train_batch_size"])
 
     @property
     def accumulation(self) -> Setting:
-        return _first_known(self.ds[ACCUMULATION], self.options[ACCUMULATION])
+        """The setting that decides the gradient accumulation steps."""
+        return _first_with_count(self.ds[ACCUMULATION], self.options[ACCUMULATION])
 
     @property
-    def precisions(self) -> list[tuple[str, Setting]]:
-        """Each precision that something turns on, the deciding one first."""
-        switches = [(name, self.ds[f"{name}.enabled"]) for name in ("bf16", "fp16")]
-        switches += [(name, self.options[name]) for name in ("bf16", "fp16")]
+    def precisions(self) -> list[PrecisionChoice]:
+        """Each precision that something turns on, the deciding one first: DeepSpeed's, the Trainer's, accelerate's."""
+        switches = [PrecisionChoice(name, self.ds[f"{name}.enabled"]) for name in _HALF_PRECISIONS]
+        switches += [PrecisionChoice(name, self.options[name]) for name in _HALF_PRECISIONS]
+        choices = [choice for choice in switches if choice.at.switch]
         mixed = self.flags["mixed_precision"]
-        chosen = [(name, mixed) for name in ("bf16", "fp16") if name == (mixed.text or "").lower()]
-        return [(name, at) for name, at in switches if at.switch] + chosen
-
-    @property
-    def runs_mnlaunch(self) -> bool:
-        """Whether the training code is mnlaunch's, as in sft/sft.py and `-m mnlaunch.training.rank`."""
-        entry = self.launch.entry if self.launch else ""
-        if self.entry_text is not None:
-            return bool(re.search(r"^[ \t]*(from|import) mnlaunch\b", self.entry_text, re.M))
-        return entry.split(".")[0] == "mnlaunch" or f"/{entry}".endswith("/sft/sft.py")
+        mixed_name = (mixed.text or "").lower()
+        if mixed_name in _HALF_PRECISIONS:
+            choices.append(PrecisionChoice(mixed_name, mixed))
+        return choices
 
 
-def flat_settings(data: dict[str, Any], path: KeyPath = ()) -> list[tuple[KeyPath, Any]]:
-    """A config's values with their paths. A list is one value."""
-    return [
-        pair
-        for key, value in data.items()
-        for pair in (
-            flat_settings(value, (*path, key)) if isinstance(value, dict) and value else [((*path, key), value)]
-        )
-    ]
+def _config_flags(config: SourceFile) -> Settings:
+    """An accelerate config's keys, those of its sections included, under the names of their flags."""
+    flags = Settings()
+    for key, value in config.data.items():
+        if value is not None and key != "rdzv_backend":  # accelerate takes that from the command line only
+            flags[key] = config.setting((key,), value)
+    for key, value in config.section("deepspeed_config").items():
+        if value is not None:
+            flags[key] = config.setting(("deepspeed_config", key), value)
+    flags.update(section_settings(config))
+    return flags
 
 
-def present_name(path: KeyPath) -> str:
-    """The dotted name, of a DeepSpeed key that has several."""
-    entry, names = known("deepspeed"), []
+def flat_settings(data: dict[str, Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Each value of a nested config, with its path. A list or an empty mapping is one value."""
+    for key, value in data.items():
+        if isinstance(value, dict) and value:
+            yield from flat_settings(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+def _current_name(path: KeyPath) -> str:
+    """The dotted name of a DeepSpeed key, with each alias replaced by the name that DeepSpeed uses today."""
+    entry = known("deepspeed")
+    names = []
     for key in path:
         entry = entry.get("keys", {}).get(key, {})
         names.append(entry.get("alias_of", key))
     return dotted(tuple(names)).replace("_gather_fp16_weights", "_gather_16bit_weights")
 
 
-def _first_known(*settings: Setting) -> Setting:
-    return next((setting for setting in settings if setting.count), Setting())
+def _first_with_count(*settings: Setting) -> Setting:
+    for setting in settings:
+        if setting.count:
+            return setting
+    return Setting()

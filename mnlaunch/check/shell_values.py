@@ -4,30 +4,49 @@ import ast
 import operator
 import re
 from collections.abc import Mapping, MutableMapping
-from functools import reduce
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from mnlaunch.check.shell_syntax import Branch, array_items
 
-# Private-use characters: they survive being quoted, stored in a variable and parsed again by `bash -c`.
+# Markers are private-use characters: they survive being quoted, stored in a variable and parsed again by `bash -c`.
 UNKNOWN = "\ue000"
 BATCH_RANK = "\ue001"  # a rank variable as the batch shell sees it: 0, whichever node gets it
 TASK_RANK = "\ue002"  # a rank variable as each task of srun sees it
 _BREAK = "\ue003"  # between the fields of a word, or the items of an array
-TASK_OWN = "\ue004"  # a host name or a random number that each task of srun works out for itself
+PER_TASK = "\ue004"  # a host name or a random number that each task of srun works out for itself
 NODE_LIST = f"\ue005{UNKNOWN}"  # Slurm's short form of the job's nodes, such as gpu[1-4]
 MARKER = re.compile("[\ue000-\ue005]")
-OWN_VALUES = ("HOSTNAME", "RANDOM", "SLURMD_NODENAME", "$(hostname)")
 
-MAX_VALUE = 1 << 16
-MAX_NESTING = 40
+_HOSTNAME_OUTPUT = "$(hostname)"  # the command's output is kept like a variable, under this name
+PER_TASK_VARIABLES = ("HOSTNAME", "RANDOM", "SLURMD_NODENAME", _HOSTNAME_OUTPUT)
 
+MAX_VALUE = 1 << 16  # characters; a longer value is unknown
+MAX_NESTING = 40  # of quotes and substitutions
+
+
+class _Delimited(NamedTuple):
+    """How a quotation or substitution ends, and which characters can open another one inside it."""
+
+    closer: str
+    inner_openers: str
+
+
+_BY_OPENER = {
+    '"': _Delimited('"', "\\$`"),
+    "`": _Delimited("`", "\\"),
+    "(": _Delimited(")", "\\$`'\"("),
+    "{": _Delimited("}", "\\$`'\""),
+}
 _NAME = re.compile(r"[A-Za-z_]\w*|[\d@*#?!$-]", re.ASCII)
-_BRACED = re.compile(r"([A-Za-z_]\w*|[\d@*])(\[[@*]\])?(?:(:?[-=?])(.*))?", re.ASCII | re.DOTALL)
+# The inside of ${NAME}, ${NAME[@]} or ${NAME:-default}.
+_BRACED = re.compile(
+    r"(?P<name>[A-Za-z_]\w*|[\d@*])(?P<subscript>\[[@*]\])?(?::?(?P<operator>[-=?])(?P<default>.*))?",
+    re.ASCII | re.DOTALL,
+)
 _SPECIAL = re.compile(r"""['"`\\$(){}]""")
-# For each opener: its closer, and what keeps its meaning in between.
-_GROUPS = {'"': ('"', "\\$`"), "`": ("`", "\\"), "(": (")", "\\$`'\"("), "{": ("}", "\\$`'\"")}
 _LITERAL = re.compile(r"""[^\\$`'"]+""")
-# Schedulers and wrappers set these, so a script's fall-back value says little.
+# Schedulers and wrappers set these, so a script's default for one says little.
 _SET_FROM_OUTSIDE = re.compile(r"SLURM|RANK|MASTER|ADDR|NODE|WORLD|HOST|MACHINE|IP$", re.I)
 _OPERATORS = {
     ast.Add: operator.add,
@@ -41,127 +60,219 @@ Variables = Mapping[str, str]
 
 
 def is_known(text: str) -> bool:
+    """Whether a value holds no marker, and so is the same whenever and wherever the script runs."""
     return not MARKER.search(text)
 
 
 def fields(word: str, variables: Variables, depth: int = 0) -> list[str]:
-    """The arguments that a word becomes."""
+    """The arguments that one word of a command becomes, after expansion and word splitting."""
     text = _expand(word, variables, depth, split=True)
-    return [item for item in text.split(_BREAK) if item] or ([""] if word[:1] in "'\"" and "@" not in word else [])
+    arguments = [field for field in text.split(_BREAK) if field]
+    if not arguments and word[:1] in "'\"" and "@" not in word:  # "" is one empty argument, and an empty "$@" is none
+        return [""]
+    return arguments
 
 
 def value(word: str, variables: Variables, depth: int = 0) -> str:
     """What a variable holds after `NAME=word`."""
     if word.startswith("(") and depth < MAX_NESTING:
-        return as_array([field for item in array_items(word) for field in fields(item, variables, depth + 1)])
+        items = []
+        for item in array_items(word):
+            items += fields(item, variables, depth + 1)
+        return as_array(items)
     return _expand(word, variables, depth, split=False).replace(_BREAK, " ")
 
 
 def as_array(items: list[str]) -> str:
+    """The value of a variable that is an array of these items."""
     text = "".join(_BREAK + item for item in items)
     return text if len(text) <= MAX_VALUE else UNKNOWN
 
 
+@dataclass
+class _BlockVariable:
+    """A variable that a conditional block assigns.
+
+    Attributes:
+        before: Its value when the block opened.
+        after: What it may hold after any of the branches that have ended; None until one has.
+    """
+
+    before: str
+    after: str | None = None
+
+
 class Branches:
-    """Inside a branch its assignments hold. After it, a variable may have any branch's value, or its old one."""
+    """Tracks assignments through conditional blocks.
+
+    Inside a branch, that branch's assignments hold. After the block, a variable may have any branch's value, or its
+    old one.
+    """
 
     def __init__(self, variables: MutableMapping[str, str]) -> None:
         self.variables = variables
-        self.open_blocks: list[dict[str, list[str]]] = []
+        self.open_blocks: list[dict[str, _BlockVariable]] = []
 
     def assign(self, name: str, value: str) -> None:
         if self.open_blocks:
-            self.open_blocks[-1].setdefault(name, [self.variables.get(name, UNKNOWN)])
+            self.open_blocks[-1].setdefault(name, _BlockVariable(self.variables.get(name, UNKNOWN)))
         self.variables[name] = value
 
     def follow(self, mark: Branch) -> None:
+        """Open a block, go on to its next branch, or close it."""
         if mark is Branch.OPEN:
             self.open_blocks.append({})
-        elif self.open_blocks:
-            for name, values in self.open_blocks[-1].items():
-                values[1:] = [reduce(_either, values[1:], self.variables[name])]
-                self.variables[name] = values[0]
-            for name, values in self.open_blocks.pop().items() if mark is Branch.CLOSE else ():
-                self.assign(name, reduce(_either, values))
+            return
+        if not self.open_blocks:
+            return
+        self._end_branch()
+        if mark is Branch.CLOSE:
+            for name, variable in self.open_blocks.pop().items():
+                assert variable.after is not None
+                self.assign(name, _either(variable.before, variable.after))
+
+    def _end_branch(self) -> None:
+        """Note what the branch has assigned, and undo it for the next one."""
+        for name, variable in self.open_blocks[-1].items():
+            if variable.after is None:
+                variable.after = self.variables[name]
+            else:
+                variable.after = _either(self.variables[name], variable.after)
+            self.variables[name] = variable.before
 
 
 def _either(one: str, other: str) -> str:
-    """A variable that may hold either value: the words that both begin with, then the unknown."""
+    """The value of a variable that may hold either. If one only adds words to the other, the common words are kept."""
     if one == other:
         return one
     shorter, longer = sorted((one, other), key=len)
-    extends = longer.startswith(shorter) and re.search(rf"[\s{_BREAK}]", longer[len(shorter) - 1 : len(shorter) + 1])
-    return f"{shorter}{_BREAK}{UNKNOWN}" if shorter and extends else UNKNOWN
+    if not shorter or not longer.startswith(shorter):
+        return UNKNOWN
+    around_the_join = longer[len(shorter) - 1 : len(shorter) + 1]
+    if re.search(rf"[\s{_BREAK}]", around_the_join):
+        return f"{shorter}{_BREAK}{UNKNOWN}"
+    return UNKNOWN
 
 
 def _expand(word: str, variables: Variables, depth: int, split: bool, quoted: bool = False) -> str:
+    """Remove a word's quotes and expand its variables.
+
+    Args:
+        word: The text, as the script has it.
+        variables: Those that are known. Any other expands to UNKNOWN.
+        depth: The number of quotations and substitutions around the word.
+        split: Whether the blanks in an unquoted expansion separate fields.
+        quoted: Whether the word is the inside of double quotes.
+    """
     parts = []
-    index = size = 0
+    size = 0
+    index = 0
     while index < len(word):
         char = word[index]
-        if literal := _LITERAL.match(word, index):
-            part, end = literal[0], literal.end()
+        literal = _LITERAL.match(word, index)
+        name = _NAME.match(word, index + 1) if char == "$" else None
+        if literal:
+            end = literal.end()
+            part = literal[0]
         elif quoted and char in "'\"":
-            part, end = char, index + 1
-        elif char == "$" and (name := _NAME.match(word, index + 1)):
-            part, end = variables.get(name[0], UNKNOWN), name.end()
+            end = index + 1
+            part = char
+        elif name:
+            end = name.end()
+            part = variables.get(name[0], UNKNOWN)
         else:
             end = _end_of(word, index)
-            part = _construct(word[index:end], variables, depth + 1, quoted) if depth < MAX_NESTING else UNKNOWN
-        parts.append(re.sub(r"[ \t\n]+", _BREAK, part) if char == "$" and split and not quoted else part)
-        index, size = end, size + len(part)
+            part = _expand_construct(word[index:end], variables, depth + 1, quoted)
+
+        size += len(part)
         if size > MAX_VALUE:
             return UNKNOWN
+        if char == "$" and split and not quoted:
+            part = re.sub(r"[ \t\n]+", _BREAK, part)
+        parts.append(part)
+        index = end
     return "".join(parts)
 
 
 def _end_of(word: str, start: int, depth: int = 0) -> int:
-    """Where the escape, quotation or substitution that opens at `start` ends."""
+    """The index after the escape, quotation or substitution that opens at `start`."""
     opener = word[start]
     if opener == "\\":
         return min(start + 2, len(word))
     if opener == "'":
-        return word.find("'", start + 1) + 1 or len(word)
+        closing_quote = word.find("'", start + 1)
+        return closing_quote + 1 if closing_quote >= 0 else len(word)
     if opener == "$":
-        return _end_of(word, start + 1, depth) if word.startswith(("(", "{"), start + 1) else start + 1
-    closer, nested = _GROUPS[opener]
+        if word.startswith(("(", "{"), start + 1):
+            return _end_of(word, start + 1, depth)
+        return start + 1
+
+    delimited = _BY_OPENER[opener]
     index = start + 1
-    while match := _SPECIAL.search(word, index):
-        if match[0] == closer:
-            return match.end()
-        index = _end_of(word, match.start(), depth + 1) if match[0] in nested and depth < MAX_NESTING else match.end()
+    while special := _SPECIAL.search(word, index):
+        if special[0] == delimited.closer:
+            return special.end()
+        if special[0] in delimited.inner_openers and depth < MAX_NESTING:
+            index = _end_of(word, special.start(), depth + 1)
+        else:
+            index = special.end()
     return len(word)
 
 
-def _construct(text: str, variables: Variables, depth: int, quoted: bool) -> str:
-    if text[0] == "\\":
-        return "" if text == "\\\n" else text if quoted and text[1:] not in '$`"\\' else text[1:]
-    if text[0] == "'":
+def _expand_construct(text: str, variables: Variables, depth: int, quoted: bool) -> str:
+    """The value of one escape, quotation or substitution."""
+    if depth > MAX_NESTING:
+        return UNKNOWN
+    if text.startswith("\\"):
+        return _unescape(text, quoted)
+    if text.startswith("'"):
         return text[1:-1]
-    if text[0] == '"':
+    if text.startswith('"'):
         return _expand(text[1:-1], variables, depth, split=False, quoted=True)
     if text.startswith("$(("):
         return _arithmetic(_expand(text[3:-2], variables, depth, split=False), variables)
+    if text.startswith("${"):
+        return _expand_braces(text[2:-1], variables, depth)
     if re.fullmatch(r"(\$\(|`) *hostname( +-[\w-]+)* *[)`]", text):
-        return variables.get("$(hostname)", UNKNOWN)
-    if text.startswith("${") and (match := _BRACED.fullmatch(text[2:-1])):
-        name, subscript, test, fallback = match.groups()
-        found = variables.get(name)
-        if test and "?" not in test and not found and not _SET_FROM_OUTSIDE.search(name):
-            return _expand(fallback, variables, depth, split=False)
-        found = UNKNOWN if found is None else found
-        return found.replace(_BREAK, " ").lstrip() if subscript == "[*]" else found
-    return "$" if text == "$" else UNKNOWN
+        return variables.get(_HOSTNAME_OUTPUT, UNKNOWN)
+    if text == "$":
+        return "$"
+    return UNKNOWN  # any other command's output
+
+
+def _unescape(escape: str, quoted: bool) -> str:
+    char = escape[1:]
+    if char == "\n":  # a continued line
+        return ""
+    if quoted and char not in '$`"\\':  # inside double quotes, the backslash stays before any other character
+        return escape
+    return char
+
+
+def _expand_braces(inside: str, variables: Variables, depth: int) -> str:
+    braced = _BRACED.fullmatch(inside)
+    if not braced:
+        return UNKNOWN
+    name = braced["name"]
+    has_default = braced["operator"] in ("-", "=")
+    if has_default and not variables.get(name) and not _SET_FROM_OUTSIDE.search(name):
+        return _expand(braced["default"], variables, depth, split=False)
+    text = variables.get(name, UNKNOWN)
+    if braced["subscript"] == "[*]":
+        return text.replace(_BREAK, " ").lstrip()
+    return text
 
 
 def _arithmetic(expression: str, variables: Variables) -> str:
+    """The value of `$((expression))`. One that depends on the rank or the task is that marker."""
     text = re.sub(r"[A-Za-z_]\w*", lambda name: variables.get(name[0], UNKNOWN)[:200], expression[:200]).strip()
-    if ranks := re.findall(f"[{BATCH_RANK}{TASK_RANK}{TASK_OWN}]", text):
-        return ranks[0]
+    marker = re.search(f"[{BATCH_RANK}{TASK_RANK}{PER_TASK}]", text)
+    if marker:
+        return marker[0]
+    if not re.fullmatch(r"[\d +*/%()-]{1,99}", text):
+        return UNKNOWN
     try:
-        return (
-            str(_evaluate(ast.parse(text, mode="eval").body)) if re.fullmatch(r"[\d +*/%()-]{1,99}", text) else UNKNOWN
-        )
+        return str(_evaluate(ast.parse(text, mode="eval").body))
     except (SyntaxError, ValueError, ZeroDivisionError):
         return UNKNOWN
 
@@ -170,5 +281,6 @@ def _evaluate(node: ast.expr) -> int:
     if isinstance(node, ast.Constant) and isinstance(node.value, int):
         return node.value
     if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
-        return int(_OPERATORS[type(node.op)](_evaluate(node.left), _evaluate(node.right)))
+        apply = _OPERATORS[type(node.op)]
+        return int(apply(_evaluate(node.left), _evaluate(node.right)))
     raise ValueError

@@ -1,5 +1,6 @@
-"""One file: its kind, its settings with their lines, and where its real reader would reject it as saved."""
+"""One input file: its kind, its settings with their lines, and why its real reader would reject it as saved."""
 
+import codecs
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -8,20 +9,23 @@ from mnlaunch.check.loose_json import Extensions, parse_json
 from mnlaunch.check.shell_values import is_known
 from mnlaunch.findings import Finding, Severity
 from mnlaunch.job.document import Document, KeyPath, as_number, dotted, parse, wrong_file
-from mnlaunch.job.text import decode, encoding_of, read_bytes
+from mnlaunch.job.text import decode, read_bytes
 from mnlaunch.job.train import as_bool
 
 MAX_SCRIPT = 128 << 10
+YAML_SUFFIXES = (".yaml", ".yml")
 
+# "options" is a YAML file of a training script's options, as TRL's --config takes.
 Kind = Literal["accelerate", "deepspeed", "script", "job", "options"]
 
-_SIGNS: dict[Kind, str] = {
+# Top-level keys that tell a config's kind. Where several kinds match, the first wins.
+_TYPICAL_KEYS: dict[Kind, str] = {
     "accelerate": "compute_environment|distributed_type|num_processes|num_machines|deepspeed_config",
     "job": "cluster|parallel|batch|train|script|supervise|slurm|precision",
     "options": "model_name_or_path|dataset_name|output_dir|per_device_train_batch_size",
     "deepspeed": r"zero_\w+|train_(micro_)?batch_size\w*|gradient_\w+|b?f(p|loat)?16|tensor_parallel|optimizer",
 }
-_REJECTS = {
+_WHO_REJECTS = {
     "accelerate": "accelerate rejects",
     "deepspeed": "accelerate and transformers reject",
     "options": "the trainer rejects",
@@ -34,12 +38,19 @@ _BROKEN_BY_CR = re.compile(rb"\A#![^\n]*\r|(?:\\|\b(?:then|fi|do|done|esac)|[{}]
 
 @dataclass(frozen=True)
 class Setting:
-    """A value, and the file and line that set it.
+    """A value, with the file and line that set it.
 
-    Each view of the value is None where that is absent, "auto", of another type, or known only when a script runs.
+    `Setting()` stands for a setting that no file makes, and is false. So `a or b` is the first of two that is set,
+    whatever its value. Throughout this package, a variable named `at` is the setting that a finding will point at.
+
+    The typed views (`text`, `number`, `count`, `switch`) are None where the value is absent, "auto", of another type,
+    or known only when a script runs. No rule fires on None.
+
+    Attributes:
+        name: The key, flag or variable, as its file spells it.
     """
 
-    name: str = ""  # as its file spells it; empty for a setting that nothing makes
+    name: str = ""
     value: Any = None
     file: str = ""
     line: int | None = None
@@ -50,7 +61,9 @@ class Setting:
     @property
     def text(self) -> str | None:
         text = str(self.value)
-        return text if self.value is not None and text != "auto" and is_known(text) else None
+        if self.value is None or text == "auto" or not is_known(text):
+            return None
+        return text
 
     @property
     def number(self) -> float | None:
@@ -58,133 +71,184 @@ class Setting:
 
     @property
     def count(self) -> int | None:
+        """The value as an integer from 0."""
         number = self.number
-        return int(number) if number is not None and 0 <= number < 1 << 31 and number == int(number) else None
+        if number is None or not 0 <= number < 1 << 31 or number != int(number):
+            return None
+        return int(number)
 
     @property
     def switch(self) -> bool | None:
+        """The value as a boolean."""
         return as_bool(self.value)
 
     @property
     def place(self) -> str:
+        """FILE:LINE, for a message."""
         return f"{self.file}:{self.line}" if self.line else self.file
 
     def finding(self, code: str, message: str, fix: str, severity: Severity = "error") -> Finding:
+        """A finding at this setting's file and line."""
         return Finding(code, message, fix, severity, file=self.file, line=self.line)
 
 
 class Settings(dict[str, Setting]):
+    """Settings by name. A name that is not there gives the false `Setting()`, not a KeyError."""
+
     def __missing__(self, key: str) -> Setting:
         return Setting()
 
 
 @dataclass(eq=False)
-class Source:
+class SourceFile:
+    """A config, script or job file that has been read.
+
+    Attributes:
+        document: The parsed values and their lines. It is empty for a script.
+        findings: Faults in how the file was saved.
+        strict_findings: For a DeepSpeed config, what DeepSpeed's own reader takes and `json.load` rejects.
+            Whether those are faults depends on which of the two gets the file.
+    """
+
     file: str
     kind: Kind
     text: str
     document: Document
     findings: list[Finding] = field(default_factory=list)
-    strict_findings: list[Finding] = field(default_factory=list)  # what DeepSpeed reads, and json.load rejects
+    strict_findings: list[Finding] = field(default_factory=list)
 
     @property
     def data(self) -> dict[str, Any]:
         return self.document.data or {}
 
+    def section(self, key: str) -> dict[str, Any]:
+        """The mapping under a top-level key; empty if the key is absent or holds something else."""
+        value = self.data.get(key)
+        return value if isinstance(value, dict) else {}
+
     def setting(self, path: KeyPath, value: object = None) -> Setting:
+        """A setting at the line of the key at `path`."""
         return Setting(dotted(path), value, self.file, self.document.line(path))
 
 
-def read_source(file: str, expected: Kind | None = None) -> Source:
-    """Raises UsageError if the file cannot be read or parsed. `expected` is what a reference to it implies."""
+def read_source(file: str, expected: Kind | None = None) -> SourceFile:
+    """Read and parse a file, and tell its kind.
+
+    Args:
+        file: Its path.
+        expected: The kind implied by the flag or key that named the file, if any did.
+
+    Raises:
+        UsageError: The file cannot be read or parsed, or is of no known kind.
+    """
     raw = read_bytes(file)
-    is_script = expected == "script" or file.endswith(_SCRIPT_SUFFIXES) or raw.startswith(b"#!")
-    text = decode(raw, file, lenient=is_script)  # a shell takes a comment in any encoding
+    text = decode(raw, file)
     if not text.strip():
         raise wrong_file("It is empty.", file)
-    if is_script or re.search(r"\A\s*+#!|^#SBATCH\s", text, re.M):
-        if len(text) > MAX_SCRIPT:
-            message = f"It is larger than the limit of {MAX_SCRIPT >> 10} KiB for a script."
-            raise wrong_file(message, file)
-        source = Source(file, "script", text, Document(file))
-        source.findings = _script_as_saved(source, raw)
-        return source
+    if expected == "script" or file.endswith(_SCRIPT_SUFFIXES) or re.search(r"\A\s*+#!|^#SBATCH\s", text, re.M):
+        return _script_source(file, text, raw)
+    return _config_source(file, text, raw, expected)
 
-    is_json = file.lower().endswith(".json") or text.lstrip().startswith(("{", "//", "/*"))
-    if file.lower().endswith((".yaml", ".yml")) and expected != "deepspeed":
-        is_json = is_json and '"zero_optimization"' in text  # some projects keep DeepSpeed's JSON in a .yaml file
-    document, extensions = parse_json(text, file) if is_json else (parse(text, file), {})
-    kind = _kind(document.data, expected) if isinstance(document.data, dict) else None
+
+def _script_source(file: str, text: str, raw: bytes) -> SourceFile:
+    if len(text) > MAX_SCRIPT:
+        raise wrong_file(f"It is larger than the limit of {MAX_SCRIPT >> 10} KiB for a script.", file)
+    return SourceFile(file, "script", text, Document(file), _script_as_saved(file, text, raw))
+
+
+def _config_source(file: str, text: str, raw: bytes, expected: Kind | None) -> SourceFile:
+    is_json = _is_json(file, text, expected)
+    extensions: Extensions = {}
+    if is_json:
+        document, extensions = parse_json(text, file)
+    else:
+        document = parse(text, file)
+
+    kind = _kind(document.data, expected)
     if kind is None:
-        message = "This is not an accelerate config, a DeepSpeed config, a shell script or a job file."
-        raise wrong_file(message, file)
-    source = Source(file, kind, text, document)
-    if kind != "job":  # mnlaunch reads its own files however they were saved
-        source.findings = _encoding_findings(source, raw)
-        if kind == "deepspeed":
-            source.strict_findings = _json_findings(source, raw, is_json, extensions)
-        else:
-            source.findings += _json_findings(source, raw, is_json, extensions) + _duplicates(source)
+        raise wrong_file("This is not an accelerate config, a DeepSpeed config, a shell script or a job file.", file)
+    source = SourceFile(file, kind, text, document)
+    if kind == "deepspeed":
+        source.strict_findings = _json_findings(source, raw, is_json, extensions)
+    elif kind != "job":  # a job file is checked when it is loaded
+        source.findings = _json_findings(source, raw, is_json, extensions) + _duplicates(source)
     return source
 
 
-def _kind(data: dict[str, Any], expected: Kind | None) -> Kind | None:
-    """What a reference implies, unless the file is plainly the other library's config."""
-    kinds = [kind for kind, pattern in _SIGNS.items() if any(re.fullmatch(pattern, key, re.I) for key in data)]
-    if expected in ("accelerate", "deepspeed") and kinds and expected not in kinds and kinds[0] != "options":
-        return kinds[0]
-    return expected or next(iter(kinds), None)
+def _is_json(file: str, text: str, expected: Kind | None) -> bool:
+    looks_like_json = text.lstrip().startswith(("{", "//", "/*"))
+    if file.lower().endswith(YAML_SUFFIXES) and expected != "deepspeed":
+        # Some projects keep DeepSpeed's JSON in a .yaml file.
+        return looks_like_json and '"zero_optimization"' in text
+    return looks_like_json or file.lower().endswith(".json")
 
 
-def _script_as_saved(source: Source, raw: bytes) -> list[Finding]:
-    reader = "sbatch" if re.search(r"^#SBATCH\s", source.text, re.M) else "the shell"
-    problems = []
-    if (encoding := encoding_of(raw)) != "utf-8":
-        problems.append((f"is saved as {_encoding_name(encoding)}", "save it as UTF-8, with no byte-order mark."))
-    if b"\r" in raw and reader != "sbatch" and not problems and not _BROKEN_BY_CR.search(raw):
-        message = "It holds carriage returns. The shell runs it, but keeps each as part of the word before it."
-        fix = "save it with LF line endings (dos2unix)."
-        return [Finding("file-rejected", message, fix, "warning", file=source.file, line=1)]
-    if b"\r" in raw:
-        problems.append(("has Windows or old Mac line endings", "save it with LF line endings (dos2unix)."))
-    if reader == "sbatch" and not source.text.startswith("#!"):
-        problems.append(("does not begin with #!", "make `#!/bin/bash` its first line."))
-    return [
-        Finding("file-rejected", f"It {what}, so {reader} will not run it.", fix, file=source.file, line=1)
-        for what, fix in problems
-    ]
+def _kind(data: object, expected: Kind | None) -> Kind | None:
+    """The expected kind, unless the keys plainly show another. With no expectation, the keys decide."""
+    if not isinstance(data, dict):
+        return None
+    matching: list[Kind] = []
+    for kind, pattern in _TYPICAL_KEYS.items():
+        if any(re.fullmatch(pattern, key, re.I) for key in data):
+            matching.append(kind)
+    if not matching:
+        return expected
+    if expected in ("accelerate", "deepspeed") and expected not in matching and matching[0] != "options":
+        return matching[0]
+    return expected or matching[0]
 
 
-def _encoding_findings(source: Source, raw: bytes) -> list[Finding]:
-    encoding = encoding_of(raw)
-    if encoding.startswith("utf-8"):
-        return []
-    readers = f"DeepSpeed, {_REJECTS['deepspeed']}" if source.kind == "deepspeed" else _REJECTS[source.kind]
-    message = f"{readers} a file saved as {_encoding_name(encoding)}."
-    return [Finding("file-rejected", message, "save it as UTF-8.", file=source.file, line=1)]
+def _rejected(file: str, message: str, fix: str, line: int = 1, severity: Severity = "error") -> Finding:
+    return Finding("file-rejected", message, fix, severity, file=file, line=line)
 
 
-def _json_findings(source: Source, raw: bytes, is_json: bool, extensions: Extensions) -> list[Finding]:
-    readers = _REJECTS[source.kind]
-    problems: list[tuple[str, str, int]] = []
-    if is_json and encoding_of(raw) == "utf-8-sig":
-        problems.append((f"{readers} JSON that begins with a byte-order mark.", "save it as UTF-8 without one.", 1))
-    if source.kind == "deepspeed" and not is_json:
-        problems.append((f"{readers} a DeepSpeed config that is not JSON.", "write it as JSON.", 1))
-    for what, (first, *rest) in extensions.items():
-        more = f" ({len(rest)} more, the next on line {rest[0]})" if rest else ""
-        fix = _JSON_FIXES.get(what, 'write "text", true, false and null.')
-        problems.append((f"{readers} JSON with {what}{more}.", fix, first))
-    return [Finding("file-rejected", message, fix, file=source.file, line=line) for message, fix, line in problems]
+def _script_as_saved(file: str, text: str, raw: bytes) -> list[Finding]:
+    """Why sbatch or the shell would not run these bytes."""
+    is_for_sbatch = bool(re.search(r"^#SBATCH\s", text, re.M))
+    refusal = "so sbatch will not run it." if is_for_sbatch else "so the shell will not run it."
+    has_bom = raw.startswith(codecs.BOM_UTF8)
 
-
-def _duplicates(source: Source) -> list[Finding]:
     findings = []
-    for finding in source.document.duplicates:
-        note = "" if finding in source.document.echoes else " The last one silently wins."
-        findings.append(replace(finding, message=finding.message + note, severity="warning"))
+    if has_bom:
+        message = f"It is saved as UTF-8 with a byte-order mark, {refusal}"
+        findings.append(_rejected(file, message, "save it as UTF-8, with no byte-order mark."))
+    if b"\r" in raw:
+        fix = "save it with LF line endings (dos2unix)."
+        if is_for_sbatch or has_bom or _BROKEN_BY_CR.search(raw):
+            findings.append(_rejected(file, f"It has Windows or old Mac line endings, {refusal}", fix))
+        else:
+            message = "It holds carriage returns. The shell runs it, but keeps each as part of the word before it."
+            findings.append(_rejected(file, message, fix, severity="warning"))
+    if is_for_sbatch and not text.startswith("#!"):
+        findings.append(_rejected(file, f"It does not begin with #!, {refusal}", "make `#!/bin/bash` its first line."))
     return findings
 
 
-def _encoding_name(encoding: str) -> str:
-    return "UTF-8 with a byte-order mark" if encoding == "utf-8-sig" else encoding[:6].upper()
+def _json_findings(source: SourceFile, raw: bytes, is_json: bool, extensions: Extensions) -> list[Finding]:
+    """Why `json.load` would reject the file."""
+    who_rejects = _WHO_REJECTS[source.kind]
+    findings = []
+    if is_json and raw.startswith(codecs.BOM_UTF8):
+        message = f"{who_rejects} JSON that begins with a byte-order mark."
+        findings.append(_rejected(source.file, message, "save it as UTF-8 without one."))
+    if source.kind == "deepspeed" and not is_json:
+        message = f"{who_rejects} a DeepSpeed config that is not JSON."
+        findings.append(_rejected(source.file, message, "write it as JSON."))
+    for extension, lines in extensions.items():
+        message = f"{who_rejects} JSON with {extension}"
+        if len(lines) > 1:
+            message += f" ({len(lines) - 1} more, the next on line {lines[1]})"
+        fix = _JSON_FIXES.get(extension, 'write "text", true, false and null.')
+        findings.append(_rejected(source.file, f"{message}.", fix, lines[0]))
+    return findings
+
+
+def _duplicates(source: SourceFile) -> list[Finding]:
+    """Keys that are set twice, as warnings: YAML readers take the last."""
+    findings = []
+    for finding in source.document.duplicates:
+        message = finding.message
+        if finding not in source.document.echoes:
+            message += " The last one silently wins."
+        findings.append(replace(finding, message=message, severity="warning"))
+    return findings

@@ -22,6 +22,7 @@ from mnlaunch.cli.status import status
 from mnlaunch.cli.submit import submit
 from mnlaunch.cli.verify import verify
 
+# Each command, with its line in `mnlaunch --help`. Its docstring is the text of its own --help.
 _SUMMARIES: dict[Callable[..., None], str] = {
     init: "Write a job file, or build one from the files that you have.",
     data: "Check every row, and show which tokens are trained.",
@@ -40,7 +41,8 @@ _SUMMARIES: dict[Callable[..., None], str] = {
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for command, summary in _SUMMARIES.items():
-    app.command(cls=InitCommand if command is init else None, short_help=summary)(command)
+    command_class = InitCommand if command is init else None
+    app.command(cls=command_class, short_help=summary)(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -57,6 +59,7 @@ def _mnlaunch(
 
 
 def main() -> None:
+    """The entry point of the `mnlaunch` program and of `python -m mnlaunch`."""
     # Imports make many objects and no garbage. Collecting them, on the way and at exit, is a quarter of a command.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

@@ -1,6 +1,7 @@
-"""`mnlaunch check`."""
+"""`mnlaunch check`: finds the faults in anyone's launch files."""
 
 import os
+from collections import Counter
 from typing import Annotated
 
 import typer
@@ -18,15 +19,22 @@ def check(
     from mnlaunch.check.report import check_files
 
     report = check_files(files)
-    misused = report.invalid_job or not all(os.path.exists(file) and not os.path.isdir(file) for file in files)
-    status = 2 if misused else 1
+    has_bad_path = any(not os.path.exists(file) or os.path.isdir(file) for file in files)
+    failure_status = 2 if report.invalid_job or has_bad_path else 1
     if as_json:
-        conclude(report.findings, as_json, status=status, files=report.files)
+        conclude(report.findings, as_json, status=failure_status, files=report.files)
+
     show(report.findings)
-    errors, warnings = (sum(item.severity == kind for item in report.findings) for kind in ("error", "warning"))
-    typer.echo(f"{_some(len(report.files), 'file')} read: {_some(errors, 'error')}, {_some(warnings, 'warning')}.")
-    raise typer.Exit(0 if ok(report.findings) else status)
+    severities = Counter(finding.severity for finding in report.findings)
+    files_read = _counted(len(report.files), "file")
+    errors = _counted(severities["error"], "error")
+    warnings = _counted(severities["warning"], "warning")
+    typer.echo(f"{files_read} read: {errors}, {warnings}.")
+    raise typer.Exit(0 if ok(report.findings) else failure_status)
 
 
-def _some(count: int, noun: str) -> str:
-    return f"{count or 'no'} {noun}{'' if count == 1 else 's'}"
+def _counted(count: int, noun: str) -> str:
+    """As in "no errors", "1 error" and "2 errors"."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count or 'no'} {noun}s"

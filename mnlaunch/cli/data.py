@@ -1,10 +1,11 @@
-"""`mnlaunch data`, and the check of a sample that `submit` makes."""
+"""`mnlaunch data`: checks and shows a job's data. Also the check of a sample that `submit` makes."""
 
 import contextlib
 import logging
+import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from mnlaunch.data.preview import Bin, RenderedRow, Span
     from mnlaunch.job.schema import Job
 
-Figures = dict[str, int | float | None]
+Figures = dict[str, int | float | None]  # of one split, by their names in --json; None where one does not apply
 
 _LIBRARIES = ("torch", "transformers", "trl", "datasets")
 _SPAN_CHARACTERS = 600
@@ -45,30 +46,45 @@ def data(
             from mnlaunch.data.preview import histogram, preview
 
             result = preview(job, rows)
-        findings += result.findings + _limits(job, result.splits.get("train"))
+        findings += result.findings
+        findings += _limits_of_the_check(job, result.splits.get("train"))
+
         figures = {name: _figures(split) for name, split in result.splits.items()}
         bins = {name: histogram(split.report.lengths) for name, split in result.splits.items()}
-        if figures:
-            figures["train"]["steps_per_epoch"] = _steps(job, result.splits["train"], global_batch)
+        if result.splits:
+            figures["train"]["steps_per_epoch"] = _steps_per_epoch(job, result.splits["train"], global_batch)
+
         if not as_json:
             _show_rows(result.rows)
-            if figures:
+            if result.splits:
                 _show_histogram(bins["train"], result.splits["train"].fitting.max_length)
                 _show_figures(figures)
-            if figures and ok(findings):
-                findings_follow = " See the notes below." * bool(findings)
-                typer.echo(f"✓ The data can be trained on.{findings_follow}")
-        splits = {name: {**figures[name], "lengths": [*map(asdict, bins[name])]} for name in figures}
-        conclude(findings, as_json, splits=splits, examples=[*map(_example, result.rows)])
+                _show_success(findings)
+        splits = {name: _split_json(figures[name], bins[name]) for name in result.splits}
+        conclude(findings, as_json, splits=splits, examples=[_row_json(row) for row in result.rows])
 
 
-def _example(row: "RenderedRow") -> dict[str, object]:
-    rejected = {"rejected_spans": [*map(asdict, row.rejected)]} if row.rejected else {}
-    return {**asdict(row.place), "spans": [*map(asdict, row.spans)], **rejected}
+def _split_json(figures: Figures, bins: list["Bin"]) -> dict[str, object]:
+    return {**figures, "lengths": [asdict(length_bin) for length_bin in bins]}
+
+
+def _row_json(row: "RenderedRow") -> dict[str, object]:
+    fields = asdict(row.place)
+    fields["spans"] = [asdict(span) for span in row.spans]
+    if row.rejected:
+        fields["rejected_spans"] = [asdict(span) for span in row.rejected]
+    return fields
 
 
 def sample_findings(job: "Job") -> list[Finding]:
-    """What the first rows show, or why they cannot be looked at here. Raises their errors."""
+    """Check the first rows of a job's data, if the data and the libraries are on this machine.
+
+    Returns:
+        The warnings about those rows, or a note that says why they were not checked.
+
+    Raises:
+        Failure: The rows have an error.
+    """
     from mnlaunch.data.paths import is_here
     from mnlaunch.job.mixture import sources_of
 
@@ -94,26 +110,33 @@ def sample_findings(job: "Job") -> list[Finding]:
 
 @contextlib.contextmanager
 def _as_on_a_rank(job: "Job") -> Iterator[None]:
-    """The job's variables can move the caches. They are taken back, since `submit` hands its own on to the job."""
-    before = dict(os.environ)
+    """Give this process a rank's cache folders and no GPU, and send the libraries' output to stderr.
+
+    The environment is restored afterwards, since `submit` hands its own on to the job.
+    """
+    original_environment = dict(os.environ)
     os.environ |= {name: value for name, value in job.env.items() if name.startswith(("HF_", "XDG_CACHE"))}
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    logger, handler = logging.getLogger("mnlaunch"), logging.StreamHandler(sys.stderr)
+    logger = logging.getLogger("mnlaunch")
+    handler = logging.StreamHandler(sys.stderr)
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # the libraries print
+        with contextlib.redirect_stdout(sys.stderr):
             yield
     finally:
         logger.removeHandler(handler)
         os.environ.clear()
-        os.environ |= before
+        os.environ |= original_environment
 
 
-def _limits(job: "Job", train: "Prepared | None") -> list[Finding]:
+def _limits_of_the_check(job: "Job", train: "Prepared | None") -> list[Finding]:
+    from mnlaunch.methods import METHODS
+
     findings = []
     if job.script:
-        message = f"This shows the data as the built-in {job.method.upper()} reads it. The script may do otherwise."
+        method = METHODS[job.method].label
+        message = f"This shows the data as the built-in {method} reads it. The script may do otherwise."
         findings.append(job.finding("data-not-checked", "script", message, "", "info"))
     if train and train.is_sample:
         message = f"Of a stream, only the first {train.report.counts.rows:,} rows are checked and counted beforehand."
@@ -124,34 +147,40 @@ def _limits(job: "Job", train: "Prepared | None") -> list[Finding]:
 def _global_batch(job: "Job") -> int | None:
     from mnlaunch.job.load import layout_of
 
-    nodes, procs = job.cluster.nodes, job.cluster.procs_per_node
-    return layout_of(job, nodes, procs).global_batch if nodes and procs else job.batch.global_
+    cluster = job.cluster
+    if cluster.nodes and cluster.procs_per_node:
+        return layout_of(job, cluster.nodes, cluster.procs_per_node).global_batch
+    return job.batch.global_
 
 
-def _has_packs(split: "Prepared") -> bool:
-    """A stream is packed only as it is read."""
-    return bool(split.fitting.packing) and not split.split.streaming
+def _is_packed_while_training(split: "Prepared") -> bool:
+    """Whether this is a stream with packing. Its packed sequences cannot be counted beforehand."""
+    return bool(split.fitting.packing and split.split.streaming)
 
 
 def _figures(split: "Prepared") -> Figures:
-    counts, fitting = split.report.counts, split.fitting
+    counts = split.report.counts
+    max_length = split.fitting.max_length
     figures: Figures = {**asdict(counts), "packing_efficiency": None}
-    if _has_packs(split) and counts.sequences and fitting.max_length:
-        figures["packing_efficiency"] = counts.tokens / (counts.sequences * fitting.max_length)
-    elif fitting.packing:
+    if not split.fitting.packing:
+        return figures
+    if counts.sequences and max_length and not _is_packed_while_training(split):
+        figures["packing_efficiency"] = counts.tokens / (counts.sequences * max_length)
+    else:
         figures["sequences"] = None
     return figures
 
 
-def _steps(job: "Job", train: "Prepared", global_batch: int | None) -> int | None:
-    if not global_batch or train.is_sample or (train.fitting.packing and not _has_packs(train)):
+def _steps_per_epoch(job: "Job", train: "Prepared", global_batch: int | None) -> int | None:
+    if not global_batch or train.is_sample or _is_packed_while_training(train):
         return None
-    steps, rest = divmod(train.report.counts.sequences, global_batch)
-    return steps + (rest > 0 and not job.train.get("dataloader_drop_last"))
+    sequences = train.report.counts.sequences
+    if job.train.get("dataloader_drop_last"):
+        return sequences // global_batch
+    return math.ceil(sequences / global_batch)
 
 
 def _show_rows(rows: list["RenderedRow"]) -> None:
-    """Brackets as well as colour, which a pipe loses."""
     for row in rows:
         place = row.place
         where = f"{place.file}:{place.line}" if place.line else place.file
@@ -163,36 +192,65 @@ def _show_rows(rows: list["RenderedRow"]) -> None:
 
 
 def _styled(spans: list["Span"]) -> str:
-    texts = [(printable(_shortened(span.text)), span.trained) for span in spans]
-    return "".join(
-        typer.style(f"⟦{text}⟧", fg="green") if trained else typer.style(text, dim=True) for text, trained in texts
-    )
+    """A row's text, with the trained spans marked by brackets as well as colour, which a pipe loses."""
+    parts = []
+    for span in spans:
+        text = printable(_shortened(span.text))
+        if span.trained:
+            parts.append(typer.style(f"⟦{text}⟧", fg="green"))
+        else:
+            parts.append(typer.style(text, dim=True))
+    return "".join(parts)
 
 
 def _shortened(text: str) -> str:
+    """The start and end of a long text. One that is only a little too long is kept."""
     half = _SPAN_CHARACTERS // 2
-    return text if len(text) <= 3 * half else f"{text[:half]} … {len(text) - 2 * half:,} characters … {text[-half:]}"
+    if len(text) <= _SPAN_CHARACTERS + half:
+        return text
+    return f"{text[:half]} … {len(text) - _SPAN_CHARACTERS:,} characters … {text[-half:]}"
 
 
 def _show_histogram(bins: list["Bin"], max_length: int | None) -> None:
     if not bins:
         return
     typer.secho("Training rows by their length in tokens", bold=True)
-    tallest = max(part.rows for part in bins)
-    for part in bins:
-        bar = "█" * -(-part.rows * _BAR_COLUMNS // tallest)
-        beyond = f"  over max_length ({max_length})" if max_length and part.shortest > max_length else ""
-        typer.echo(f"{part.shortest:>7} to {part.longest:<7} {part.rows:>11,} {bar}{beyond}".rstrip())
+    most_rows = max(length_bin.rows for length_bin in bins)
+    for length_bin in bins:
+        bar = "█" * math.ceil(length_bin.rows * _BAR_COLUMNS / most_rows)
+        line = f"{length_bin.shortest:>7} to {length_bin.longest:<7} {length_bin.rows:>11,} {bar}"
+        if max_length and length_bin.shortest > max_length:
+            line += f"  over max_length ({max_length})"
+        typer.echo(line.rstrip())
     typer.echo()
 
 
 def _show_figures(figures: dict[str, Figures]) -> None:
-    typer.secho(" " * 20 + "".join(f"{name:>15}" for name in figures), bold=True)
+    """A table with a column for each split."""
+    typer.secho(_table_line("", figures), bold=True)
     for key in figures["train"]:
-        values = [split.get(key) for split in figures.values()]
-        cells = ["" if value is None else f"{value:.1%}" if type(value) is float else f"{value:,}" for value in values]
+        cells = [_cell(split.get(key)) for split in figures.values()]
         if any(cells):
-            typer.echo(f"{key.replace('_', ' '):<20}{''.join(f'{cell:>15}' for cell in cells)}".rstrip())
+            typer.echo(_table_line(key.replace("_", " "), cells))
     if figures["train"]["steps_per_epoch"] is None:
         typer.echo("The steps per epoch need batch.global or the cluster's size, and rows that can be counted.")
     typer.echo()
+
+
+def _table_line(label: str, cells: Iterable[str]) -> str:
+    return (label.ljust(20) + "".join(cell.rjust(15) for cell in cells)).rstrip()
+
+
+def _cell(value: int | float | None) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return f"{value:.1%}"
+    return f"{value:,}"
+
+
+def _show_success(findings: list[Finding]) -> None:
+    if not findings:
+        typer.echo("✓ The data can be trained on.")
+    elif ok(findings):
+        typer.echo("✓ The data can be trained on. See the notes below.")

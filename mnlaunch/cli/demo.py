@@ -1,4 +1,4 @@
-"""`mnlaunch demo`."""
+"""`mnlaunch demo`: builds a tiny model and its data, and trains it as two local nodes."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,7 @@ from mnlaunch.cli.options import fan_out
 from mnlaunch.cli.output import reporting
 from mnlaunch.findings import Finding, UsageError, printable
 
-_MARK = "# Written by `mnlaunch demo`.\n"
+_MARK = "# Written by `mnlaunch demo`.\n"  # the first line of its job file, by which it knows a folder to be its own
 
 
 def demo(
@@ -20,33 +20,42 @@ def demo(
     from mnlaunch.configs.files import as_yaml, write_file
     from mnlaunch.job.load import load_job
 
-    path = out / "job.yaml"
-    train = {
-        "model_name_or_path": str(out / "model"),
-        "dataset_name": str(out / "data"),
-        "output_dir": str(out / "out"),
-    }
-    job = {
+    job_file = out / "job.yaml"
+    with reporting():
+        is_earlier_demo = job_file.is_file() and job_file.read_bytes().startswith(_MARK.encode())
+        if out.is_dir() and any(out.iterdir()) and not is_earlier_demo:
+            raise UsageError(Finding("file-exists", "It holds other files.", "pass another --out.", file=str(out)))
+        write_file(job_file, _MARK + as_yaml(_demo_job(out)))
+        typer.echo(printable(f"Building a tiny model in {out}, then: mnlaunch run {job_file} --local"))
+        os.environ["HF_HUB_OFFLINE"] = "1"
+        _write_model_and_data(out)
+        fan_out(load_job(job_file), "run", ["--overwrite"], local=True, node_rank=None, timeout=120)
+
+
+def _demo_job(out: Path) -> dict[str, object]:
+    return {
         "name": "demo",
         "cluster": {"nodes": 2, "procs_per_node": 2, "device": "cpu"},
         "parallel": {"tp": 2, "zero_stage": 3},
         "precision": "fp32",
         "batch": {"global": 16, "micro": 8},
-        "train": {**train, "learning_rate": 0.02, "max_steps": 30, "logging_steps": 5},
+        "train": {
+            "model_name_or_path": str(out / "model"),
+            "dataset_name": str(out / "data"),
+            "output_dir": str(out / "out"),
+            "learning_rate": 0.02,
+            "max_steps": 30,
+            "logging_steps": 5,
+        },
     }
-    with reporting():
-        ours = path.is_file() and path.read_bytes().startswith(_MARK.encode())
-        if out.is_dir() and any(out.iterdir()) and not ours:
-            raise UsageError(Finding("file-exists", "It holds other files.", "pass another --out.", file=str(out)))
-        write_file(path, _MARK + as_yaml(job))
-        typer.echo(printable(f"Building a tiny model in {out}, then: mnlaunch run {path} --local"))
-        os.environ["HF_HUB_OFFLINE"] = "1"
-        from transformers import logging
 
-        from mnlaunch.verify import tiny
 
-        logging.disable_progress_bar()
-        config = tiny.llama(initializer_range=0.02)
-        tiny.write_model(config, out / "model")
-        tiny.write_data(out / "data", config.vocab_size, rows=480)
-        fan_out(load_job(path), "run", ["--overwrite"], local=True, node_rank=None, timeout=120)
+def _write_model_and_data(out: Path) -> None:
+    from transformers import logging
+
+    from mnlaunch.verify import tiny
+
+    logging.disable_progress_bar()
+    config = tiny.llama(initializer_range=0.02)
+    tiny.write_model(config, out / "model")
+    tiny.write_data(out / "data", config.vocab_size, rows=480)

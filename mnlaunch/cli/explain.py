@@ -1,4 +1,4 @@
-"""`mnlaunch explain`."""
+"""`mnlaunch explain`: finds the first cause in the logs of a failed run."""
 
 import sys
 from typing import Annotated

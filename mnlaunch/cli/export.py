@@ -1,9 +1,9 @@
-"""`mnlaunch export`."""
+"""`mnlaunch export`: writes a checkpoint or an adapter as one ordinary model folder."""
 
 import contextlib
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -35,6 +35,13 @@ def export(
             report = write_model(request, lambda text: typer.echo(text, err=True))
         if not as_json:
             typer.echo(f"✓ Exported {request.source} to {out}: {report.bytes / 1e9:.2f} GB of {report.dtype}.")
-        details: dict[str, Any] = {"source": str(request.source), "out": str(out), "files": report.files}
-        details |= {"dtype": report.dtype, "merged": report.merged, "bytes": report.bytes}
-        conclude([*request.findings, *report.findings], as_json, **details)
+        conclude(
+            [*request.findings, *report.findings],
+            as_json,
+            source=str(request.source),
+            out=str(out),
+            files=report.files,
+            dtype=report.dtype,
+            merged=report.merged,
+            bytes=report.bytes,
+        )

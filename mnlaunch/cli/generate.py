@@ -1,4 +1,4 @@
-"""`mnlaunch generate`."""
+"""`mnlaunch generate`: writes a job as ordinary files for `accelerate launch`, sbatch and kubectl."""
 
 import os
 import shlex
@@ -12,9 +12,11 @@ from mnlaunch.cli.output import reporting
 from mnlaunch.findings import Finding, ok, printable, show
 
 if TYPE_CHECKING:
+    from mnlaunch.job.layout import Layout
     from mnlaunch.job.schema import Job
 
 MASTER_PLACEHOLDER = "<address-of-node-0>"
+_USUAL_GPU_COUNTS = (8, 4, 2, 1)
 
 
 def generate(
@@ -24,7 +26,6 @@ def generate(
 ) -> None:
     """Write the accelerate, DeepSpeed, sbatch and Kubernetes files, and print each node's command."""
     from mnlaunch.cluster.placement import known
-    from mnlaunch.configs.accelerate import launch_arguments, rank_environment
     from mnlaunch.configs.files import write_configs, write_file
     from mnlaunch.configs.kubernetes.manifests import Manifests, as_manifest_text
     from mnlaunch.configs.sbatch import sbatch_script
@@ -35,42 +36,44 @@ def generate(
 
     with reporting():
         job, warnings = job_for_elsewhere(job_file, overrides)
-        manifests = Manifests.of(job, checkpoint_bytes(job)) if job.for_kubernetes else None
-        facts = known(job, os.environ)
-        asked_nodes, asked_gpus = requested_size(job)
-        nodes = job.cluster.nodes or asked_nodes or facts.nodes
-        procs = facts.procs_per_node or asked_gpus
-        if not procs:
-            procs, assumed = _assume_procs(job, nodes)
-            warnings += assumed
-        layout = layout_of(job, nodes, procs)
-        master = facts.master_addr or (MASTER_PLACEHOLDER if nodes > 1 else "127.0.0.1")
-        if master == MASTER_PLACEHOLDER and not manifests:
-            message = f"Node 0's address is not known, so the commands say {master}. job.sbatch needs none."
-            fix = "replace it, or set cluster.master_addr."
-            warnings.append(job.finding("value-assumed", "cluster.master_addr", message, fix, "info"))
+        checkpoint_size = checkpoint_bytes(job)
+        manifests = Manifests.of(job, checkpoint_size) if job.for_kubernetes else None
 
-        script = sbatch_script(job, sbatch_options(job, nodes, Path.cwd(), checkpoint_bytes(job)), Path.cwd())
-        config = write_configs(job, layout, out)
+        stated = known(job, os.environ)
+        requested = requested_size(job)
+        nodes = job.cluster.nodes or requested.nodes or stated.nodes
+        procs = stated.procs_per_node or requested.gpus
+        if not procs:
+            procs, assumptions = _assume_procs(job, nodes)
+            warnings += assumptions
+        layout = layout_of(job, nodes, procs)
+
+        master = stated.master_addr or "127.0.0.1"
+        if not stated.master_addr and nodes > 1:
+            master = MASTER_PLACEHOLDER
+            if not manifests:
+                warnings.append(_unknown_master(job))
+
+        script = sbatch_script(job, sbatch_options(job, nodes, Path.cwd(), checkpoint_size), Path.cwd())
+        accelerate_config = write_configs(job, layout, out)
         write_file(out / "job.sbatch", script)
         if manifests:
             write_file(out / "kubernetes.yaml", as_manifest_text(manifests.objects))
             warnings += manifests.warnings
+
         show(arithmetic_findings(job, nodes, procs) + warnings, err=True)
         typer.echo(f"# {layout}")
         if manifests:
-            context = [f"--context={job.kubernetes.context}"] if job.kubernetes.context else []
-            apply = shlex.join(["kubectl", *context, "apply", "-f", str(out / "kubernetes.yaml")])
-            typer.echo(printable(f"\n# every node, on Kubernetes\n{apply}"))
-        env = [f"{name}={shlex.quote(value)}" for name, value in rank_environment(job, layout).items()]
-        for node in range(nodes):
-            arguments = launch_arguments(job, layout, str(config), node, master, facts.master_port)
-            typer.echo(f"\n# node {node}")
-            typer.echo(printable(" ".join([*env, "accelerate launch", shlex.join(arguments)])))
+            _show_kubectl_command(job, out / "kubernetes.yaml")
+        _show_node_commands(job, layout, accelerate_config, master, stated.master_port)
 
 
 def job_for_elsewhere(job_file: Path, overrides: list[str] | None) -> tuple["Job", list[Finding]]:
-    """A job that will run later, on other machines: checked now, and needing no hostfile. Also its warnings."""
+    """Load and validate a job that will run later, on other machines.
+
+    Returns:
+        The job, with the hosts of any hostfile listed in it, and its warnings.
+    """
     from mnlaunch.cluster.hosts import with_hosts_listed
     from mnlaunch.job.load import load_job
     from mnlaunch.validation.validate import validate
@@ -80,22 +83,59 @@ def job_for_elsewhere(job_file: Path, overrides: list[str] | None) -> tuple["Job
 
 
 def _assume_procs(job: "Job", nodes: int) -> tuple[int, list[Finding]]:
-    """The files must state a number of ranks, and this machine may be a laptop or a login node."""
+    """The ranks on each node of a job that does not say, and a warning if that is a guess.
+
+    The files must state a number, and this machine may be a laptop or a login node.
+    """
     from mnlaunch.cluster.gpus import visible_gpu_count
-    from mnlaunch.job.layout import arithmetic_findings
 
     if job.cluster.device == "cpu":
         return 1, []
-    procs = gpus = visible_gpu_count(os.environ)
+    gpus = visible_gpu_count(os.environ)
     if gpus and nodes == 1:
         return gpus, []
-    if not gpus:
-        is_cluster = nodes > 1 or job.cluster.device == "cuda" or job.parallel.tp > 1 or job.slurm
-        sizes = (8, 4, 2, 1) if is_cluster else (1,)
-        procs = next((size for size in sizes if ok(arithmetic_findings(job, nodes, size))), sizes[0])
+    procs = gpus or _typical_procs(job, nodes)
     message = (
         f"cluster.procs_per_node is not set, and this machine has {gpus} GPUs. The configs and "
         f"the commands assume {procs} on each node; job.sbatch takes what Slurm gives."
     )
     fix = "set cluster.procs_per_node to the number of GPUs on each node."
     return procs, [job.finding("value-assumed", "cluster.procs_per_node", message, fix, "warning")]
+
+
+def _typical_procs(job: "Job", nodes: int) -> int:
+    """The largest usual number of GPUs in a node that suits the job's batch and TP sizes."""
+    from mnlaunch.job.layout import arithmetic_findings
+
+    is_for_a_cluster = nodes > 1 or job.cluster.device == "cuda" or job.parallel.tp > 1 or job.slurm
+    if not is_for_a_cluster:
+        return 1
+    for procs in _USUAL_GPU_COUNTS:
+        if ok(arithmetic_findings(job, nodes, procs)):
+            return procs
+    return _USUAL_GPU_COUNTS[0]
+
+
+def _unknown_master(job: "Job") -> Finding:
+    message = f"Node 0's address is not known, so the commands say {MASTER_PLACEHOLDER}. job.sbatch needs none."
+    fix = "replace it, or set cluster.master_addr."
+    return job.finding("value-assumed", "cluster.master_addr", message, fix, "info")
+
+
+def _show_kubectl_command(job: "Job", manifest_file: Path) -> None:
+    command = ["kubectl"]
+    if job.kubernetes.context:
+        command.append(f"--context={job.kubernetes.context}")
+    command += ["apply", "-f", str(manifest_file)]
+    typer.echo(printable(f"\n# every node, on Kubernetes\n{shlex.join(command)}"))
+
+
+def _show_node_commands(job: "Job", layout: "Layout", config: Path, master_addr: str, master_port: int) -> None:
+    from mnlaunch.configs.accelerate import launch_arguments, rank_environment
+
+    variables = rank_environment(job, layout)
+    assignments = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
+    for node in range(layout.nodes):
+        arguments = launch_arguments(job, layout, str(config), node, master_addr, master_port)
+        typer.echo(f"\n# node {node}")
+        typer.echo(printable(" ".join([*assignments, "accelerate launch", shlex.join(arguments)])))

@@ -1,8 +1,8 @@
-"""`mnlaunch init`."""
+"""`mnlaunch init`: writes a job file, from the template or from a user's existing files."""
 
 import os
 import shlex
-from importlib.resources import files
+from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,14 +14,23 @@ from mnlaunch.findings import Finding, UsageError, printable, show
 
 
 class InitCommand(TyperCommand):
-    """An option takes one word. This lets --from take every word up to the next option."""
+    """`init`'s parser. An option takes one word, and this lets --from take every word up to the next option."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        spread: list[str] = []
+        """Rewrite `--from A B` as `--from A --from B`, and parse that."""
+        words: list[str] = []
         for word in args:
-            continues = spread[-2:-1] == ["--from"] or (spread[-1:] and spread[-1].startswith("--from="))
-            spread += ["--from", word] if continues and not word.startswith("-") else [word]
-        return super().parse_args(ctx, spread)
+            if not word.startswith("-") and _ends_with_a_source(words):
+                words.append("--from")
+            words.append(word)
+        return super().parse_args(ctx, words)
+
+
+def _ends_with_a_source(words: list[str]) -> bool:
+    """Whether the last word is a value of --from."""
+    if words and words[-1].startswith("--from="):
+        return True
+    return len(words) >= 2 and words[-2] == "--from"
 
 
 def init(
@@ -49,9 +58,9 @@ def init(
 
             text, notes = import_job(sources)
         else:
-            text, notes = files("mnlaunch.job").joinpath("template.yaml").read_text(), []
+            text = resources.files("mnlaunch.job").joinpath("template.yaml").read_text(encoding="utf-8")
+            notes = []
         write_file(path, text)
         show(notes)
-        typer.echo(
-            printable(f"Wrote {path}. Edit it, then: mnlaunch data {shlex.quote(str(path))}, plan, verify and run.")
-        )
+        next_command = f"mnlaunch data {shlex.quote(str(path))}"
+        typer.echo(printable(f"Wrote {path}. Edit it, then: {next_command}, plan, verify and run."))

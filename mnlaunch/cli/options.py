@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -22,9 +22,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on std
 
 
 def _option(*names: str, **settings: Any) -> Any:
-    """accelerate takes each flag with dashes or underscores."""
-    dashed = [name.replace("_", "-") for name in names]
-    return typer.Option(*dict.fromkeys([*names, *dashed]), show_default=False, **settings)
+    """An option that also takes each name with dashes for its underscores, as accelerate does."""
+    dashed = [name.replace("_", "-") for name in names if "_" in name]
+    return typer.Option(*names, *dashed, show_default=False, **settings)
 
 
 NodeRank = Annotated[
@@ -42,8 +42,14 @@ MainProcessPort = Annotated[
 
 
 def refuse_both(names: str, first: object, second: object) -> None:
+    """Raise UsageError if both of two arguments are given. `names` is how the message names them."""
     if first and second:
         raise UsageError(Finding("contradiction", f"{names} exclude each other.", "keep one.", file="command line"))
+
+
+def flags_that_are_on(switches: Mapping[str, bool]) -> list[str]:
+    """The flags whose value is true, to pass on to another mnlaunch command."""
+    return [flag for flag, is_on in switches.items() if is_on]
 
 
 def cluster_overrides(
@@ -54,23 +60,33 @@ def cluster_overrides(
     main_process_ip: str | None = None,
     main_process_port: int | None = None,
 ) -> list[str]:
-    """`--set` and the flags above, as the overrides that `load_job` takes."""
+    """`--set` and accelerate's cluster flags together, as the KEY=VALUE texts that `load_job` takes.
+
+    The job file is read only for `num_processes`, a total that must be divided by the job's nodes.
+    """
+    combined = list(overrides or ())
+    cluster = {"nodes": num_machines, "master_addr": main_process_ip, "master_port": main_process_port}
+    for key, value in cluster.items():
+        if value is not None:
+            combined.append(f"cluster.{key}={json.dumps(value)}")
+    if num_processes is not None:
+        combined.append(f"cluster.procs_per_node={_procs_per_node(job_file, combined, num_processes)}")
+    return combined
+
+
+def _procs_per_node(job_file: Path | None, overrides: list[str], num_processes: int) -> int:
     from mnlaunch.cluster.placement import known
     from mnlaunch.job.load import load_job
 
-    values = {"nodes": num_machines, "master_addr": main_process_ip, "master_port": main_process_port}
-    folded = list(overrides or ())
-    folded += [f"cluster.{key}={json.dumps(value)}" for key, value in values.items() if value is not None]
-    if num_processes is None:
-        return folded
-    job = load_job(job_file, [*folded, "cluster.procs_per_node=null"], trains=False)
+    job = load_job(job_file, [*overrides, "cluster.procs_per_node=null"], trains=False)
     # Only the number of nodes is wanted, and a hostfile's uneven slots must not stand in the way of it.
     nodes = known(job.with_cluster(procs_per_node=1), os.environ).nodes
     if num_processes < 1 or num_processes % nodes:
+        meant_per_node = max(num_processes, 1)
         message = f"--num_processes ({num_processes}) is the total over all nodes, and is not a multiple of {nodes}."
-        fix = f"for {max(num_processes, 1)} ranks on each node, pass {max(num_processes, 1) * nodes}."
+        fix = f"for {meant_per_node} ranks on each node, pass {meant_per_node * nodes}."
         raise UsageError(Finding("invalid-value", message, fix, file="command line"))
-    return [*folded, f"cluster.procs_per_node={num_processes // nodes}"]
+    return num_processes // nodes
 
 
 def is_alone_or_launching(job: "Job", local: bool, node_rank: int | None) -> bool:
@@ -82,7 +98,16 @@ def is_alone_or_launching(job: "Job", local: bool, node_rank: int | None) -> boo
 
 
 def fan_out(job: "Job", name: str, flags: list[str], local: bool, node_rank: int | None, timeout: float) -> None:
-    """Where this process is to start the nodes, run `mnlaunch NAME` on them and exit. On a node, returns."""
+    """If this process is to start the nodes, locally or over ssh, do that and exit. If it is a node itself, return.
+
+    Args:
+        job: The job.
+        name: The mnlaunch command that each node runs.
+        flags: That command's flags.
+        local: Whether --local was given.
+        node_rank: --node-rank, which makes this process a node.
+        timeout: How long each node waits for the others, in seconds.
+    """
     from mnlaunch.launchers import ssh
     from mnlaunch.launchers.base import NodeCommand
     from mnlaunch.launchers.local import LocalLauncher

@@ -12,9 +12,17 @@ from mnlaunch.findings import Failure, Finding, ok, show
 
 
 def conclude(findings: Sequence[Finding], as_json: bool = False, *, status: int = 1, **details: object) -> NoReturn:
-    """Print the verdict and exit: 0 if it holds no error, else `status`. `details` go into the JSON object."""
+    """Print a command's findings, and exit.
+
+    Args:
+        findings: All that the command has found. With no error among them, the exit status is 0.
+        as_json: Print one JSON object in place of text.
+        status: The exit status if there is an error. With 2, wrong usage, the text goes to stderr.
+        **details: More fields of the JSON object.
+    """
     if as_json:
-        typer.echo(json.dumps({"ok": ok(findings), "findings": [item.to_dict() for item in findings], **details}))
+        verdict = {"ok": ok(findings), "findings": [finding.to_dict() for finding in findings]}
+        typer.echo(json.dumps(verdict | details))
     else:
         show(findings, err=status == 2)
     raise typer.Exit(0 if ok(findings) else status)
@@ -22,7 +30,7 @@ def conclude(findings: Sequence[Finding], as_json: bool = False, *, status: int 
 
 @contextmanager
 def reporting(as_json: bool = False) -> Iterator[None]:
-    """Wraps a command's body: a Failure becomes its verdict."""
+    """A context for a command's body, in which a Failure is printed as findings and ends the command."""
     try:
         with versions.explaining_imports():
             yield

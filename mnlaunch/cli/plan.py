@@ -1,9 +1,9 @@
-"""`mnlaunch plan`."""
+"""`mnlaunch plan`: estimates each layout's memory and traffic, and recommends one."""
 
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
@@ -17,6 +17,15 @@ if TYPE_CHECKING:
     from mnlaunch.planning.advice import Plan
     from mnlaunch.planning.hardware import Hardware, Measured
     from mnlaunch.planning.search import Estimate
+
+
+class _ClusterToPlan(NamedTuple):
+    """The cluster that a plan is for. `note` gives its memory and bandwidth, and says where each figure is from."""
+
+    nodes: int
+    procs_per_node: int
+    hardware: "Hardware"
+    note: str
 
 
 def plan(
@@ -47,21 +56,22 @@ def plan(
 
     with reporting(as_json):
         job = load_to_plan(job_file, overrides or [])
-        flags = hardware.Measured(
+        from_flags = hardware.Measured(
             device_bytes=hardware.parse_memory(device_memory, "--device-memory") if device_memory else None,
             host_bytes=hardware.parse_memory(host_memory, "--host-memory") if host_memory else None,
             network=hardware.parse_bandwidth(bandwidth, "--bandwidth") if bandwidth else None,
         )
-        nodes, procs, machines, notes = _cluster(job, flags, hardware.read_report(report) if report else None)
+        from_report = hardware.read_report(report) if report else hardware.Measured()
+        cluster = _cluster_to_plan(job, from_flags, from_report)
         model = shape_of(read_config(model_config or find_config(job, download=True)))
-        result = advice.make_plan(
-            TrainingSetup(job, starting_layout(job, nodes, procs), model, machines.cuda), machines
-        )
+        layout = starting_layout(job, cluster.nodes, cluster.procs_per_node)
+        result = advice.make_plan(TrainingSetup(job, layout, model, cluster.hardware.cuda), cluster.hardware)
+
         if not as_json:
-            typer.echo(printable(table.render(result, notes, everything)))
-        findings = result.findings
+            typer.echo(printable(table.render(result, [cluster.note], everything)))
+        findings = list(result.findings)
         if write and result.recommended:
-            findings = [*findings, write_choice(job, result.recommended, overrides or ())]
+            findings.append(write_choice(job, result.recommended, overrides or ()))
         details = result.to_dict()
         if measure:
             try:
@@ -70,12 +80,13 @@ def plan(
                 conclude([*findings, *failure.findings], as_json, status=failure.exit_status, **details, measured=None)
             if not as_json:
                 typer.echo(printable(f"\n{comparison}"))
-            findings = [*findings, *comparison.findings(job)]
+            findings += comparison.findings(job)
             details["measured"] = comparison.to_dict()
         conclude(findings, as_json, **details)
 
 
 def _measure(result: "Plan", estimate: "Estimate | None") -> "Comparison":
+    """Run rank 0 of the estimate's layout on this machine, and set what it used beside the estimate."""
     from mnlaunch.measure.launch import measure, refusal
     from mnlaunch.measure.measurement import Comparison
     from mnlaunch.planning.search import with_choice
@@ -91,42 +102,65 @@ def _measure(result: "Plan", estimate: "Estimate | None") -> "Comparison":
     return Comparison(measure(setup), estimate, result.hardware)
 
 
-def _cluster(job: "Job", flags: "Measured", report: "Measured | None") -> tuple[int, int, "Hardware", list[str]]:
-    """The cluster's size and hardware, and where each figure is from: a flag, the report, this machine or a guess."""
+def _cluster_to_plan(job: "Job", from_flags: "Measured", from_report: "Measured") -> _ClusterToPlan:
+    """The cluster's size and hardware. A flag comes before preflight's report, and that before this machine."""
     from mnlaunch.cluster.gpus import visible_gpus
     from mnlaunch.cluster.limits import usable_memory
+    from mnlaunch.planning.hardware import Measured, hardware_of
+
+    cuda = job.cluster.device == "cuda"
+    if job.cluster.device == "auto":
+        cuda = from_report.cuda is not False
+
+    if cuda:
+        gpus = visible_gpus(os.environ)
+        smallest_gpu = min((gpu.total_bytes for gpu in gpus if gpu.total_bytes), default=None)
+        from_here = Measured(device_bytes=smallest_gpu)
+        procs_here = len(gpus)
+    else:
+        from_here = Measured(host_bytes=usable_memory())
+        procs_here = 1
+    nodes, procs = _cluster_size(job, from_report, procs_here)
+
+    figures = Measured(local=from_report.local)
+    origins = {}
+    sources = {"this machine's": from_here, "measured by preflight": from_report, "given": from_flags}
+    for origin, source in sources.items():
+        for name in ("device_bytes", "host_bytes", "network"):
+            if value := getattr(source, name):
+                figures = replace(figures, **{name: value})
+                origins[name] = origin
+    hardware = hardware_of(cuda, procs, figures)
+    return _ClusterToPlan(nodes, procs, hardware, _hardware_note(hardware, origins, nodes))
+
+
+def _cluster_size(job: "Job", from_report: "Measured", procs_here: int) -> tuple[int, int]:
+    """The nodes and the ranks on each: from the job, its `slurm` section, the report or this machine, in that order."""
     from mnlaunch.cluster.placement import known
     from mnlaunch.configs.sbatch_options import requested_size
-    from mnlaunch.planning.hardware import GIB, Measured, hardware_of
 
-    report = report or Measured()
-    cuda = report.cuda is not False if job.cluster.device == "auto" else job.cluster.device == "cuda"
-    gpus = visible_gpus(os.environ) if cuda else []
-    here = Measured(
-        device_bytes=min((gpu.total_bytes for gpu in gpus if gpu.total_bytes), default=None),
-        host_bytes=None if cuda else usable_memory(),
-    )
     stated = known(job, os.environ)
-    asked_nodes, asked_gpus = requested_size(job)
-    nodes = stated.nodes if job.cluster.nodes or stated.nodes > 1 else asked_nodes or report.nodes or 1
-    procs = stated.procs_per_node or asked_gpus or report.procs_per_node or len(gpus) or (None if cuda else 1)
-    if procs is None:
+    requested = requested_size(job)
+    nodes = stated.nodes
+    if nodes == 1 and not job.cluster.nodes:  # that is only the default
+        nodes = requested.nodes or from_report.nodes or 1
+    procs = stated.procs_per_node or requested.gpus or from_report.procs_per_node or procs_here
+    if not procs:
         message = "cluster.procs_per_node is not set, and there are no GPUs here to count."
         fix = "set it, or pass --set cluster.procs_per_node=8. To plan for CPUs, set cluster.device to cpu."
         raise UsageError(job.finding("missing-key", "cluster.procs_per_node", message, fix))
+    return nodes, procs
 
-    facts, origins = Measured(local=report.local), {}
-    for origin, given in (("this machine's", here), ("measured by preflight", report), ("given", flags)):
-        for name in ("device_bytes", "host_bytes", "network"):
-            if getattr(given, name):
-                facts, origins[name] = replace(facts, **{name: getattr(given, name)}), origin
-    machines = hardware_of(cuda, procs, facts)
-    device = origins.get("device_bytes", "assumed: see --device-memory" if cuda else "a rank's share of the host")
-    notes = [f"Device: {machines.device_bytes / GIB:.1f} GiB ({device})."]
-    if machines.host_bytes:
-        notes.append(f"Host: {machines.host_bytes / GIB:.1f} GiB ({origins['host_bytes']}).")
+
+def _hardware_note(hardware: "Hardware", origins: dict[str, str], nodes: int) -> str:
+    from mnlaunch.planning.hardware import GIB
+
+    device_default = "assumed: see --device-memory" if hardware.cuda else "a rank's share of the host"
+    device_origin = origins.get("device_bytes", device_default)
+    note = f"Device: {hardware.device_bytes / GIB:.1f} GiB ({device_origin})."
+    if hardware.host_bytes:
+        note += f" Host: {hardware.host_bytes / GIB:.1f} GiB ({origins['host_bytes']})."
     if nodes > 1:
-        notes.append(
-            f"Network: {machines.network * 8e-9:.3g} Gbit/s ({origins.get('network', 'assumed: see --report')})."
-        )
-    return nodes, procs, machines, [" ".join(notes)]
+        network_origin = origins.get("network", "assumed: see --report")
+        note += f" Network: {hardware.network * 8e-9:.3g} Gbit/s ({network_origin})."
+    return note

@@ -1,4 +1,4 @@
-"""`mnlaunch preflight`."""
+"""`mnlaunch preflight`: proves that a job's nodes can train together."""
 
 import os
 import sys
@@ -52,55 +52,69 @@ def preflight(
         options.refuse_both("JOB and --config_file", file, config_file)
         options.refuse_both("--local and --node-rank", local, node_rank is not None)
         file = file or config_file
-        if config := read_accelerate_config(file):
-            file, overrides = None, [*config.overrides, *(overrides or ())]
-            if num_processes is None and not any(text.startswith("cluster.procs_per_node") for text in overrides):
+        config = read_accelerate_config(file)
+        if config:  # it becomes overrides of an empty job, below those of the command line
+            file = None
+            overrides = [*config.overrides, *(overrides or ())]
+            sets_procs = any(override.startswith("cluster.procs_per_node") for override in overrides)
+            if num_processes is None and not sets_procs:
                 num_processes = config.num_processes
-            os.environ.update({"CUDA_VISIBLE_DEVICES": config.gpu_ids} if config.gpu_ids else {})
-        cluster = num_machines, num_processes, main_process_ip, main_process_port
-        job = load_job(file, options.cluster_overrides(file, overrides, *cluster), trains=False)
+            if config.gpu_ids:
+                os.environ["CUDA_VISIBLE_DEVICES"] = config.gpu_ids
+        overrides = options.cluster_overrides(
+            file, overrides, num_machines, num_processes, main_process_ip, main_process_port
+        )
+        job = load_job(file, overrides, trains=False)
         if job.train or job.script:
             from mnlaunch.validation.validate import validate
 
             validate(job, files=options.is_alone_or_launching(job, local, node_rank))
 
-        flags = ["--json"] * as_json + ["--no-collective"] * no_collective + ["--all-pairs"] * all_pairs
-        options.fan_out(job, "preflight", flags, local, node_rank, timeout)
+        switches = {"--json": as_json, "--no-collective": no_collective, "--all-pairs": all_pairs}
+        options.fan_out(job, "preflight", options.flags_that_are_on(switches), local, node_rank, timeout)
+
+        # From here on, this process is one node.
         # One config is shared by all nodes, so a scheduler's rank says more than its machine_rank.
         if config and node_rank is None and known(job, os.environ).node_rank is None:
             node_rank = config.machine_rank
         settings = Options(timeout, not no_collective, all_pairs, is_local(os.environ))
         placement = place(job, node_rank, os.environ)
-        if spares := job.supervise.spare_nodes:
-            placement = replace(placement, layout=placement.layout.for_preflight(placement.layout.nodes + spares))
+        if job.supervise.spare_nodes:
+            all_nodes = placement.layout.nodes + job.supervise.spare_nodes
+            placement = replace(placement, layout=placement.layout.for_preflight(all_nodes))
+
         # Under srun all nodes write to one log. Each prints a failure, since Slurm may end node 0 before it can.
         quiet = placement.scheduler == "slurm" and placement.node_rank != 0
-        with _live_line(quiet) as on_progress:
+        with _progress_display(quiet) as on_progress:
             report = run_preflight(job, placement, settings, on_progress)
-        if as_json or not (quiet and report.ok):
-            _print(report, as_json)
+        if as_json:
+            details = report.to_dict()
+            del details["findings"]
+            conclude(report.findings, as_json, **details)
+        if not quiet or not report.ok:
+            _show_report(report)
+        raise typer.Exit(0 if report.ok else 1)
 
 
-def _print(report: "PreflightReport", as_json: bool) -> None:
-    if as_json:
-        conclude(report.findings, True, **{key: value for key, value in report.to_dict().items() if key != "findings"})
+def _show_report(report: "PreflightReport") -> None:
     if report.ok:
         typer.echo(f"{report.summary()}\n")
     show(report.findings)
     if report.exclude and not any("--exclude=" in finding.fix for finding in report.findings):
         typer.echo(printable(f"Nodes to exclude: {','.join(report.exclude)}"))
     typer.secho(report.headline(), fg="green" if report.ok else "red", bold=True)
-    raise typer.Exit(0 if report.ok else 1)
 
 
 @contextmanager
-def _live_line(quiet: bool) -> Iterator[Callable[[str], None]]:
-    """On a terminal one line is rewritten; a log gets a line for each change."""
-    if quiet or not sys.stderr.isatty():
-        yield lambda text: None if quiet else typer.echo(printable(text), err=True)
-        return
-    from rich.console import Console
-    from rich.text import Text
+def _progress_display(quiet: bool) -> Iterator[Callable[[str], None]]:
+    """A function that shows progress. On a terminal it rewrites one line; a log gets a line for each change."""
+    if quiet:
+        yield lambda text: None
+    elif not sys.stderr.isatty():
+        yield lambda text: typer.echo(printable(text), err=True)
+    else:
+        from rich.console import Console
+        from rich.text import Text
 
-    with Console(stderr=True).status("Starting.") as status:
-        yield lambda text: status.update(Text(printable(text)))
+        with Console(stderr=True).status("Starting.") as status:
+            yield lambda text: status.update(Text(printable(text)))

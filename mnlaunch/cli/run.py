@@ -1,10 +1,10 @@
-"""`mnlaunch run`."""
+"""`mnlaunch run`: starts the nodes of a job, or is one of them."""
 
 import os
 import signal
 import sys
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -43,16 +43,29 @@ def run(
     with reporting():
         options.refuse_both("--overwrite and --resume", overwrite, resume)
         options.refuse_both("--local and --node-rank", local, node_rank is not None)
-        cluster = num_machines, num_processes, main_process_ip, main_process_port
-        job = load_job(job_file, options.cluster_overrides(job_file, overrides, *cluster))
+        overrides = options.cluster_overrides(
+            job_file, overrides, num_machines, num_processes, main_process_ip, main_process_port
+        )
+        job = load_job(job_file, overrides)
         # One node of several must not leave alone over its own files: it tells the others after preflight.
         validate(job, files=options.is_alone_or_launching(job, local, node_rank))
-        options.fan_out(job, "run", ["--overwrite"] * overwrite + ["--resume"] * resume, local, node_rank, timeout)
+        flags = options.flags_that_are_on({"--overwrite": overwrite, "--resume": resume})
+        options.fan_out(job, "run", flags, local, node_rank, timeout)
 
+        # From here on, this process is one node.
         from mnlaunch.supervision.node import Run
 
         placement = place(job, node_rank, os.environ)
         missing = missing_for_a_run(built_in=not job.script)  # told to all nodes, by preflight
         placement = replace(placement, problems=placement.problems + missing)
-        node = Run(job, placement, timeout, "overwrite" if overwrite else "resume" if resume else "safe", os.environ)
+        node = Run(job, placement, timeout, _start_mode(overwrite, resume), os.environ)
         raise typer.Exit(node.until_the_end())
+
+
+def _start_mode(overwrite: bool, resume: bool) -> Literal["overwrite", "resume", "safe"]:
+    """What to do with an output_dir that holds results."""
+    if overwrite:
+        return "overwrite"
+    if resume:
+        return "resume"
+    return "safe"

@@ -1,4 +1,4 @@
-"""`mnlaunch status`."""
+"""`mnlaunch status`: shows how a job is doing, from the files in its output_dir."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _SOURCE = "A job file, or its output_dir."
 _CLEAR_SCREEN = "\x1b[2J\x1b[H"
+_COLUMNS_BESIDE_CURVE = 44  # for its name, and its first and last values
 
 
 def status(
@@ -46,52 +47,93 @@ def status(
             typer.echo(printable(f"Waiting for a run to start in {folder}."), err=True)
             wait_until(lambda: has_started(folder), float("inf"), interval=1)
         while True:
-            now = RunStatus.of(folder)
-            name, ok = now.record.name or folder.absolute().name, now.record.state not in ("failed", "dead")
-            if plot and (now.lines or not watch):
-                curves.plot(_curves(now), name, plot)
+            run = RunStatus.of(folder)
+            name = run.record.name or folder.absolute().name
+            is_ok = run.record.state not in ("failed", "dead")
+            if plot and (run.lines or not watch):
+                curves.plot(_curves(run), name, plot)
             if as_json:
-                typer.echo(json.dumps({"ok": ok, **_facts(now)}))
+                typer.echo(json.dumps({"ok": is_ok, **_json_fields(run)}))
             else:
                 if watch and sys.stdout.isatty():
                     typer.echo(_CLEAR_SCREEN, nl=False)
-                typer.echo(printable("\n".join(_lines(name, now))))
-                show(now.verdict)
-            if not watch or now.record.state != "running":
-                raise typer.Exit(0 if ok else 1)
+                typer.echo(printable("\n".join(_text_lines(name, run))))
+                show(run.verdict)
+            if not watch or run.record.state != "running":
+                raise typer.Exit(0 if is_ok else 1)
             time.sleep(WRITE_SECONDS)
 
 
-def _curves(status: "RunStatus") -> "Curves":
-    speed = "tokens_per_second" if status.curve("tokens_per_second") else "step_time"
-    return {name: curve for name in ("loss", "eval_loss", speed) if (curve := status.curve(name))}
+def _curves(run: "RunStatus") -> "Curves":
+    """The losses and one measure of speed, as far as they have been logged."""
+    speed = "tokens_per_second" if run.curve("tokens_per_second") else "step_time"
+    curves = {name: run.curve(name) for name in ("loss", "eval_loss", speed)}
+    return {name: curve for name, curve in curves.items() if curve}
 
 
-def _facts(status: "RunStatus") -> dict[str, object]:
-    facts = {"findings": [finding.to_dict() for finding in status.verdict], **status.record.model_dump()}
-    latest = status.lines[-1] if status.lines else {}
-    return facts | {"goodput": status.goodput, "checkpoint": status.checkpoint, "metrics": latest}
+def _latest_metrics(run: "RunStatus") -> dict[str, Any]:
+    return dict(run.lines[-1]) if run.lines else {}
 
 
-def _lines(name: str, status: "RunStatus") -> Iterator[str]:
+def _json_fields(run: "RunStatus") -> dict[str, object]:
+    return {
+        "findings": [finding.to_dict() for finding in run.verdict],
+        **run.record.model_dump(),
+        "goodput": run.goodput,
+        "checkpoint": run.checkpoint,
+        "metrics": _latest_metrics(run),
+    }
+
+
+def _text_lines(name: str, run: "RunStatus") -> Iterator[str]:
     from mnlaunch.cli.curves import sparkline
     from mnlaunch.supervision.console import speed_items
 
-    record, is_running = status.record, status.record.state == "running"
-    steps = f", step {record.step}" + (f"/{record.total_steps}" if record.total_steps else "") if record.step else ""
-    yield f"{name}: {record.state}{steps}"
-    if record.state == "dead":
-        since = f" for {timedelta(seconds=round(time.time() - record.updated))}" if record.updated else ""
-        yield f"{record.host or 'Node 0'} has given no sign of life{since}. Run the same command again to resume."
-    latest = status.lines[-1] if status.lines else {}
-    if speed := speed_items({key: value for key, value in latest.items() if is_running or key != "seconds_left"}):
+    state = run.record.state
+    yield _headline(name, run)
+    if state == "dead":
+        yield _silence_line(run)
+
+    metrics = _latest_metrics(run)
+    if state != "running":
+        metrics.pop("seconds_left", None)
+    if speed := speed_items(metrics):
         yield "  ".join(speed)
-    facts = [f"ran {timedelta(seconds=round(record.seconds))}"] * bool(record.seconds) + [f"restarts {record.restarts}"]
-    facts += [] if status.goodput is None else [f"goodput {status.goodput:.0%}"]
-    yield "  ".join([*facts, f"checkpoint {status.checkpoint.rpartition('-')[2] if status.checkpoint else 'none'}"])
-    width = max(shutil.get_terminal_size().columns - 44, 10)
-    for label, curve in _curves(status).items():
+    yield _history_line(run)
+
+    width = max(shutil.get_terminal_size().columns - _COLUMNS_BESIDE_CURVE, 10)
+    for label, curve in _curves(run).items():
         values = list(curve.values())
         yield f"{label:<18}{sparkline(values, width)}  {values[0]:.5g} → {values[-1]:.5g}"
-    if status.verdict and record.state in ("running", "dead"):
+    if run.verdict and state in ("running", "dead"):
         yield "An earlier attempt ended with:"
+
+
+def _headline(name: str, run: "RunStatus") -> str:
+    record = run.record
+    line = f"{name}: {record.state}"
+    if record.step:
+        line += f", step {record.step}"
+        if record.total_steps:
+            line += f"/{record.total_steps}"
+    return line
+
+
+def _silence_line(run: "RunStatus") -> str:
+    record = run.record
+    line = f"{record.host or 'Node 0'} has given no sign of life"
+    if record.updated:
+        line += f" for {timedelta(seconds=round(time.time() - record.updated))}"
+    return f"{line}. Run the same command again to resume."
+
+
+def _history_line(run: "RunStatus") -> str:
+    items = []
+    if run.record.seconds:
+        items.append(f"ran {timedelta(seconds=round(run.record.seconds))}")
+    items.append(f"restarts {run.record.restarts}")
+    if run.goodput is not None:
+        items.append(f"goodput {run.goodput:.0%}")
+    checkpoint_step = run.checkpoint.rpartition("-")[2] if run.checkpoint else "none"
+    items.append(f"checkpoint {checkpoint_step}")
+    return "  ".join(items)

@@ -1,19 +1,32 @@
-"""`mnlaunch submit`."""
+"""`mnlaunch submit`: checks a job, and hands it to Slurm or Kubernetes."""
 
 import os
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
 from mnlaunch.cli.data import sample_findings
 from mnlaunch.cli.generate import job_for_elsewhere
-from mnlaunch.cli.options import JobFile, Overrides, refuse_both
+from mnlaunch.cli.options import JobFile, Overrides, flags_that_are_on, refuse_both
 from mnlaunch.cli.output import reporting
 from mnlaunch.findings import Finding, UsageError, printable, show
 
 if TYPE_CHECKING:
     from mnlaunch.job.schema import Job
     from mnlaunch.launchers.base import Launcher, NodeCommand
+
+
+class _Submission(NamedTuple):
+    """A job that is ready to be submitted.
+
+    Attributes:
+        text: The sbatch script or the manifests that the launcher would submit.
+        warnings: What to question in that request.
+    """
+
+    launcher: "Launcher"
+    text: str
+    warnings: list[Finding]
 
 
 def submit(
@@ -32,47 +45,52 @@ def submit(
     with reporting():
         refuse_both("--overwrite and --resume", overwrite, resume)
         job, warnings = job_for_elsewhere(job_file, overrides)
-        command = NodeCommand("run", ["--overwrite"] * overwrite + ["--resume"] * resume)
+        command = NodeCommand("run", flags_that_are_on({"--overwrite": overwrite, "--resume": resume}))
         if job.slurm and job.for_kubernetes:
             message = "The job has both a `slurm` and a `kubernetes` section."
             fix = "leave one out, with `--set slurm=` or `--set kubernetes=`."
             raise UsageError(job.finding("contradiction", "kubernetes", message, fix))
-        warnings += _model_findings(job, fetch and not dry_run)  # first, since the request depends on the model's size
-        launcher, request, doubts = (_on_kubernetes if job.for_kubernetes else _on_slurm)(job, command)
-        warnings += doubts
-        warnings += sample_findings(job) if data_check else []
+
+        # The model comes first, since the request depends on its size.
+        warnings += _model_findings(job, fetch=fetch and not dry_run)
+        submission = _on_kubernetes(job, command) if job.for_kubernetes else _on_slurm(job, command)
+        warnings += submission.warnings
+        if data_check:
+            warnings += sample_findings(job)
         show(warnings, err=True)
+
         if dry_run:
-            typer.echo(request, nl=False)
+            typer.echo(submission.text, nl=False)
             return
-        launcher.start()
+        submission.launcher.start()
         if follow:
-            raise typer.Exit(launcher.wait())
+            raise typer.Exit(submission.launcher.wait())
 
 
-def _on_slurm(job: "Job", command: "NodeCommand") -> tuple["Launcher", str, list[Finding]]:
-    """The launcher, what it would submit, and the warnings about that."""
+def _on_slurm(job: "Job", command: "NodeCommand") -> _Submission:
     from mnlaunch.configs.sbatch_options import request_findings, requested_memory
     from mnlaunch.launchers.slurm import SlurmLauncher
 
     launcher = SlurmLauncher(job, command, os.environ)
     warnings = request_findings(job, launcher.checkpoint_bytes)
     warnings += _size_findings(job, launcher.nodes, launcher.procs_per_node, requested_memory(job))
-    return launcher, launcher.script, warnings
+    return _Submission(launcher, launcher.script, warnings)
 
 
-def _on_kubernetes(job: "Job", command: "NodeCommand") -> tuple["Launcher", str, list[Finding]]:
+def _on_kubernetes(job: "Job", command: "NodeCommand") -> _Submission:
     from mnlaunch.configs.kubernetes.manifests import as_manifest_text
     from mnlaunch.configs.kubernetes.settings import memory_bytes
     from mnlaunch.launchers.kubernetes.launcher import KubernetesLauncher
 
     launcher = KubernetesLauncher(job, command, os.environ)
-    manifests, cluster = launcher.manifests, launcher.manifests.job.cluster
+    manifests = launcher.manifests
+    cluster = manifests.job.cluster
     warnings = manifests.warnings + _size_findings(job, cluster.nodes or 1, cluster.procs_per_node, memory_bytes(job))
-    return launcher, as_manifest_text(manifests.objects), warnings
+    return _Submission(launcher, as_manifest_text(manifests.objects), warnings)
 
 
 def _size_findings(job: "Job", nodes: int, procs: int | None, host_bytes: int | None) -> list[Finding]:
+    """Whether the job's batch and memory suit the requested size. Nothing, if the ranks on a node are not known."""
     from mnlaunch.job.layout import arithmetic_findings
     from mnlaunch.job.load import layout_of
     from mnlaunch.planning.fit import fit_findings
@@ -84,6 +102,7 @@ def _size_findings(job: "Job", nodes: int, procs: int | None, host_bytes: int | 
 
 
 def _model_findings(job: "Job", fetch: bool) -> list[Finding]:
+    """With `fetch`, download a model of the hub. Returns a note if the job would have to download it itself."""
     from mnlaunch.hub import HubModel
     from mnlaunch.validation.validate import validate
 

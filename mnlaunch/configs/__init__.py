@@ -1,1 +1,1 @@
-"""accelerate, DeepSpeed and sbatch files: writing ours, reading other people's."""
+"""Generates the accelerate, DeepSpeed, sbatch and Kubernetes files of a job."""

@@ -2,82 +2,119 @@
 
 import json
 import re
+from collections import Counter
 from dataclasses import replace
 
-from mnlaunch.check.importing.draft import Draft
-from mnlaunch.check.importing.launcher import RUN_TIME
-from mnlaunch.check.launches import Launch
+from mnlaunch.check.importing.draft import KNOWN_AT_RUN_TIME, Draft
+from mnlaunch.check.launches import LaunchCommand
 from mnlaunch.check.setups import ACCUMULATION, LaunchSetup
 from mnlaunch.check.shell_values import is_known
-from mnlaunch.check.sources import Setting
+from mnlaunch.check.sources import YAML_SUFFIXES, Setting
 from mnlaunch.job import train
 from mnlaunch.job.document import scalar
 from mnlaunch.job.secrets import holds_secret, is_secret
+from mnlaunch.methods import METHODS
 
 _MICRO = "per_device_train_batch_size"
-_ABSORBED = (_MICRO, ACCUMULATION, "bf16", "fp16", "deepspeed", "deepspeed_config")
+# Options that other sections of the job state.
+_STATED_ELSEWHERE = (_MICRO, ACCUMULATION, "bf16", "fp16", "deepspeed", "deepspeed_config")
+# What the built-in trainer cannot run without, each with a placeholder.
+_REQUIRED = {"model_name_or_path": "path/to/model", "dataset_name": "path/to/data.jsonl"}
+_BUILT_IN_ENTRY = r"^mnlaunch|(^|/)(trl.scripts.sft|sft/sft)(\.py)?$"
+_UNNAMED = "An argument of the script"
+
+# What a training script's source shows about its flags.
 _TRAINER_PARSERS = r"\b(HfArgumentParser|TrlParser|H4ArgumentParser|parse_options)\b"
 _OTHER_PARSERS = r"\bArgumentParser\(|\b(import|from) (fire|click|typer|hydra|tyro|jsonargparse|absl)\b|sys\.argv"
+_TRAINER_CONFIGS = (
+    "TrainingArguments",
+    "TrainerArguments",
+    *(method.config_class.partition(":")[2] for method in METHODS.values()),
+)
 
 
 def carry_options(draft: Draft, setup: LaunchSetup) -> None:
-    launch = setup.launch
-    entry = launch.entry if launch else ""
-    is_built_in = not launch or bool(re.search(r"^mnlaunch|(^|/)(trl.scripts.sft|sft/sft)(\.py)?$", entry))
+    """Set the job's `script`, `script_args` and `train` from what follows the launcher's flags."""
     options = dict(setup.options)
-    if launch and entry.startswith("mnlaunch") and (own := options.pop("script", None)):
-        entry, is_built_in = own.value, False
     if setup.recipe:
         options.pop("config", None)
-    if launch and not is_built_in:
-        if is_known(entry) and entry.endswith(".py") and not entry.startswith("trl/scripts/"):
-            draft.set("script", entry, launch.at)
-        else:
-            draft.assume("script", "train.py", "the path of the training script cannot be told from the files")
-        if not _takes_trainer_flags(setup):
-            _carry_words(draft, launch)
-            return
-        options = _carry_odd_words(draft, setup, launch, options)
-    elif launch and _operands(setup, launch):
-        at = replace(launch.at, name="An argument of the script")
-        draft.skip(at, "it has no --name, or is known only at run time")
+    script = setup.entry
+    is_built_in = not setup.launch or re.search(_BUILT_IN_ENTRY, script)
+    if script.startswith("mnlaunch") and "script" in options:  # -m mnlaunch.training.rank --script=PATH
+        script = options.pop("script").value
+        is_built_in = False
+
+    if setup.launch and not is_built_in:
+        _carry_user_script(draft, setup, setup.launch, script, options)
+    else:
+        _carry_built_in(draft, setup, options)
+
+
+def _carry_built_in(draft: Draft, setup: LaunchSetup, options: dict[str, Setting]) -> None:
+    if setup.launch and _operands(setup, setup.launch):
+        draft.skip(replace(setup.launch.at, name=_UNNAMED), "it has no --name, or is known only at run time")
+    _carry_train(draft, options, is_built_in=True)
+    for key, placeholder in _REQUIRED.items():
+        if ("train", key) not in draft.values:
+            draft.assume(f"train.{key}", placeholder, "the files do not name it")
+
+
+def _carry_user_script(
+    draft: Draft, setup: LaunchSetup, launch: LaunchCommand, script: str, options: dict[str, Setting]
+) -> None:
+    if is_known(script) and script.endswith(".py") and not script.startswith("trl/scripts/"):
+        draft.set("script", script, launch.at)
+    else:
+        draft.assume("script", "train.py", "the path of the training script cannot be told from the files")
+    if _takes_trainer_flags(setup, launch):
+        remaining = _carry_irregular_arguments(draft, setup, launch, options)
+        _carry_train(draft, remaining, is_built_in=False)
+    else:
+        _carry_verbatim(draft, launch)
+
+
+def _carry_train(draft: Draft, options: dict[str, Setting], is_built_in: bool) -> None:
+    """Put `--name value` options under `train`."""
     for key, at in options.items():
-        if not is_known("".join(map(str, at.value)) if isinstance(at.value, list) else str(at.value)):
-            draft.skip(at, RUN_TIME, "set it in the job file.")
+        values = at.value if isinstance(at.value, list) else [at.value]
+        if not all(is_known(str(value)) for value in values):
+            draft.skip(at, KNOWN_AT_RUN_TIME, "set it in the job file.")
         elif key == "sequence_parallel" and is_built_in:
             draft.set("parallel.sequence_parallel", at.switch, at)
-        elif key not in _ABSORBED:
-            is_standard = is_built_in or key in train.options()  # HfArgumentParser takes either spelling
-            draft.set(("train", key if is_standard else at.name.removeprefix("--")), _typed(at, is_standard), at)
-    for key, example in (("model_name_or_path", "path/to/model"), ("dataset_name", "path/to/data.jsonl")):
-        if is_built_in and ("train", key) not in draft.values:
-            draft.assume(f"train.{key}", example, "the files do not name it")
+        elif key not in _STATED_ELSEWHERE:
+            # HfArgumentParser takes dashes or underscores. A script's own flag must keep its spelling.
+            is_standard = is_built_in or key in train.options()
+            name = key if is_standard else at.name.removeprefix("--")
+            draft.set(("train", name), _typed(at, is_standard), at)
 
 
-def _takes_trainer_flags(setup: LaunchSetup) -> bool:
-    """The script's source tells, or else its flags do."""
+def _takes_trainer_flags(setup: LaunchSetup, launch: LaunchCommand) -> bool:
+    """Whether the script parses TrainingArguments. Its source tells, or else the flags that it was given."""
     code = setup.entry_text or ""
-    if setup.runs_mnlaunch or (setup.launch and setup.launch.entry.startswith("trl")):
+    if setup.runs_mnlaunch or launch.entry.startswith("trl"):
         return True
     if re.search(_TRAINER_PARSERS, code):
-        return bool(re.search(r"(Training|Trainer)Arguments|(SFT|DPO)Config", code) or setup.options[_MICRO])
+        return any(name in code for name in _TRAINER_CONFIGS) or bool(setup.options[_MICRO])
     if re.search(_OTHER_PARSERS, code):
         return False
-    # A script that was given only a YAML file may take no flags at all.
-    return bool(setup.launch and setup.launch.options[_MICRO] and not setup.launch.options["deepspeed_config"])
+    # Only the command line counts: a script that was given a YAML file may take no flags at all.
+    return bool(launch.options[_MICRO]) and not launch.options["deepspeed_config"]
 
 
-def _carry_words(draft: Draft, launch: Launch) -> None:
-    """The script gets what it got, and nothing else."""
+def _carry_verbatim(draft: Draft, launch: LaunchCommand) -> None:
+    """Give a script that is no Trainer's the arguments that it got, and nothing else."""
     draft.set("trainer_flags", False, comment="the script is not seen to take the Trainer's flags")
+    output_dir = launch.options["output_dir"]
     words = []
     for group in _groups(launch.arguments):
-        name, _, value = group[0].partition("=")
-        if name == "--output_dir" and launch.options["output_dir"].text and len(group) == 1 + (not value):
-            draft.set("train.output_dir", value or group[1], launch.options["output_dir"])
-        elif _can_travel(draft, launch, group):
-            words += group
+        name, _, attached_value = group[0].partition("=")
+        values = [attached_value] if attached_value else group[1:]
+        if name == "--output_dir" and output_dir.text and len(values) == 1:
+            draft.set("train.output_dir", values[0], output_dir)
+        else:
+            words += _copy_or_skip(draft, launch, group)
     draft.set("script_args", words or None, launch.at)
+
     if launch.passes_local_rank:
         at = replace(launch.at, name="The --local_rank that this launcher adds")
         draft.skip(at, "mnlaunch sets LOCAL_RANK instead", 'read os.environ["LOCAL_RANK"] in the script.')
@@ -85,59 +122,89 @@ def _carry_words(draft: Draft, launch: Launch) -> None:
     draft.note(message, "set `trainer_flags: true` if it reads TrainingArguments with HfArgumentParser.")
 
 
-def _carry_odd_words(
-    draft: Draft, setup: LaunchSetup, launch: Launch, options: dict[str, Setting]
+def _carry_irregular_arguments(
+    draft: Draft, setup: LaunchSetup, launch: LaunchCommand, options: dict[str, Setting]
 ) -> dict[str, Setting]:
-    """What `--name=value` cannot say goes to script_args. Returns the other options."""
-    words = [word for word in _operands(setup, launch) if _can_travel(draft, launch, [word])]
+    """Put under `script_args` what `--name=value` cannot say: operands, and the script's own switches and repeats.
+
+    Returns:
+        The other options.
+    """
+    words = []
+    for operand in _operands(setup, launch):
+        words += _copy_or_skip(draft, launch, [operand])
+
     groups = [group for group in _groups(launch.arguments) if group[0].startswith("--")]
-    keys = [group[0][2:].partition("=")[0].replace("-", "_") for group in groups]
-    odd = set()
-    for key, group in zip(keys, groups, strict=True):
+    occurrences = Counter(_option_key(group[0]) for group in groups)
+    remaining = dict(options)
+    for group in groups:
+        key = _option_key(group[0])
         is_switch = len(group) == 1 and "=" not in group[0]
-        is_own = key not in train.options() and key not in _ABSORBED and key in options
-        if is_own and (is_switch or keys.count(key) > 1):
-            odd.add(key)
-            words += group if _can_travel(draft, launch, group) else []
+        is_scripts_own = key in options and key not in train.options() and key not in _STATED_ELSEWHERE
+        if is_scripts_own and (is_switch or occurrences[key] > 1):
+            remaining.pop(key, None)
+            words += _copy_or_skip(draft, launch, group)
     draft.set("script_args", words or None, launch.at)
-    return {key: at for key, at in options.items() if key not in odd}
+    return remaining
 
 
-def _operands(setup: LaunchSetup, launch: Launch) -> list[str]:
-    return [word for word in launch.operands if not (setup.recipe and word.endswith((".yaml", ".yml")))]
+def _option_key(word: str) -> str:
+    """`a_b` for `--a-b=1`."""
+    return word.removeprefix("--").partition("=")[0].replace("-", "_")
+
+
+def _operands(setup: LaunchSetup, launch: LaunchCommand) -> list[str]:
+    """The script's positional arguments, without a YAML file of options that has been read."""
+    if not setup.recipe:
+        return launch.operands
+    return [word for word in launch.operands if not word.endswith(YAML_SUFFIXES)]
 
 
 def _groups(words: list[str]) -> list[list[str]]:
-    """Each flag with its values; any other word stands alone."""
+    """Each flag, long or short, with its values. Any other word stands alone."""
     groups: list[list[str]] = []
     for word in words:
-        takes_values = groups and groups[-1][0].startswith("-") and "=" not in groups[-1][0]
-        if takes_values and not re.match(r"--|-[A-Za-z]", word) and (is_known(word) or len(groups[-1]) == 1):
+        if groups and _is_value_of(groups[-1], word):
             groups[-1].append(word)
         else:
             groups.append([word])
     return groups
 
 
-def _can_travel(draft: Draft, launch: Launch, group: list[str]) -> bool:
-    """Lists the words where they cannot."""
-    name, _, value = group[0].partition("=")
-    at = launch.options[name.lstrip("-").replace("-", "_")] or launch.at
-    is_named = re.fullmatch(r"-[\w.-]+", name) or (value and re.fullmatch(r"[\w.+-]+", name))
-    at = replace(at, name=name if is_named else "An argument of the script")
+def _is_value_of(group: list[str], word: str) -> bool:
+    takes_values = group[0].startswith("-") and "=" not in group[0]
+    is_flag = re.match(r"--|-[A-Za-z]", word)  # and not a negative number
+    if not takes_values or is_flag:
+        return False
+    return is_known(word) or len(group) == 1
+
+
+def _copy_or_skip(draft: Draft, launch: LaunchCommand, group: list[str]) -> list[str]:
+    """The words, if a job can hold them. Otherwise none, and the draft lists them as not carried over."""
+    name, _, attached_value = group[0].partition("=")
+    key = name.lstrip("-")
+    # A bare word may itself be the secret, so only a flag or the KEY of KEY=VALUE is shown.
+    is_named = re.fullmatch(r"-[\w.-]+", name) or (attached_value and re.fullmatch(r"[\w.+-]+", name))
+    place = launch.options[key.replace("-", "_")] or launch.at
+    at = replace(place, name=name if is_named else _UNNAMED)
+
     if not is_known("".join(group)):
-        draft.skip(at, RUN_TIME, "add it under script_args.")
-    elif holds_secret(" ".join(group)) or is_secret(name.lstrip("-"), " ".join([value, *group[1:]]).strip()):
+        draft.skip(at, KNOWN_AT_RUN_TIME, "add it under script_args.")
+        return []
+    value = " ".join([attached_value, *group[1:]]).strip()
+    if holds_secret(" ".join(group)) or is_secret(key, value):
         draft.skip(at, "it is a secret", "let the script read it from the environment.")
-    else:
-        return True
-    return False
+        return []
+    return group
 
 
 def _typed(at: Setting, is_standard: bool) -> object:
-    """A flag's text as a number or a switch, unless that would change it: a run may be named 1.10."""
-    if not isinstance(at.value, str) or not at.name.startswith("--") or scalar(at.value) is None:
+    """A flag's text as a number or a boolean, unless that would change it: a run may be named 1.10."""
+    is_flag_text = at.name.startswith("--") and isinstance(at.value, str)
+    value = scalar(at.value) if is_flag_text else None
+    if value is None:
         return at.value
-    value = scalar(at.value)
-    keeps_meaning = is_standard and train.options().get(at.name[2:].replace("-", "_")) != "str"
-    return value if keeps_meaning or json.dumps(value) == at.value else at.value
+    is_parsed_alike = is_standard and train.options().get(_option_key(at.name)) != "str"
+    if is_parsed_alike or json.dumps(value) == at.value:
+        return value
+    return at.value

@@ -1,4 +1,4 @@
-"""`init --from`: the job file's text, and what it could not carry over."""
+"""The entry point of `mnlaunch init --from`: the job file's text, and what it could not carry over."""
 
 from pathlib import Path
 
@@ -17,65 +17,97 @@ from mnlaunch.job.load import job_of
 from mnlaunch.job.schema import Job
 from mnlaunch.job.secrets import redacted
 
+_TITLE = "An mnlaunch job, imported. Paths are relative to the folder that you run mnlaunch in."
+
 
 def import_job(files: list[str]) -> tuple[str, list[Finding]]:
+    """Build a job from the accelerate, DeepSpeed and sbatch files of one run.
+
+    Returns:
+        The job file's text, and notes on what was assumed or not carried over.
+
+    Raises:
+        UsageError: A file cannot be read, or the files do not describe one run.
+    """
     inputs = read_inputs(files)
-    if not ok(inputs.findings):
-        raise UsageError(*map(redacted, inputs.findings))
-    setup = _the_setup(inputs)
-    draft = Draft(notes=list(map(redacted, inputs.findings)))
-    for carry in (carry_cluster, carry_precision, carry_batch, carry_options, carry_parallel):
-        carry(draft, setup)
+    reading_findings = [redacted(finding) for finding in inputs.findings]
+    if not ok(reading_findings):
+        raise UsageError(*reading_findings)
+    draft = Draft(notes=reading_findings)
+    _carry_setup(draft, _only_setup(inputs))
+
+    errors = [finding for finding in file_findings(inputs) if finding.severity == "error"]
+    if errors:
+        message = f"The old files have {len(errors)} error(s), so the job may not be what they were meant to say."
+        draft.note(message, "see them with `mnlaunch check`.")
+
+    notes = list(dict.fromkeys(draft.notes))
+    notes.sort(key=lambda note: (note.file is None, note.file, note.line or 0))
+    header = [_TITLE]
+    for note in notes:
+        if note.code == "not-imported":
+            header.append(f"{note.file}:{note.line or 1}: {note.message}")
+    return draft.render(header).text, notes
+
+
+def _carry_setup(draft: Draft, setup: LaunchSetup) -> None:
+    """Fill in the draft. The order matters: later steps read the keys that earlier ones have set."""
+    carry_cluster(draft, setup)
+    carry_precision(draft, setup)
+    carry_batch(draft, setup)
+    carry_options(draft, setup)
+    carry_parallel(draft, setup)
     if setup.script:
         carry_script(draft, setup, setup.script)
-    carry_overlay(draft, setup, _drop_invalid_keys(draft))
+    job_so_far = _drop_invalid_keys(draft)
+    carry_overlay(draft, setup, job_so_far)
     _drop_invalid_keys(draft)
-    if errors := sum(finding.severity == "error" for finding in file_findings(inputs)):
-        message = f"The old files have {errors} error(s), so the job may not be what they were meant to say."
-        draft.note(message, "see them with `mnlaunch check`.")
-    notes = sorted(dict.fromkeys(draft.notes), key=lambda note: (note.file is None, note.file, note.line or 0))
-    header = ["An mnlaunch job, imported. Paths are relative to the folder that you run mnlaunch in."]
-    header += [f"{note.file}:{note.line or 1}: {note.message}" for note in notes if note.code == "not-imported"]
-    return draft.text(header)[0], notes
 
 
-def _the_setup(inputs: Inputs) -> LaunchSetup:
-    for source in inputs.of_kind("job"):
-        raise _unusable("It holds an mnlaunch job already.", "use that job as it is.", source.file)
+def _only_setup(inputs: Inputs) -> LaunchSetup:
+    """The one run that the files describe. Raises UsageError if there are more."""
+    jobs = inputs.of_kind("job")
+    if jobs:
+        message = "It holds an mnlaunch job already."
+        raise UsageError(Finding("invalid-value", message, "use that job as it is.", file=jobs[0].file))
+
     setups = inputs.setups
-    if len(setups) > 1 and all(setup.launch for setup in setups):  # a script with a branch for one node
-        setups = [setup for setup in setups if setup.launch and setup.launch.step] or setups
+    under_srun = [setup for setup in setups if setup.step]
+    if under_srun and all(setup.launch for setup in setups):  # the others are a script's branches for one node
+        setups = under_srun
     if len(setups) > 1 or len(inputs.scripts) > 1:
-        places = [setup.launch.at.place if setup.launch else _config_of(setup) for setup in setups]
+        places = [_place_of(setup) for setup in setups]
         places += [script.source.file for script in inputs.scripts if not script.launches]
         message = f"The files describe more than one run: {', '.join(places)}."
-        raise _unusable(message, "give one script, one accelerate config and one DeepSpeed config at most.", None)
+        fix = "give one script, one accelerate config and one DeepSpeed config at most."
+        raise UsageError(Finding("invalid-value", message, fix))
+
     setup = setups[0] if setups else LaunchSetup()
-    setup.script = setup.script or next(iter(inputs.scripts), None)
+    if inputs.scripts and not setup.script:  # a script with no launch still has #SBATCH lines and exports
+        setup.script = inputs.scripts[0]
     return setup
 
 
-def _config_of(setup: LaunchSetup) -> str:
-    source = setup.accelerate or setup.deepspeed
-    return source.file if source else ""
-
-
-def _unusable(message: str, fix: str, file: str | None) -> UsageError:
-    return UsageError(Finding("invalid-value", message, fix, file=file))
+def _place_of(setup: LaunchSetup) -> str:
+    if setup.launch:
+        return setup.launch.at.place
+    config = setup.accelerate or setup.deepspeed
+    return config.file if config else ""
 
 
 def _drop_invalid_keys(draft: Draft) -> Job:
-    """Withdraw keys until the draft is a valid job. The job's own checks say which, and why."""
+    """Withdraw keys until the draft is a valid job, and return that. The job's own checks say which, and why."""
     while True:
-        text, keys = draft.text([])
+        rendered = draft.render([])
         try:
-            job = job_of(parse(text, "job"), trains=False)
-            sbatch_options(job, job.cluster.nodes or 1, Path())
+            job = job_of(parse(rendered.text, "job"), trains=False)
+            sbatch_options(job, job.cluster.nodes or 1, Path())  # for its checks of the `slurm` section
             return job
         except UsageError as failure:
-            before = len(draft.values)
+            keys_before = len(draft.values)
             for finding in failure.findings:
-                if finding.severity == "error" and (path := keys.get(finding.line or 0)):
-                    draft.withdraw(path, finding)
-            if len(draft.values) == before:
+                key = rendered.key_by_line.get(finding.line or 0)
+                if key and finding.severity == "error":
+                    draft.withdraw(key, finding)
+            if len(draft.values) == keys_before:
                 raise

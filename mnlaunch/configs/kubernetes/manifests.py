@@ -4,16 +4,16 @@ import math
 import posixpath
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 import yaml
 
 from mnlaunch.configs.files import frozen_job
-from mnlaunch.configs.kubernetes.patching import Fields, items, patched, section
+from mnlaunch.configs.kubernetes.patching import Fields, items, section
 from mnlaunch.configs.kubernetes.pod import JOB_FILE, pod_template
-from mnlaunch.configs.kubernetes.settings import Settings
+from mnlaunch.configs.kubernetes.settings import KubernetesSettings
 from mnlaunch.configs.kubernetes.workloads import WORKLOADS, manifest, master_address
 from mnlaunch.configs.sbatch_options import STORAGE_BYTES_PER_S, WARNING_SECONDS
 from mnlaunch.findings import Finding, UsageError
@@ -26,29 +26,53 @@ _LOST_WITH_THE_POD = {"emptyDir", "ephemeral", "configMap", "secret", "projected
 
 @dataclass(frozen=True)
 class Manifests:
-    job: Job  # as the pods run it
-    objects: list[Fields]  # the one that makes the pods comes last
+    """Everything that a job needs on Kubernetes.
+
+    Attributes:
+        job: The job as the pods run it, with its size and master address filled in.
+        objects: The manifests. The one that makes the pods comes last.
+        warnings: What to question before they are applied.
+    """
+
+    job: Job
+    objects: list[Fields]
     warnings: list[Finding]
 
     @classmethod
     def of(cls, job: Job, checkpoint_bytes: float = 0, flags: Sequence[str] = (), submission: str = "") -> "Manifests":
-        """`flags` go to `mnlaunch run`. Raises UsageError."""
-        settings, job = Settings.of(job), _in_pods(job)
+        """Build a job's manifests.
+
+        Args:
+            job: The job.
+            checkpoint_bytes: The size of a checkpoint, or 0 if unknown. It sets the pods' grace period.
+            flags: More flags for `mnlaunch run`.
+            submission: An id of this submission, by which a replacement pod knows not to --overwrite again.
+
+        Raises:
+            UsageError: The `kubernetes` section is invalid.
+        """
+        settings = KubernetesSettings.of(job)
+        job = _in_pods(job)
         save_seconds = math.ceil(checkpoint_bytes / STORAGE_BYTES_PER_S)
-        grace_seconds = job.kubernetes.grace_seconds or WARNING_SECONDS + save_seconds
+        grace_seconds = job.kubernetes.grace_seconds or (WARNING_SECONDS + save_seconds)
+
         pod = pod_template(job, settings, grace_seconds, flags, submission)
-        config_map = manifest(job, settings, "v1", "ConfigMap", {"data": {JOB_FILE: _carried(job)}})
-        objects = [config_map, *WORKLOADS[job.kubernetes.kind](job, settings, pod)]
-        pod_spec = section(patched(pod, settings.patches.get("pod", {})), "spec")
-        return cls(job, objects, _output_findings(job, pod_spec) + _eviction_findings(job, save_seconds))
+        config_map = manifest(job, settings, "v1", "ConfigMap", {"data": {JOB_FILE: _job_text(job)}})
+        workload = WORKLOADS[job.kubernetes.kind](job, settings, pod)
+
+        pod_spec = section(settings.apply("pod", pod), "spec")
+        warnings = [*_output_findings(job, pod_spec), *_eviction_findings(job, save_seconds)]
+        return cls(job, [config_map, *workload], warnings)
 
 
 def as_manifest_text(objects: Sequence[Fields]) -> str:
-    return _HEADER + yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=sys.maxsize)
+    """The manifests as one YAML file for kubectl."""
+    text = yaml.dump_all(objects, Dumper=_ManifestDumper, sort_keys=False, allow_unicode=True, width=sys.maxsize)
+    return _HEADER + text
 
 
 def _in_pods(job: Job) -> Job:
-    """The pods take the place of any hosts and address that the job has for ssh."""
+    """The job with its size stated, and with the pods in place of any hosts and address that it has for ssh."""
     cluster = job.cluster
     device = "cpu" if cluster.device == "cpu" else "cuda"
     if device == "cuda" and not cluster.procs_per_node:
@@ -61,7 +85,8 @@ def _in_pods(job: Job) -> Job:
     return job.with_cluster(nodes=nodes, procs_per_node=procs, device=device, master_addr=address, hosts=[])
 
 
-def _carried(job: Job) -> str:
+def _job_text(job: Job) -> str:
+    """The job file that the ConfigMap carries to the pods."""
     text = frozen_job(job.without_schedulers())
     if len(text.encode()) > _MAX_JOB_BYTES:
         message = f"The job is larger than the limit of {_MAX_JOB_BYTES:,} bytes for its ConfigMap."
@@ -69,14 +94,15 @@ def _carried(job: Job) -> str:
     return text
 
 
-def _output_findings(job: Job, pod_spec: Fields) -> list[Finding]:
-    container = next(iter(items(pod_spec, "containers")), {})
-    output = PurePosixPath(posixpath.normpath(posixpath.join(str(container.get("workingDir", "")), job.output_dir)))
-    holders = [
-        mount for mount in items(container, "volumeMounts") if output.is_relative_to(str(mount.get("mountPath")))
-    ]
-    mount = max(holders, key=lambda one: len(str(one.get("mountPath"))), default={})
-    volume = next((one for one in items(pod_spec, "volumes") if one.get("name") == mount.get("name")), {})
+def _output_findings(job: Job, pod_spec: Fields) -> Iterator[Finding]:
+    """A warning if output_dir is not on storage that is writable, shared and outlives the pods."""
+    containers = items(pod_spec, "containers")
+    container = containers[0] if containers else {}
+    working_folder = str(container.get("workingDir", ""))
+    output = PurePosixPath(posixpath.normpath(posixpath.join(working_folder, job.output_dir)))
+    mount = _mount_of(output, container)
+    volume = _volume_of(mount, pod_spec)
+
     if mount.get("readOnly"):
         problem = "is on a read-only volume"
     elif not volume or volume.keys() & _LOST_WITH_THE_POD:
@@ -84,38 +110,61 @@ def _output_findings(job: Job, pod_spec: Fields) -> list[Finding]:
     elif "hostPath" in volume and job.cluster.nodes != 1:
         problem = "is on a hostPath. Unless every node has the same storage there, a replaced pod cannot resume"
     else:
-        return []
+        return
     fix = "put it on a ReadWriteMany claim, as in `kubernetes.volumes: {/work: CLAIM}`."
-    return [job.finding("output-not-kept", "train.output_dir", f"In the pods, {output} {problem}.", fix, "warning")]
+    yield job.finding("output-not-kept", "train.output_dir", f"In the pods, {output} {problem}.", fix, "warning")
 
 
-def _eviction_findings(job: Job, save_seconds: int) -> list[Finding]:
-    grace, findings = job.kubernetes.grace_seconds, []
-    if not grace and not save_seconds:
+def _mount_of(path: PurePosixPath, container: Fields) -> Fields:
+    """The innermost of a container's mounts that holds a path; empty if none does."""
+
+    def mount_path(mount: Fields) -> str:
+        return str(mount.get("mountPath"))
+
+    holders = [mount for mount in items(container, "volumeMounts") if path.is_relative_to(mount_path(mount))]
+    return max(holders, key=lambda mount: len(mount_path(mount)), default={})
+
+
+def _volume_of(mount: Fields, pod_spec: Fields) -> Fields:
+    for volume in items(pod_spec, "volumes"):
+        if volume.get("name") == mount.get("name"):
+            return volume
+    return {}
+
+
+def _eviction_findings(job: Job, save_seconds: int) -> Iterator[Finding]:
+    """Doubts about whether an evicted pod can save, and will be replaced."""
+    grace_seconds = job.kubernetes.grace_seconds
+    if not grace_seconds and not save_seconds:
         message = f"The checkpoint's size is not known here, so an evicted pod gets {WARNING_SECONDS} s to save."
         fix = "set kubernetes.grace_seconds, if a step and a save take longer."
-        findings.append(job.finding("value-assumed", "kubernetes", message, fix, "info"))
-    elif grace and grace < save_seconds:
-        message = f"A checkpoint takes {save_seconds} s at 1 GB/s, and an evicted pod has {grace} s to save."
+        yield job.finding("value-assumed", "kubernetes", message, fix, "info")
+    elif grace_seconds and grace_seconds < save_seconds:
+        message = f"A checkpoint takes {save_seconds} s at 1 GB/s, and an evicted pod has {grace_seconds} s to save."
         fix = "raise kubernetes.grace_seconds, unless your storage is faster."
-        findings.append(job.finding("allocation-mismatch", "kubernetes.grace_seconds", message, fix, "warning"))
+        yield job.finding("allocation-mismatch", "kubernetes.grace_seconds", message, fix, "warning")
     if job.kubernetes.runtime:
         message = f"Whether a failed pod is replaced is up to the runtime {job.kubernetes.runtime}."
         fix = "remove kubernetes.runtime for mnlaunch's own policy, if you may create TrainingRuntimes."
-        findings.append(job.finding("value-assumed", "kubernetes.runtime", message, fix, "info"))
-    return findings
+        yield job.finding("value-assumed", "kubernetes.runtime", message, fix, "info")
 
 
-class _Dumper(yaml.SafeDumper):
+class _ManifestDumper(yaml.SafeDumper):
+    """Writes YAML with no aliases, and with every text in a form that kubectl reads back as text."""
+
     def ignore_aliases(self, data: object) -> bool:
         return True
 
 
-def _text(dumper: _Dumper, text: str) -> yaml.Node:
-    """kubectl reads `y`, `n`, `0o17` and `1e3` as switches and numbers, and PyYAML would leave them bare."""
-    plain = re.fullmatch(r"[A-Za-z/][\w./-]+", text, re.ASCII)
-    is_block = text.endswith("\n") and text.replace("\n", "").isprintable()
-    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=None if plain else "|" if is_block else '"')
+def _represent_text(dumper: _ManifestDumper, text: str) -> yaml.Node:
+    """kubectl reads `y`, `n`, `0o17` and `1e3` as booleans and numbers, and PyYAML would leave them bare."""
+    if re.fullmatch(r"[A-Za-z/][\w./-]+", text, re.ASCII):
+        style = None
+    elif text.endswith("\n") and text.replace("\n", "").isprintable():
+        style = "|"
+    else:
+        style = '"'
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style=style)
 
 
-_Dumper.add_representer(str, _text)
+_ManifestDumper.add_representer(str, _represent_text)

@@ -14,7 +14,10 @@ _LONGEST = 44  # a JobSet's last pod, NAME-node-0-65535-abcde, must fit in 63
 
 
 def object_name(job_name: str) -> str:
-    """A DNS label that starts with a letter. One that loses letters gets a digest, to keep it apart from others."""
+    """The name of a job's objects: a DNS label that starts with a letter.
+
+    A name that is cut short, or is not ASCII, gets a digest to keep it apart from others.
+    """
     job_name = unicodedata.normalize("NFKD", job_name)
     unaccented = "".join(letter for letter in job_name if not unicodedata.combining(letter))
     name = "-".join(re.findall("[a-z0-9]+", unaccented.lower()))
@@ -23,12 +26,15 @@ def object_name(job_name: str) -> str:
     if len(name) <= _LONGEST and job_name.isascii():
         return name
     digest = hashlib.sha256(job_name.encode(errors="replace")).hexdigest()[:6]
-    return f"{name[: _LONGEST - 7].rstrip('-')}-{digest}"
+    suffix = f"-{digest}"
+    return name[: _LONGEST - len(suffix)].rstrip("-") + suffix
 
 
 def labels(name: str) -> Fields:
+    """The labels on every object of the job with this object name."""
     return {INSTANCE_LABEL: name, MANAGER_LABEL: "mnlaunch"}
 
 
 def selector(name: str) -> str:
+    """Those labels, for `kubectl --selector`."""
     return ",".join(f"{label}={value}" for label, value in labels(name).items())

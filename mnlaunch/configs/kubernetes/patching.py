@@ -2,6 +2,7 @@
 
 from typing import TypeAlias
 
+# A manifest, or any part of one, as plain data.
 Value: TypeAlias = "str | int | float | bool | list[Value] | Fields | None"
 Fields: TypeAlias = dict[str, Value]
 
@@ -9,7 +10,10 @@ _ITEM_KEYS = {"volumeMounts": "mountPath", "runtimePatches": "manager"}  # other
 
 
 def patched(base: Fields, patch: Fields) -> Fields:
-    """Mappings merge, and so do lists of named items. `null` removes a field, and anything else replaces it."""
+    """A copy of `base` with `patch` laid over it.
+
+    Mappings merge, and so do lists of named items. `null` removes a field, and anything else replaces it.
+    """
     result = dict(base)
     for key, new in patch.items():
         old = result.get(key)
@@ -25,17 +29,20 @@ def patched(base: Fields, patch: Fields) -> Fields:
 
 
 def _patched_list(old: list[Value], new: list[Value], key: str) -> list[Value]:
-    items: dict[str, Fields] = {}
+    """Merge two lists' items by their `key` field. An empty list, or one with an unnamed item, replaces the old."""
+    if not new:
+        return []
+    by_name: dict[str, Fields] = {}
     for item in [*old, *new]:
         if not isinstance(item, dict) or key not in item:
             return new
         name = str(item[key])
-        items[name] = patched(items.get(name, {}), item)
-    return list(items.values()) if new else []
+        by_name[name] = patched(by_name.get(name, {}), item)
+    return list(by_name.values())
 
 
 def present(**fields: Value) -> Fields:
-    """Without those that are unset or empty."""
+    """A mapping of these fields, without those that are unset or empty."""
     return {name: value for name, value in fields.items() if value not in (None, [], {})}
 
 
@@ -50,4 +57,6 @@ def section(fields: Fields, *path: str) -> Fields:
 def items(fields: Fields, key: str) -> list[Fields]:
     """The mappings in the list under this key."""
     listed = fields.get(key)
-    return [item for item in listed if isinstance(item, dict)] if isinstance(listed, list) else []
+    if not isinstance(listed, list):
+        return []
+    return [item for item in listed if isinstance(item, dict)]

@@ -1,38 +1,56 @@
 """The pod that runs one node of a job."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from mnlaunch.configs.kubernetes import variables
 from mnlaunch.configs.kubernetes.names import CONTAINER, labels, object_name
-from mnlaunch.configs.kubernetes.patching import Fields, Value, patched, present
-from mnlaunch.configs.kubernetes.settings import JOB_FOLDER, SHM_FOLDER, Settings, Volume
+from mnlaunch.configs.kubernetes.patching import Fields, Value, present
+from mnlaunch.configs.kubernetes.settings import JOB_FOLDER, SHM_FOLDER, KubernetesSettings, Volume
 from mnlaunch.configs.sbatch import WARNING_VARIABLE
 from mnlaunch.job.schema import Job
 
 JOB_FILE = "job.yaml"
 
+_OWN_VOLUME_NAMES = ("job", "shm")
 
-def pod_template(job: Job, settings: Settings, grace_seconds: int, flags: Sequence[str], submission: str) -> Fields:
-    """`job` states its nodes and ranks. `flags` go to `mnlaunch run`."""
-    section, name = job.kubernetes, object_name(job.name)
-    shm = present(medium="Memory", sizeLimit=section.shm)  # a container's own is 64 MB, too little for NCCL
-    own = [Volume(JOB_FOLDER, {"configMap": {"name": name}}, read_only=True), Volume(SHM_FOLDER, {"emptyDir": shm})]
-    volumes, mounts = _mounted([*own, *settings.volumes])
+
+class _PodStorage(NamedTuple):
+    """A pod's `volumes`, and its container's `volumeMounts`."""
+
+    volumes: list[Value]
+    mounts: list[Value]
+
+
+def pod_template(
+    job: Job, settings: KubernetesSettings, grace_seconds: int, flags: Sequence[str], submission: str
+) -> Fields:
+    """The pod template, with the job's `container` patch applied but not yet its `pod` patch.
+
+    Args:
+        job: The job, with its nodes and ranks stated.
+        settings: Its checked `kubernetes` section.
+        grace_seconds: How long an evicted pod has to save.
+        flags: More flags for `mnlaunch run`.
+        submission: An id of this submission; empty for a generated file.
+    """
+    section = job.kubernetes
+    storage = _storage(job, settings)
     container = present(
         name=CONTAINER,
         image=section.image,
         command=["mnlaunch", "run", f"{JOB_FOLDER}/{JOB_FILE}"],  # no shell, which would keep SIGTERM to itself
         args=["--node-rank=$(JOB_COMPLETION_INDEX)", f"--timeout={section.wait_seconds}", *flags],
-        workingDir=section.workdir or next((one.path for one in settings.volumes if not one.read_only), None),
+        workingDir=section.workdir or _first_writable_path(settings.volumes),
         env=_variables(job, settings, grace_seconds, submission),
-        envFrom=[{"secretRef": {"name": secret}} for secret in settings.whole_secrets],
+        envFrom=[{"secretRef": {"name": secret}} for secret in settings.env_from_secrets],
         resources=_resources(job, settings),
         # RDMA pins its buffers, and a pod has no way to raise RLIMIT_MEMLOCK.
         securityContext={"capabilities": {"add": ["IPC_LOCK"]}} if settings.rdma else None,
-        volumeMounts=mounts,
+        volumeMounts=storage.mounts,
         terminationMessagePolicy="FallbackToLogsOnError",
     )
-    gpu_taint: Fields = {"key": section.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}
+    gpu_toleration: Fields = {"key": section.gpu_resource, "operator": "Exists", "effect": "NoSchedule"}
     spec = present(
         restartPolicy="Never",
         terminationGracePeriodSeconds=grace_seconds,
@@ -41,45 +59,67 @@ def pod_template(job: Job, settings: Settings, grace_seconds: int, flags: Sequen
         serviceAccountName=section.service_account,
         imagePullSecrets=[{"name": section.pull_secret}] if section.pull_secret else None,
         nodeSelector=dict(section.node_selector),
-        tolerations=None if job.cluster.device == "cpu" else [gpu_taint],
-        containers=[patched(container, settings.patches.get("container", {}))],
-        volumes=volumes,
+        tolerations=None if job.cluster.device == "cpu" else [gpu_toleration],
+        containers=[settings.apply("container", container)],
+        volumes=storage.volumes,
     )
-    return {"metadata": {"labels": labels(name)}, "spec": spec}
+    return {"metadata": {"labels": labels(object_name(job.name))}, "spec": spec}
 
 
-def _mounted(volumes: Sequence[Volume]) -> tuple[list[Value], list[Value]]:
-    """A claim that is mounted twice is listed once: the kubelet would wait for ever for the second."""
+def _first_writable_path(volumes: Sequence[Volume]) -> str | None:
+    for volume in volumes:
+        if not volume.read_only:
+            return volume.path
+    return None
+
+
+def _storage(job: Job, settings: KubernetesSettings) -> _PodStorage:
+    """The job file, shared memory, and then the job's own volumes."""
+    job_file = Volume(JOB_FOLDER, {"configMap": {"name": object_name(job.name)}}, read_only=True)
+    # A container's own /dev/shm is 64 MB, too little for NCCL.
+    shm = Volume(SHM_FOLDER, {"emptyDir": present(medium="Memory", sizeLimit=job.kubernetes.shm)})
+
     sources: list[Fields] = []
     mounts: list[Value] = []
-    for volume in volumes:
-        if volume.source not in sources or "persistentVolumeClaim" not in volume.source:
+    for volume in (job_file, shm, *settings.volumes):
+        # A claim that is mounted twice is listed once: the kubelet would wait for ever for the second.
+        if "persistentVolumeClaim" in volume.source and volume.source in sources:
+            index = sources.index(volume.source)
+        else:
+            index = len(sources)
             sources.append(volume.source)
-        index = max(index for index, source in enumerate(sources) if source == volume.source)
         options = present(subPath=volume.sub_path, readOnly=volume.read_only or None)
         mounts.append({"name": _volume_name(index), "mountPath": volume.path, **options})
-    return [{"name": _volume_name(index), **source} for index, source in enumerate(sources)], mounts
+    volumes: list[Value] = [{"name": _volume_name(index), **source} for index, source in enumerate(sources)]
+    return _PodStorage(volumes, mounts)
 
 
 def _volume_name(index: int) -> str:
-    return ("job", "shm")[index] if index < 2 else f"volume-{index - 1}"
+    """job, shm, volume-1, volume-2, ..."""
+    if index < len(_OWN_VOLUME_NAMES):
+        return _OWN_VOLUME_NAMES[index]
+    return f"volume-{index - len(_OWN_VOLUME_NAMES) + 1}"
 
 
-def _variables(job: Job, settings: Settings, grace_seconds: int, submission: str) -> list[Value]:
-    """The job's `env` is not among them: it stays in the job, where Kubernetes expands no $(NAME)."""
-    named: Fields = {"name": variables.SUBMISSION, "value": submission}
-    return [
+def _variables(job: Job, settings: KubernetesSettings, grace_seconds: int, submission: str) -> list[Value]:
+    """The container's `env`. The job's own `env` stays in the job file, where Kubernetes expands no $(NAME)."""
+    env: list[Value] = [
         {"name": variables.NODE_NAME, "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
         {"name": variables.POD_RETRIES, "value": str(job.kubernetes.retries)},
         {"name": WARNING_VARIABLE, "value": str(grace_seconds)},
-        *([named] if submission else []),
-        *settings.secret_variables,
     ]
+    if submission:
+        env.append({"name": variables.SUBMISSION, "value": submission})
+    env += settings.secret_variables
+    return env
 
 
-def _resources(job: Job, settings: Settings) -> Fields:
-    """CPUs have no limit, whose throttling would hold up every rank."""
-    section, procs = job.kubernetes, str(job.cluster.procs_per_node)
-    gpus: Fields = {} if job.cluster.device == "cpu" else {section.gpu_resource: procs}
-    limits = present(memory=section.memory) | gpus | settings.rdma
+def _resources(job: Job, settings: KubernetesSettings) -> Fields:
+    """The container's requests and limits. CPUs have no limit, since throttling one rank would hold up all."""
+    section = job.kubernetes
+    procs = str(job.cluster.procs_per_node)
+    limits = present(memory=section.memory)
+    if job.cluster.device != "cpu":
+        limits[section.gpu_resource] = procs
+    limits |= settings.rdma
     return present(requests={"cpu": section.cpu or procs, **limits}, limits=limits)

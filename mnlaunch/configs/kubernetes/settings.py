@@ -4,7 +4,7 @@ import posixpath
 import re
 from dataclasses import dataclass
 
-from mnlaunch.configs.kubernetes.patching import Fields, present
+from mnlaunch.configs.kubernetes.patching import Fields, patched, present
 from mnlaunch.findings import UsageError, nearest
 from mnlaunch.job.document import SWITCHES, dotted
 from mnlaunch.job.schema import Job, folded
@@ -17,7 +17,9 @@ _NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 _LABEL_VALUE = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
 _RESOURCE = rf"{_NAME}/{_LABEL_VALUE}"
 _BYTES = r"[1-9][0-9]{0,8}(\.[0-9]{1,3})?[MGT]i?"
+_BYTE_UNITS = {"M": 10**6, "G": 10**9, "T": 10**12, "Mi": 1 << 20, "Gi": 1 << 30, "Ti": 1 << 40}
 _LOWER_CASE = "use lower-case letters, digits and -, as kubectl lists it."
+# For each key that takes a text: its pattern, and the fix if it does not match.
 _FORMS = {
     "image": (r"[\w][\w.:/@+-]{0,500}", "write it like registry.example.com/me/mnlaunch:1."),
     "context": (r"[^\x00-\x1f]{1,500}", "give a name from `kubectl config get-contexts`."),
@@ -32,6 +34,7 @@ _FORMS = {
     "shm": (_BYTES, "write it like 16Gi. Kubernetes has no GB, and its m is a thousandth of a byte."),
     "gpu_resource": (_RESOURCE, "write it like nvidia.com/gpu."),
 }
+# For each kind of workload, the parts that `kubernetes.patch` can name.
 _PATCHABLE = {
     "job": ("container", "pod", "job", "service", "configmap"),
     "jobset": ("container", "pod", "job", "jobset", "configmap"),
@@ -42,6 +45,14 @@ _PATCHABLE = {
 
 @dataclass(frozen=True)
 class Volume:
+    """A volume and where the container mounts it.
+
+    Attributes:
+        path: The mount's path.
+        source: A volume source, as in `{"persistentVolumeClaim": {"claimName": NAME}}`.
+        sub_path: The folder of the volume that is mounted, in place of its root.
+    """
+
     path: str
     source: Fields
     sub_path: str | None = None
@@ -49,32 +60,53 @@ class Volume:
 
 
 @dataclass(frozen=True)
-class Settings:
+class KubernetesSettings:
+    """The parts of the `kubernetes` section that have several spellings, each in the form that a manifest needs.
+
+    Attributes:
+        secret_variables: Entries of the container's `env` that refer to one key of a Secret.
+        env_from_secrets: The Secrets whose keys all become variables.
+        rdma: The RDMA devices that each pod asks for, by resource name.
+        patches: The user's fields for each part of the manifests, such as "pod".
+    """
+
     volumes: list[Volume]
     secret_variables: list[Fields]
-    whole_secrets: list[str]
+    env_from_secrets: list[str]
     rdma: Fields
     patches: dict[str, Fields]
 
     @classmethod
-    def of(cls, job: Job) -> "Settings":
-        """Raises UsageError."""
+    def of(cls, job: Job) -> "KubernetesSettings":
+        """Check the whole section, and convert it. Raises UsageError."""
         _check_texts(job)
-        secrets = job.kubernetes.secrets
-        by_variable = secrets if isinstance(secrets, dict) else {}
-        whole = [] if isinstance(secrets, dict) else [secrets] if isinstance(secrets, str) else secrets
-        if not all(_is(_NAME, name) for name in whole):
-            raise invalid(job, ("secrets",), "holds what cannot be a Secret's name", "write `VARIABLE: SECRET/KEY`.")
-        variables = [_secret_variable(job, name, reference) for name, reference in by_variable.items()]
-        return cls(_volumes(job), variables, whole, _rdma(job), _patches(job))
+        return cls(
+            env_from_secrets=_env_from_secrets(job),
+            secret_variables=_secret_variables(job),
+            volumes=_volumes(job),
+            rdma=_rdma(job),
+            patches=_patches(job),
+        )
+
+    def patch(self, target: str) -> Fields:
+        """The user's patch for one part of the manifests; empty if there is none."""
+        return self.patches.get(target, {})
+
+    def apply(self, target: str, fields: Fields) -> Fields:
+        """One part of the manifests, with the user's patch laid over it."""
+        return patched(fields, self.patch(target))
 
 
 def memory_bytes(job: Job) -> int | None:
-    size = re.fullmatch(r"([0-9.]+)([MGT])(i?)", job.kubernetes.memory or "")
-    return round(float(size[1]) * (1024 if size[3] else 1000) ** {"M": 2, "G": 3, "T": 4}[size[2]]) if size else None
+    """The bytes that `kubernetes.memory` gives each pod, or None if it is not set."""
+    size = re.fullmatch(r"(?P<number>[0-9.]+)(?P<unit>[MGT]i?)", job.kubernetes.memory or "")
+    if not size:
+        return None
+    return round(float(size["number"]) * _BYTE_UNITS[size["unit"]])
 
 
 def invalid(job: Job, path: tuple[str, ...], problem: str, fix: str, code: str = "invalid-value") -> UsageError:
+    """The error for the key at `path` under `kubernetes`. Its message reads "kubernetes.KEY PROBLEM."."""
     key = ("kubernetes", *path)
     return UsageError(job.finding(code, key, f"{dotted(key):.200} {problem}.", fix))
 
@@ -100,13 +132,30 @@ def _check_texts(job: Job) -> None:
         raise invalid(job, ("runtime",), f"is for a TrainJob, but the kind is {section.kind}", fix, "contradiction")
 
 
-def _secret_variable(job: Job, name: str, reference: object) -> Fields:
-    """The reference is never shown: it may be the secret itself, pasted by mistake."""
-    if not _is(r"[A-Za-z_]\w*", name) or not _is(rf"{_NAME}/[\w.-]{{1,253}}", reference):
-        fix = "write `VARIABLE: SECRET/KEY`, after `kubectl create secret generic SECRET --from-literal=KEY=...`."
-        raise invalid(job, ("secrets", name), "does not refer to a Secret's key", fix)
-    secret, _, key = str(reference).partition("/")
-    return {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
+def _env_from_secrets(job: Job) -> list[str]:
+    """`secrets: NAME`, or a list of names."""
+    secrets = job.kubernetes.secrets
+    if isinstance(secrets, dict):
+        return []
+    names = [secrets] if isinstance(secrets, str) else secrets
+    if not all(_is(_NAME, name) for name in names):
+        raise invalid(job, ("secrets",), "holds what cannot be a Secret's name", "write `VARIABLE: SECRET/KEY`.")
+    return names
+
+
+def _secret_variables(job: Job) -> list[Fields]:
+    """`secrets: {VARIABLE: SECRET/KEY}`. A reference is never shown: it may be the secret itself, pasted by mistake."""
+    secrets = job.kubernetes.secrets
+    if not isinstance(secrets, dict):
+        return []
+    variables: list[Fields] = []
+    for name, reference in secrets.items():
+        if not _is(r"[A-Za-z_]\w*", name) or not _is(rf"{_NAME}/[\w.-]{{1,253}}", reference):
+            fix = "write `VARIABLE: SECRET/KEY`, after `kubectl create secret generic SECRET --from-literal=KEY=...`."
+            raise invalid(job, ("secrets", name), "does not refer to a Secret's key", fix)
+        secret, _, key = str(reference).partition("/")
+        variables.append({"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}})
+    return variables
 
 
 def _volumes(job: Job) -> list[Volume]:
@@ -128,7 +177,8 @@ def _volume(job: Job, key: str, given: object) -> Volume:
     sub_path = source.pop("subPath", None)
     if _is(_NAME, source.get("claim")):
         source["persistentVolumeClaim"] = {"claimName": source.pop("claim")}
-    if read_only is None or [type(fields) for fields in source.values()] != [dict]:
+    has_one_source = len(source) == 1 and all(isinstance(fields, dict) for fields in source.values())
+    if read_only is None or not has_one_source:
         raise invalid(job, ("volumes", key), "is neither a claim's name nor one volume source", fix)
     path = posixpath.normpath("/" + key.lstrip("/"))
     return Volume(path, source, None if sub_path is None else str(sub_path), read_only)
@@ -145,7 +195,8 @@ def _rdma(job: Job) -> Fields:
 
 def _patches(job: Job) -> dict[str, Fields]:
     kind = "trainjob with a runtime" if job.kubernetes.runtime else job.kubernetes.kind
-    targets, patches = _PATCHABLE[kind], {}
+    targets = _PATCHABLE[kind]
+    patches: dict[str, Fields] = {}
     for key, patch in job.kubernetes.patch.items():
         target = folded(key).replace("_", "")
         if target not in targets:
@@ -157,7 +208,7 @@ def _patches(job: Job) -> dict[str, Fields]:
         if not isinstance(patch, dict | None):
             raise invalid(job, ("patch", key), "is not a section", "write it as indented `key: value` lines.")
         patches[target] = patch or {}
-        strays = [name for name in patches[target] if name not in ("metadata", "spec")]
-        if strays and target not in ("container", "configmap"):
-            raise invalid(job, ("patch", key, strays[0]), "is not a field", "put it under spec or metadata.")
+        unknown_fields = [name for name in patches[target] if name not in ("metadata", "spec")]
+        if unknown_fields and target not in ("container", "configmap"):
+            raise invalid(job, ("patch", key, unknown_fields[0]), "is not a field", "put it under spec or metadata.")
     return patches
