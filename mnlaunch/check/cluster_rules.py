@@ -164,9 +164,10 @@ def _exported_variables(script: Script, setups: list[LaunchSetup]) -> Iterator[F
     for setup in setups:
         counts.append(1 if setup.shares_one_host else setup.machines)
     machines = max(filter(None, counts), default=None)
+    uses_gloo = any(setup.fsdp and setup.fsdp.uses_gloo for setup in setups)
 
     for export in script.last_exports.values():
-        for finding in variable_findings(export, machines):
+        for finding in variable_findings(export, machines, uses_gloo):
             if export.name in script.conditional:
                 finding = replace(finding, severity="warning")
             yield finding

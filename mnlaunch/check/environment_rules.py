@@ -8,18 +8,18 @@ from mnlaunch.cluster import nccl
 from mnlaunch.findings import Finding, Severity
 
 
-def variable_findings(at: Setting, nodes: int | None, on_cpu: bool = False) -> Iterator[Finding]:
+def variable_findings(at: Setting, nodes: int | None, uses_gloo: bool = False) -> Iterator[Finding]:
     """Faults in one environment variable.
 
     Args:
         at: The variable and its value.
         nodes: The number of nodes, or None where that is unknown.
-        on_cpu: Whether the job trains on CPUs, and so certainly uses gloo.
+        uses_gloo: Whether the job is certain to make a gloo group. If not, a fault in gloo's variable is a warning.
     """
     if not at.text:
         return
     if at.name == "GLOO_SOCKET_IFNAME":
-        yield from _gloo_interface(at, at.text, nodes, "error" if on_cpu else "warning")
+        yield from _gloo_interface(at, at.text, nodes, "error" if uses_gloo else "warning")
     if nodes == 1:
         return
     severity: Severity = "error" if nodes else "warning"
@@ -34,7 +34,7 @@ def variable_findings(at: Setting, nodes: int | None, on_cpu: bool = False) -> I
 
 
 def _gloo_interface(at: Setting, names: str, nodes: int | None, severity: Severity) -> Iterator[Finding]:
-    """GLOO_SOCKET_IFNAME, a list of exact names. On GPUs it matters only to a script that makes a gloo group."""
+    """GLOO_SOCKET_IFNAME, a list of exact names."""
     fix = "name the interface that joins the nodes, as in eth0, or remove it."
     if re.search(r"[\^=*\s]", names):
         message = f"GLOO_SOCKET_IFNAME is {names!r:.200}, but gloo takes exact names only: making a gloo group fails."

@@ -73,6 +73,12 @@ class FSDP:
     def offload(self) -> Setting:
         return self.flags["fsdp_offload_params"]
 
+    @property
+    def uses_gloo(self) -> bool:
+        """Whether accelerate starts gloo beside NCCL, as it does to offload or to save a full state dict."""
+        state_dict_type = self.flags["fsdp_state_dict_type"].text or ""
+        return bool(self.offload.switch) or state_dict_type.upper() == "FULL_STATE_DICT"
+
     def axis(self, name: str) -> Setting:
         """The setting for the size of one of AXES."""
         return self.flags[f"parallelism_config_{name}_size"]

@@ -24,6 +24,7 @@ _KIND_NAMES = {
     "script": "a shell script",
     "job": "a job file",
     "options": "a file of trainer options",
+    "rank": "a rank.json",
 }
 
 
@@ -217,6 +218,8 @@ def _setup_of_launch(inputs: Inputs, script: Script, launch: LaunchCommand) -> L
         if not setup.accelerate:
             setup.unread.add("accelerate")
     setup.recipe = _read_recipe(inputs, script, launch.options["config"] or yaml_operand)
+    if launch.entry.startswith("mnlaunch") and launch.options["rank_config"]:
+        setup.rank_config = inputs.follow(launch.options["rank_config"], "rank", script)
     setup.entry_text = _read_entry(inputs, launch)
     return _with_deepspeed(inputs, setup)
 

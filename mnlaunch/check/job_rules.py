@@ -8,6 +8,7 @@ from mnlaunch.check.master_rules import is_loopback
 from mnlaunch.check.script import Script
 from mnlaunch.check.setups import STAGE, TP, LaunchSetup
 from mnlaunch.check.sources import Setting
+from mnlaunch.cluster import gloo
 from mnlaunch.configs.sbatch_options import requested_size
 from mnlaunch.findings import Finding, ok
 from mnlaunch.job.layout import arithmetic_findings
@@ -37,10 +38,11 @@ def own_findings(job: Job) -> Iterator[Finding]:
         if nodes and procs:
             yield from arithmetic_findings(job, nodes, procs)
     yield from _master_address(job)
+    uses_gloo = cluster.device == "cpu" or gloo.is_used_on_gpus(job)
     for name, value in job.env.items():
         line = job.finding("", ("env", name), "", "").line  # the job locates a key only through a finding
         at = Setting(name, value, job.file, line)
-        yield from variable_findings(at, cluster.nodes, on_cpu=cluster.device == "cpu")
+        yield from variable_findings(at, cluster.nodes, uses_gloo)
 
 
 def _master_address(job: Job) -> Iterator[Finding]:

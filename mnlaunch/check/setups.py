@@ -63,6 +63,7 @@ class LaunchSetup:
     Attributes:
         script: The shell script that holds the launch command.
         recipe: A YAML file of the training script's options.
+        rank_config: The rank.json that the launch gives to mnlaunch's ranks.
         entry_text: The training script's source, if it was found.
         unread: The kinds of config that the launch names, and that were not found.
         hostfile: The hosts in DeepSpeed's hostfile, if it was found.
@@ -74,6 +75,7 @@ class LaunchSetup:
     accelerate: SourceFile | None = None
     deepspeed: SourceFile | None = None
     recipe: SourceFile | None = None
+    rank_config: SourceFile | None = None
     entry_text: str | None = None
     unread: set[str] = field(default_factory=set)
     hostfile: Slots = field(default_factory=dict)

@@ -15,8 +15,8 @@ from mnlaunch.job.train import as_bool
 MAX_SCRIPT = 128 << 10
 YAML_SUFFIXES = (".yaml", ".yml")
 
-# "options" is a YAML file of a training script's options, as TRL's --config takes.
-Kind = Literal["accelerate", "deepspeed", "script", "job", "options"]
+# "options" is a YAML file of a training script's options, as TRL's --config takes. "rank" is a generated rank.json.
+Kind = Literal["accelerate", "deepspeed", "script", "job", "options", "rank"]
 
 # Top-level keys that tell a config's kind. Where several kinds match, the first wins.
 _TYPICAL_KEYS: dict[Kind, str] = {
@@ -24,6 +24,7 @@ _TYPICAL_KEYS: dict[Kind, str] = {
     "job": "cluster|parallel|batch|train|script|supervise|slurm|precision",
     "options": "model_name_or_path|dataset_name|output_dir|per_device_train_batch_size",
     "deepspeed": r"zero_\w+|train_(micro_)?batch_size\w*|gradient_\w+|b?f(p|loat)?16|tensor_parallel|optimizer",
+    "rank": "mlp_tiles",
 }
 _WHO_REJECTS = {
     "accelerate": "accelerate rejects",
@@ -170,7 +171,7 @@ def _config_source(file: str, text: str, raw: bytes, expected: Kind | None) -> S
     source = SourceFile(file, kind, text, document)
     if kind == "deepspeed":
         source.strict_findings = _json_findings(source, raw, is_json, extensions)
-    elif kind != "job":  # a job file is checked when it is loaded
+    elif kind in ("accelerate", "options"):  # mnlaunch's own files are checked when they are loaded
         source.findings = _json_findings(source, raw, is_json, extensions) + _duplicates(source)
     return source
 

@@ -131,9 +131,10 @@ def _show_kubectl_command(job: "Job", manifest_file: Path) -> None:
 
 
 def _show_node_commands(job: "Job", layout: "Layout", config: Path, master_addr: str, master_port: int) -> None:
+    from mnlaunch.cluster.gloo import plain_launch_environment
     from mnlaunch.configs.accelerate import launch_arguments, rank_environment
 
-    variables = rank_environment(job, layout)
+    variables = plain_launch_environment(job) | rank_environment(job, layout)
     assignments = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
     for node in range(layout.nodes):
         arguments = launch_arguments(job, layout, str(config), node, master_addr, master_port)

@@ -46,8 +46,8 @@ def test_generated_files_are_clean_alone_and_together(tmp_path, parallel):
     Path("a.py").write_text("from trl import SFTTrainer\nSFTTrainer().train()\n")
     assert run("generate", "job.yaml", "--out", "out").exit_code == 0
     files = sorted(Path("out").iterdir())
-    assert len(files) == 3
-    assert [complaints(file) for file in files] == [[], [], []]
+    assert {"accelerate.yaml", "ds_config.json", "job.sbatch"} <= {file.name for file in files}
+    assert not any(complaints(file) for file in files)
     assert complaints(*files) == complaints("job.yaml", *files) == []
 
 
@@ -95,8 +95,6 @@ def test_nothing_is_executed(tmp_path):
 SAVED = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
-    "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-le": lambda text: text.encode("utf-16-le"),
 }
 ACCEPTED = {("bom", "accelerate.yaml"), ("crlf", "accelerate.yaml"), ("crlf", "ds.json")}
 
@@ -111,10 +109,13 @@ def test_a_file_as_windows_saves_it_is_still_checked(tmp_path, form, name):
     assert found == {("batch-mismatch", "ds.json", 4)} | rejected
 
 
-def test_a_comment_in_another_encoding_does_not_stop_a_script(tmp_path):
+@pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_file_that_is_not_utf_8_is_named_with_the_fix(tmp_path, encoding, name):
     write_files(tmp_path)
-    Path("train.sbatch").write_bytes(Path("train.sbatch").read_bytes() + "# café\n".encode("cp1252"))
-    assert complaints("train.sbatch") == []
+    Path(name).write_bytes((Path(name).read_text() + "# café\n").encode(encoding))
+    [finding] = check_files(["train.sbatch"]).findings
+    assert (finding.code, finding.file, finding.fix) == ("file-unreadable", name, "save it as UTF-8.")
 
 
 def test_a_reference_to_a_pipe_is_not_opened(tmp_path):

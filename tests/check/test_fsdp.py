@@ -105,3 +105,18 @@ def test_a_generated_config_gives_its_job_back(tmp_path, parallel):
 
     Path("job.yaml").write_text(Path("job.yaml").read_text().replace("engine: fsdp2", "engine: deepspeed"))
     assert any(code == "contradiction" for code, _ in faults("job.yaml", config))
+
+
+@pytest.mark.parametrize(
+    ("setting", "severity"),
+    [
+        ("fsdp_offload_params: false", "warning"),
+        ("fsdp_offload_params: true", "error"),
+        ("fsdp_state_dict_type: FULL_STATE_DICT", "error"),
+    ],
+)
+def test_a_bad_gloo_interface_is_an_error_where_accelerate_starts_gloo(setting, severity):
+    written(CONFIG.replace("fsdp_config:\n", f"fsdp_config:\n  {setting}\n"))
+    Path("run.sh").write_text("export GLOO_SOCKET_IFNAME=^lo\naccelerate launch --config_file accelerate.yaml a.py\n")
+    [finding] = check_files(["run.sh"]).findings
+    assert (finding.code, finding.severity) == ("interface-missing", severity)

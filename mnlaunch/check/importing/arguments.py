@@ -9,7 +9,8 @@ from mnlaunch.check.importing.draft import KNOWN_AT_RUN_TIME, Draft
 from mnlaunch.check.launches import LaunchCommand
 from mnlaunch.check.setups import ACCUMULATION, LaunchSetup
 from mnlaunch.check.shell_values import is_known
-from mnlaunch.check.sources import YAML_SUFFIXES, Setting
+from mnlaunch.check.sources import YAML_SUFFIXES, Setting, SourceFile
+from mnlaunch.findings import listed
 from mnlaunch.job import train
 from mnlaunch.job.document import scalar
 from mnlaunch.job.secrets import holds_secret, is_secret
@@ -20,6 +21,12 @@ _MICRO = "per_device_train_batch_size"
 _STATED_ELSEWHERE = (_MICRO, ACCUMULATION, "bf16", "fp16", "deepspeed", "deepspeed_config")
 # What the built-in trainer cannot run without, each with a placeholder.
 _REQUIRED = {"model_name_or_path": "path/to/model", "dataset_name": "path/to/data.jsonl"}
+# Settings of rank.json, each with the job's key and its default.
+_RANK_SETTINGS = {
+    "sequence_parallel": ("parallel.sequence_parallel", False),
+    "mlp_tiles": ("parallel.mlp_tiles", 1),
+    "kernels": ("kernels", "auto"),
+}
 _BUILT_IN_ENTRY = r"^mnlaunch|(^|/)(trl.scripts.sft|sft/sft)(\.py)?$"
 _UNNAMED = "An argument of the script"
 
@@ -39,15 +46,30 @@ def carry_options(draft: Draft, setup: LaunchSetup) -> None:
     if setup.recipe:
         options.pop("config", None)
     script = setup.entry
-    is_built_in = not setup.launch or re.search(_BUILT_IN_ENTRY, script)
-    if script.startswith("mnlaunch") and "script" in options:  # -m mnlaunch.training.rank --script=PATH
-        script = options.pop("script").value
-        is_built_in = False
+    is_built_in = not setup.launch or bool(re.search(_BUILT_IN_ENTRY, script))
+    if setup.entry.startswith("mnlaunch"):  # -m mnlaunch.training.rank has two arguments of its own
+        if "rank_config" in options:
+            _carry_rank_config(draft, options.pop("rank_config"), setup.rank_config)
+        if "script" in options:
+            script = options.pop("script").value
+            is_built_in = False
 
     if setup.launch and not is_built_in:
         _carry_user_script(draft, setup, setup.launch, script, options)
     else:
         _carry_built_in(draft, setup, options)
+
+
+def _carry_rank_config(draft: Draft, flag: Setting, source: SourceFile | None) -> None:
+    """Copy the settings that no generated file but rank.json holds."""
+    if not source:
+        job_keys = [key for key, _default in _RANK_SETTINGS.values()]
+        draft.skip(flag, "its file could not be read", f"set {listed(job_keys)} if the old job did.")
+        return
+    for name, (key, default) in _RANK_SETTINGS.items():
+        value = source.data.get(name, default)
+        if value != default:
+            draft.set(key, value, source.setting((name,), value))
 
 
 def _carry_built_in(draft: Draft, setup: LaunchSetup, options: dict[str, Setting]) -> None:

@@ -1,11 +1,13 @@
 """An imported script gets what it got, and what stood around its launcher is carried over or listed."""
 
+import json
 import shlex
 from pathlib import Path
 
 import pytest
 
 from mnlaunch.check.importing.job_file import import_job
+from mnlaunch.check.report import check_files
 from mnlaunch.configs.accelerate import script_flags
 from mnlaunch.configs.sbatch_options import srun_words
 from mnlaunch.job.load import layout_of, load_job
@@ -99,3 +101,24 @@ def test_the_global_batch_follows_from_the_processes(launcher, nodes, total):
     words = "--per_device_train_batch_size 2 --gradient_accumulation_steps 4"
     job, _ = imported(f"{launcher} fit.py {words}", TRAINER, "#!/bin/bash\n")
     assert (job.cluster.nodes, job.batch.global_) == (nodes, total)
+
+
+RANK_LAUNCH = f"srun {TORCHRUN} -m mnlaunch.training.rank --rank_config=rank.json"
+
+
+@pytest.mark.parametrize("script", [None, "fit.py"])
+def test_rank_config_is_mnlaunch_s_own_argument_and_its_settings_are_carried_over(script):
+    settings = {"engine": "deepspeed", "world_size": 8, "sequence_parallel": False, "mlp_tiles": 4, "kernels": "off"}
+    Path("rank.json").write_text(json.dumps(settings))
+    script_flag = f"--script={script}" if script else ""
+    job, left = imported(f"{RANK_LAUNCH} {script_flag} --max_steps=5", TRAINER)
+    assert (job.script, job.parallel.mlp_tiles, job.kernels, left) == (script, 4, "off", [])
+    assert job.train["max_steps"] == 5
+    assert not any("rank_config" in flag for flag in flags(job))
+    report = check_files(["job.sbatch", "rank.json"])
+    assert (report.files["rank.json"], report.findings) == ("rank", [])
+
+
+def test_a_rank_config_that_is_not_here_is_listed():
+    job, left = imported(f"{RANK_LAUNCH} --max_steps=5")
+    assert ("rank_config" in job.train, left) == (False, ["--rank_config"])

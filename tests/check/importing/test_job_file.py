@@ -159,7 +159,7 @@ def test_secrets_reach_neither_the_job_nor_the_screen(tmp_path):
 
 
 def test_loose_json_and_quoted_numbers_are_read_as_meant(tmp_path):
-    Path(D).write_text('{"zero_optimization": {"stage": "2", /* c */ "reduce_bucket_size": "2e8",},}', "utf-16")
+    Path(D).write_text('{"zero_optimization": {"stage": "2", /* c */ "reduce_bucket_size": "2e8",},}', "utf-8-sig")
     job, _ = imported(D)
     assert (job.parallel.zero_stage, job.deepspeed["zero_optimization"]["reduce_bucket_size"]) == (2, 2 * 10**8)
 
