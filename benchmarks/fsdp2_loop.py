@@ -11,7 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mnlaunch.compat import cpu, fsdp
+from mnlaunch.compat import cpu
+from mnlaunch.compat.torch import fsdp
 
 
 def sharded_model(train, precision, device):

@@ -18,7 +18,9 @@ from pathlib import Path
 
 from transformers import TrainerCallback
 
+from mnlaunch.configs.rank import RankConfig
 from mnlaunch.training import sft
+from mnlaunch.training.checkpoint.saver import Saver
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUIET_STEPS = 3
@@ -112,10 +114,10 @@ class TimeSaves(TrainerCallback):
             control.should_training_stop = True
 
     def start_save(self, case, step):
-        os.environ["MNLAUNCH_SAVES"] = case.mode
         slow_storage(case.rate, self.output / "link")
-        self.trainer.saver.finish()
-        del self.trainer.saver  # it has read the variable
+        manager = self.trainer.checkpoint_manager
+        manager.saver.finish()
+        manager.saver = Saver(manager.store, RankConfig(saves=case.mode))
         self.save = Save(case, self.output / f"checkpoint-{step}", asked=self.step_ended)
 
 

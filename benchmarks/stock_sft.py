@@ -17,7 +17,8 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from transformers.distributed import DistributedConfig
 from trl import ModelConfig, ScriptArguments, SFTConfig, SFTTrainer, TrlParser
 
-from mnlaunch.compat import cpu, fsdp
+from mnlaunch.compat import cpu
+from mnlaunch.compat.torch import fsdp
 
 
 @dataclass

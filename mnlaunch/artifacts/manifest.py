@@ -1,83 +1,173 @@
-"""A checkpoint's mnlaunch.json: how it was trained, and each file's size and checksums."""
+"""A checkpoint's manifest, mnlaunch.json: how the checkpoint was trained, and each file's size and checksums."""
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, model_validator
+from typing_extensions import TypedDict
 
 from mnlaunch.artifacts.fingerprints import checksum
+from mnlaunch.findings import first_lines
 
 MANIFEST = "mnlaunch.json"
 FORMAT = 1
-PIECE = 256 << 20  # each has its own checksum, so that many ranks can check one large file
+# The version of how TP splits models. Raise it with any change to a family's split, or to which weights it trains.
+SHARDS_VERSION = 2
+PIECE = 256 << 20  # each piece of a file has its own checksum, so that many ranks can check one large file
 THREADS = 4
-
-Manifest = dict[str, Any]
 
 
 class FileEntry(TypedDict):
+    """One file of a checkpoint: its size in bytes, and the checksum of each piece."""
+
     size: int
     xxh3_64: list[str]
+
+
+class Manifest(BaseModel):
+    """What mnlaunch.json holds. A default is the value for a manifest whose release did not write that field.
+
+    Attributes:
+        format: Of this file. Of a newer format, nothing else is read.
+        shards: The `SHARDS_VERSION` of the release that split the model.
+        shared_storage: Whether all nodes wrote to the same storage, so that any rank can read any shard.
+        resumable: False if the checkpoint holds only weights.
+        started_from: The checkpoint that `resume_from_checkpoint` named when the run began.
+        rows: In the training set. None for a stream.
+        num_tokens: Trained on so far.
+        options: The trainer's options that decide what is learnt.
+        changes: Each option that was changed on a resume, with its step and both values.
+        inputs: The fingerprints of the model, the tokenizer, the data and the script. None if they were not recorded.
+        optimizer_steps: `step`, less the steps that fp16 skipped.
+        adam: Whether the optimizer's state is Adam's, which alone can be resharded.
+        parameters: The names of the trained parameters, in the optimizer's order.
+        files: By path inside the checkpoint. On node-local storage, only this storage's files.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    format: int = FORMAT
+    shards: int = 1
+
+    engine: str = "deepspeed"
+    tp: int = 1
+    dp: int = 1
+    replicas: int = 1
+    zero_stage: int = 0
+    precision: str = "fp32"
+    shared_storage: bool = True
+
+    step: int = 0
+    max_steps: int | None = None
+    resumable: bool = True
+    started_from: str | None = None
+    global_batch: int | None = None
+    rows: int | None = None
+    num_tokens: int = 0
+    options: dict[str, Any] = {}
+    changes: list[dict[str, Any]] = []
+    inputs: dict[str, dict[str, Any]] | None = None
+
+    optimizer_steps: int = 0
+    loss_scale: float = 1.0
+    adam: bool = False
+    parameters: list[str] = []
+
+    files: dict[str, FileEntry] = {}
+
+    @model_validator(mode="after")
+    def _has_a_checksum_for_each_piece(self) -> Self:
+        for name, entry in self.files.items():
+            if len(entry["xxh3_64"]) != len(range(0, entry["size"], PIECE)):
+                raise ValueError(f"{name} lacks a checksum")
+        return self
+
+    @property
+    def is_from_newer_release(self) -> bool:
+        return self.format > FORMAT or self.shards > SHARDS_VERSION
+
+    def write(self, checkpoint: Path) -> None:
+        (checkpoint / MANIFEST).write_text(json.dumps(self.model_dump(), indent=2) + "\n")
 
 
 def manifest_of(checkpoint: Path) -> Manifest | None:
     """None for a checkpoint that something else wrote, or whose manifest is damaged."""
     try:
-        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
-        if manifest["format"] > FORMAT:
-            return dict(manifest)
-        entries = manifest.get("files", {}).values()
-        sound = all(len(entry["xxh3_64"]) == len(range(0, entry["size"], PIECE)) for entry in entries)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        fields = json.loads((checkpoint / MANIFEST).read_bytes())
+        if fields["format"] > FORMAT:
+            return Manifest(format=fields["format"])
+        return Manifest.model_validate(fields)
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
-    return dict(manifest) if sound else None
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
-    """By step, newest first."""
-    names = (re.fullmatch(r"checkpoint-([0-9]+)", path.name) for path in folder.glob("checkpoint-*") if path.is_dir())
-    return dict(sorted(((int(name[1]), folder / name[0]) for name in names if name), reverse=True))
+    """The folder's checkpoints by step, newest first."""
+    by_step = {}
+    for path in folder.glob("checkpoint-*"):
+        name = re.fullmatch(r"checkpoint-([0-9]+)", path.name)
+        if name and path.is_dir():
+            by_step[int(name[1])] = path
+    return dict(sorted(by_step.items(), reverse=True))
 
 
 def is_resumable(checkpoint: Path) -> bool:
-    """Whether it is meant to hold more than weights. It may still be damaged."""
+    """Whether a checkpoint is meant to hold more than weights. It may still be damaged."""
     if (checkpoint / MANIFEST).exists():
-        return bool((manifest_of(checkpoint) or {}).get("resumable", True))
-    return any(checkpoint.glob("global_step*")) or not any(checkpoint.glob("*.safetensors"))
+        manifest = manifest_of(checkpoint)
+        return manifest is None or manifest.resumable
+    has_deepspeed_state = any(checkpoint.glob("global_step*"))
+    return has_deepspeed_state or not any(checkpoint.glob("*.safetensors"))
 
 
 def describe(folder: Path) -> dict[str, FileEntry]:
     """The manifest's entries for the files under a folder."""
     sizes = {path: path.stat().st_size for path in sorted(folder.rglob("*")) if path.is_file()}
+    pieces = {}
     with ThreadPoolExecutor(THREADS) as pool:
-        pieces = {
-            path: [pool.submit(checksum, path, start, PIECE) for start in range(0, size, PIECE)]
-            for path, size in sizes.items()
-        }
-    return {
-        str(path.relative_to(folder)): {"size": size, "xxh3_64": [piece.result() for piece in pieces[path]]}
-        for path, size in sizes.items()
-    }
+        for path, size in sizes.items():
+            pieces[path] = [pool.submit(checksum, path, start, PIECE) for start in range(0, size, PIECE)]
+    entries = {}
+    for path, size in sizes.items():
+        checksums = [piece.result() for piece in pieces[path]]
+        entries[str(path.relative_to(folder))] = FileEntry(size=size, xxh3_64=checksums)
+    return entries
 
 
 def damage(
     checkpoint: Path, share: int = 0, shares: int = 1, only: Callable[[str], bool] | None = None
 ) -> dict[str, str]:
-    """What is wrong with each damaged file, as far as one of `shares` readers can see."""
+    """Compares a checkpoint's files with its manifest.
+
+    Args:
+        checkpoint: The folder.
+        share: Which of the readers this is, from 0. It checks only its share of the pieces.
+        shares: How many readers check the folder together.
+        only: Picks the files to check, by name.
+
+    Returns:
+        What is wrong with each damaged file, by name.
+    """
     manifest = manifest_of(checkpoint)
     if manifest is None:
         return {MANIFEST: "cannot be read"} if (checkpoint / MANIFEST).exists() else {}
-    files: dict[str, FileEntry] = manifest.get("files", {}) if manifest["format"] <= FORMAT else {}
-    names = sorted(filter(only, files))
-    pieces = [(name, index) for name in names for index in range(max(len(files[name]["xxh3_64"]), 1))][share::shares]
+    pieces: list[tuple[str, int]] = []
+    for name in sorted(filter(only, manifest.files)):
+        count = max(len(manifest.files[name]["xxh3_64"]), 1)  # an empty file has no piece, and must still exist
+        pieces += [(name, index) for index in range(count)]
+    checks = []
     with ThreadPoolExecutor(THREADS) as pool:
-        checks = [(name, pool.submit(_fault, checkpoint / name, files[name], index)) for name, index in pieces]
+        for name, index in pieces[share::shares]:
+            checks.append((name, pool.submit(_fault, checkpoint / name, manifest.files[name], index)))
     return {name: check.result() for name, check in checks if check.result()}
 
 
 def _fault(path: Path, entry: FileEntry, piece: int) -> str:
+    """What is wrong with one piece of a file, or "" if nothing is."""
     try:
         size = path.stat().st_size
         if size != entry["size"]:
@@ -91,7 +181,7 @@ def _fault(path: Path, entry: FileEntry, piece: int) -> str:
     return ""
 
 
-def damage_text(checkpoint: Path, faults: dict[str, str]) -> str:
+def damage_text(checkpoint: Path, faults: Mapping[str, str]) -> str:
+    """What `damage` found, as lines for a message."""
     lines = [f"{checkpoint / name} {fault}." for name, fault in sorted(faults.items())]
-    more = [f"{len(lines) - 5} more files are damaged."] if len(lines) > 5 else []
-    return "\n".join([*lines[:5], *more])
+    return "\n".join(first_lines(lines))

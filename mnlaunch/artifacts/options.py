@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mnlaunch.artifacts.manifest import Manifest
 from mnlaunch.findings import Finding
 
 # These change how a run is watched, stored or sped up, and not what it learns.
@@ -76,11 +77,12 @@ def changes_between(was: Mapping[str, Any], now: Mapping[str, Any]) -> Changes:
     return {name: (was.get(name), now.get(name)) for name in {**was, **now} if was.get(name) != now.get(name)}
 
 
-def other_engine(checkpoint: Path, manifest: Mapping[str, Any], engine: str) -> Finding | None:
-    """An engine reads only the optimizer state that it wrote."""
-    writer = manifest.get("engine", "deepspeed")
-    if writer == engine:
+def unreadable(checkpoint: Path, manifest: Manifest, engine: str) -> Finding | None:
+    """The refusal of a checkpoint that a newer mnlaunch wrote, or whose optimizer state is another engine's."""
+    if manifest.is_from_newer_release:
+        return Finding("checkpoint-mismatch", f"{checkpoint} was written by a newer mnlaunch.", "upgrade mnlaunch.")
+    if manifest.engine == engine:
         return None
     message = f"{checkpoint} was not written by this job's engine, {engine}, which cannot read its optimizer state."
-    fix = f"set parallel.engine to {writer} to resume it. To go on from its weights instead, {START_AFRESH}"
+    fix = f"set parallel.engine to {manifest.engine} to resume it. To go on from its weights instead, {START_AFRESH}"
     return Finding("checkpoint-mismatch", message, fix)

@@ -19,6 +19,7 @@ Target("deepspeed.comm.torch:TorchBackend.__init__", uses="reduce_scatter_functi
 
 
 def wanted() -> bool:
+    """Whether this process is a rank without a GPU."""
     return "LOCAL_RANK" in os.environ and not torch.cuda.is_available()
 
 
@@ -51,6 +52,7 @@ def allow_bf16() -> None:
 
 
 def tune() -> None:
+    """Speeds up DeepSpeed's collectives over gloo."""
     from deepspeed.comm import comm
 
     # gloo's reduce-scatter is an all-reduce, and sends twice the bytes that it needs to.
@@ -59,7 +61,10 @@ def tune() -> None:
 
 
 def schedule_as_batch() -> None:
-    """gloo's socket thread wakes, takes the core from the thread that holds its lock, and spins. Batch threads wait."""
+    """Gives this process's threads Linux's batch policy, under which a thread that wakes waits for its turn.
+
+    Otherwise gloo's socket thread takes the core from the thread that holds its lock, and spins.
+    """
     for thread in psutil.Process().threads():
         with contextlib.suppress(OSError, AttributeError):
             os.sched_setscheduler(thread.id, os.SCHED_BATCH, os.sched_param(0))
@@ -68,6 +73,7 @@ def schedule_as_batch() -> None:
 def reduce_scatter(
     output: torch.Tensor, tensor: torch.Tensor, op: dist.ReduceOp, group: dist.ProcessGroup | None, async_op: bool
 ) -> dist.Work | None:
+    """A reduce-scatter made of an all-to-all and a local sum."""
     if async_op or op != dist.ReduceOp.SUM:
         return reduce_scatter_single(output, tensor, op, group, async_op)
     received = torch.empty_like(tensor)

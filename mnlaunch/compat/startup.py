@@ -22,16 +22,17 @@ MODULES = {
     "forking": "torch",
     "torch.torchrun": "torch",
     "torch.attention": "transformers",
-    "transformers.callbacks": "transformers",
     "transformers.experts": "transformers",
-    "fsdp": "transformers",
+    "torch.fsdp": "transformers",
+    "accelerate.fsdp": "transformers",
     "transformers.hub_kernels": "transformers",
     "transformers.layers": "transformers",
     "transformers.models": "transformers",
     "transformers.trainer": "transformers",
+    "accelerate.accelerator": "accelerate",
     "deepspeed.engine": "deepspeed",
     "trl.dpo": "trl",
-    "trl.seeding": "trl",
+    "trl.loading": "trl",
     "trl.sft": "trl",
 }
 
@@ -43,7 +44,8 @@ def check() -> None:
             importlib.import_module(f"mnlaunch.compat.{module}")
     problems: dict[str, list[str]] = {}
     for target in DECLARED:
-        if target.library in sys.modules and (problem := target.problem()):
+        problem = target.problem() if target.library in sys.modules else None
+        if problem:
             problems.setdefault(target.library, []).append(problem)
     if problems:
         raise Failure(*(versions.unsupported(library, " ".join(found)) for library, found in problems.items()))
@@ -52,5 +54,6 @@ def check() -> None:
 
 @cache
 def _warn_once() -> None:
-    if os.environ.get("RANK", "0") == "0" and (warning := versions.untested()):
+    warning = versions.untested() if os.environ.get("RANK", "0") == "0" else None
+    if warning:
         logging.getLogger("mnlaunch").warning(str(warning))

@@ -14,10 +14,14 @@ DECLARED: list["Target"] = []
 
 @dataclass(eq=False)
 class Target:
-    """`path` is "module:name" or "module:Class.name". Making one declares it.
+    """A name in a library that mnlaunch depends on. Making one declares it, and `startup.check` then examines it.
 
-    `parameters`: a function's first parameters, without self. Any after them must be optional.
-    `uses`: names that its code must mention. They show that a patched name is still called, or an attribute still set.
+    Attributes:
+        path: "module:name" or "module:Class.name".
+        parameters: A function's first parameters, without self. Any after them must be optional.
+        uses: Names that the function's code must mention. They show that a patched name is still called, or an
+            attribute still set.
+        replaced: Whether mnlaunch has patched it, after which only its presence can be checked.
     """
 
     path: str
@@ -33,18 +37,21 @@ class Target:
         return self.path.partition(":")[0].partition(".")[0]
 
     def get(self) -> Any:
+        """The library's object. Raises a finding if it has changed."""
         if problem := self.problem():
             raise Failure(versions.unsupported(self.library, problem))
         return pkgutil.resolve_name(self.path)
 
     def replace(self, value: object) -> None:
+        """Puts `value` in its place, if it is still what it was."""
         self.get()
-        owner, _, name = self.path.rpartition("." if "." in self.path.partition(":")[2] else ":")
+        is_in_a_class = "." in self.path.partition(":")[2]
+        owner, _, name = self.path.rpartition("." if is_in_a_class else ":")
         setattr(pkgutil.resolve_name(owner), name, value)
         self.replaced = True
 
     def problem(self) -> str | None:
-        """What has changed, as a sentence."""
+        """What has changed, as a sentence. None if nothing has."""
         name = self.path.replace(":", ".")
         try:
             found = pkgutil.resolve_name(self.path)
@@ -58,15 +65,20 @@ class Target:
         if taken and taken[0].kind == inspect.Parameter.VAR_POSITIONAL:  # a profiler's or a logger's wrapper
             return None
         if self.parameters is not None and not _takes(taken, self.parameters.split()):
-            now, before = ", ".join(each.name for each in taken), ", ".join(self.parameters.split())
+            now = ", ".join(each.name for each in taken)
+            before = ", ".join(self.parameters.split())
             return f"{name} takes ({now}), not ({before})."
-        if self.uses and (unused := set(self.uses.split()) - _names(inspect.unwrap(found).__code__)):
-            return f"{name} does not use {', '.join(sorted(unused))}."
+        if self.uses:
+            unused = set(self.uses.split()) - _names(inspect.unwrap(found).__code__)
+            if unused:
+                return f"{name} does not use {', '.join(sorted(unused))}."
         return None
 
 
 def _takes(taken: list[inspect.Parameter], expected: list[str]) -> bool:
-    first, rest = taken[: len(expected)], taken[len(expected) :]
+    """Whether a function's parameters begin with the `expected` names, and it can be called with only those."""
+    first = taken[: len(expected)]
+    rest = taken[len(expected) :]
     variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
     optional = all(each.default is not each.empty or each.kind in variadic for each in rest)
     return [each.name for each in first] == expected and optional

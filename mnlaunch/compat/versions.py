@@ -14,7 +14,10 @@ from mnlaunch.findings import Failure, Finding
 
 @dataclass(frozen=True)
 class Tested:
-    """`make test-versions` runs on the `oldest` and `newest` minor releases, and the whole suite on `pinned`."""
+    """A library's tested releases.
+
+    `make test-versions` runs on the `oldest` and `newest` minor releases, and the whole suite on `pinned`.
+    """
 
     oldest: str
     newest: str
@@ -34,6 +37,7 @@ TRAINING_LIBRARIES = (*TESTED, "datasets", "safetensors", "tokenizers", "numpy",
 
 
 def installed(library: str) -> str | None:
+    """The library's version, without importing it."""
     from importlib import metadata  # slow to import, and --help needs none of it
 
     try:
@@ -43,13 +47,14 @@ def installed(library: str) -> str | None:
 
 
 def unsupported(library: str, problem: str) -> Finding:
+    """The finding for a release that has changed something that mnlaunch relies on."""
     message = f"mnlaunch cannot train safely on {library} {installed(library) or '(not installed)'}: {problem}"
     fix = f"install a release that works, on every node: pip install {library}=={TESTED[library].pinned}"
     return Finding("library-unsupported", message, fix)
 
 
 def lacks_option(name: str) -> Finding:
-    """For an option that the pinned releases have."""
+    """The finding for an option that the pinned releases have, and the installed ones lack."""
     here = f"trl {installed('trl')} with transformers {installed('transformers')}"
     pins = f"trl=={TESTED['trl'].pinned} transformers=={TESTED['transformers'].pinned}"
     return Finding("library-unsupported", f"{here} has no option {name}.", f"remove it, or pip install {pins}")
@@ -62,10 +67,12 @@ def missing(libraries: Iterable[str]) -> Finding:
 
 
 def missing_for_a_run(built_in: bool) -> tuple[Finding, ...]:
-    """It imports none of them. A user's script may need no more than the launcher does."""
+    """The finding for any libraries that a run needs and this node lacks. A script may need only the launcher's."""
     needed = (*TESTED, "datasets") if built_in else ("torch", "accelerate", "deepspeed")
     absent = [library for library in needed if find_spec(library) is None]
-    return (replace(missing(absent), nodes=(socket.gethostname(),)),) if absent else ()
+    if not absent:
+        return ()
+    return (replace(missing(absent), nodes=(socket.gethostname(),)),)
 
 
 @contextmanager
@@ -85,11 +92,11 @@ def explaining_imports() -> Iterator[None]:
 
 def untested() -> Finding | None:
     """One warning for all the libraries that are outside their tested range."""
-    names = [
-        f"{library} {version} (tested: {tested.oldest} to {tested.newest})"
-        for library, tested in TESTED.items()
-        if (version := installed(library)) and not _minor(tested.oldest) <= _minor(version) <= _minor(tested.newest)
-    ]
+    names = []
+    for library, tested in TESTED.items():
+        version = installed(library)
+        if version and not _minor(tested.oldest) <= _minor(version) <= _minor(tested.newest):
+            names.append(f"{library} {version} (tested: {tested.oldest} to {tested.newest})")
     if not names:
         return None
     message = f"mnlaunch is not tested on {', '.join(names)}."
@@ -97,5 +104,5 @@ def untested() -> Finding | None:
 
 
 def _minor(version: str) -> tuple[int, ...]:
-    """Containers' builds have versions such as 2.9.0a0+145a3a7.nv25.10."""
+    """The major and minor number. Containers' builds have versions such as 2.9.0a0+145a3a7.nv25.10."""
     return tuple(map(int, re.findall(r"[0-9]+", version)[:2]))

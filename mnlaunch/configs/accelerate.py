@@ -1,12 +1,15 @@
 """A job's accelerate config, and the command that launches one node with it."""
 
 import json
+from pathlib import Path
 from string import Template
 from typing import Any
 
+from mnlaunch.configs.rank import RANK_FILE, RANK_FLAG
 from mnlaunch.job import train
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.schema import Job
+from mnlaunch.methods import DEFAULT_METHOD
 
 DEFAULT_PORT = 29500
 RANK_MODULE = "mnlaunch.training.rank"  # prepares a rank, then runs the built-in trainer or the user's script
@@ -14,6 +17,7 @@ _DEFAULT_IS_NOT_NULL = ("max_length", "pad_to_multiple_of", "dtype")  # of the o
 
 
 def accelerate_config(job: Job, layout: Layout, ds_config_path: str) -> dict[str, Any]:
+    """The content of accelerate.yaml, which is the same on every node."""
     master = {"main_process_ip": job.cluster.master_addr} if job.cluster.master_addr else {}
     engine = _fsdp2_keys(job, layout) if job.parallel.engine == "fsdp2" else _deepspeed_keys(job, ds_config_path)
     return {
@@ -68,35 +72,46 @@ def _fsdp2_keys(job: Job, layout: Layout) -> dict[str, Any]:
 
 
 def script_flags(job: Job, layout: Layout) -> list[str]:
-    """`script_args`; then `train` and what the rest of the job decides, as flags that HfArgumentParser reads."""
+    """The trainer's command line: `script_args`, then `train` and what the rest of the job decides, as flags."""
     values = dict(job.train)
     if job.trainer_flags:
         values["output_dir"] = job.output_dir
-        values |= {name: value for name, (value, _) in train.decided(job, layout).items()}
-    if job.parallel.sequence_parallel and not job.script:
-        values["sequence_parallel"] = True
-    if job.method != "sft" and not job.script:
+        for name, (value, _deciding_key) in train.decided(job, layout).items():
+            values[name] = value
+    flags = list(job.script_args)
+    if job.script:
+        for name, value in values.items():
+            flags += _stock_flag(name, value)
+        return flags
+    if job.method != DEFAULT_METHOD.name:
         values["method"] = job.method
-    if job.parallel.mlp_tiles > 1 and not job.script:
-        values["mlp_tiles"] = job.parallel.mlp_tiles
-    write = _stock_flag if job.script else _built_in_flag
-    flags = [word for name, value in values.items() for word in write(name, value)]
-    return [*job.script_args, *flags]
+    for name, value in values.items():
+        if name not in train.TAKEN_OVER:  # the job's checks allow those only when they are off
+            flags += built_in_flag(name, value)
+    return flags
 
 
 def _stock_flag(name: str, value: Any) -> list[str]:
-    """HfArgumentParser has no spelling for a null or an empty list, so those leave the script's default."""
+    """One option, as HfArgumentParser reads it.
+
+    It has no spelling for a null or an empty list, so those leave the script's default. TRL's parser does read a null
+    for max_length.
+    """
+    if value == [] or (value is None and name != "max_length"):
+        return []
     if isinstance(value, list):
-        return [f"--{name}", *map(_flag_value, value)] if value else []
-    return [f"--{name}={_flag_value(value)}"] if value is not None or name == "max_length" else []
+        return [f"--{name}", *map(_flag_value, value)]
+    return [f"--{name}={_flag_value(value)}"]
 
 
-def _built_in_flag(name: str, value: Any) -> list[str]:
-    """The built-in parser reads JSON, so text that looks like it, or that argparse would drop, is quoted."""
-    if name in train.TAKEN_OVER or (value is None and name not in _DEFAULT_IS_NOT_NULL):
-        return []  # off, or null, which is the default
+def built_in_flag(name: str, value: Any) -> list[str]:
+    """One option, as the built-in trainers' parser reads it. There is no flag for a null that is the default."""
+    if value is None and name not in _DEFAULT_IS_NOT_NULL:
+        return []
+    # That parser reads JSON, so text that looks like JSON, or that argparse would drop, is quoted.
     needs_quotes = isinstance(value, str) and (value.strip() in ("null", "--") or value.lstrip().startswith('"'))
-    return [f"--{name}={json.dumps(value) if needs_quotes else _flag_value(value)}"]
+    text = json.dumps(value) if needs_quotes else _flag_value(value)
+    return [f"--{name}={text}"]
 
 
 def _flag_value(value: Any) -> str:
@@ -105,14 +120,19 @@ def _flag_value(value: Any) -> str:
 
 def _for_torchrun(word: str) -> str:
     """torchrun takes each argument for a template, in which `$$` and `$local_rank` would be replaced."""
-    return word if Template(word).safe_substitute(local_rank="") == word else word.replace("$", "$$")
+    if Template(word).safe_substitute(local_rank="") == word:
+        return word
+    return word.replace("$", "$$")
 
 
 def launch_arguments(
     job: Job, layout: Layout, config_path: str, node_rank: int | str, master_addr: str, master_port: int
 ) -> list[str]:
-    """What follows `accelerate launch` on one node."""
-    script = [f"--script={job.script}"] if job.script else []
+    """What follows `accelerate launch` on one node. `config_path` is what `write_configs` returned."""
+    rank_arguments = [f"{RANK_FLAG}{Path(config_path).with_name(RANK_FILE)}"]
+    if job.script:
+        rank_arguments.append(f"--script={job.script}")
+    rank_arguments += script_flags(job, layout)
     return [
         f"--config_file={config_path}",
         f"--machine_rank={node_rank}",
@@ -120,22 +140,13 @@ def launch_arguments(
         f"--main_process_port={master_port}",
         "--module",
         RANK_MODULE,
-        *map(_for_torchrun, [*script, *script_flags(job, layout)]),
+        *map(_for_torchrun, rank_arguments),
     ]
 
 
 def rank_environment(job: Job, layout: Layout) -> dict[str, str]:
-    """The variables that the job asks for, and those that tell a rank what the flags cannot."""
-    env = {**job.env, "MNLAUNCH_WORLD_SIZE": str(layout.world_size)}
+    """The variables that the job asks for, and those that keep the libraries off a GPU when it trains on CPUs."""
+    env = dict(job.env)
     if job.cluster.device == "cpu":
         env |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
-    if job.parallel.engine == "fsdp2" and job.script:
-        batch = {"per_device_train_batch_size": layout.micro_batch, "gradient_accumulation_steps": layout.accumulation}
-        env["MNLAUNCH_BATCH"] = json.dumps(batch)
-    if job.parallel.sequence_parallel and job.script:
-        env["MNLAUNCH_SEQUENCE_PARALLEL"] = "1"
-    if job.kernels != "auto":
-        env["MNLAUNCH_KERNELS"] = job.kernels
-    if job.parallel.mlp_tiles > 1 and job.script:
-        env["MNLAUNCH_MLP_TILES"] = str(job.parallel.mlp_tiles)
     return env

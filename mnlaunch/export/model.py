@@ -151,7 +151,7 @@ def _base_of(request: Request, say: Say) -> Path:
 def _check_base(request: Request, base: Path) -> list[Finding]:
     """A checkpoint knows the weights that it was trained on. A final adapter has its run's checkpoints beside it."""
     manifests = map(manifest_of, [request.source, *checkpoints_in(request.source).values()])
-    inputs: dict[str, Any] = next((manifest.get("inputs", {}) for manifest in manifests if manifest), {})
+    inputs: dict[str, Any] = next((manifest.inputs or {} for manifest in manifests if manifest), {})
     for file in weight_files(base):
         recorded = inputs.get(f"model/{file.name}")
         if recorded and not Fingerprint(**recorded).matches(Fingerprint.of_file(file, whole=False)):

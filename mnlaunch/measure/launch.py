@@ -23,8 +23,10 @@ from mnlaunch.planning.memory import device_memory, host_memory
 from mnlaunch.planning.setup import TrainingSetup
 from mnlaunch.runtime.processes import end_with_parent
 
-JOB, RESULT = "job.yaml", "result.json"
-MAX_PASSES = 2  # a step's further passes need no more memory than its second, and take as long as its first
+# The files through which this process and the measured rank talk.
+JOB = "job.yaml"
+RESULT = "result.json"
+MAX_MICRO_BATCHES = 2  # a step's further ones need no more memory than its second, and take as long as its first
 MAX_STEPS = 50  # fp16 skips steps until its loss scale fits
 
 # Options about the real data, or with effects outside the process. None bears on a training step's memory or time.
@@ -40,17 +42,20 @@ def refusal(setup: TrainingSetup) -> Finding | None:
     """Why the job cannot be measured on this machine."""
     job = setup.job
     if job.script:
-        message = "A script loads its own model and data, so it cannot be given stand-ins for them."
+        message = "A script loads its own model and data, so it cannot be given placeholders for them."
         fix = "measure the built-in trainer on the same model, in a job without `script`."
         return job.finding("measure-failed", "script", message, fix)
+    if setup.cuda and setup.offload == "none":  # little is in host memory
+        return None
     needed = host_memory(setup) / setup.layout.procs_per_node if setup.cuda else device_memory(setup).total
-    if needed > usable_memory() and (setup.offload != "none" or not setup.cuda):
+    if needed > usable_memory():
         message = f"Rank 0 needs about {needed / GIB:.1f} GiB of this host's {usable_memory() / GIB:.1f} GiB."
         return job.finding("measure-failed", "parallel", message, "measure on a host with more memory.")
     return None
 
 
 def measure(setup: TrainingSetup) -> Measurement:
+    """Trains a few steps as rank 0 of the setup's layout, with random weights."""
     with tempfile.TemporaryDirectory(prefix="mnlaunch-measure-") as name:
         folder = Path(name)
         job, layout = shortened(setup, folder)
@@ -68,12 +73,12 @@ def measure(setup: TrainingSetup) -> Measurement:
 
 
 def shortened(setup: TrainingSetup, folder: Path) -> tuple[Job, Layout]:
-    """The job with a few short steps, on stand-ins for its model and data in `folder`, that leaves nothing behind."""
+    """The job with a few short steps, on placeholders in `folder` for its model and data. It saves nothing."""
     job = setup.job
-    layout = replace(setup.layout, accumulation=min(setup.layout.accumulation, MAX_PASSES))
+    layout = replace(setup.layout, accumulation=min(setup.layout.accumulation, MAX_MICRO_BATCHES))
     train = {key: value for key, value in job.train.items() if not _LEFT_OUT.fullmatch(key)}
     train.pop("gradient_accumulation_steps", None)
-    if not setup.model.config.quantized:  # packed weights have no stand-in
+    if not setup.model.config.quantized:  # packed weights have no placeholder
         train["model_name_or_path"] = str(folder / "model")
         if isinstance(loading := train.get("model_init_kwargs"), dict):
             train["model_init_kwargs"] = {key: value for key, value in loading.items() if key != "subfolder"}
@@ -106,7 +111,7 @@ def environment(job: Job, layout: Layout, folder: Path) -> dict[str, str]:
 
 
 def _run(command: list[str], env: dict[str, str], log: Path, job: Job) -> int:
-    """Loading and each step get the time that a real run would."""
+    """Runs the measured rank, and returns its exit status. Loading and each step get the time that a run would."""
     limit = 6 * job.supervise.stall_timeout
     parent = os.getpid()
     with log.open("wb") as output:
@@ -129,6 +134,7 @@ def _run(command: list[str], env: dict[str, str], log: Path, job: Job) -> int:
 
 
 def _crash(job: Job, returncode: int, log: Path) -> Finding:
+    """The finding for a rank that ended without a result."""
     if returncode == -signal.SIGKILL:
         message = "Rank 0 was killed, as the kernel does when the host's memory runs out."
         return Finding("measure-failed", message, "measure on a host with more memory.", file=job.file)

@@ -11,12 +11,16 @@ from mnlaunch.planning.search import Estimate
 
 @dataclass(frozen=True)
 class Peak:
+    """The most memory that a rank held, in bytes."""
+
     used: int
     reserved: int | None = None  # on a GPU: with what the allocator keeps for reuse
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """What the measured rank reports: its device's name, its memory, and the computing time of a step."""
+
     device: str
     peak: Peak
     step_seconds: float
@@ -28,6 +32,8 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Comparison:
+    """A measurement beside `plan`'s estimate of the same layout."""
+
     measured: Measurement
     estimate: Estimate
     hardware: Hardware
@@ -49,8 +55,10 @@ class Comparison:
         }
 
     def __str__(self) -> str:
-        measured, estimate = self.measured, self.estimate
-        used, reserved = measured.peak.used, measured.peak.reserved
+        measured = self.measured
+        estimate = self.estimate
+        used = measured.peak.used
+        reserved = measured.peak.reserved
         share = f"{used / self.hardware.device_bytes:.0%} of {self.hardware.device_bytes / GIB:.1f} GiB"
         cached = f"; {reserved / GIB:.2f} GiB with the allocator's cache" if reserved else ""
         return "\n".join(
@@ -63,6 +71,7 @@ class Comparison:
         )
 
     def findings(self, job: Job) -> list[Finding]:
+        """An error if the layout would not fit the cluster's devices."""
         if self.fits:
             return []
         message = (

@@ -17,6 +17,7 @@ TIMED_STEPS = 2
 
 
 def clock() -> float:
+    """The time once the device has done all its work."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()
@@ -27,7 +28,10 @@ def device_name() -> str:
 
 
 def forget_loading() -> None:
-    """On a CPU the pages of the model's files count as resident, though the kernel may drop them."""
+    """Resets the peak of resident memory.
+
+    On a CPU the pages of the model's files count as resident, though the kernel may drop them.
+    """
     if not torch.cuda.is_available():
         Path("/proc/self/clear_refs").write_text("5")
 
@@ -40,19 +44,22 @@ def peak_memory() -> Peak:
 
 
 def resident_peak(pid: int) -> int:
-    """Without the pages of mapped files, such as the libraries' code, which a node's ranks share."""
+    """A process's peak resident bytes, without mapped files such as the libraries, which a node's ranks share."""
     status = Path(f"/proc/{pid}/status").read_text()
-    peak, files = (int(status.partition(f"{field}:")[2].split()[0]) for field in ("VmHWM", "RssFile"))
-    return (peak - files) << 10
+
+    def kibibytes(field: str) -> int:
+        return int(status.partition(f"{field}:")[2].split()[0])
+
+    return (kibibytes("VmHWM") - kibibytes("RssFile")) * 1024
 
 
 class StepTimer(TrainerCallback):
-    """Ends the training once it has its steps. One that fp16 skips runs no optimizer, and does not count."""
+    """Times each micro-batch, and ends the training once it has its steps. A step that fp16 skips does not count."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._marks: list[float] = []
-        self.steps: list[list[float]] = []  # the seconds of each pass; the last includes the optimizer
+        self.steps: list[list[float]] = []  # the seconds of each micro-batch; the last includes the optimizer
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         forget_loading()
@@ -75,5 +82,6 @@ class StepTimer(TrainerCallback):
         return len(self.steps) >= WARM_UP_STEPS + TIMED_STEPS
 
     def step_seconds(self, accumulation: int) -> float:
-        """Of a step with this many passes, which may be more than were run."""
-        return statistics.mean((accumulation - 1) * passes[0] + passes[-1] for passes in self.steps[WARM_UP_STEPS:])
+        """The time of a step with this many micro-batches, which may be more than were run."""
+        timed = self.steps[WARM_UP_STEPS:]
+        return statistics.mean((accumulation - 1) * seconds[0] + seconds[-1] for seconds in timed)

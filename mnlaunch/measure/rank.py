@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from mnlaunch.compat.versions import explaining_imports
 from mnlaunch.configs.accelerate import launch_arguments, script_flags
 from mnlaunch.configs.files import write_configs
+from mnlaunch.configs.rank import RankConfig
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.load import layout_of, load_job
@@ -17,13 +18,16 @@ from mnlaunch.job.schema import Job
 from mnlaunch.job.train import as_bool
 from mnlaunch.measure.launch import JOB, MAX_STEPS, RESULT
 from mnlaunch.measure.measurement import Measurement
+from mnlaunch.methods import METHODS
 from mnlaunch.training import hub_access
+from mnlaunch.training.process import this_rank
 
 if TYPE_CHECKING:  # the libraries read whether to stay offline as they are imported
-    from mnlaunch.training.trainer import ParallelTrainer
+    from mnlaunch.training.trainers.mixin import ParallelTrainer
 
 
 def main(folder: Path, config_file: Path, accumulation: int) -> None:
+    """Writes the measurement, or the findings, into `folder`. `accumulation` is the real job's."""
     try:
         with explaining_imports():
             result = asdict(_measure(folder, config_file, accumulation))
@@ -63,15 +67,16 @@ def _measure(folder: Path, config_file: Path, accumulation: int) -> Measurement:
 
 
 def write_stand_ins(job: Job, layout: Layout, folder: Path, config_file: Path) -> None:
-    """One step's rows, each as long as it may be."""
+    """Writes the placeholder model, and one step's rows, each as long as it may be."""
     from mnlaunch.families.config import read_config
     from mnlaunch.measure import stand_ins
 
-    config, tokens = read_config(config_file), job.train["max_length"]
+    config = read_config(config_file)
+    tokens = job.train["max_length"]
     if not config.quantized:
         stand_ins.write_model(config_file, folder / "model", bool(as_bool(job.train.get("trust_remote_code"))))
     letters = {"text": tokens - 1}
-    if job.method == "dpo":
+    if METHODS[job.method].row_form == "pair":
         prompt = tokens // 2
         letters = {"prompt": prompt, "chosen": tokens - prompt - 1, "rejected": tokens - prompt - 1}
     elif config.is_encoder_decoder:
@@ -89,12 +94,14 @@ def join_alone(job: Job, layout: Layout, folder: Path) -> None:
 
 
 def random_trainer(job: Job, layout: Layout) -> "ParallelTrainer":
+    """The job's trainer, with random weights."""
     from mnlaunch.measure.stand_ins import RandomReference, randomise
     from mnlaunch.training import sft
 
+    this_rank.job_config = RankConfig.of_job(job, layout)
     trainer = sft.prepare(script_flags(job, layout))
     randomise(trainer.model, trainer.engine.local_shard)  # before the optimizer copies the weights
-    if job.method == "dpo":
+    if METHODS[job.method].runs_reference(job.train):
         trainer.add_callback(RandomReference(trainer))
     return trainer
 

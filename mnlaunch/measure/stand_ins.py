@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerFast, TrainerCallback
 
 from mnlaunch.training.model.loading import read_config, skeleton_of
-from mnlaunch.training.trainer import ParallelTrainer
+from mnlaunch.training.trainers.mixin import ParallelTrainer
 
 FILE_BYTES = 4 << 30  # the kernel refuses to map a file that is larger than the host's memory
 
@@ -25,11 +25,12 @@ _DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
 def write_model(config_file: Path, folder: Path, trust_remote_code: bool = False) -> PreTrainedConfig:
-    """Its weights are holes in sparse files, which take no room on disk and read as zeros."""
+    """Writes a model of this config whose weights are holes in sparse files: they take no room, and read as zeros."""
     folder.mkdir(parents=True)
     shutil.copyfile(config_file, folder / "config.json")
-    for code in config_file.parent.glob("*.py") if trust_remote_code else ():
-        shutil.copyfile(code, folder / code.name)
+    if trust_remote_code:
+        for code in config_file.parent.glob("*.py"):
+            shutil.copyfile(code, folder / code.name)
     options = {"trust_remote_code": trust_remote_code}
     config = read_config(str(folder), options)
     dtype = config.dtype if config.dtype in _DTYPES else torch.float32
@@ -61,11 +62,12 @@ def _write_weights(weights: dict[str, Tensor], dtype: torch.dtype, folder: Path)
 
 
 def _write_sparse(weights: dict[str, Tensor], dtype: torch.dtype, path: Path) -> None:
-    """safetensors' own writer would need the bytes."""
+    """Writes a safetensors header, and leaves the rest of the file a hole. The library would need the bytes."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, weight in weights.items():
-        start, end = end, end + weight.numel() * dtype.itemsize
+        start = end
+        end = start + weight.numel() * dtype.itemsize
         header[name] = {"dtype": _DTYPES[dtype], "shape": list(weight.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -74,14 +76,14 @@ def _write_sparse(weights: dict[str, Tensor], dtype: torch.dtype, path: Path) ->
 
 
 def write_tokenizer(folder: Path) -> None:
-    """Each letter is a token, also to a family that imposes its own tokenizer class."""
+    """Writes a tokenizer in which each letter is a token, also to a family that imposes its own tokenizer class."""
     vocabulary = {word: index for index, word in enumerate([*_SPECIAL.values(), *_LETTERS])}
     backend = Tokenizer(models.BPE(vocabulary, merges=[]))
     PreTrainedTokenizerFast(tokenizer_object=backend, **_SPECIAL).save_pretrained(folder)
 
 
 def write_rows(path: Path, count: int, letters: dict[str, int]) -> None:
-    """`letters` has the length of each column. A trainer adds the end-of-text token."""
+    """Writes `count` rows of random text. `letters` has the length of each column, without the end-of-text token."""
     rng = random.Random(0)
     with path.open("w") as file:
         for _ in range(count):
@@ -90,7 +92,7 @@ def write_rows(path: Path, count: int, letters: dict[str, int]) -> None:
 
 
 def randomise(model: nn.Module, shard_of: Callable[[nn.Parameter], Tensor]) -> None:
-    """A GPU multiplies zeros faster than it does real weights."""
+    """Fills this rank's shards with ordinary values, since a GPU multiplies zeros faster than real weights."""
     for parameter in model.parameters():
         shard = shard_of(parameter).detach()
         if not shard.is_floating_point():
@@ -102,7 +104,7 @@ def randomise(model: nn.Module, shard_of: Callable[[nn.Parameter], Tensor]) -> N
 
 
 class RandomReference(TrainerCallback):
-    """DPO's reference model is sharded only when the training begins."""
+    """Randomises a trainer's reference model, which is sharded only when the training begins."""
 
     def __init__(self, trainer: ParallelTrainer) -> None:
         self._trainer = trainer

@@ -27,7 +27,7 @@ Mode = Literal["safe", "resume", "overwrite"]
 
 _FORMAT = 1
 # What describes the run. A resume that ends before its first step leaves them as they were.
-_RECORDS = ("run.json", "job.yaml", "accelerate.yaml", "ds_config.json")
+_RECORDS = ("run.json", "job.yaml", "accelerate.yaml", "ds_config.json", "rank.json")
 _OVERWRITE = (
     "choose another train.output_dir; or pass --overwrite to start afresh, which moves the checkpoints, "
     "metrics and model to mnlaunch/replaced-*/ and deletes nothing"
@@ -186,7 +186,9 @@ class OutputDir:
         if refusal := self._other_engine():
             return refusal
         changes = {key.removeprefix("train."): change for key, change in self._changes().items()}
-        if recorded := (manifest_of(checkpoint) or {}).get("options"):
+        manifest = manifest_of(checkpoint)
+        recorded = manifest.options if manifest else {}
+        if recorded:
             # An option that is unset, or is now spelt out, may have the same value. The ranks see the defaults.
             changes = {name: (was, now) for name, (was, now) in changes.items() if was is not None and now is not None}
             changes = {name: change for name, change in changes.items() if recorded.get(name) != change[1]}
@@ -206,7 +208,7 @@ class OutputDir:
     def _other_engine(self) -> Finding | None:
         checkpoint = newest_checkpoint(self.path)
         saved = checkpoint and manifest_of(checkpoint)
-        return options.other_engine(checkpoint, saved, self.job.parallel.engine) if checkpoint and saved else None
+        return options.unreadable(checkpoint, saved, self.job.parallel.engine) if checkpoint and saved else None
 
     def _results(self) -> list[Path]:
         """What training has left here. Checkpoints come first, so that a kill while they move leaves none to resume."""

@@ -1,7 +1,7 @@
 """This rank's place on each parallel axis, and small exchanges between all ranks."""
 
 import json
-import os
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,10 +9,8 @@ from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
-from transformers import TrainingArguments
 
 from mnlaunch.compat.torch.distributed import all_gather_single
-from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.layout import Layout
 
 
@@ -105,23 +103,7 @@ class Mesh:
         """Waits until every rank has called it."""
         self.exchange([0])
 
-
-def launched_layout(args: TrainingArguments, tp: int = 1) -> Layout:
-    """The layout of the processes that have joined."""
-    world = args.world_size
-    check_world(world)
-    if world % tp:
-        message = f"The config asks for tp {tp}, which does not divide the {world} processes."
-        raise Failure(Finding("tp-indivisible", message, "change --num_processes, or its autotp_size or tp_size."))
-    nodes = int(os.environ.get("GROUP_WORLD_SIZE", 1))
-    return Layout(nodes, world // nodes, tp, args.per_device_train_batch_size, args.gradient_accumulation_steps)
-
-
-def check_world(found: int) -> None:
-    """Nodes that disagree on --num_processes form a smaller world, and stock launchers train on regardless."""
-    per_node, nodes = int(os.environ.get("LOCAL_WORLD_SIZE", found)), int(os.environ.get("GROUP_WORLD_SIZE", 1))
-    wanted = int(os.environ.get("MNLAUNCH_WORLD_SIZE", per_node * nodes))
-    if found != wanted:
-        message = f"This node asked for {wanted} processes, but {found} joined."
-        fix = "give every node the same --num_machines and --num_processes; the latter is the total."
-        raise Failure(Finding("world-size-mismatch", message, fix))
+    def say(self, message: object, level: int = logging.INFO) -> None:
+        """Logs a message that is the same on all ranks once, from rank 0. It is no collective."""
+        if self.rank == 0:
+            logging.getLogger("mnlaunch").log(level, message)

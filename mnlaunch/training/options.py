@@ -2,33 +2,45 @@
 
 import dataclasses
 import enum
+import pkgutil
 import typing
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from trl import DPOConfig, ModelConfig, ScriptArguments, SFTConfig
+from transformers import TrainingArguments
+from trl import ModelConfig, ScriptArguments
 
-from mnlaunch.job.schema import Method
 from mnlaunch.job.train import as_bool
+from mnlaunch.methods import DEFAULT_METHOD, METHODS, MethodSpec
+from mnlaunch.training.config_file import with_config_file
 from mnlaunch.training.flags import FlagParser, method_in, types_of
 
 
 @dataclass
 class JobArguments:
-    """What a job sets outside `train`."""
+    """What a job sets outside `train`, as flags for a plain launch."""
 
     method: str = field(
-        default="sft", metadata={"help": "The trainer. It decides the other options.", "choices": ["sft", "dpo"]}
+        default=DEFAULT_METHOD.name,
+        metadata={"help": "The trainer. It decides the other options.", "choices": list(METHODS)},
     )
-    sequence_parallel: bool = field(
-        default=False, metadata={"help": "Under TP, split activations along the sequence between the TP regions."}
+    sequence_parallel: bool | None = field(
+        default=None, metadata={"help": "Under TP, split activations along the sequence between the TP blocks."}
     )
-    mlp_tiles: int = field(
-        default=1, metadata={"help": "Run each MLP on this many stretches of the sequence in turn, to save memory."}
+    mlp_tiles: int | None = field(
+        default=None, metadata={"help": "Run each MLP on this many chunks of the sequence in turn, to save memory."}
     )
+
+    def rank_settings(self) -> dict[str, Any]:
+        """The fields of `RankConfig` that were given as flags."""
+        settings = {"sequence_parallel": self.sequence_parallel, "mlp_tiles": self.mlp_tiles}
+        return {name: value for name, value in settings.items() if value is not None}
 
 
 @dataclass
 class DataArguments(ScriptArguments):
+    """TRL's options for the data set, and mnlaunch's for mixtures and checks."""
+
     datasets: list[str] | None = field(
         default=None, metadata={"help": "A mixture in place of dataset_name: each entry is a path, or JSON."}
     )
@@ -40,51 +52,69 @@ class DataArguments(ScriptArguments):
     )
 
 
-GROUPS: dict[Method, tuple[type, ...]] = {
-    "sft": (DataArguments, SFTConfig, ModelConfig),
-    "dpo": (DataArguments, DPOConfig, ModelConfig),
-}
+class ParsedOptions(NamedTuple):
+    """The flags of a built-in trainer. `training` is of the method's config class, such as SFTConfig."""
+
+    data: DataArguments
+    training: TrainingArguments
+    model: ModelConfig
+    job: JobArguments
 
 
-def parse_options(argv: list[str]) -> tuple[DataArguments, SFTConfig | DPOConfig, ModelConfig]:
-    """TRL's data, training and model options. Parsing the training options joins the process group."""
+def groups_of(method: MethodSpec) -> tuple[type, ...]:
+    """The dataclasses whose fields a job of this method can set under `train`."""
+    return DataArguments, pkgutil.resolve_name(method.config_class), ModelConfig
+
+
+def parse_flags(argv: list[str]) -> ParsedOptions:
+    """Reads the flags, and any `--config FILE`. Making the training options joins the process group."""
+    argv = with_config_file(argv)
     method = method_in(argv)
-    data, args, model, job = FlagParser((*GROUPS[method], JobArguments), method).parse(argv)
-    if as_bool(args.resume_from_checkpoint) is not None:
-        args.resume_from_checkpoint = as_bool(args.resume_from_checkpoint)
-    args.sequence_parallel = job.sequence_parallel
-    args.mlp_tiles = job.mlp_tiles
-    args.dataset_accept = data.dataset_accept  # make_trainer is given only `args`
-    return data, args, model
+    parsed = ParsedOptions(*FlagParser((*groups_of(method), JobArguments), method).parse(argv))
+    resume = as_bool(parsed.training.resume_from_checkpoint)
+    if resume is not None:  # and not a path
+        parsed.training.resume_from_checkpoint = resume
+    return parsed
 
 
 def option_kinds() -> dict[str, dict[str, str]]:
-    """What the job file needs to check `train` without importing TRL: the shared options, and each method's own."""
-    kinds: dict[str, dict[str, str]] = {method: _kinds(groups) for method, groups in GROUPS.items()}
-    shared = {name: kind for name, kind in kinds["sft"].items() if kinds["dpo"].get(name) == kind}
-    own = {method: {name: kinds[method][name] for name in kinds[method] if name not in shared} for method in kinds}
-    return {"shared": shared, **own}
+    """Each option's kind of value, under "shared" or under the method that has it.
+
+    `make generated` records this, so that a job file can be checked without importing TRL.
+    """
+    by_method = {name: _kinds(groups_of(method)) for name, method in METHODS.items()}
+    shared = {}
+    for name, kind in by_method[DEFAULT_METHOD.name].items():
+        if all(kinds.get(name) == kind for kinds in by_method.values()):
+            shared[name] = kind
+    recorded = {"shared": shared}
+    for method, kinds in by_method.items():
+        recorded[method] = {name: kind for name, kind in kinds.items() if name not in shared}
+    return recorded
 
 
 def _kinds(groups: tuple[type, ...]) -> dict[str, str]:
     kinds: dict[str, str] = {}
     for group in groups:
         hints = typing.get_type_hints(group)
-        kinds |= {item.name: _kind(hints[item.name], item) for item in dataclasses.fields(group) if item.init}
+        for option in dataclasses.fields(group):
+            if option.init:
+                kinds[option.name] = _kind(hints[option.name], option)
     return dict(sorted(kinds.items()))
 
 
-def _kind(hint: typing.Any, item: dataclasses.Field[typing.Any]) -> str:
-    """Its choices as "a|b", or its types as "list or str"."""
+def _kind(hint: Any, option: dataclasses.Field[Any]) -> str:
+    """An option's choices as "a|b", or its types as "list or str"."""
     members = types_of(hint) - {type(None)}
-    choices = item.metadata.get("choices")
+    choices = option.metadata.get("choices")
     for member in members:
         if issubclass(member, enum.Enum):
             choices = [choice.value for choice in member]
     if choices and all(isinstance(choice, str) for choice in choices):
         return "|".join(choices)
-    if item.name == "datasets":  # the job has its own checks for a mixture
+    if option.name == "datasets":  # the job has its own checks for a mixture
         return "any"
     if list[float] in typing.get_args(hint):
         return "numbers"
-    return " or ".join(kind.__name__ for kind in (dict, list, bool, int, float, str) if kind in members) or "any"
+    names = [kind.__name__ for kind in (dict, list, bool, int, float, str) if kind in members]
+    return " or ".join(names) or "any"

@@ -1,77 +1,108 @@
-"""The built-in SFT and DPO. sft/sft.py is the same few steps, as a script to copy and edit."""
+"""The built-in trainers, and mnlaunch's Python API. sft/sft.py is the same few steps, as a script to copy and edit."""
 
 import logging
 import os
+import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-from trl import DPOConfig, ModelConfig, SFTConfig, get_peft_config, get_quantization_config
+import datasets
+import transformers
+from transformers import TrainingArguments
+from trl import ModelConfig, get_peft_config, get_quantization_config
 
-from mnlaunch.cluster.compile_caches import compile_cache_environment
 from mnlaunch.compat import cpu, startup
 from mnlaunch.compat.transformers import models
 from mnlaunch.data.splits import load_splits
 from mnlaunch.findings import Failure, Finding, show
-from mnlaunch.training import hub_access, inputs, options
-from mnlaunch.training.dpo_trainer import DPOTrainer
-from mnlaunch.training.engines import engine_of, mesh_of
-from mnlaunch.training.mesh import check_world
+from mnlaunch.methods import method_of, needs_decoder
+from mnlaunch.training import hub_access, inputs
+from mnlaunch.training.config_file import with_config_file
+from mnlaunch.training.launch import EngineSettings, launched_layout
+from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.loading import read_config
-from mnlaunch.training.sft_trainer import Seq2SeqSFTTrainer, SFTTrainer
-from mnlaunch.training.trl_trainer import TRLTrainer
+from mnlaunch.training.options import DataArguments, parse_flags
+from mnlaunch.training.precision import compute_dtype
+from mnlaunch.training.process import rank_config, set_up_environment, this_rank
+from mnlaunch.training.trainers.mixin import ParallelTrainer
 
 __all__ = ["load_splits", "make_trainer", "parse_options", "reporting"]
 
 
-def parse_options(argv: list[str] | None = None) -> tuple[options.DataArguments, SFTConfig | DPOConfig, ModelConfig]:
-    """TRL's ScriptArguments, SFTConfig (with `--method dpo`, DPOConfig) and ModelConfig. Joins the process group."""
-    os.environ.update(compile_cache_environment(os.environ))
+def parse_options(argv: list[str] | None = None) -> tuple[DataArguments, TrainingArguments, ModelConfig]:
+    """Reads the flags and joins the process group. All ranks must call it.
+
+    Args:
+        argv: The flags. By default, the command line's.
+
+    Returns:
+        TRL's ScriptArguments, the method's config (SFTConfig, or with `--method dpo` DPOConfig) and TRL's ModelConfig.
+    """
+    set_up_environment()
     if cpu.wanted():
         cpu.start_gloo()
         cpu.allow_bf16()
     models.load_unsharded_under_tp()
     hub_access.make_kernels_opt_in()
-    data, args, model = options.parse_options(sys.argv[1:] if argv is None else argv)
-    args.method = "dpo" if isinstance(args, DPOConfig) else "sft"  # the data's form follows from it
+
+    data, args, model, job = parse_flags(sys.argv[1:] if argv is None else argv)
+    this_rank.flag_settings = job.rank_settings()
+    this_rank.input_options = inputs.input_options(data, args, model)
+
+    # These take a moment, and loading the data may take minutes.
     startup.check()
-    check_world(args.world_size)
-    inputs.check_options(data, args, model, mesh_of(args))
+    engine = EngineSettings.of_arguments(args)
+    layout = launched_layout(args, engine, rank_config(engine).world_size)
+    inputs.compare_files_between_nodes(this_rank.input_options, Mesh(args.device, layout, args.process_index))
+
     args.log_on_each_node = False
     if args.local_process_index > 0:
-        import datasets
-        import transformers
-
         datasets.disable_progress_bars()
         transformers.logging.disable_progress_bar()
     return data, args, model
 
 
-def make_trainer(args: SFTConfig | DPOConfig, model_args: ModelConfig, **trainer_arguments: Any) -> TRLTrainer:
-    """An SFTTrainer or DPOTrainer for the launched layout. `trainer_arguments` are TRL's, such as train_dataset."""
-    name = model_args.model_name_or_path
-    if not name:
+def make_trainer(args: TrainingArguments, model_args: ModelConfig, **trainer_arguments: Any) -> ParallelTrainer:
+    """Loads the model, and makes the method's trainer for the launched layout. All ranks must call it.
+
+    Args:
+        args: The training options from `parse_options`, or a changed copy. Their class decides the method.
+        model_args: The model's options from `parse_options`.
+        **trainer_arguments: For TRL's trainer, such as train_dataset and callbacks.
+    """
+    if not model_args.model_name_or_path:
         raise Failure(Finding("missing-key", "model_name_or_path is not set.", "pass --model_name_or_path."))
-    name = os.path.expanduser(name)
-    # An engine computes in the training precision, so loading it in another would only cost memory.
-    precision = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
-    settings = {
+    name = os.path.expanduser(model_args.model_name_or_path)
+    args.model_init_kwargs = _loading_options(args, model_args)
+
+    method = method_of(args)
+    trainer_name = method.trainer
+    if read_config(name, args.model_init_kwargs).is_encoder_decoder:
+        if method.encoder_decoder_trainer is None:
+            raise Failure(needs_decoder(method))
+        trainer_name = method.encoder_decoder_trainer
+        if model_args.lora_task_type == "CAUSAL_LM":  # TRL's default
+            model_args.lora_task_type = "SEQ_2_SEQ_LM"
+    trainer_arguments.setdefault("peft_config", get_peft_config(model_args))
+    trainer_class = pkgutil.resolve_name(trainer_name)
+    return trainer_class(name, args=args, prepares_data=True, **trainer_arguments)
+
+
+def _loading_options(args: TrainingArguments, model_args: ModelConfig) -> dict[str, Any]:
+    """What `from_pretrained` gets."""
+    # An engine computes in the training precision, so loading the model in another would only cost memory.
+    has_engine = EngineSettings.of_arguments(args).name is not None
+    options = {
         "revision": model_args.model_revision,
         "trust_remote_code": args.trust_remote_code,
         "attn_implementation": model_args.attn_implementation,
-        "dtype": precision if engine_of(args) else model_args.dtype,
+        "dtype": compute_dtype(args) if has_engine else model_args.dtype,
         "quantization_config": get_quantization_config(model_args),
         **(args.model_init_kwargs or {}),
     }
-    args.model_init_kwargs = {key: value for key, value in settings.items() if value is not None}
-    encoder_decoder = read_config(name, args.model_init_kwargs).is_encoder_decoder
-    if encoder_decoder and model_args.lora_task_type == "CAUSAL_LM":
-        model_args.lora_task_type = "SEQ_2_SEQ_LM"
-    trainer_arguments.setdefault("peft_config", get_peft_config(model_args))
-    kind = DPOTrainer if isinstance(args, DPOConfig) else Seq2SeqSFTTrainer if encoder_decoder else SFTTrainer
-    return kind(name, args=args, prepares_data=True, **trainer_arguments)
+    return {key: value for key, value in options.items() if value is not None}
 
 
 @contextmanager
@@ -91,13 +122,16 @@ def reporting() -> Iterator[None]:
 
 
 def main(argv: list[str]) -> None:
+    """Trains a job that has no script of its own, and saves the model."""
     trainer = prepare(argv)
     trainer.train(trainer.args.resume_from_checkpoint)
     trainer.save_model()
     trainer.end()
 
 
-def prepare(argv: list[str]) -> TRLTrainer:
+def prepare(argv: list[str]) -> ParallelTrainer:
+    """The built-in trainer for these flags, ready to train."""
+    argv = with_config_file(argv)
     data_args, args, model_args = parse_options(argv)
     train, evaluation = load_splits(data_args, args)
     hub_access.after_data(argv)

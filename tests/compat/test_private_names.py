@@ -1,4 +1,4 @@
-"""Private names of the libraries stay in mnlaunch.compat."""
+"""Private names of the libraries stay in mnlaunch.compat. Only the trainers use some, which compat declares."""
 
 import ast
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import trl
 
 import mnlaunch
-from mnlaunch.compat import versions
+from mnlaunch.compat import startup, targets, versions
 
 PACKAGE = Path(mnlaunch.__file__).parent
 
@@ -24,6 +24,8 @@ def test_no_private_name_of_a_library_is_used_outside_compat():
     own |= {node.id for _, node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     own |= {node.attr for _, node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"}
     own = (own - trainers) | {"_exit", "_current_frames", "_asdict", "_replace"}  # Python documents these four
+    startup.check()
+    declared = {name for target in targets.DECLARED for name in [target.path.rpartition(".")[2], *target.uses.split()]}
     found = []
     for path, node in nodes:
         names = []
@@ -33,5 +35,7 @@ def test_no_private_name_of_a_library_is_used_outside_compat():
             names = [method.name for method in node.body if getattr(method, "name", "") in trainers]
         elif isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] in versions.TRAINING_LIBRARIES:
             names = [*node.module.split("."), *(alias.name for alias in node.names)]
+        if path.parent.name == "trainers":
+            names = [name for name in names if name not in declared]
         found += [f"{path.relative_to(PACKAGE)}:{node.lineno} {name}" for name in names if is_private(name)]
     assert not found, "\n".join(found)

@@ -13,13 +13,13 @@ def test_a_family_that_draws_numbers_while_it_loads(tmp_path):
     import peft
     import trl
 
-    from mnlaunch.compat.trl.seeding import load_as_trl_would
+    from mnlaunch.compat.trl.loading import loading_with
     from mnlaunch.training.model.loading import load_mapped, read_config, skeleton_of
 
     name = str(workload_of("qwen3_5_text", tmp_path).model)
     rows = datasets.Dataset.from_dict({"input_ids": [[5, 6, 7]]})
     args = trl.SFTConfig(str(tmp_path / "out"), use_cpu=True, bf16=False)
-    load = partial(load_mapped, name, {}, skeleton_of(read_config(name, {}), {}))
+    load = partial(load_mapped, options={}, skeleton=skeleton_of(read_config(name, {}), {}))
 
     def first_values(model):
         trainer = trl.SFTTrainer(
@@ -28,5 +28,6 @@ def test_a_family_that_draws_numbers_while_it_loads(tmp_path):
         return next(value for key, value in trainer.model.named_parameters() if "lora_A" in key)
 
     stock = first_values(name)
-    assert first_values(load_as_trl_would(load, args.seed)).equal(stock)
-    assert not first_values(load()).equal(stock), "loading draws nothing any more, so the patch can go"
+    with loading_with("trl:SFTTrainer", load):
+        assert first_values(name).equal(stock)
+    assert not first_values(load(name)).equal(stock), "loading draws nothing any more, so the patch can go"

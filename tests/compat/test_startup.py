@@ -18,6 +18,7 @@ from mnlaunch.configs.accelerate import script_flags
 from mnlaunch.findings import Failure
 from mnlaunch.job.load import job_from, layout_of
 from mnlaunch.training import sft
+from mnlaunch.training.trainers import sft as sft_trainer
 
 ROOT, PACKAGE = Path(__file__).parents[2], Path(mnlaunch.__file__).parent
 
@@ -118,11 +119,11 @@ def test_a_guard_that_did_not_run_in_step_1_stops_the_run(monkeypatch, flags, st
 
 
 def test_a_scripts_own_loop_goes_on_without_the_guard_and_is_told(monkeypatch, flags, caplog):
-    class Own(sft.SFTTrainer):
+    class Own(sft_trainer.SFTTrainer):
         def _maybe_log_save_evaluate(self, *args, **kwargs):
             pass
 
-    monkeypatch.setattr(sft, "SFTTrainer", Own)
+    monkeypatch.setattr(sft_trainer, "SFTTrainer", Own)
     assert sft.prepare(flags).train().global_step == 2
     assert caplog.text.count("the guard does not check") == 1
 

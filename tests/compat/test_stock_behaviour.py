@@ -78,9 +78,9 @@ def bytes_of_a_reduce_scatter(argv):
     from mnlaunch.compat.cpu import reduce_scatter
     from mnlaunch.compat.torch.distributed import reduce_scatter_single
     from mnlaunch.training import sft
-    from mnlaunch.training.engines import mesh_of
+    from mnlaunch.training.context import RankContext
 
-    mesh, sent = mesh_of(sft.parse_options(argv)[1]), []
+    mesh, sent = RankContext.create(sft.parse_options(argv)[1]).mesh, []
     for collective in (reduce_scatter_single, reduce_scatter):
         mesh.barrier()
         before, part = psutil.net_io_counters(pernic=True)["eth0"].bytes_sent, torch.empty(1 << 20)

@@ -216,12 +216,19 @@ def generate(tmp_path, cluster, *python_flags):
     return result, [shlex.split(line) for line in result.stdout.splitlines() if "accelerate launch" in line]
 
 
-def test_generate_writes_three_files_and_each_node_s_command_without_torch(tmp_path):
+def test_generate_writes_four_files_and_each_node_s_command_without_torch(tmp_path):
     result, commands = generate(tmp_path, {"hosts": ["me@a slots=4", "b slots=4"]}, "-Ximporttime")
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"accelerate.yaml", "ds_config.json", "job.sbatch"}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        "accelerate.yaml",
+        "ds_config.json",
+        "rank.json",
+        "job.sbatch",
+    }
     assert len(commands) == 2
     for rank, command in enumerate(commands):
-        assert {f"--machine_rank={rank}", "--main_process_ip=a", "MNLAUNCH_WORLD_SIZE=8"} <= set(command)
+        assert {f"--machine_rank={rank}", "--main_process_ip=a", f"--rank_config={tmp_path}/out/rank.json"} <= set(
+            command
+        )
     assert "value-assumed" not in result.stderr
     assert "torch" not in result.stderr.split()
 

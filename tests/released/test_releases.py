@@ -55,7 +55,7 @@ def test_a_released_job_and_report_still_plan(job):
 def test_a_released_status_is_still_read(record):
     result = Process([*MNLAUNCH, "status", record.parents[1], "--json"]).wait()
     shown, stored = json.loads(result.stdout), json.loads(record.read_text())
-    assert (shown["step"], shown["max_steps"]) == (stored["step"], stored["max_steps"])
+    assert (shown["step"], shown["total_steps"]) == (stored["step"], stored["total_steps"])
 
 
 @each_job

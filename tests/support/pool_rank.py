@@ -18,9 +18,11 @@ from deepspeed.runtime.zero import partition_parameters
 from deepspeed.utils import groups
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from mnlaunch.configs.rank import RANK_FILE, RankConfig
 from mnlaunch.findings import Failure
 from mnlaunch.training import sft
-from mnlaunch.training.engines.fsdp2.launch import make_groups
+from mnlaunch.training.engines.fsdp2.groups import make_groups
+from mnlaunch.training.process import RankProcess, this_rank
 
 IDLE_LIMIT = 3600
 
@@ -51,7 +53,8 @@ def forget_the_last_case():
 
 def run(case):
     order = json.loads((case / "case.json").read_text())
-    env = {"ACCELERATE_DEEPSPEED_CONFIG_FILE": str(case / "ds_config.json"), "MNLAUNCH_WORLD_SIZE": "4"}
+    env = {"ACCELERATE_DEEPSPEED_CONFIG_FILE": str(case / "ds_config.json")}
+    vars(this_rank).update(vars(RankProcess(job_config=RankConfig.read(case / RANK_FILE))))
     with mock.patch.dict(os.environ, env | order["env"]):
         try:
             if not order["call"]:

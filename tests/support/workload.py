@@ -1,6 +1,7 @@
 """Small jobs, each with the run of one stock process that every layout must match."""
 
 import json
+import sys
 import zlib
 from pathlib import Path
 
@@ -63,6 +64,14 @@ class Workload:
     def assert_matches(self, output, **train):
         differences = self.differences(output, **train)
         assert not differences.beyond_limits(), differences
+
+
+@pytest.fixture(autouse=True)
+def fresh_rank_process():
+    """A test that trains in pytest's own process leaves its options there."""
+    yield
+    if process := sys.modules.get("mnlaunch.training.process"):
+        vars(process.this_rank).update(vars(process.RankProcess()))
 
 
 @pytest.fixture(scope="session")

@@ -119,7 +119,7 @@ def train_and_time_the_guard(argv):
     began = time.monotonic()
     for number in range(50):
         trainer.guard.check_batches(batches, number)
-        trainer.guard.check_step(number, 1.0, scaled=False, thorough=False)
+        trainer.guard.check_step(number, 1.0, thorough=False)
     return step, (time.monotonic() - began) / 50
 
 

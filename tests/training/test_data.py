@@ -67,7 +67,7 @@ def test_a_mixture_of_three_forms_trains_what_stock_trl_does_on_converted_rows(p
 
 def one_rank(tmp_path, train):
     """The released API's options, in this process."""
-    from mnlaunch.training.options import parse_options
+    from mnlaunch.training.sft import parse_options
 
     flags = [f"--{name}={value}" for name, value in train.items()]
     return parse_options([*flags, f"--output_dir={tmp_path / 'out'}", "--use_cpu=true", "--bf16=false"])
@@ -124,7 +124,7 @@ def test_rows_that_a_script_changed_are_checked_and_tokenized_anew(data, tmp_pat
 def test_trls_own_preparation_no_longer_loses_rows_in_silence(data, tmp_path, caplog):
     import datasets
 
-    from mnlaunch.training.sft_trainer import SFTTrainer
+    from mnlaunch.training.trainers.sft import SFTTrainer
 
     def trainer(model, given, **train):
         dataset = datasets.Dataset.from_list(given)

@@ -68,14 +68,8 @@ def as_the_first_release(argv):
     from unittest import mock
 
     from mnlaunch.families.catalog import FAMILIES
-    from mnlaunch.training.resumable import ResumableTrainer
 
-    manifest = ResumableTrainer.manifest
-
-    def unversioned(trainer):
-        return {key: value for key, value in manifest(trainer).items() if key != "shards"}
-
-    with mock.patch.dict(FAMILIES), mock.patch.object(ResumableTrainer, "manifest", unversioned):
+    with mock.patch.dict(FAMILIES), mock.patch("mnlaunch.training.checkpoint.manager.SHARDS_VERSION", 1):
         del FAMILIES["phi3"]
         stop_after(argv, step=2)
 

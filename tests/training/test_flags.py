@@ -15,6 +15,7 @@ from mnlaunch.configs.accelerate import launch_arguments
 from mnlaunch.findings import UsageError
 from mnlaunch.job import train
 from mnlaunch.job.load import job_from, layout_of
+from mnlaunch.methods.sft import SFT
 from mnlaunch.training import options
 from mnlaunch.training.flags import FlagParser
 
@@ -44,7 +45,7 @@ SAMPLES = {
     dict: [{}, {"a": True, "b": {"c": [1, None, "$$"]}, "d": 1e-6}],
     type(None): [None],
 }
-HINTS = {name: hint for group in options.GROUPS["sft"] for name, hint in typing.get_type_hints(group).items()}
+HINTS = {name: hint for group in options.groups_of(SFT) for name, hint in typing.get_type_hints(group).items()}
 LAUNCHER = launch_command_parser()
 
 
@@ -55,12 +56,14 @@ def job_with(values, **sections):
 def argv_of(job):
     """What reaches a rank, through `accelerate launch` and torchrun."""
     arguments = launch_arguments(job, layout_of(job, 1, 1), "config.yaml", 0, "127.0.0.1", 1)
-    return macros.substitute(LAUNCHER.parse_args(arguments).training_script_args, "0")
+    rank_config, *flags = macros.substitute(LAUNCHER.parse_args(arguments).training_script_args, "0")
+    assert rank_config == "--rank_config=rank.json"
+    return flags
 
 
 @pytest.fixture(scope="module")
 def parser():
-    return FlagParser(options.GROUPS["sft"])
+    return FlagParser(options.groups_of(SFT))
 
 
 def arrived(parser, job, name):
@@ -128,7 +131,7 @@ def test_mappings_lists_and_nulls_reach_the_options(tmp_path):
         "lr_scheduler_kwargs": {"min_lr": 1e-6},
     }
     more = {"output_dir": str(tmp_path), "lora_target_modules": "all-linear", "report_to": None}
-    _, args, model = options.parse_options(argv_of(job_with(values | more, precision="fp32")))
+    _, args, model, _ = options.parse_flags(argv_of(job_with(values | more, precision="fp32")))
     assert {name: getattr(args, name) for name in values} == values
     assert (model.lora_target_modules, args.report_to) == ("all-linear", [])
 

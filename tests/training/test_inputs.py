@@ -10,12 +10,13 @@ from mnlaunch.findings import Failure
 
 def on_copies(argv, stale):
     """Node 1 reads its inputs from another folder, as if each node had a disk of its own."""
+    from mnlaunch.training.process import this_rank
     from tests.support.pool_rank import train
 
     if os.environ["GROUP_RANK"] == "1":
         paths = {"--model_name_or_path": f"{stale}/model", "--dataset_name": f"{stale}/data"}
         argv = [f"{name}={paths[name]}" if (name := flag.partition("=")[0]) in paths else flag for flag in argv]
-    del os.environ["MNLAUNCH_WORLD_SIZE"]  # as under plain `accelerate launch`
+    this_rank.job_config = None  # as under plain `accelerate launch`
     train(argv)
 
 
@@ -55,7 +56,8 @@ def test_rows_that_a_script_made_differ(pool, workload, tmp_path):
 def test_rows_are_compared_by_value():
     import datasets
 
-    from mnlaunch.training.inputs import changed_since, of_rows
+    from mnlaunch.training.inputs import changed_since
+    from mnlaunch.training.inputs.rows import of_rows
 
     def recorded(rows):
         return {name: vars(found.fingerprint) for name, found in of_rows(rows, thorough=True).items()}
@@ -73,11 +75,12 @@ def test_rows_are_compared_by_value():
 
 def test_a_renamed_file_is_the_same_input():
     from mnlaunch.artifacts.fingerprints import Fingerprint
-    from mnlaunch.training.inputs import Input, changed_since
+    from mnlaunch.training.inputs import changed_since
+    from mnlaunch.training.inputs.comparing import RunInput
 
     one, two = Fingerprint.of_bytes(b"1"), Fingerprint.of_bytes(b"2")
-    assert not changed_since({"data/a": vars(one)}, {"data/b": Input("b", one)})
-    assert changed_since({"data/a": vars(one)}, {"data/b": Input("b", two)}) == {
+    assert not changed_since({"data/a": vars(one)}, {"data/b": RunInput("b", one)})
+    assert changed_since({"data/a": vars(one)}, {"data/b": RunInput("b", two)}) == {
         "data/b": "b is new.",
         "data/a": "data/a is gone.",
     }

@@ -53,7 +53,7 @@ def test_with_an_auxiliary_loss_each_pass_gets_the_rows_of_one_process(rows, mic
     samplers = [ShardedBatchSampler(range(rows), micro, mesh, 0, 1, keeps_short=True) for mesh in meshes]
     passes = [batch for batches in zip(*samplers, strict=True) for batch in batches]
     expected = [list(range(rows))[start : start + micro] for start in range(0, rows, micro)]
-    assert passes == expected + [[~row] for row in samplers[0].fillers]
+    assert passes == expected + [[~row] for row in samplers[0].padding_rows]
     assert len(passes) == len(samplers[0]) * dp
 
 

@@ -15,7 +15,7 @@ from transformers import TrainerCallback
 from mnlaunch.artifacts import results
 from mnlaunch.findings import Failure
 from mnlaunch.training import sft
-from mnlaunch.training.checkpoint import saving
+from mnlaunch.training.checkpoint import saver as saving
 
 BACKGROUND = {"MNLAUNCH_SAVES": "background"}
 
@@ -50,7 +50,9 @@ def train_on_held_storage(argv, fails=False):
     with mock.patch.object(results, "sync", held_sync):
         trainer.train()
     trainer.save_model()
-    return seen[0], saving.bytes_of_rank(trainer.model, trainer.store, trainer.engine.zero_stage, only_model=False)
+    return seen[0], saving.bytes_of_rank(
+        trainer.model, trainer.checkpoint_manager.store, trainer.engine.zero_stage, only_model=False
+    )
 
 
 @pytest.mark.slow
@@ -107,7 +109,7 @@ def die_in_mid_write(argv):
     trainer, copy = sft.prepare(argv), shutil.copyfileobj
 
     def copy_or_die(source, target, length):
-        if trainer.mesh.rank == 3 and trainer.store.path(2).exists():
+        if trainer.mesh.rank == 3 and trainer.checkpoint_manager.store.path(2).exists():
             target.write(source.read(os.fstat(source.fileno()).st_size // 2))
             target.flush()
             os.kill(os.getpid(), signal.SIGKILL)

@@ -12,6 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from mnlaunch.compat.trl.peak_flops import peak_flops
 from mnlaunch.families.catalog import shape_of
 from mnlaunch.families.config import ModelConfig
+from mnlaunch.job.layout import Layout
+from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.monitoring import speed
 from mnlaunch.verify import tiny
 
@@ -33,17 +35,17 @@ def test_a_step_leaves_out_saves_and_mfu_is_of_all_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: 3 << 30)
     args = SimpleNamespace(bf16=True, per_device_train_batch_size=2, gradient_accumulation_steps=1)
     state, device = SimpleNamespace(global_step=12, max_steps=20), torch.device("cuda", 0)
-    meter = speed.Speed(SimpleNamespace(device=device, tp=2, dp=2), config, False, tokens)
+    meter = speed.SpeedMeter(Mesh(device, Layout(1, 4, tp=2)), config, False, tokens)
     for clock.return_value, event in ((0, "train_begin"), (1, "step_end"), (50, "save"), (53, "step_end")):
         getattr(meter, f"on_{event}")(args, state, None)
     tokens.return_value += 800
 
     flops = 800 * speed.flops_per_token(shape_of(ModelConfig(config.to_dict())), 100, False)
-    assert peak_flops(device, args) == pytest.approx(989e12, rel=1e-3)
+    assert peak_flops(device, torch.bfloat16) == pytest.approx(989e12, rel=1e-3)
     assert meter.report(args, state) == {
         "step_time": 2,
         "tokens_per_second": 200,
-        "mfu": pytest.approx(flops / 4 / (4 * peak_flops(device, args))),
+        "mfu": pytest.approx(flops / 4 / (4 * peak_flops(device, torch.bfloat16))),
         "peak_memory_gib": 3,
         "seconds_left": 16,
     }

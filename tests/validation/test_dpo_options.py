@@ -63,10 +63,10 @@ def test_the_losses_and_divergences_are_trls():
 
 
 def test_the_options_reach_the_ranks(tmp_path):
-    from mnlaunch.training.options import parse_options
+    from mnlaunch.training.options import parse_flags
 
     train = {"beta": "5e-2", "loss_type": ["ipo", "sft"], "loss_weights": [1, "2e-1"], "output_dir": str(tmp_path)}
     job = job_with(train, "DPO", precision="fp32")
     assert validate(job) == []
-    _, args, _ = parse_options(script_flags(job, layout_of(job, 1, 1)))
+    args = parse_flags(script_flags(job, layout_of(job, 1, 1))).training
     assert (args.beta, args.loss_type, args.loss_weights) == (0.05, ["ipo", "sft"], [1, 0.2])

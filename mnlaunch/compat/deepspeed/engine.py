@@ -29,7 +29,7 @@ def make_groups(tp: int) -> tuple[ProcessGroup, ProcessGroup]:
 
 
 def refuse_autotp(refusal: Callable[[], Exception]) -> None:
-    """For a model that mnlaunch has not split."""
+    """Makes DeepSpeed's own TP raise `refusal()` for a model that mnlaunch has not split."""
     partition = _PARTITION.get()
 
     def only_if_split(engine: DeepSpeedEngine, model: object, *args: Any, **kwargs: Any) -> Any:
@@ -41,7 +41,7 @@ def refuse_autotp(refusal: Callable[[], Exception]) -> None:
 
 
 def skip_batch_check(engine: DeepSpeedEngine) -> None:
-    """Under TP it compares the first batch between ranks, by pickling it."""
+    """Turns off DeepSpeed's comparison of the first batch between TP ranks, which pickles it."""
     engine.first_dataloader_check.remove()
 
 
@@ -51,8 +51,10 @@ Target(f"{_ENGINE}.get_global_grad_norm", uses="_global_grad_norm")
 
 
 def fix_stage_0(engine: DeepSpeedEngine) -> None:
-    """Without ZeRO the optimizer path has four faults. Call it on a new engine, before a checkpoint is loaded."""
-    optimizer, backward, step = engine.optimizer, engine.backward, engine._take_model_step
+    """Corrects four faults of DeepSpeed's step without ZeRO. Call it on a new engine, before a checkpoint is loaded."""
+    optimizer = engine.optimizer
+    backward = engine.backward
+    step = engine._take_model_step
 
     if isinstance(optimizer, FP16_UnfusedOptimizer):
         # In 16 bits it allocates its state by taking a step, which decays the weights and shifts Adam's count.
@@ -75,7 +77,8 @@ def fix_stage_0(engine: DeepSpeedEngine) -> None:
         step(*args)
         engine._global_grad_norm = norm  # in fp32 it reports none
 
-    engine.backward, engine._take_model_step = scaled_backward, step_with_norm
+    engine.backward = scaled_backward
+    engine._take_model_step = step_with_norm
 
 
 Target(f"{_ENGINE}.save_checkpoint", "save_dir", uses="save_non_zero_checkpoint")
@@ -88,19 +91,23 @@ Target(f"{_ENGINE}._get_rank_zero_ckpt_name", "checkpoints_path tag mp_rank dp_r
 
 
 def use_node_local_storage(engine: DeepSpeedEngine, tp: int, dp: int, first_rank_on_storage: int) -> None:
-    """DeepSpeed looks for other ranks' checkpoint files even where it reads none.
+    """Lets DeepSpeed save and load where nodes do not see each other's files.
 
+    It looks for other ranks' files even where it reads none.
     Here each storage gets the files that its ranks read, and each rank looks for its own files alone.
     """
     rank = engine.global_rank
     dp_rank, tp_rank = divmod(rank, tp)
     if not engine.zero_optimization_partition_weights():
+        # Below stage 3, the storage's first TP group writes the weights.
         engine.save_non_zero_checkpoint = rank - first_rank_on_storage < tp
 
     def own_optimizer_file(folder: str, tag: str, bf16_mode: bool) -> list[str]:
         return [engine._get_rank_zero_ckpt_name(folder, tag, tp_rank, dp_rank, bf16_mode)] * dp
 
-    @functools.wraps(save := engine.save_checkpoint)
+    save = engine.save_checkpoint
+
+    @functools.wraps(save)
     def save_and_name(folder: str, **options: Any) -> None:
         save(folder, **options)
         if rank == first_rank_on_storage:

@@ -11,7 +11,11 @@ Target("torch.utils.data._utils.worker:_worker_loop", uses="_set_worker_signal_h
 
 
 def survive_stop_signal() -> None:
-    """torch's handler lets any process's SIGTERM kill the worker, and the rank then raises before it has saved."""
+    """Makes every DataLoader worker ignore SIGTERM, unless its own rank sent it.
+
+    torch's handler lets any process's SIGTERM kill the worker, and the rank then raises before it has saved. A
+    `worker_init_fn` would not reach the loaders that a script makes itself.
+    """
     set_handlers = _SET_HANDLERS.get()
 
     def set_handlers_and_obey_parent_only() -> None:

@@ -27,7 +27,7 @@ def launch_environment(arguments: list[str]) -> dict[str, str]:
 
 
 def join(world_size: int) -> None:
-    """Collectives then move nothing. Where they have an output, it is filled from this rank's own input."""
+    """Makes this process rank 0 of a fake world, whose collectives fill their outputs from this rank's own input."""
     dist.init_process_group("fake", rank=0, world_size=world_size, store=_STORE.get()())
     received = torch.zeros(1)
     reduce_scatter_single(received, torch.ones(world_size))
@@ -38,8 +38,8 @@ def join(world_size: int) -> None:
 def _fill_outputs() -> None:
     """Older releases leave these outputs uninitialised, and a NaN there would make the optimizer skip its steps."""
 
-    def first_shard(output: Tensor, whole: Tensor) -> None:
-        output.copy_(whole.flatten()[: output.numel()].view_as(output))
+    def first_shard(output: Tensor, full: Tensor) -> None:
+        output.copy_(full.flatten()[: output.numel()].view_as(output))
 
     def first_of_each(outputs: list[Tensor], shards: list[list[Tensor]]) -> None:
         for output, (first, *_) in zip(outputs, shards, strict=True):
@@ -51,6 +51,7 @@ def _fill_outputs() -> None:
 
 
 def _before(name: str, fill: Callable[[Any, Any], None]) -> None:
+    """Makes the collective `name` call `fill(output, input)` first."""
     collective = getattr(dist.ProcessGroup, name)
 
     def filling(group: dist.ProcessGroup, output: object, given: object, *args: Any, **kwargs: Any) -> dist.Work:

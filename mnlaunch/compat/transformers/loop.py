@@ -1,5 +1,8 @@
 """The Trainer methods that a script must take care in overriding. Imports no library."""
 
+from collections.abc import Callable
+from typing import Any
+
 # A subclass that replaces one of these runs the steps its own way.
 LOOP_METHODS = ("train", "_inner_training_loop", "_run_epoch", "_maybe_log_save_evaluate")
 # One that replaces one of these may read split weights, or shard batches, as if there were no TP.
@@ -15,3 +18,18 @@ NOT_UNDER_TP = (
     "save_model",
     "_save",
 )
+
+
+def own_method(trainer_class: type, name: str) -> Callable[..., Any] | None:
+    """The method `name` as a script, or a trainer that mnlaunch has no subclass of, defines it. None if none does."""
+    known_modules = {"trl.trainer.base_trainer"}
+    for base in trainer_class.__mro__:
+        if base.__module__.startswith("mnlaunch.training.trainers."):
+            known_modules |= {ancestor.__module__ for ancestor in base.__mro__}
+    for base in trainer_class.__mro__:
+        if name not in vars(base):
+            continue
+        method = getattr(base, name)
+        if method.__module__ not in known_modules and not method.__module__.startswith("transformers."):
+            return method
+    return None

@@ -1,11 +1,14 @@
 """Patches and private names of transformers' models."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
-
-from mnlaunch.compat import fsdp
+from mnlaunch.compat.accelerate import environment
 from mnlaunch.compat.targets import Target
+
+if TYPE_CHECKING:  # a script imports this module while transformers is still importing that one
+    from transformers import PreTrainedModel
 
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _ZERO3_ENABLED = Target("transformers.modeling_utils:is_deepspeed_zero3_enabled", "")
@@ -15,9 +18,9 @@ Target(f"{_MODEL}.save_pretrained", uses="should_save_on_this_rank")
 
 
 def load_unsharded_under_tp() -> None:
-    """`from_pretrained` raises NotImplementedError under TP with ZeRO-3, and would shard over the wrong group.
+    """Makes `from_pretrained` leave the full model on every rank's CPU, where TP or FSDP2 will place it.
 
-    Under TP it is told that there is no ZeRO-3. The model stays on the CPU, and the trainer splits and shards it.
+    Under TP with ZeRO-3 it would raise NotImplementedError, so it is then told that there is no ZeRO-3.
     """
     from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
 
@@ -25,23 +28,28 @@ def load_unsharded_under_tp() -> None:
         return is_deepspeed_zero3_enabled() and deepspeed_config().get("tensor_parallel", {}).get("autotp_size", 1) <= 1
 
     _ZERO3_ENABLED.replace(zero3_without_tp)
-    if fsdp.is_launched():
-        fsdp.load_on_every_rank()
+    if environment.is_fsdp2_launch():
+        environment.load_on_every_rank()
 
 
-def from_config(architecture: type[nn.Module], config: object, **settings: Any) -> nn.Module:
+def from_config(architecture: "type[PreTrainedModel]", config: object, **settings: Any) -> "PreTrainedModel":
     """As AutoModel.from_config, for a class that is already chosen."""
     return architecture._from_config(config, **settings)
 
 
-def kept_in_fp32(model: nn.Module) -> list[str]:
+def kept_in_fp32(model: "PreTrainedModel") -> list[str]:
     """The modules that transformers never quantizes."""
     return list(model._keep_in_fp32_modules or ())
 
 
-def save_on_any_rank(model: nn.Module) -> None:
+def save_on_any_rank(model: "PreTrainedModel") -> None:
     """transformers lets only rank 0 write a model, whatever save_on_each_node says."""
     model.should_save_on_this_rank = bool
+
+
+def wrap_save_pretrained(model: Any, wrapper: Callable[..., None]) -> None:
+    """From now on, `model.save_pretrained(...)` calls `wrapper(stock_method, ...)`."""
+    model.save_pretrained = partial(wrapper, model.save_pretrained)
 
 
 def commit_of(config: object) -> str | None:

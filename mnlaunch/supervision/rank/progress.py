@@ -6,7 +6,6 @@ from typing import Any
 
 from transformers.trainer_callback import TrainerCallback, TrainerControl, TrainerState
 
-from mnlaunch.compat.transformers.callbacks import report_progress_to
 from mnlaunch.supervision.messages import Metrics, Saved, Step
 from mnlaunch.supervision.rank.heartbeat import Heartbeat
 from mnlaunch.supervision.rank.layer_timer import LayerTimer
@@ -93,9 +92,3 @@ class SupervisedCallback(TrainerCallback):
             print({"step": state.global_step, **logs}, file=sys.__stdout__, flush=True)
             numbers = {name: value for name, value in logs.items() if isinstance(value, int | float)}
             self._heartbeat.send(Metrics(state.global_step, numbers))
-
-
-def supervise_trainers(heartbeat: Heartbeat) -> None:
-    """Every Trainer in this process reports to `heartbeat`, in place of drawing its own progress bar."""
-    # Called last, it sees what the other callbacks decided, and they all see a checkpoint before it stops.
-    report_progress_to(SupervisedCallback(heartbeat))

@@ -1,4 +1,4 @@
-"""A save as stages that each rank runs, in a thread if need be, and that no rank leaves before all have."""
+"""Runs a save in stages, in a thread if need be. No rank begins a stage before all have finished the one before."""
 
 import errno
 import os
@@ -19,11 +19,29 @@ _QUICK_SECONDS = 0.05  # training waits this long for a stage that only renames,
 
 
 class StagedSave:
-    """Every rank makes each call, from the training thread. The other thread only touches storage."""
+    """One save that is under way.
+
+    All ranks must make it and call `advance` together, from the training thread. Only that thread makes collective
+    calls, and the save's own thread only touches storage.
+
+    Args:
+        stages: What `CheckpointStore.commit` returns.
+        mesh: All its ranks take part.
+        step: The step that is saved, for messages.
+        folder: The output folder, for messages.
+        background: Whether each stage runs in a thread.
+
+    Attributes:
+        seconds: What the stages took on their slowest ranks, without the time between them.
+    """
 
     def __init__(self, stages: Stages, mesh: Mesh, step: int, folder: Path, *, background: bool) -> None:
-        self._stages, self._mesh, self._step, self._folder, self._background = stages, mesh, step, folder, background
-        self.seconds = 0.0  # that the stages took on their slowest ranks, without the time between them
+        self.seconds = 0.0
+        self._stages = stages
+        self._mesh = mesh
+        self._step = step
+        self._folder = folder
+        self._background = background
         self._start(next(stages))
 
     def _start(self, work: Callable[[], object]) -> None:
@@ -41,15 +59,20 @@ class StagedSave:
             outcome.set_result({"failure": write_failure(problem, self._step, self._folder).to_dict()})
 
     def advance(self, *, to_the_end: bool) -> bool:
-        """Go through the stages that every rank has finished. Returns whether none is left."""
+        """Goes through the stages that every rank has finished, or waits for all of them `to_the_end`.
+
+        Returns:
+            Whether the save is complete.
+        """
         patience = 0.0
         while True:
             wait([self._outcome], None if to_the_end else patience)
             if not all(done for (done,) in self._mesh.exchange([self._outcome.done()])):
                 return False
             outcomes = self._mesh.gather(self._outcome.result())
-            if failures := [outcome["failure"] for outcome in outcomes if "failure" in outcome]:
-                raise Failure(Finding.from_dict(failures[0]))
+            for outcome in outcomes:
+                if "failure" in outcome:
+                    raise Failure(Finding.from_dict(outcome["failure"]))
             self.seconds += max(outcome["seconds"] for outcome in outcomes)
             try:
                 self._start(self._stages.send([outcome["result"] for outcome in outcomes]))
@@ -59,7 +82,7 @@ class StagedSave:
 
 
 def is_full(problem: Exception, folder: Path) -> bool:
-    """torch and safetensors report a failed write with no error number."""
+    """Whether a write failed for lack of space. torch and safetensors report that with no error number."""
     if getattr(problem, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(problem):
         return True
     try:
@@ -70,6 +93,7 @@ def is_full(problem: Exception, folder: Path) -> bool:
 
 
 def write_failure(problem: Exception, step: int, folder: Path) -> Finding:
+    """The finding for a save that raised `problem`."""
     if is_full(problem, folder):
         message = f"The disk filled up during the save of step {step}. Older checkpoints are intact."
         return Finding("disk-full", message, f"free space in {folder}, and run again.")

@@ -1,25 +1,21 @@
-"""Engines shard the model over the DP axis and step the optimizer. The launch's config chooses one."""
+"""Engines shard the model over the data-parallel ranks, and step the optimizer. The launch's config chooses one."""
 
 from transformers import TrainingArguments
 
-from mnlaunch.compat import fsdp
+from mnlaunch.job.layout import Layout
 from mnlaunch.training.engines.base import Engine
-from mnlaunch.training.mesh import Mesh, launched_layout
+from mnlaunch.training.engines.single_process import SingleProcess
+from mnlaunch.training.launch import EngineSettings
 
 
-def engine_of(args: TrainingArguments) -> Engine | None:
-    """None in one process or under plain DDP, where the stock Trainer does an engine's work."""
-    if args.deepspeed_plugin and not args.use_cpu:
+def make_engine(settings: EngineSettings, layout: Layout, args: TrainingArguments) -> Engine:
+    """All ranks must call it: an engine makes the process groups. Only the chosen engine's library is imported."""
+    if settings.name == "deepspeed":
         from mnlaunch.training.engines.deepspeed.engine import DeepSpeed
 
-        return DeepSpeed(args)
-    if fsdp.is_launched() and not args.use_cpu and not args.fsdp:
+        return DeepSpeed(settings, layout, args)
+    if settings.name == "fsdp2":
         from mnlaunch.training.engines.fsdp2.engine import FSDP2
 
-        return FSDP2(args)
-    return None
-
-
-def mesh_of(args: TrainingArguments) -> Mesh:
-    engine = engine_of(args)
-    return engine.mesh if engine else Mesh(args.device, launched_layout(args), args.process_index)
+        return FSDP2(settings, layout, args)
+    return SingleProcess(layout, args)

@@ -1,86 +1,150 @@
-"""What a trainer asks of an engine. Every rank makes each call."""
+"""The interface between a trainer and its engine."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from accelerate import Accelerator
+from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mnlaunch.compat.transformers.trainer import HookedTrainer
-from mnlaunch.training.checkpoint.store import Store
+from mnlaunch.artifacts.manifest import Manifest
+from mnlaunch.training.accelerator import PlanLoader
+from mnlaunch.training.checkpoint.store import Storage
 from mnlaunch.training.mesh import Mesh
-from mnlaunch.training.sampler import MeshAccelerator
+from mnlaunch.training.model.towers import is_in_adapter
 
 
 class Engine(ABC):
-    name: str  # as in a job
-    accelerator_class: type[MeshAccelerator] = MeshAccelerator
+    """What every trainer has, with or without sharding.
+
+    Every method is a collective: all ranks must call it, in the same order.
+
+    Attributes:
+        mesh: This rank's place, with the process groups that the engine has made.
+        zero_stage: What is sharded: 0 nothing, 1 the optimizer's state, 2 also the gradients, 3 also the weights.
+        optimizer_name: The optimizer that will run, which the engine's config may choose.
+    """
+
     mesh: Mesh
     zero_stage: int
-    optimizer_name: str  # of the optimizer that will run, which the engine's config may choose
-    may_spill = True  # whether `whole_weights` may keep them in files; not while a save must stay off the storage
+    optimizer_name: str
 
     @property
     def places_weights(self) -> bool:
-        """Whether `shard` takes a model that is still on the CPU, best memory-mapped, and leaves parts in it."""
+        """Whether `shard` takes a model that is still on the CPU, and copies only this rank's slices to the device.
+
+        Such a model is best loaded memory-mapped. Afterwards, its parameters are not the full weights.
+        """
         return self.mesh.tp.size > 1
 
-    def adopt(self, trainer: HookedTrainer) -> None:
-        """Called once the trainer has its Accelerator, and before `shard`."""
-        trainer.accelerator.__class__ = self.accelerator_class
-        trainer.accelerator.mesh, trainer.accelerator.trainer = self.mesh, trainer
+    @abstractmethod
+    def adapt_accelerator(self, accelerator: Accelerator, plan_loader: PlanLoader) -> None:
+        """Turns the Trainer's new Accelerator into this engine's subclass of it. It comes before `shard`."""
 
     @abstractmethod
     def shard(self, model: nn.Module) -> None:
-        """Take over a model that TP has split, before it has an optimizer."""
+        """Takes over the model to train. TP has split it, and it has no optimizer yet."""
+
+    def local_shard(self, parameter: nn.Parameter) -> Tensor:
+        """What this rank keeps of a parameter between steps."""
+        return parameter
+
+
+@dataclass(frozen=True)
+class OptimizerSummary:
+    """What a checkpoint's manifest says of the optimizer. See `Manifest` for the fields."""
+
+    optimizer_steps: int
+    loss_scale: float
+    adam: bool
+    parameters: list[str]
+
+
+class ShardingEngine(Engine):
+    """An engine that shards the training state, and so must also save it, load it and gather it again.
+
+    Attributes:
+        name: As in a job's `parallel.engine`.
+    """
+
+    name: str
 
     @abstractmethod
     def shard_frozen(self, model: nn.Module) -> nn.Module:
-        """As `shard`, for a second model that only runs forward, such as DPO's reference. Returns what to call.
+        """As `shard`, for a second model that only runs forward, such as DPO's reference.
 
-        It may come before or after `start`. `local_shard` and `whole_weights` then work on `model` too.
+        It may come before or after `start`. `local_shard` and `full_weights` then work on `model` too.
+
+        Returns:
+            The module to call for a forward pass, which may wrap `model`.
         """
 
     def blend(self, frozen: nn.Module, model: nn.Module, share: float) -> None:
-        """Move what `shard_frozen` returned towards the trained model, by `share` of the way."""
-        for own, trained in zip(frozen.parameters(), model.parameters(), strict=True):
-            shard = self.local_shard(own).detach()
+        """Moves what `shard_frozen` returned towards the trained model, by `share` of the way."""
+        for frozen_parameter, trained in zip(frozen.parameters(), model.parameters(), strict=True):
+            shard = self.local_shard(frozen_parameter).detach()
             shard.lerp_(self.local_shard(trained).detach().to(shard), share)
 
     @abstractmethod
-    def start(self, trainer: HookedTrainer, store: Store) -> None:
-        """Called once accelerate has prepared the model and the optimizer. The calls below need it."""
+    def full_weights(self, model: nn.Module, keep: bool, spill_to: Path | None = None) -> dict[str, Tensor]:
+        """Gathers the unsharded weights, or the adapter, for `save_pretrained`. It works before `start` too.
+
+        Args:
+            model: The trained model, or one that `shard_frozen` was given.
+            keep: Whether this rank wants them, on the CPU. The other ranks get an empty dict.
+            spill_to: A folder in whose files the engine may hold them, to spare host memory.
+        """
+
+    @abstractmethod
+    def start(self, model: nn.Module, optimizer: Optimizer, storage: Storage) -> None:
+        """Takes the model and the optimizer as accelerate has prepared them. The methods below need this first."""
 
     @property
     @abstractmethod
     def optimizer(self) -> Optimizer:
-        """The torch optimizer that takes the steps."""
+        """The torch optimizer that takes the steps, without the engine's wrappers."""
 
     @abstractmethod
-    def manifest(self) -> dict[str, Any]:
-        """For a checkpoint that is saved now: `optimizer_steps`, `parameters`, `adam`, and what else it needs."""
+    def optimizer_summary(self) -> OptimizerSummary:
+        """For a checkpoint that is saved now."""
 
     @abstractmethod
-    def options(self) -> dict[str, Any]:
-        """Those of its settings that `load` would replace with the checkpoint's, by their names in a job."""
+    def stored_options(self) -> dict[str, Any]:
+        """The engine's settings that its saved state belongs to, by their names in a job."""
 
     @abstractmethod
     def save(self, folder: Path) -> None:
-        """Write this rank's shards of the weights and of the optimizer's state. Each rank has a folder of its own."""
+        """Writes this rank's shards of the weights and of the optimizer's state. Each rank has a folder of its own."""
 
     @abstractmethod
-    def load(self, checkpoint: Path) -> None:
-        """Read what `save` wrote on this layout, except the schedule."""
+    def load(self, checkpoint: Path, manifest: Manifest) -> None:
+        """Reads what `save` wrote on this same layout."""
 
     @abstractmethod
-    def load_resharded(self, checkpoint: Path, manifest: dict[str, Any]) -> None:
-        """Read what `save` wrote on another layout."""
+    def load_resharded(self, checkpoint: Path, manifest: Manifest) -> None:
+        """Reads what `save` wrote on another layout."""
 
-    @abstractmethod
-    def local_shard(self, parameter: nn.Parameter) -> Tensor:
-        """What this rank keeps of a parameter between steps."""
 
-    @abstractmethod
-    def whole_weights(self, model: nn.Module, keep: bool) -> dict[str, Tensor]:
-        """The ranks that `keep` them get the unsplit weights, or adapter, on the CPU. It works before `start` too."""
+def gather_state_dict(model: nn.Module, gather: Callable[[Tensor], Tensor | None]) -> dict[str, Tensor]:
+    """The tensors that `save_pretrained` needs: all of a model's, or a PEFT model's adapter.
+
+    Args:
+        model: A sharded model.
+        gather: A collective that returns one full tensor, or None on a rank that keeps none.
+    """
+    only_adapter = is_peft_model(model)
+    state: dict[str, Tensor] = {}
+    gathered: dict[int, Tensor | None] = {}
+    for name, value in model.state_dict(keep_vars=True).items():
+        if only_adapter and isinstance(value, nn.Parameter) and not is_in_adapter(value):
+            continue
+        if id(value) not in gathered:  # tied weights stay one tensor
+            gathered[id(value)] = gather(value)
+        full = gathered[id(value)]
+        if full is not None:
+            state[name] = full
+    return state

@@ -1,4 +1,7 @@
-"""Loads the model, after finding out from its config alone whether the job can train it."""
+"""Loads the model, after finding out from its config alone whether the job can train it.
+
+`name` is a folder or a hub name, and `options` are the keyword arguments of `from_pretrained`.
+"""
 
 import copy
 import logging
@@ -16,7 +19,6 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     PreTrainedConfig,
     PreTrainedModel,
-    TrainingArguments,
 )
 from transformers.modeling_utils import set_zero3_state
 from transformers.utils import cached_file
@@ -28,20 +30,18 @@ from mnlaunch.families.config import ModelConfig
 from mnlaunch.families.quantization import check_quantized
 from mnlaunch.families.regions import Unsplittable
 from mnlaunch.findings import Failure, Finding
-from mnlaunch.training.engines import engine_of
-from mnlaunch.training.mesh import Mesh
+from mnlaunch.training.context import RankContext
 from mnlaunch.training.model.quantized.loading import fill_skeleton, quantization_of, quantize_later, require_library
 from mnlaunch.training.model.tensor_parallel.plan import plan_split
-from mnlaunch.training.trainer import check_optimizer, sequence_parallel
 from mnlaunch.validation.model import encoder_decoder_refusal
 from mnlaunch.validation.options import QUANTIZED_WITHOUT_TP
 
-logger = logging.getLogger("mnlaunch")
+_HUB_OPTIONS = ("revision", "trust_remote_code", "cache_dir", "subfolder", "token")
 
 
 def hub_options(options: dict[str, Any]) -> dict[str, Any]:
-    keys = ("revision", "trust_remote_code", "cache_dir", "subfolder", "token")
-    return {key: options[key] for key in keys if options.get(key) is not None}
+    """The options that say where a model's files are, which its config and its tokenizer need too."""
+    return {key: options[key] for key in _HUB_OPTIONS if options.get(key) is not None}
 
 
 def read_config(name: str, options: dict[str, Any]) -> PreTrainedConfig:
@@ -54,46 +54,67 @@ def read_config(name: str, options: dict[str, Any]) -> PreTrainedConfig:
 
 
 def check_architecture(config: PreTrainedConfig) -> None:
-    if config.is_encoder_decoder and (refusal := encoder_decoder_refusal(config.model_type)):
+    """Refuses an encoder-decoder that the built-in SFT cannot train."""
+    refusal = encoder_decoder_refusal(config.model_type) if config.is_encoder_decoder else None
+    if refusal:
         raise Failure(refusal)
 
 
-def check_model(name: str, args: TrainingArguments, options: dict[str, Any], mesh: Mesh) -> PreTrainedModel | None:
-    """Refuse what cannot be trained. Returns the model without weights, where one had to be built."""
-    check_optimizer(args)
-    config = read_config(name, options)
+def check_model(config: PreTrainedConfig, options: dict[str, Any], context: RankContext) -> PreTrainedModel | None:
+    """Refuses a model that this layout cannot train, before any weight is read.
+
+    Returns:
+        The model's skeleton for `load_mapped`, if the engine places the weights itself. Otherwise None.
+    """
     check_architecture(config)
-    attention = options.get("attn_implementation")
-    engine = engine_of(args)
-    places_weights = engine is not None and engine.places_weights
-    if not places_weights and not attention:
+    if not context.engine.places_weights:
+        if options.get("attn_implementation"):
+            _checked_skeleton(config, options)
         return None
-    if places_weights and (quantization := quantization_of(config, options)):
-        if mesh.tp.size == 1:
-            raise Failure(QUANTIZED_WITHOUT_TP)
-        with _refusing(config):
-            check_quantized(quantization, config.model_type, ModelConfig(config.to_dict()).experts)
-        require_library(quantization)
-    try:
-        skeleton = skeleton_of(config, options)
-    except (ImportError, ValueError, OSError) as problem:
-        if not attention:
-            raise
-        message = f"attn_implementation is {attention}, which cannot be used here: {str(problem).splitlines()[0]}"
-        fix = "install it on every node, or set attn_implementation to sdpa."
-        raise Failure(Finding("attention-unavailable", message, fix)) from None
-    if mesh.tp.size > 1 and not plan_split(skeleton, mesh.layout, sequence_parallel(args))[0].tested and mesh.rank == 0:
-        logger.warning(f"{config.model_type} is split by its transformers TP plan. Prove it: mnlaunch verify JOB")
+    _check_quantization(config, options, context)
+    skeleton = _checked_skeleton(config, options)
+    mesh = context.mesh
+    if mesh.tp.size > 1:
+        family, _ = plan_split(skeleton, mesh.layout, context.config.sequence_parallel)
+        if not family.tested:
+            message = f"{config.model_type} is split by its transformers TP plan. Prove it: mnlaunch verify JOB"
+            mesh.say(message, logging.WARNING)
     return skeleton
 
 
+def _check_quantization(config: PreTrainedConfig, options: dict[str, Any], context: RankContext) -> None:
+    quantization = quantization_of(config, options)
+    if not quantization:
+        return
+    if context.mesh.tp.size == 1:
+        raise Failure(QUANTIZED_WITHOUT_TP)
+    with _refusing_unsplittable(config):
+        check_quantized(quantization, config.model_type, ModelConfig(config.to_dict()).experts)
+    require_library(quantization)
+
+
+def _checked_skeleton(config: PreTrainedConfig, options: dict[str, Any]) -> PreTrainedModel:
+    """Building a model is what shows that the attention that the job asks for is not installed."""
+    try:
+        return skeleton_of(config, options)
+    except (ImportError, ValueError, OSError) as problem:
+        if not options.get("attn_implementation"):
+            raise
+        reason = str(problem).splitlines()[0]
+        message = f"attn_implementation is {options['attn_implementation']}, which cannot be used here: {reason}"
+        fix = "install it on every node, or set attn_implementation to sdpa."
+        raise Failure(Finding("attention-unavailable", message, fix)) from None
+
+
 def skeleton_of(config: PreTrainedConfig, options: dict[str, Any]) -> PreTrainedModel:
+    """The model with its parameters on the meta device. Its buffers are real."""
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
     dtype = options.get("dtype", "float32")
-    dtype = getattr(torch, dtype, config.dtype) if isinstance(dtype, str) else dtype
+    if isinstance(dtype, str):
+        dtype = getattr(torch, dtype, config.dtype)  # "auto" is the config's
     settings = {"dtype": dtype, "attn_implementation": options.get("attn_implementation")}
-    architecture = getattr(transformers, (config.architectures or [""])[0], None)
+    architecture = getattr(transformers, config.architectures[0], None) if config.architectures else None
     with init_empty_weights(include_buffers=False), set_zero3_state():
         if architecture is not None:
             return models.from_config(architecture, config, **settings)
@@ -102,39 +123,53 @@ def skeleton_of(config: PreTrainedConfig, options: dict[str, Any]) -> PreTrained
 
 
 def load_mapped(name: str, options: dict[str, Any], skeleton: PreTrainedModel) -> PreTrainedModel:
-    """The whole model on the CPU, at almost no cost: in the files' own dtype, the weights stay memory-mapped.
+    """The full model on the CPU, at almost no cost: in the files' own dtype, the weights stay memory-mapped.
 
     A node's ranks share those pages, and each later copies out and casts only its own shard.
+
+    Args:
+        name: The model.
+        options: For `from_pretrained`.
+        skeleton: `skeleton_of` the same model, which has its computed buffers in the dtype that was asked for.
     """
     config = read_config(name, options)
     quantization = quantization_of(config, options)
     options = {key: value for key, value in options.items() if key != "quantization_config"}
     is_stored_quantized = bool(vars(config).pop("quantization_config", None))
     config.dtype = None  # "auto" then follows the files, and not a config that may disagree with them
-    overrides = {
-        key: options[key] for key in options if key not in ("dtype", "attn_implementation") and hasattr(config, key)
-    }
+
+    # `from_pretrained` applies options to a config only if it reads that config itself.
+    overrides = {}
+    for key, value in options.items():
+        if key not in ("dtype", "attn_implementation") and hasattr(config, key):
+            overrides[key] = value
     config.update(overrides)
+
     if is_stored_quantized:
         folder = Path(cached_file(name, "config.json", **hub_options(options))).parent
-        with _refusing(config):
+        with _refusing_unsplittable(config):
             return fill_skeleton(skeleton_of(config, options), folder, quantization)
-    rest = {key: value for key, value in options.items() if key not in overrides}
+
+    other_options = {key: value for key, value in options.items() if key not in overrides}
     with experts_left_unfused():
-        model = create_model_from_path(name, **{**rest, "config": config, "dtype": "auto", "device_map": None})
-    stored = model.state_dict().keys()
-    # Computed buffers, such as an embedding's scale, were rounded to that dtype.
-    for path, buffer in model.named_buffers():
-        if path not in stored and buffer.dtype in (torch.float16, torch.bfloat16):
-            buffer.data = skeleton.get_buffer(path)
+        model = create_model_from_path(name, **other_options | {"config": config, "dtype": "auto", "device_map": None})
+    _restore_computed_buffers(model, skeleton)
     if quantization:
-        with _refusing(config):
+        with _refusing_unsplittable(config):
             quantize_later(model, quantization, skeleton.dtype)
     return model
 
 
+def _restore_computed_buffers(model: PreTrainedModel, skeleton: PreTrainedModel) -> None:
+    """Buffers that no file holds, such as an embedding's scale, were rounded to the files' dtype."""
+    stored = model.state_dict().keys()
+    for path, buffer in model.named_buffers():
+        if path not in stored and buffer.dtype in (torch.float16, torch.bfloat16):
+            buffer.data = skeleton.get_buffer(path)
+
+
 @contextmanager
-def _refusing(config: PreTrainedConfig) -> Iterator[None]:
+def _refusing_unsplittable(config: PreTrainedConfig) -> Iterator[None]:
     try:
         yield
     except Unsplittable as reason:

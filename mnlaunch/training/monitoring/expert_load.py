@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,35 +11,48 @@ from torch import Tensor, nn
 
 from mnlaunch.job.layout import shares
 from mnlaunch.training.mesh import Mesh
-from mnlaunch.training.sampler import REAL_ROWS
+from mnlaunch.training.sampler import IGNORED_LABEL, REAL_ROWS
 
 
 def expert_blocks(model: nn.Module) -> list[nn.Module]:
     """The modules with a router and `experts` in transformers' common form, which may be under PEFT's wrappers."""
-    blocks = [module for module in model.modules() if "experts" in dict(module.named_children())]
-    return [block for block in blocks if any(hasattr(inner, "is_transposed") for inner in block.experts.modules())]
+    return [module for module in model.modules() if _experts_of(module) is not None]
+
+
+def _experts_of(block: nn.Module) -> Any:
+    """The module that holds a block's experts, without any wrapper. None if it has none."""
+    wrapped = dict(block.named_children()).get("experts")
+    if wrapped is None:
+        return None
+    return next((inner for inner in wrapped.modules() if hasattr(inner, "is_transposed")), None)
 
 
 class ExpertLoad:
-    """Every figure is a ratio within a layer, so it does not matter that checkpointing computes a layer twice."""
+    """Counts the tokens that the routers send to each expert, and reports how even that load is.
+
+    Every figure is a ratio within a layer, so it does not matter that activation checkpointing computes a layer twice.
+    """
 
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
-        """`model` is not split yet."""
+        """TP must not have split `model` yet."""
         self._mesh = mesh
         self._counts: list[Tensor] = []  # by layer, since the last report
         self._is_token: Tensor | None = None  # during a training step: 0 for padding
         for block in expert_blocks(model):
-            experts = next(inner for inner in block.experts.modules() if hasattr(inner, "is_transposed"))
-            shape = getattr(experts.down_proj, "ds_shape", experts.down_proj.shape)
-            self._counts.append(torch.zeros(shape[0], dtype=torch.int64, device=mesh.device))
-            block.experts.register_forward_pre_hook(partial(self._count, self._counts[-1]))
+            weight = _experts_of(block).down_proj
+            number_of_experts = getattr(weight, "ds_shape", weight.shape)[0]
+            counts = torch.zeros(number_of_experts, dtype=torch.int64, device=mesh.device)
+            self._counts.append(counts)
+            block.get_submodule("experts").register_forward_pre_hook(partial(self._count, counts))
 
     @contextmanager
     def counting(self, batch: Mapping[str, Tensor]) -> Iterator[None]:
+        """Inside, the tokens of this micro-batch are counted."""
         if self._counts and "input_ids" in batch:
-            ids, mask = batch["input_ids"], batch.get("attention_mask")
+            ids = batch["input_ids"]
+            mask = batch.get("attention_mask")
             is_token = mask if mask is not None and mask.shape == ids.shape else torch.ones_like(ids)
-            is_trained = (batch.get("labels", ids) != -100).any()  # and not a filler at the end of an epoch
+            is_trained = (batch.get("labels", ids) != IGNORED_LABEL).any()  # and not a padding sample
             is_trained &= bool(batch.get(REAL_ROWS, True))
             self._is_token = (is_token * is_trained).flatten().to(self._mesh.device, torch.int64)
         try:
@@ -47,6 +61,7 @@ class ExpertLoad:
             self._is_token = None
 
     def _count(self, counts: Tensor, _module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        """The experts' second argument has, for each token, the experts that the router chose."""
         if self._is_token is None or len(arguments) < 2 or len(arguments[1]) != len(self._is_token):
             return
         chosen = arguments[1]
@@ -54,7 +69,7 @@ class ExpertLoad:
         counts.index_add_(0, numbers, self._is_token.repeat_interleave(chosen.shape[1]))
 
     def report(self) -> dict[str, float]:
-        """Called by every rank. The load over all DP ranks since the last report; an even load is 1."""
+        """A collective that returns the load since the last report, over all rows. An even load is 1."""
         if not self._counts:
             return {}
         totals = torch.cat(self._counts)
@@ -77,5 +92,6 @@ class ExpertLoad:
         return metrics
 
     def _busiest_rank(self, load: Tensor) -> float:
+        """The load of the TP rank whose experts got the most tokens of a layer."""
         tp = self._mesh.tp.size
         return max(float(own.sum()) for own in load.split(shares(len(load), tp))) * tp / len(load)

@@ -11,7 +11,10 @@ from mnlaunch.configs.files import write_file
 
 
 def lines_of(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """An evaluation joins the line of its step. One before any step joins the first line, as initial_eval_*."""
+    """The file's lines for Trainer's log history.
+
+    An evaluation joins the line of its step. One before any step joins the first line, as initial_eval_*.
+    """
     lines: list[dict[str, Any]] = []
     initial: dict[str, Any] = {}
     for entry in history:
@@ -27,12 +30,16 @@ def lines_of(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _text(line: dict[str, Any]) -> str:
-    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in line.items()}
-    return json.dumps(finite, default=str) + "\n"
+    """One line of the file. JSON has no NaN or infinity, so those become null."""
+    values = dict(line)
+    for key, value in line.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            values[key] = None
+    return json.dumps(values, default=str) + "\n"
 
 
 class MetricsFile(TrainerCallback):
-    """The file mirrors the trainer's history, which a checkpoint restores: steps after it are dropped on resume."""
+    """Writes metrics.jsonl from Trainer's log history. A resume restores that history, and so drops later steps."""
 
     def __init__(self, path: Path | None) -> None:
         self.path = path  # None on the ranks that do not write
@@ -41,6 +48,7 @@ class MetricsFile(TrainerCallback):
         self._rewrite(state)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """An evaluation and the last step need a line, even between two logged steps."""
         if args.logging_strategy != "no" and (control.should_evaluate or control.should_training_stop):
             control.should_log = True
 
@@ -50,6 +58,7 @@ class MetricsFile(TrainerCallback):
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any
     ) -> None:
+        # A step adds a line. The first step and an evaluation may change earlier ones.
         if self.path and "loss" in logs and self.path.exists() and self.path.stat().st_size:
             with self.path.open("a") as file:
                 file.write(_text(lines_of(state.log_history[-1:])[0]))

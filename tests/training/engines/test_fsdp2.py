@@ -103,7 +103,7 @@ def train_after_a_scripts_own_doings(argv):
     from transformers import AutoModelForCausalLM, HfArgumentParser, TrainingArguments
 
     from mnlaunch.compat import cpu
-    from mnlaunch.training.trainer import ParallelTrainer
+    from mnlaunch.training.trainers.mixin import ParallelTrainer
 
     cpu.start_gloo()
     args, _ = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses(argv, return_remaining_strings=True)
@@ -117,7 +117,7 @@ def train_after_a_scripts_own_doings(argv):
     before = trainer.evaluate()["eval_loss"]
     trainer.train()
     assert trainer.evaluate()["eval_loss"] < before / 2
-    return trainer.engine.whole_weights(model, keep=True)["gain"].tolist()
+    return trainer.engine.full_weights(model, keep=True)["gain"].tolist()
 
 
 @pytest.mark.sweep
@@ -136,7 +136,7 @@ def train_from_a_high_scale(argv):
     with mock.patch.object(optimizer, "FIRST_LOSS_SCALE", 2.0**21):
         trainer = sft.prepare(argv)
         trainer.train()
-    return trainer.engine.manifest()
+    return vars(trainer.engine.optimizer_summary())
 
 
 @pytest.mark.sweep

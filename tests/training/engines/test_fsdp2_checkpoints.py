@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mnlaunch.findings import Failure
-from mnlaunch.training.engines.fsdp2.pieces import Holding
+from mnlaunch.training.engines.fsdp2.blocks import ShardExtent
 from mnlaunch.training.engines.fsdp2.sharding import rows_by_rank
 from mnlaunch.training.model.tensor_parallel.splits import Split
 from mnlaunch.verify.parity import read_metrics, read_weights
@@ -33,8 +33,8 @@ def test_the_ranks_blocks_tile_the_whole_tensor(seed):
             counts = rows_by_rank(len(part), shards)
             assert [count for count in counts if count] == [len(chunk) for chunk in part.chunk(shards)]
             for rank, rows in enumerate(part.split(counts)):
-                for place, block in Holding(part.shape, sum(counts[:rank]), split, tp_rank).blocks("w", rows):
-                    assert place.whole_shape == whole.shape
+                for place, block in ShardExtent(part.shape, sum(counts[:rank]), split, tp_rank).blocks("w", rows):
+                    assert place.full_shape == whole.shape
                     box = tuple(slice(at, at + size) for at, size in zip(place.offsets, block.shape, strict=True))
                     tiled[box] += block
         assert tiled.equal(whole)

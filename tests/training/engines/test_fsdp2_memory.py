@@ -23,10 +23,11 @@ def own_bytes(tensors):
 def shares_of_the_model(argv):
     from unittest import mock
 
-    from mnlaunch.training import sft, trl_trainer
+    from mnlaunch.training import sft
     from mnlaunch.training.engines.fsdp2 import sharding
+    from mnlaunch.training.trainers import trl_inputs
 
-    load, shard, models, loading, training = trl_trainer.load_mapped, sharding.fully_shard, [], [], []
+    load, shard, models, loading, training = trl_inputs.load_mapped, sharding.fully_shard, [], [], []
 
     def watched_load(*arguments, **options):
         models.append(load(*arguments, **options))
@@ -37,7 +38,7 @@ def shares_of_the_model(argv):
         shard(*arguments, **options)
 
     with (
-        mock.patch.object(trl_trainer, "load_mapped", watched_load),
+        mock.patch.object(trl_inputs, "load_mapped", watched_load),
         mock.patch.object(sharding, "fully_shard", watched_shard),
     ):
         trainer = sft.prepare(argv)
@@ -45,7 +46,7 @@ def shares_of_the_model(argv):
     for layer in model.model.layers:
         layer.register_forward_pre_hook(lambda *_: training.append(own_bytes(model.parameters())))
     trainer.train()
-    saved = trainer.engine.whole_weights(model, keep=True).values()
+    saved = trainer.engine.full_weights(model, keep=True).values()
     whole = sum(tensor.nbytes for tensor in saved)
     return [held / whole for held in (max(loading), max(training), own_bytes(saved))]
 

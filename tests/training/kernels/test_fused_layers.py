@@ -9,6 +9,7 @@ import transformers as hf
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from mnlaunch.compat.torch import attention as libraries
+from mnlaunch.configs.rank import RankConfig
 from mnlaunch.job.layout import Layout
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.kernels import attention, compiler, fused, layers, setup
@@ -44,9 +45,10 @@ def twins(config):
 
 
 def use_kernels(model, mode, monkeypatch, **options):
-    monkeypatch.setenv("MNLAUNCH_KERNELS", mode)
     defaults = dict.fromkeys(("bf16", "fp16", "torch_compile", "use_liger_kernel"), False)
-    setup.use_kernels(model, SimpleNamespace(**defaults | options), Mesh(CPU, Layout(1, 1, 1)))
+    setup.use_kernels(
+        model, SimpleNamespace(**defaults | options), Mesh(CPU, Layout(1, 1, 1)), RankConfig(kernels=mode)
+    )
 
 
 def batch_of(rows, length):

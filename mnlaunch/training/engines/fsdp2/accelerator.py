@@ -6,16 +6,26 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
-from mnlaunch.compat import fsdp
+from mnlaunch.compat.accelerate import fsdp
+from mnlaunch.training.accelerator import MeshAccelerator
 from mnlaunch.training.engines.fsdp2.optimizer import ShardOptimizer
-from mnlaunch.training.sampler import MeshAccelerator
 
 
 class FSDPAccelerator(MeshAccelerator):
+    """Runs the backward pass, the clipping and the optimizer on a model that the FSDP2 engine has sharded.
+
+    Attributes:
+        units: The modules that FSDP2 gathers one at a time.
+        replaced: For each parameter that the model had before it was sharded, the one that has taken its place.
+        keeps_gathered: Whether the weights stay gathered between a step's micro-batches, as at stage 2.
+        scales_loss: Whether training is in fp16.
+    """
+
     units: list[FSDPModule]
     replaced: Mapping[Tensor, Tensor]
     keeps_gathered: bool
-    shard_optimizer: ShardOptimizer
+    scales_loss: bool
+    _shard_optimizer: ShardOptimizer
 
     def free_memory(self, *objects: object) -> object:
         """Trainer calls this before it makes the optimizer, which must not find an evaluation's gathered weights."""
@@ -25,18 +35,18 @@ class FSDPAccelerator(MeshAccelerator):
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Optimizer:
         if not isinstance(optimizer, ShardOptimizer):
-            optimizer = ShardOptimizer(optimizer, self.mesh, self.replaced, self.trainer.args.fp16)
-        self.shard_optimizer = optimizer
+            optimizer = ShardOptimizer(optimizer, self.mesh, self.replaced, self.scales_loss)
+        self._shard_optimizer = optimizer
         fsdp.mark_prepared(optimizer)
         return super().prepare_optimizer(optimizer)
 
     def backward(self, loss: Tensor, **_: object) -> None:
-        """Each pass leaves sharded gradients. What need happen only once a step waits for its last pass."""
+        """Each micro-batch leaves sharded gradients. What need happen only once a step waits for the last one."""
         is_last = self.sync_gradients
         for unit in self.units:
             unit.set_requires_all_reduce(is_last, recurse=False)  # between hybrid sharding's replicas
             unit.set_reshard_after_backward(is_last or not self.keeps_gathered, recurse=False)
-        self.shard_optimizer.backward(loss)
+        self._shard_optimizer.backward(loss)
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
-        return self.shard_optimizer.clip(max_norm)
+        return self._shard_optimizer.clip(max_norm)

@@ -1,8 +1,7 @@
-"""Saves and loads the trained weights in fp32 and the optimizer's state."""
+"""Saves and loads FSDP2's training state: the trained weights in fp32, the optimizer's state and the buffers."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -10,87 +9,97 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 
 from mnlaunch.findings import Failure, Finding
+from mnlaunch.training.engines.fsdp2.blocks import BlockPlace, LoadPlanner, SavePlanner, ShardExtent, state_dict_of
 from mnlaunch.training.engines.fsdp2.optimizer import ShardOptimizer
-from mnlaunch.training.engines.fsdp2.pieces import Holding, LoadPlanner, Place, SavePlanner, state_dict_of
 from mnlaunch.training.engines.fsdp2.sharding import local, rows_by_rank
 from mnlaunch.training.model.tensor_parallel.splits import split_of
 
-FOLDER = "fsdp2"
+FOLDER = "fsdp2"  # inside a checkpoint
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
-def buffers_of(model: nn.Module) -> dict[str, Tensor]:
-    """Those that belong to the model's state, such as a batch norm's statistics."""
-    saved = model.state_dict(keep_vars=True)
-    return {name: value for name, value in saved.items() if not isinstance(value, nn.Parameter)}
-
-
-@dataclass(frozen=True)
 class TrainingState:
-    names: Mapping[Tensor, str]  # of the optimizer's tensors, in its order
-    buffers: Mapping[str, Tensor]
-    optimizer: ShardOptimizer
+    """This rank's part of the training state, and its two formats on disk.
 
-    def save(self, folder: Path) -> None:
-        """As a distributed checkpoint with `model.NAME` and `optimizer.NAME.KEY`. It needs Adam."""
-        blocks = self._blocks(self.optimizer.state)
+    A distributed checkpoint holds `model.NAME` and `optimizer.NAME.KEY` in their full shapes, so that any layout reads
+    it. It needs Adam and shared storage. Otherwise each rank writes a file that only it, on the same layout, can read.
+
+    Attributes:
+        names: The parameter's name for each of the optimizer's tensors, in the optimizer's order.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: ShardOptimizer) -> None:
+        name_of: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+        self.names = {shard: name_of[parameter] for shard, parameter in optimizer.parameter_of.items()}
+        self._optimizer = optimizer
+        # Those that belong to the model's state, such as a batch norm's statistics.
+        state = model.state_dict(keep_vars=True)
+        self._buffers = {name: value for name, value in state.items() if not isinstance(value, nn.Parameter)}
+
+    def save_distributed(self, folder: Path) -> None:
+        """All ranks must call it."""
+        blocks = self._blocks(self._optimizer.state)
         with _as_os_error():
             dcp.save(state_dict_of(blocks), checkpoint_id=folder / FOLDER, planner=SavePlanner(blocks))
 
-    def load(self, checkpoint: Path) -> None:
+    def load_distributed(self, checkpoint: Path) -> None:
         """Each rank reads its own rows, whichever layout wrote them."""
         reader = dcp.FileSystemReader(checkpoint / FOLDER)
         saved = reader.read_metadata().state_dict_metadata
-        self.optimizer.state.clear()
-        states: dict[Tensor, dict[str, Tensor]] = {}
-        for rows, name in self.names.items():
-            if f"optimizer.{name}.step" in saved:  # a parameter that never had a gradient has no state
-                moments = {key: torch.empty_like(rows) for key in _MOMENTS if f"optimizer.{name}.{key}" in saved}
-                states[rows] = {"step": torch.zeros(()), **moments}
-        blocks = self._blocks(states)
-        for rows, name in self.names.items():
-            if getattr(saved.get(f"model.{name}"), "size", None) != self._holding(rows).whole_shape:
+        for shard, name in self.names.items():
+            if getattr(saved.get(f"model.{name}"), "size", None) != self._extent(shard).full_shape:
                 fix = "resume with the model and the adapter that wrote it."
                 raise Failure(Finding("checkpoint-mismatch", f"{name} has another shape in {checkpoint}.", fix))
+
+        self._optimizer.state.clear()
+        states: dict[Tensor, dict[str, Tensor]] = {}
+        for shard, name in self.names.items():
+            if f"optimizer.{name}.step" in saved:  # a parameter that never had a gradient has no state
+                moments = {key: torch.empty_like(shard) for key in _MOMENTS if f"optimizer.{name}.{key}" in saved}
+                states[shard] = {"step": torch.zeros(()), **moments}
+        blocks = self._blocks(states)
         with _as_os_error():
             dcp.load(state_dict_of(blocks), storage_reader=reader, planner=LoadPlanner(blocks), no_dist=True)
-        by_number = {number: states[rows] for number, rows in enumerate(self.names) if rows in states}
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": by_number})
 
-    def save_own(self, folder: Path) -> None:
-        """In a file that only this rank of this layout reads: for node-local storage, and any optimizer but Adam."""
+        by_number = {number: states[shard] for number, shard in enumerate(self.names) if shard in states}
+        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": by_number})
+
+    def save_per_rank(self, folder: Path) -> None:
         path = self._own_file(folder)
         path.parent.mkdir(parents=True, exist_ok=True)
-        torch.save({"model": self._own_weights(), "optimizer": self.optimizer.state_dict()}, path)
+        torch.save({"model": self._own_weights(), "optimizer": self._optimizer.state_dict()}, path)
 
-    def load_own(self, checkpoint: Path) -> None:
+    def load_per_rank(self, checkpoint: Path) -> None:
         saved = torch.load(self._own_file(checkpoint), map_location="cpu", weights_only=True)
         for name, tensor in self._own_weights().items():
             tensor.copy_(saved["model"][name])
-        self.optimizer.load_state_dict(saved["optimizer"])
+        self._optimizer.load_state_dict(saved["optimizer"])
 
     def _own_file(self, checkpoint: Path) -> Path:
-        return checkpoint / FOLDER / f"rank-{self.optimizer.mesh.rank}.pt"
+        return checkpoint / FOLDER / f"rank-{self._optimizer.mesh.rank}.pt"
 
     def _own_weights(self) -> dict[str, Tensor]:
-        return {**{name: local(self.optimizer.sharded[rows]) for rows, name in self.names.items()}, **self.buffers}
+        weights = {name: local(self._optimizer.parameter_of[shard]) for shard, name in self.names.items()}
+        return weights | self._buffers
 
-    def _holding(self, rows: Tensor) -> Holding:
-        mesh, parameter = self.optimizer.mesh, self.optimizer.sharded[rows]
-        shards = mesh.shard.size
-        first_row = sum(rows_by_rank(parameter.shape[0], shards)[: mesh.shard.rank])
-        return Holding(parameter.shape, first_row, split_of(parameter), mesh.tp.rank)
+    def _extent(self, shard: Tensor) -> ShardExtent:
+        """Where one of the optimizer's tensors lies in its full parameter."""
+        mesh = self._optimizer.mesh
+        parameter = self._optimizer.parameter_of[shard]
+        rows_of_earlier_ranks = rows_by_rank(parameter.shape[0], mesh.shard.size)[: mesh.shard.rank]
+        return ShardExtent(parameter.shape, sum(rows_of_earlier_ranks), split_of(parameter), mesh.tp.rank)
 
-    def _blocks(self, states: Mapping[Tensor, Mapping[str, Tensor]]) -> dict[Place, Tensor]:
-        blocks: dict[Place, Tensor] = {}
-        for rows, name in self.names.items():
-            holding = self._holding(rows)
-            blocks.update(holding.blocks(f"model.{name}", local(self.optimizer.sharded[rows])))
-            for key, value in states.get(rows, {}).items():
-                of_value = holding if key in _MOMENTS else Holding(value.shape)
-                blocks.update(of_value.blocks(f"optimizer.{name}.{key}", value))
-        for name, buffer in self.buffers.items():
-            blocks.update(Holding(buffer.shape).blocks(f"model.{name}", buffer))
+    def _blocks(self, states: Mapping[Tensor, Mapping[str, Tensor]]) -> dict[BlockPlace, Tensor]:
+        """Views of the weights, of the optimizer's `states` and of the buffers, by their place in the full tensors."""
+        blocks: dict[BlockPlace, Tensor] = {}
+        for shard, name in self.names.items():
+            extent = self._extent(shard)
+            blocks.update(extent.blocks(f"model.{name}", local(self._optimizer.parameter_of[shard])))
+            for key, value in states.get(shard, {}).items():
+                value_extent = extent if key in _MOMENTS else ShardExtent(value.shape)
+                blocks.update(value_extent.blocks(f"optimizer.{name}.{key}", value))
+        for name, buffer in self._buffers.items():
+            blocks.update(ShardExtent(buffer.shape).blocks(f"model.{name}", buffer))
         return blocks
 
 

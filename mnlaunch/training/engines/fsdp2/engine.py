@@ -5,65 +5,68 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 from transformers import TrainingArguments
-from transformers.trainer import SCHEDULER_NAME
 
-from mnlaunch.artifacts.manifest import manifest_of
-from mnlaunch.compat import cpu, fsdp
-from mnlaunch.compat.transformers import models
-from mnlaunch.compat.transformers.trainer import HookedTrainer
+from mnlaunch.artifacts.manifest import Manifest
+from mnlaunch.compat import cpu
+from mnlaunch.compat.accelerate import fsdp
+from mnlaunch.compat.accelerate.accelerator import change_class
 from mnlaunch.findings import Failure
-from mnlaunch.training.checkpoint.store import Store
-from mnlaunch.training.engines.base import Engine
-from mnlaunch.training.engines.fsdp2 import launch
+from mnlaunch.job.layout import Layout
+from mnlaunch.training.accelerator import PlanLoader
+from mnlaunch.training.checkpoint.store import Storage
+from mnlaunch.training.engines.base import OptimizerSummary, ShardingEngine, gather_state_dict
 from mnlaunch.training.engines.fsdp2.accelerator import FSDPAccelerator
-from mnlaunch.training.engines.fsdp2.checkpoint import TrainingState, buffers_of
-from mnlaunch.training.engines.fsdp2.gathering import gather_whole
+from mnlaunch.training.engines.fsdp2.checkpoint import TrainingState
+from mnlaunch.training.engines.fsdp2.gathering import gather_full
+from mnlaunch.training.engines.fsdp2.groups import make_groups
+from mnlaunch.training.engines.fsdp2.optimizer import ShardOptimizer
 from mnlaunch.training.engines.fsdp2.sharding import Sharder, local, reshard
-from mnlaunch.training.engines.weights import whole_state_dict
+from mnlaunch.training.launch import EngineSettings
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.tensor_parallel.plan import unwrapped
+from mnlaunch.training.precision import compute_dtype
 from mnlaunch.validation.options import QUANTIZED_WITHOUT_TP
 
 
-class FSDP2(Engine):
-    name = "fsdp2"
-    accelerator_class = FSDPAccelerator
+class FSDP2(ShardingEngine):
+    """torch's `fully_shard`, at stage 2 or 3. mnlaunch drives it itself, and accelerate sees an ordinary model."""
 
-    def __init__(self, args: TrainingArguments) -> None:
+    name = "fsdp2"
+
+    def __init__(self, settings: EngineSettings, layout: Layout, args: TrainingArguments) -> None:
         fsdp.hide_from_accelerate()
-        layout = launch.layout_of(args)
-        groups = launch.make_groups(args.device.type, layout.replicas, layout.dp_shard, layout.tp, args.ddp_timeout)
-        self.mesh = Mesh(
-            args.device,
-            layout,
-            args.process_index,
-            {"tp": groups.tp, "batch": groups.dp, "loss": groups.dp, "shard": groups.shard},
-        )
-        self.zero_stage = 3 if launch.reshards_after_forward() else 2
+        groups = make_groups(args.device.type, layout.replicas, layout.dp_shard, layout.tp, args.ddp_timeout)
+        by_axis = {"tp": groups.tp, "batch": groups.dp, "loss": groups.dp, "shard": groups.shard}
+        self.mesh = Mesh(args.device, layout, args.process_index, by_axis)
+        self.zero_stage = settings.zero_stage
         self.optimizer_name = str(args.optim.value)
-        dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
-        self._sharder = Sharder(groups, args.device, dtype, self.zero_stage == 3, launch.offloads())
-        self._args = args
+        self._fp16 = args.fp16
+        self._sharder = Sharder(
+            groups, args.device, compute_dtype(args), reshards=settings.zero_stage == 3, offloads=settings.offloads
+        )
         args.bf16_full_eval = args.fp16_full_eval = False  # they would round the fp32 shards
 
     @property
     def places_weights(self) -> bool:
         return True
 
-    def adopt(self, trainer: HookedTrainer) -> None:
-        super().adopt(trainer)
-        self._trainer, self._accelerator = trainer, trainer.accelerator
-        fsdp.leave_precision_to_fsdp(trainer.accelerator)
+    def adapt_accelerator(self, accelerator: Accelerator, plan_loader: PlanLoader) -> None:
+        self._accelerator = change_class(accelerator, FSDPAccelerator)
+        self._accelerator.mesh = self.mesh
+        self._accelerator.plan_loader = plan_loader
+        self._accelerator.keeps_gathered = self.zero_stage == 2
+        self._accelerator.scales_loss = self._fp16
+        fsdp.leave_precision_to_fsdp(accelerator)
 
     def shard(self, model: nn.Module) -> None:
         self._model = model
         self._accelerator.replaced = self._shard(model)
         self._accelerator.units = [module for module in model.modules() if isinstance(module, FSDPModule)]
-        self._accelerator.keeps_gathered = self.zero_stage == 2
         if cpu.wanted():
             cpu.schedule_as_batch()
 
@@ -81,62 +84,54 @@ class FSDP2(Engine):
         reshard(model)
         super().blend(frozen, model, share)
 
-    def start(self, trainer: HookedTrainer, store: Store) -> None:
-        optimizer = self._accelerator.shard_optimizer
-        name_of = {parameter: name for name, parameter in self._model.named_parameters()}
-        names = {rows: name_of[parameter] for rows, parameter in optimizer.sharded.items()}
-        self._state, self._store = TrainingState(names, buffers_of(self._model), optimizer), store
-        if not store.shared:
-            models.save_on_any_rank(unwrapped(self._model))
+    def local_shard(self, parameter: nn.Parameter) -> Tensor:
+        return local(parameter)
+
+    def full_weights(self, model: nn.Module, keep: bool, spill_to: Path | None = None) -> dict[str, Tensor]:
+        reshard(self._model)  # which may be the adapter around `model`
+        reshard(model)
+        return gather_state_dict(model, partial(gather_full, self._sharder, keep, spill_to))
+
+    def start(self, model: nn.Module, optimizer: Optimizer, storage: Storage) -> None:
+        assert isinstance(optimizer, ShardOptimizer), "FSDPAccelerator has wrapped it"
+        self._optimizer = optimizer
+        self._state = TrainingState(self._model, optimizer)
+        self._has_shared_storage = storage.is_shared
 
     @property
     def optimizer(self) -> Optimizer:
-        return self._state.optimizer.optimizer
+        return self._optimizer.optimizer
 
     @property
     def _is_adam(self) -> bool:
         return isinstance(self.optimizer, torch.optim.Adam | torch.optim.AdamW)
 
-    def manifest(self) -> dict[str, Any]:
-        return {
-            "optimizer_steps": self._state.optimizer.steps,
-            "loss_scale": self._state.optimizer.loss_scale,
-            "adam": self._is_adam,
-            "parameters": list(self._state.names.values()),
-        }
+    def optimizer_summary(self) -> OptimizerSummary:
+        return OptimizerSummary(
+            optimizer_steps=self._optimizer.steps,
+            loss_scale=self._optimizer.loss_scale,
+            adam=self._is_adam,
+            parameters=list(self._state.names.values()),
+        )
 
-    def options(self) -> dict[str, Any]:
+    def stored_options(self) -> dict[str, Any]:
         return {"optim": self.optimizer_name}
 
     def save(self, folder: Path) -> None:
-        self._save_schedule(folder)
-        if self._is_adam and self._store.shared:
-            self._state.save(folder)
+        if self._is_adam and self._has_shared_storage:
+            self._state.save_distributed(folder)
         else:
-            self._state.save_own(folder)
+            self._state.save_per_rank(folder)
 
-    def _save_schedule(self, folder: Path) -> None:
-        if self._store.writer:
-            torch.save(self._trainer.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
-
-    def load(self, checkpoint: Path) -> None:
-        self.load_resharded(checkpoint, manifest_of(checkpoint) or {})
-
-    def load_resharded(self, checkpoint: Path, manifest: dict[str, Any]) -> None:
+    def load(self, checkpoint: Path, manifest: Manifest) -> None:
         reshard(self._model)
-        if manifest["adam"] and manifest["shared_storage"]:
-            self._state.load(checkpoint)
+        if manifest.adam and manifest.shared_storage:
+            self._state.load_distributed(checkpoint)
         else:
-            self._state.load_own(checkpoint)
-        self._state.optimizer.steps = manifest["optimizer_steps"]
-        if manifest["precision"] == "fp16" and self._args.fp16:
-            self._state.optimizer.loss_scale = manifest["loss_scale"]
+            self._state.load_per_rank(checkpoint)
+        self._optimizer.steps = manifest.optimizer_steps
+        if manifest.precision == "fp16" and self._fp16:
+            self._optimizer.loss_scale = manifest.loss_scale
 
-    def local_shard(self, parameter: nn.Parameter) -> Tensor:
-        return local(parameter)
-
-    def whole_weights(self, model: nn.Module, keep: bool) -> dict[str, Tensor]:
-        reshard(self._model)  # which may be the adapter around `model`
-        reshard(model)
-        folder = Path(self._args.output_dir) if self.may_spill else None
-        return whole_state_dict(model, partial(gather_whole, self._sharder, keep, folder))
+    def load_resharded(self, checkpoint: Path, manifest: Manifest) -> None:
+        self.load(checkpoint, manifest)  # a distributed checkpoint reads the same on every layout

@@ -1,4 +1,4 @@
-"""Gathers the whole weights for `save_pretrained`, one parameter at a time."""
+"""Gathers the full weights for `save_pretrained`, one parameter at a time."""
 
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -7,31 +7,36 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from mnlaunch.training.engines.fsdp2.sharding import Sharder, local, rows_by_rank
+from mnlaunch.training.engines.fsdp2.sharding import IS_SCALAR, Sharder, local, rows_by_rank
 from mnlaunch.training.model.tensor_parallel.collectives import all_gather
 from mnlaunch.training.model.tensor_parallel.splits import Split, split_of
 
 
-def gather_whole(sharder: Sharder, keep: bool, folder: Path | None, value: Tensor) -> Tensor | None:
-    """Called by every rank. Those that `keep` it get the tensor; with a `folder`, mapped from a file there."""
-    whole = _gathered(value, sharder) if isinstance(value, DTensor) else value.detach()
+def gather_full(sharder: Sharder, keep: bool, spill_to: Path | None, value: Tensor) -> Tensor | None:
+    """A collective that returns one full tensor on the CPU. See `ShardingEngine.full_weights` for the arguments."""
+    full = _gathered(value, sharder) if isinstance(value, DTensor) else value.detach()
     if not keep:
         return None
-    return _mapped(whole.cpu(), folder) if folder else whole.to("cpu", copy=True)
+    if spill_to:
+        return _spilled(full.cpu(), spill_to)
+    return full.to("cpu", copy=True)
 
 
 def _gathered(parameter: DTensor, sharder: Sharder) -> Tensor:
+    """Undoes FSDP2's sharding, and then TP's split."""
     groups = sharder.groups
-    rows = local(parameter).to(sharder.device, sharder.dtype if parameter.is_floating_point() else None)
-    part = all_gather(rows, Split(0, rows_by_rank(parameter.shape[0], groups.shard.size())), groups.shard)
-    if hasattr(parameter, "is_scalar"):
-        return part[0]
+    dtype = sharder.dtype if parameter.is_floating_point() else None
+    shard = local(parameter).to(sharder.device, dtype)
+    rows = rows_by_rank(parameter.shape[0], groups.shard.size())
+    tp_slice = all_gather(shard, Split(0, rows), groups.shard)
+    if hasattr(parameter, IS_SCALAR):
+        return tp_slice[0]
     split = split_of(parameter)
-    return all_gather(part, split, groups.tp) if split else part
+    return all_gather(tp_slice, split, groups.tp) if split else tp_slice
 
 
-def _mapped(tensor: Tensor, folder: Path) -> Tensor:
-    """In a file that has no name, from which the kernel reads it back if host memory runs short."""
+def _spilled(tensor: Tensor, folder: Path) -> Tensor:
+    """A copy that is mapped from a deleted file, from which the kernel reads it back if host memory runs short."""
     if not tensor.numel():
         return tensor
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,9 +1,10 @@
 """Shards a model with `fully_shard`, one layer at a time, so that no rank holds all of it.
 
-TP has already left each rank ordinary tensors, and a module only computes with gathered ones. So DTensors exist at
-rest alone, and never meet a matrix product, an embedding or a norm.
+TP has already left each rank ordinary tensors, and a module only computes with gathered ones. So DTensors exist only
+between forward passes, and never meet a matrix product, an embedding or a norm.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,21 +25,24 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor
 
-from mnlaunch.compat import fsdp
-from mnlaunch.training.engines.fsdp2.launch import Groups
+from mnlaunch.compat.accelerate.fsdp import mark_prepared
+from mnlaunch.compat.torch import fsdp
+from mnlaunch.training.engines.fsdp2.groups import Groups
 from mnlaunch.training.model.tensor_parallel.experts import read_shard
 from mnlaunch.training.model.tensor_parallel.splits import split_of
+
+IS_SCALAR = "is_scalar"  # the attribute of a parameter that was given a dimension, since FSDP2 refuses scalars
 
 
 @torch.no_grad()
 def local(tensor: Tensor) -> Tensor:
-    """This rank's rows of a parameter at rest, or of its gradient. They share its memory."""
+    """This rank's rows of a sharded parameter, or of its gradient. They share its memory."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def rows_by_rank(rows: int, shards: int) -> tuple[int, ...]:
-    """As FSDP2 cuts the first dimension: into equal chunks, of which the last ones may be short or empty."""
-    chunk = -(-rows // shards)
+    """How many rows FSDP2 gives each rank: equal chunks, of which the last ones may be short or empty."""
+    chunk = math.ceil(rows / shards)
     return tuple(min(chunk, max(rows - rank * chunk, 0)) for rank in range(shards))
 
 
@@ -46,27 +50,29 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
     """The modules that are gathered one by one. One that shares a parameter with another stays with the root."""
     uses = _uses(model)
     layers = []
-    for layer in dict.fromkeys(_listed(model)):
+    for layer in dict.fromkeys(_list_members(model)):
         own_uses = _uses(layer)
         if own_uses and all(count == uses[key] for key, count in own_uses.items()):
             layers.append(layer)
     return layers
 
 
-def _listed(module: nn.Module) -> Iterator[nn.Module]:
+def _list_members(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost members of ModuleLists that have a forward of their own."""
     for child in module.children():
         if isinstance(module, nn.ModuleList) and type(child).forward is not nn.Module.forward:
             yield child
         else:
-            yield from _listed(child)
+            yield from _list_members(child)
 
 
 def _uses(module: nn.Module) -> Counter[int]:
+    """Under how many names the module has each parameter, by its id."""
     return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
 def reshard(model: nn.Module) -> None:
-    """A forward pass without a backward pass leaves gathered weights in the modules."""
+    """Frees the gathered weights that a forward pass without a backward pass leaves in the modules."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
@@ -74,14 +80,22 @@ def reshard(model: nn.Module) -> None:
 
 @dataclass(frozen=True)
 class Sharder:
+    """Applies `fully_shard` with one job's settings.
+
+    Attributes:
+        dtype: Of computing and of communication. Trained shards are kept in fp32, and frozen ones in this dtype.
+        reshards: Whether a layer's weights are freed after its forward pass, and gathered again for the backward pass.
+        offloads: Whether the shards are kept in host memory.
+    """
+
     groups: Groups
     device: torch.device
-    dtype: torch.dtype  # of computing and of communication. Trained weights rest in fp32, and frozen ones in this
-    reshards: bool  # after the forward pass
+    dtype: torch.dtype
+    reshards: bool
     offloads: bool
 
     def shard(self, model: nn.Module) -> dict[Tensor, Tensor]:
-        """Returns, for each parameter that the model had, the one that has taken its place."""
+        """Shards a model in place. Returns, for each parameter that it had, the one that has taken its place."""
         before = dict(model.named_parameters())
         for buffer in model.buffers():
             buffer.data = buffer.data.to(self.device, copy=True)
@@ -96,42 +110,56 @@ class Sharder:
             is_trained_by_parameter = {parameter: parameter.requires_grad for parameter in model.parameters()}
             model.register_forward_pre_hook(partial(_keep_trained, is_trained_by_parameter), prepend=True)
         fsdp.keep_identity(model, self.dtype)
-        fsdp.mark_prepared(model)
+        mark_prepared(model)
         return {before[name]: parameter for name, parameter in model.named_parameters()}
 
     def _shard_module(self, module: nn.Module, reshards: bool) -> None:
-        whole = {name: each for name, each in module.named_parameters() if not isinstance(each, DTensor)}
-        for parameter in whole.values():
-            dtype = torch.float32 if parameter.requires_grad else self.dtype
-            part = read_shard(parameter).to(self.device, dtype if parameter.is_floating_point() else None)
-            if part.ndim == 0:  # which FSDP2 refuses
-                part, parameter.is_scalar = part[None], True
-            parameter.data = part.contiguous()
-        _make_equal([each.data for each in whole.values() if split_of(each) is None], self.groups.tp)
-        _make_equal([each.data for each in whole.values()], self.groups.replicate)
+        """Shards those of the module's parameters that no inner module has sharded."""
+        originals = {name: each for name, each in module.named_parameters() if not isinstance(each, DTensor)}
+        for parameter in originals.values():
+            self._move_to_device(parameter)
+        _make_equal([each.data for each in originals.values() if split_of(each) is None], self.groups.tp)
+        _make_equal([each.data for each in originals.values()], self.groups.replicate)
 
         precision = MixedPrecisionPolicy(None if self.dtype == torch.float32 else self.dtype)
         offload = CPUOffloadPolicy(pin_memory=self.device.type != "cpu") if self.offloads else OffloadPolicy()
         mesh = self.groups.device_mesh
-        fully_shard(module, mesh=mesh, reshard_after_forward=reshards, mp_policy=precision, offload_policy=offload)
+        unit = fully_shard(
+            module, mesh=mesh, reshard_after_forward=reshards, mp_policy=precision, offload_policy=offload
+        )
         if self.device.type == "cpu":
-            fsdp.reduce_over_gloo(module)
+            fsdp.reduce_over_gloo(unit)
         elif self.groups.shard.size() == 1:  # NCCL before 2.29.7 can leave the end of a one-rank average unwritten
-            module.set_force_sum_reduction_for_comms(True)
+            unit.set_force_sum_reduction_for_comms(True)
+        _carry_over_marks(module, originals)
 
-        marked = []
-        for name, parameter in whole.items():
-            vars(module.get_parameter(name)).update(vars(parameter))
-            parameter.data = parameter.new_empty(0)  # others may still refer to it
-            if vars(parameter) or fsdp.gradient_hooks(parameter):
-                path, _, attribute = name.rpartition(".")
-                marked.append((module.get_submodule(path), attribute, parameter))
-        module.register_forward_pre_hook(partial(_mark_gathered, marked))
+    def _move_to_device(self, parameter: nn.Parameter) -> None:
+        """Reads this TP rank's slice of a parameter, in the dtype that its shards will have."""
+        dtype = None
+        if parameter.is_floating_point():
+            dtype = torch.float32 if parameter.requires_grad else self.dtype
+        tp_slice = read_shard(parameter).to(self.device, dtype)
+        if tp_slice.ndim == 0:
+            tp_slice = tp_slice[None]
+            setattr(parameter, IS_SCALAR, True)
+        parameter.data = tp_slice.contiguous()
+
+
+def _carry_over_marks(module: nn.Module, originals: dict[str, nn.Parameter]) -> None:
+    """`fully_shard` has replaced the parameters. The new ones get the attributes and hooks that TP gave the old."""
+    marked = []
+    for name, original in originals.items():
+        vars(module.get_parameter(name)).update(vars(original))
+        original.data = original.new_empty(0)  # others may still refer to it, and must not keep its memory
+        if vars(original) or fsdp.gradient_hooks(original):
+            path, _, attribute = name.rpartition(".")
+            marked.append((module.get_submodule(path), attribute, original))
+    module.register_forward_pre_hook(partial(_mark_gathered, marked))
 
 
 @torch.compiler.disable
 def _mark_gathered(marked: list[tuple[nn.Module, str, nn.Parameter]], *_: object) -> None:
-    """FSDP2 gathers into parameters of its own. They get the marks and the gradient hooks that TP gave the model's."""
+    """FSDP2 gathers into yet other parameters, which exist only from the first forward pass."""
     for module, attribute, original in marked:
         gathered = getattr(module, attribute)
         if not hasattr(gathered, "is_marked"):
@@ -141,9 +169,10 @@ def _mark_gathered(marked: list[tuple[nn.Module, str, nn.Parameter]], *_: object
 
 
 def _keep_trained(is_trained: dict[nn.Parameter, bool], *_: object) -> None:
-    """PEFT freezes an adapter while it is disabled, and may then find gathered parameters to thaw in place of these.
+    """Restores `requires_grad` on the sharded parameters before a forward pass without gradients.
 
-    FSDP2 also decides in its first pass which parameters will get gradients.
+    PEFT freezes an adapter while it is disabled, and may then find gathered parameters to thaw in place of these.
+    FSDP2 also decides in its first forward pass which parameters will get gradients.
     """
     if not torch.is_grad_enabled():
         for parameter, flag in is_trained.items():
@@ -151,7 +180,10 @@ def _keep_trained(is_trained: dict[nn.Parameter, bool], *_: object) -> None:
 
 
 def _make_equal(tensors: list[Tensor], group: ProcessGroup) -> None:
-    """A script may have initialised some weights without a seed. Only those are sent, since the link may be slow."""
+    """Gives the group its first rank's copy of each tensor, since a script may have drawn weights without a seed.
+
+    Only tensors whose sums differ are sent, since the link may be slow.
+    """
     if group.size() == 1 or not tensors:
         return
     sums = torch.stack([tensor.sum().double() for tensor in tensors])

@@ -1,0 +1,1 @@
+"""Patches, private names and version differences of accelerate."""

@@ -1,0 +1,55 @@
+"""Private names and version differences of torch's FSDP2."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from mnlaunch.compat import cpu
+from mnlaunch.compat.targets import Target
+
+Target("torch:Tensor.register_hook", "hook", uses="_backward_hooks")
+
+
+def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    """What `register_hook` has been given."""
+    return list((parameter._backward_hooks or {}).values())
+
+
+def keep_identity(model: nn.Module, dtype: torch.dtype) -> None:
+    """Gives a sharded model back its class's name, and makes it report `dtype`.
+
+    `fully_shard` renames the class, and transformers tells by that name whether to shift the labels. The dtype is what
+    a saved config states, and would otherwise be that of the fp32 shards.
+    """
+    sharded = type(model)
+    original = sharded.__bases__[-1]
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "dtype": dtype}
+    model.__class__ = type(original.__name__, sharded.__bases__, {**vars(sharded), **names})
+
+
+def reduce_over_gloo(module: FSDPModule) -> None:
+    """gloo cannot average, and its reduce-scatter is an all-reduce. torch 2.8 cannot be given another."""
+    module.set_force_sum_reduction_for_comms(True)
+    if hasattr(module, "set_custom_reduce_scatter"):
+        module.set_custom_reduce_scatter(cast(Any, _AllToAllReduceScatter()))
+
+
+class _AllToAllReduceScatter:
+    """FSDP2's `ReduceScatter`, which cannot be the base class, since torch 2.8 lacks it."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        group: dist.ProcessGroup,
+        op: dist.ReduceOp,
+        async_op: bool = False,
+    ) -> dist.Work | None:
+        return cpu.reduce_scatter(output_tensor, input_tensor, op, group, async_op)

@@ -1,0 +1,356 @@
+"""`ParallelTrainer`: the one mixin that makes a transformers Trainer right on every layout.
+
+It overrides some of Trainer's private methods, under their real names. `mnlaunch.compat.transformers.trainer` declares
+each of them, so that a release of transformers that changes one is refused at start.
+"""
+
+import math
+import zlib
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from accelerate.utils import is_peft_model
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_utils import has_length
+
+from mnlaunch.artifacts import results
+from mnlaunch.compat import startup
+from mnlaunch.compat.transformers import mean_loss
+from mnlaunch.compat.transformers.loop import LOOP_METHODS, own_method
+from mnlaunch.findings import Failure
+from mnlaunch.methods import MethodSpec
+from mnlaunch.supervision.rank.progress import SupervisedCallback
+from mnlaunch.training import inputs, script_checks
+from mnlaunch.training.checkpoint.manager import CheckpointManager, TrainingRun
+from mnlaunch.training.checkpoint.resuming import StreamPosition, place_in_stream, recorded_options
+from mnlaunch.training.context import RankContext
+from mnlaunch.training.engines.base import Engine, ShardingEngine
+from mnlaunch.training.mesh import Mesh
+from mnlaunch.training.model.kernels.setup import adapt_options
+from mnlaunch.training.model.prepare import prepare_model
+from mnlaunch.training.model.tensor_parallel.plan import unwrapped
+from mnlaunch.training.model.towers import freeze_on_text
+from mnlaunch.training.monitoring.expert_load import ExpertLoad
+from mnlaunch.training.monitoring.guard import Guard, GuardAudit
+from mnlaunch.training.monitoring.layer_debug import LayerWatch
+from mnlaunch.training.monitoring.metrics import MetricsFile
+from mnlaunch.training.monitoring.speed import SpeedMeter
+from mnlaunch.training.process import this_rank
+from mnlaunch.training.sampler import LoaderPlan
+from mnlaunch.validation.options import optimizer_finding
+
+
+class ParallelTrainer(Trainer):
+    """Trains what one process would, on any mix of TP and ZeRO or FSDP2.
+
+    It goes last among a trainer's bases, as in `class SFTTrainer(trl.SFTTrainer, ParallelTrainer)`. TRL's `__init__`
+    has then loaded the model and added any adapter before this class's `__init__` splits and shards it.
+
+    The methods are in the order in which a run reaches them.
+
+    Attributes:
+        method_spec: The method that a subclass implements. None for any other Trainer of a script.
+        rank_context: The config, the mesh and the engine.
+        checkpoint_manager: None without DeepSpeed or FSDP2, where Trainer writes its own checkpoints.
+        guard: Stops all ranks when a step has gone wrong.
+    """
+
+    method_spec: ClassVar[MethodSpec | None] = None
+    rank_context: RankContext
+    _supervision: SupervisedCallback | None = None
+
+    # Construction
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        startup.check()
+        super().__init__(*args, **kwargs)  # which calls create_accelerator_and_postprocess
+        context = self.rank_context
+        mesh = context.mesh
+        if mesh.tp.size > 1:
+            self.args.eval_use_gather_object = False  # it would gather each row once per TP rank
+            if this_rank.script:
+                script_checks.check_under_tp(self)
+
+        freeze_on_text(unwrapped(self.model), self.data_collator)
+        self._expert_load = ExpertLoad(self.model, mesh)  # it counts the experts before TP splits them
+        prepare_model(self.model, context, self.args)
+
+        self.checkpoint_manager: CheckpointManager | None = None
+        if isinstance(context.engine, ShardingEngine):
+            self.checkpoint_manager = CheckpointManager(context.config, context.engine, self.args)
+        self._stream_position: StreamPosition | None = None
+        self._micro_batch = 0  # its number in the running step
+        self._add_monitors()
+
+    def create_context(self, args: TrainingArguments) -> RankContext:
+        """Builds `rank_context`, unless a subclass has already needed it to load the model."""
+        if not hasattr(self, "rank_context"):
+            self.rank_context = RankContext.create(args)
+            engine = self.rank_context.engine
+            refusal = optimizer_finding(engine.optimizer_name)
+            if refusal and (engine.mesh.tp.size > 1 or engine.zero_stage > 0):
+                raise Failure(refusal)
+        return self.rank_context
+
+    def create_accelerator_and_postprocess(self) -> None:
+        context = self.create_context(self.args)
+        adapt_options(self.args, context.mesh, context.config)
+        super().create_accelerator_and_postprocess()
+        context.engine.adapt_accelerator(self.accelerator, self.plan_loader)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        if not isinstance(self.engine, ShardingEngine):  # which moves only this rank's part
+            super()._move_model_to_device(model, device)
+
+    def _add_monitors(self) -> None:
+        mesh = self.mesh
+        self._layer_watch: LayerWatch | None = None
+        self.guard = Guard(self.engine, self.args)
+        # At tp 1 a script may run the steps its own way, and so go without the guard.
+        has_own_loop = any(own_method(type(self), name) for name in LOOP_METHODS)
+        self.add_callback(GuardAudit(self.guard, required=mesh.tp.size > 1 or not has_own_loop))
+
+        config = getattr(self.model, "config", None)
+        self._speed_meter = SpeedMeter(mesh, config, is_peft_model(self.model), self.count_tokens)
+        self.add_callback(self._speed_meter)
+
+        if this_rank.heartbeat:
+            self._supervision = SupervisedCallback(this_rank.heartbeat)
+            self._call_supervision_last()
+
+    def add_callback(self, callback: type[TrainerCallback] | TrainerCallback) -> None:
+        super().add_callback(callback)
+        self._call_supervision_last()
+
+    def _call_supervision_last(self) -> None:
+        """Under `mnlaunch run`, supervision's callback takes the place of the progress bar.
+
+        Called last, it sees what the other callbacks decided, and they all see a checkpoint before it stops the run.
+        """
+        if self._supervision:
+            handler = self.callback_handler
+            replaced = (SupervisedCallback, ProgressCallback, PrinterCallback)
+            others = [callback for callback in handler.callbacks if type(callback) not in replaced]
+            handler.callbacks = [*others, self._supervision]
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.rank_context.mesh
+
+    @property
+    def engine(self) -> Engine:
+        return self.rank_context.engine
+
+    def get_tp_size(self) -> int:
+        if self.mesh.tp.size > 1:
+            return self.mesh.tp.size
+        return super().get_tp_size()
+
+    def count_tokens(self) -> int:
+        """The tokens that all ranks have trained on. Trainer counts them only with include_num_input_tokens_seen."""
+        return int(getattr(self, "_total_train_tokens", self.state.num_input_tokens_seen))
+
+    # The start of training
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Trainer's `train`, from the checkpoint that `CheckpointManager.choose` picks."""
+        manager = self.checkpoint_manager
+        if manager is None:
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+
+        options = recorded_options(self.args, self.model, self.method_spec)
+        model_config = getattr(self.model, "config", None)
+        found = inputs.of_run(model_config, self.processing_class, self.train_dataset, options, self.mesh)
+        checkpoint = manager.choose(resume_from_checkpoint, found)
+
+        store = manager.store
+        self.remove_callback(MetricsFile)
+        self.add_callback(MetricsFile(store.folder / results.METRICS if store.is_writer else None))
+        output = super().train(str(checkpoint) if checkpoint else None, *args, **kwargs)
+        manager.saver.finish()
+        return output
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if self.checkpoint_manager is None:  # an engine loads its own shards, once it has started
+            super()._load_from_checkpoint(*args, **kwargs)
+
+    def plan_loader(self, for_training: bool) -> LoaderPlan:
+        """How the Accelerator is to deal one loader's batches to the ranks."""
+        args = self.args
+        return LoaderPlan(
+            seed=args.seed,
+            data_seed=args.seed if args.data_seed is None else args.data_seed,
+            micro_batches=args.gradient_accumulation_steps if for_training else 1,
+            masks_padding=self.model_accepts_loss_kwargs,
+            # A router's auxiliary loss is over all rows of a batch, with labels or without.
+            keeps_short_batch=for_training and getattr(self, "aux_loss_enabled", False),
+        )
+
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: DataLoader, resume_from_checkpoint: str | None, **kwargs: Any
+    ) -> tuple[nn.Module, DataLoader]:
+        """Here Trainer makes the optimizer and the scheduler, and accelerate wraps them and the model."""
+        manager = self.checkpoint_manager
+        stock_resume = resume_from_checkpoint if manager is None else None
+        model, loader = super()._prepare_for_training(max_steps, train_dataloader, stock_resume, **kwargs)
+        if manager:
+            checkpoint = Path(resume_from_checkpoint) if resume_from_checkpoint else None
+            self._start_engine_and_resume(manager, checkpoint, is_stream=not has_length(train_dataloader))
+
+        self.guard.start(self.model, self.state.global_step)
+        if self.rank_context.config.debug_layers:
+            self._layer_watch = LayerWatch(self.model, self.mesh)
+        self._call_supervision_last()  # a resume may have restored other callbacks
+        return model, loader
+
+    def _start_engine_and_resume(self, manager: CheckpointManager, checkpoint: Path | None, is_stream: bool) -> None:
+        run = TrainingRun(
+            method=self.method_spec,
+            model=self.model,
+            wrapped_model=self.model_wrapped,
+            optimizer=self.optimizer,
+            scheduler=self.lr_scheduler,
+            state=self.state,
+            rows=len(self.train_dataset) if has_length(self.train_dataset) else None,
+            global_batch=self.get_total_train_batch_size(self.args),
+        )
+        manager.start(run, checkpoint)
+        self.prepare_second_models(checkpoint)
+        self._stream_position = None
+        if checkpoint:
+            manifest = manager.resume(checkpoint)
+            if hasattr(self, "_total_train_tokens"):
+                self._total_train_tokens = manifest.num_tokens
+            if is_stream and not self.args.ignore_data_skip:
+                self._stream_position = place_in_stream(checkpoint)
+        manager.move_earlier_results_aside(resumed=checkpoint is not None)
+
+    def prepare_second_models(self, checkpoint: Path | None) -> None:
+        """For a subclass with a reference. The engine has started, and the model still has its first weights."""
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self.state.global_step >= self.state.max_steps:  # stock would train one step more from the last checkpoint
+            self.control.should_training_stop = True
+            return
+        if position := self._stream_position:  # stock would skip all steps so far in the stream's first epoch
+            if kwargs["epoch"] < position.epoch:
+                return
+            kwargs["epochs_trained"] = position.epoch
+            kwargs["steps_trained_in_current_epoch"] = position.steps * self.args.gradient_accumulation_steps
+        super()._run_epoch(*args, **kwargs)
+
+    # One step
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Tensor | None]:
+        """Fetches the step's micro-batches, and counts the labelled tokens of all ranks."""
+        batches, token_count = super().get_batch_samples(*args, **kwargs)
+        self.guard.check_batches(batches, self.state.global_step + 1)
+        self._micro_batch = 0
+        return batches, token_count
+
+    def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Tensor | None:
+        count = super()._get_num_items_in_batch(*args, **kwargs)
+        if count is None or self.mesh.tp.size == 1:
+            return count
+        # Stock has divided by tp, for duplicates that MeshAccelerator.gather had already left out.
+        return (count * self.mesh.tp.size).round()
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
+        """The forward and backward pass of one micro-batch."""
+        if isinstance(self.engine, ShardingEngine):
+            # Dropout is then alike in a TP group, unlike between DP ranks, and the same after a resume.
+            place = (self.args.seed, self.state.global_step, self._micro_batch, self.mesh.batch.rank)
+            torch.manual_seed(zlib.crc32(repr(place).encode()))
+        self._micro_batch += 1
+        with self._expert_load.counting(inputs):
+            loss = super().training_step(model, inputs, *args, **kwargs)
+        self.guard.add_loss(loss)
+        if self._layer_watch:
+            self._layer_watch.check(self.state.global_step + 1)
+        return loss
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Tensor | None = None
+    ) -> Any:
+        """Trainer's loss, corrected for models that return a batch's mean. TRL's trainers do not come here."""
+        result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        is_models_own = self.label_smoother is None and self.compute_loss_func is None
+        if num_items_in_batch is None or not is_models_own or not mean_loss.ignores_count(unwrapped(self.model)):
+            return result
+        if return_outputs:
+            loss, outputs = result
+            return mean_loss.as_share(loss, inputs["labels"], num_items_in_batch), outputs
+        return mean_loss.as_share(result, inputs["labels"], num_items_in_batch)
+
+    def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Tensor | float | None:
+        if self.accelerator.optimizer_step_was_skipped:  # DeepSpeed still holds the norm of an earlier step, or none
+            return math.inf
+        return super()._get_grad_norm(*args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, tr_loss: Tensor, grad_norm: float | None, *args: Any, **kwargs: Any) -> None:
+        """Trainer calls this after each optimizer step, and once more at the end of an epoch."""
+        self.guard.after_step(self.state.global_step, grad_norm, self.control)
+        if self.checkpoint_manager is None:
+            super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+            return
+        saver = self.checkpoint_manager.saver
+        saver.after_step()
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+        if self.control.should_training_stop:
+            saver.finish()
+        saver.before_step()
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs.update(self._expert_load.report())
+            logs.update(self._speed_meter.report(self.args, self.state))
+        super().log(logs, *args, **kwargs)
+
+    # Saving
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        manager = self.checkpoint_manager
+        if manager is None:
+            super()._save_checkpoint(*args, **kwargs)
+            return
+        self.store_flos()
+        stops_on_signal = self._supervision is not None and self._supervision.stops_run
+        is_last = self.control.should_training_stop or stops_on_signal or not self.is_in_train
+        callbacks = self.callback_handler.callbacks
+        checkpoint = manager.save(self._write_own_files, callbacks, self.control, self.count_tokens(), is_last)
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(checkpoint))
+
+    def _write_own_files(self, folder: Path) -> None:
+        """This rank's files of a checkpoint. They go through Trainer's methods, which a script may have extended."""
+        self.save_model(str(folder), _internal_call=True)
+        if not self.args.save_only_model:
+            self._save_optimizer_and_scheduler(str(folder))
+            self._save_rng_state(str(folder))
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self.checkpoint_manager is None:
+            super()._save_optimizer_and_scheduler(output_dir)
+        else:
+            self.checkpoint_manager.write_optimizer_and_scheduler(Path(output_dir))
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Saves the full model, or its adapter. All ranks must call it: together they gather the weights."""
+        if self.checkpoint_manager is None:
+            super().save_model(output_dir, _internal_call)
+            return
+        folder = output_dir or self.args.output_dir
+        self._save(folder, state_dict=self.checkpoint_manager.full_weights(self.model))
+        if self.args.should_save:
+            results.follow_umask(Path(folder))
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _load_best_model(self) -> None:
+        if self.checkpoint_manager is None:
+            super()._load_best_model()
+        else:
+            self.checkpoint_manager.load_best()

@@ -1,0 +1,104 @@
+"""What every subclass of a TRL trainer does before TRL's `__init__`: check the model, and prepare the rows."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import TrainingArguments
+from trl.trainer.utils import create_model_from_path
+
+from mnlaunch.compat.trl import loading as trl_loading
+from mnlaunch.data.splits import Rows
+from mnlaunch.data.tokenizing import load_processor
+from mnlaunch.data.training_data import TrainingData
+from mnlaunch.methods import MethodSpec
+from mnlaunch.training.context import RankContext
+from mnlaunch.training.model.loading import check_model, hub_options, load_mapped, read_config, skeleton_of
+from mnlaunch.training.process import this_rank
+
+
+def data_options(args: TrainingArguments, method: MethodSpec) -> dict[str, Any]:
+    """The options from which `mnlaunch.data` prepares and checks a trainer's rows."""
+    return {**vars(args), "method": method.name, "dataset_accept": this_rank.input_options.get("dataset_accept")}
+
+
+class TRLInputs:
+    """The model and the rows of a TRL trainer that is given its model by name.
+
+    Args:
+        method: The trainer's.
+        args: Of the method's config class.
+        context: The trainer's.
+        arguments: The keyword arguments for TRL's `__init__`. `loading` completes them in place.
+
+    Attributes:
+        data: The rows that mnlaunch has prepared. None if they are left to TRL.
+    """
+
+    def __init__(
+        self, method: MethodSpec, args: TrainingArguments, context: RankContext, arguments: dict[str, Any]
+    ) -> None:
+        self.data: TrainingData | None = None
+        self._method = method
+        self._args = args
+        self._context = context
+        self._arguments = arguments
+        # What TRL gives `from_pretrained`.
+        self._options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
+        if arguments.get("quantization_config"):
+            self._options["quantization_config"] = arguments["quantization_config"]
+
+    @contextmanager
+    def loading(self, model: str | nn.Module, prepares_data: bool) -> Iterator[None]:
+        """The block in which to call TRL's `__init__`. All that can be refused without weights is refused before it.
+
+        Args:
+            model: A model that a script has loaded itself is left as it is.
+            prepares_data: Whether mnlaunch checks and tokenizes the rows, in place of TRL.
+        """
+        if not torch.accelerator.is_available():
+            self._args.activation_offloading = False  # they are in host memory already, and TRL would crash
+        if not isinstance(model, str):
+            yield
+            return
+
+        config = read_config(model, self._options)
+        skeleton = check_model(config, self._options, self._context)
+        if prepares_data:
+            self._prepare_rows(model)
+        if "vision_config" in config.sub_configs and self._arguments.get("processing_class") is None:
+            # TRL would ask for the image processor's files and libraries, for text too.
+            self._arguments["processing_class"] = load_processor(model, config, hub_options(self._options))
+
+        # DoRA's magnitudes are computed from the weights as they are loaded, so those cannot wait to be cast.
+        uses_dora = getattr(self._arguments.get("peft_config"), "use_dora", False)
+        with ExitStack() as patches:
+            if self.data:
+                patches.enter_context(trl_loading.labels_already_made(self._args))
+            if skeleton is not None and not uses_dora:
+                trainer_module = self._method.stock_trainer
+                patches.enter_context(
+                    trl_loading.loading_with(trainer_module, lambda name: load_mapped(name, self._options, skeleton))
+                )
+            yield
+
+    def _prepare_rows(self, model: str) -> None:
+        options = data_options(self._args, self._method)
+        rank = self._context.mesh.rank
+        self.data = TrainingData.of(model, options, hub_options(self._options), self._arguments, rank)
+        if self.data:
+            self._arguments["train_dataset"] = self.data.training_rows
+
+    def prepared(self, rows: Rows) -> Rows | None:
+        """The tokenized form of rows that TRL is about to prepare. None if they are left to TRL."""
+        return self.data.prepared(rows) if self.data else None
+
+    def load_saved(self, folder: str, dtype: torch.dtype) -> nn.Module:
+        """Loads a second model from a checkpoint's folder, as the first was loaded."""
+        options = {key: value for key, value in self._options.items() if key not in ("revision", "subfolder")}
+        options.setdefault("dtype", dtype)
+        if self._context.engine.places_weights:
+            return load_mapped(folder, options, skeleton_of(read_config(folder, options), options))
+        return create_model_from_path(folder, **options | {"device_map": None})
