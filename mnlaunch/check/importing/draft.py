@@ -28,6 +28,8 @@ class DraftText(NamedTuple):
 
 
 class _DraftLine(NamedTuple):
+    """A line of the job file, and the key that it belongs to."""
+
     key: KeyPath
     text: str
 
