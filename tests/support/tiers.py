@@ -17,6 +17,8 @@ SLOW_FIXTURES = {"two", "three", "four", "net", "slurm", "ssh", "hub", "pool"}
 # The comparison of layouts with one process is the project's main promise, so `make test` keeps it.
 ALWAYS_QUICK = "tests/training/test_layouts.py"
 
+# In the ids of tests that compute for seconds: searches over layouts, huge inputs, fuzzing, and a scan of the source.
+TOO_LONG_FOR_UNIT = ("planning/test_plan.py", "far_past_real_use", "test_damaged_files.py", "test_private_names.py")
 TRAINING_LIBRARIES = {"torch", "transformers", "trl", "peft", "datasets", "accelerate", "deepspeed"}
 PROCESS_EVENTS = {"subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.exec"}
 
@@ -82,8 +84,11 @@ class UnitTier:
         sys.meta_path.insert(0, self)
         sys.addaudithook(self.audit)
 
-    def pytest_runtest_logstart(self):
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item):
         self.blocked = None
+        if any(part in item.nodeid for part in TOO_LONG_FOR_UNIT):
+            self.block("takes seconds")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item, call):
