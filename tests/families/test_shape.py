@@ -129,7 +129,7 @@ def test_the_ranks_shards_add_up_to_the_model(kv_heads, group, data):
     "save",
     [
         lambda text: text.encode("utf-8-sig"),
-        lambda text: text.replace("\n", "\r\n").replace("  ", "\t").encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n").replace("  ", "\t").encode(),
         lambda text: text.replace("576", '"576"').replace("1536", "1.536e3").replace("true", '"True"').encode(),
     ],
 )

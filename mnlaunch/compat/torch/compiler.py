@@ -21,12 +21,16 @@ _NO_TUNING = {"triton.autotune_pointwise": False, "dynamic_scale_rblock": False}
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiles a function as one graph, or raises. The first call fixes each size that is not marked as varying."""
+    return torch.compile(function, fullgraph=True, dynamic=False, options=inductor_options())
+
+
+def inductor_options() -> dict[str, Any]:
+    """The options that kernels are compiled with, of those that this release of torch has."""
     known = torch._inductor.list_options()
     wanted = dict(_OPTIONS)
     if "deterministic" not in known:
         wanted |= _NO_TUNING
-    options = {name: value for name, value in wanted.items() if name in known}
-    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
+    return {name: value for name, value in wanted.items() if name in known}
 
 
 def mark_varying(tensor: Tensor, dim: int) -> None:
