@@ -30,6 +30,7 @@ _POLL_SECONDS = 0.2
 
 
 def key_of(*inputs: object) -> str:
+    """A name for a cache entry, from everything that decides its content."""
     return hashlib.sha256(json.dumps([_code_version(), *inputs], sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
@@ -42,14 +43,17 @@ def _code_version() -> list[str]:
 
 @dataclass(frozen=True)
 class Cache:
+    """The folder of prepared data, which all the processes on one storage share."""
+
     root: Path
 
     @classmethod
     def default(cls) -> "Cache":
+        """The one inside the cache of `datasets`, so that HF_DATASETS_CACHE moves both."""
         return cls(Path(datasets.config.HF_DATASETS_CACHE, "mnlaunch"))
 
     def folder(self, name: str, fill: Callable[[Path], None]) -> Path:
-        """The folder of that name, which `fill` makes if no process has. It appears whole or not at all."""
+        """The folder of that name, which `fill` makes if no process has. It appears complete or not at all."""
         folder = self.root / name
         if folder.is_dir():
             return folder
@@ -59,8 +63,9 @@ class Cache:
         return folder
 
     def _fill(self, folder: Path, fill: Callable[[Path], None]) -> None:
+        """Fills a draft folder, and renames it once its files are on storage."""
         for old in self._drafts(folder.name):  # of a process that was killed
-            if time.time() - _last_write([old]) > IDLE_SECONDS:
+            if _are_idle([old]):
                 shutil.rmtree(old, ignore_errors=True)
         draft = self.root / f"{folder.name}.partial-{secrets.token_hex(4)}"
         try:
@@ -79,7 +84,10 @@ class Cache:
 
     @contextlib.contextmanager
     def lock(self, name: str) -> Iterator[None]:
-        """Not a barrier, whose time-out a large data set would pass. Going on without it only repeats work."""
+        """Holds the lock file of an entry, so that one process makes it while the others wait.
+
+        It is not a barrier, whose time-out a large data set would pass. Going on without it only repeats work.
+        """
         try:
             self.root.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self.root / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o666)
@@ -92,8 +100,10 @@ class Cache:
             os.close(descriptor)
 
     def _acquire(self, descriptor: int, name: str) -> None:
-        start, will_say = time.time(), os.environ.get("LOCAL_RANK", "0") == "0"
-        while time.time() - start < IDLE_SECONDS or time.time() - _last_write(self._drafts(name)) < IDLE_SECONDS:
+        """Waits for the lock for as long as its holder keeps writing."""
+        start = time.time()
+        will_say = os.environ.get("LOCAL_RANK", "0") == "0"
+        while time.time() - start < IDLE_SECONDS or not _are_idle(self._drafts(name)):
             try:
                 fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, not passed on by fork
                 return
@@ -110,7 +120,7 @@ class Cache:
         return list(self.root.glob(f"{name}.partial-*"))
 
     def digest(self, path: Path) -> str:
-        """Of the file's content. A large file is read once for each storage, and again when it was touched."""
+        """The hash of a file's content. A large file is read once for each storage, and again when it was touched."""
         try:
             stat = path.stat()
         except OSError as problem:
@@ -142,7 +152,13 @@ def _unreadable(path: Path, problem: OSError) -> Failure:
     return Failure(Finding("path-missing", f"Cannot read it: {problem.strerror}.", "check the path.", file=str(path)))
 
 
-def _last_write(folders: list[Path]) -> float:
-    with contextlib.suppress(OSError):
-        return max((path.stat().st_mtime for folder in folders for path in (folder, *folder.iterdir())), default=0.0)
-    return time.time()  # a file has just gone
+def _are_idle(folders: list[Path]) -> bool:
+    """Whether nothing in these folders has been written for IDLE_SECONDS."""
+    last_write = 0.0
+    try:
+        for folder in folders:
+            for path in (folder, *folder.iterdir()):
+                last_write = max(last_write, path.stat().st_mtime)
+    except OSError:  # a file has just gone
+        return False
+    return time.time() - last_write > IDLE_SECONDS

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from trl.data_utils import extract_prompt
 
 from mnlaunch.data.table import Row
+from mnlaunch.job.option_types import as_list
 from mnlaunch.methods import DEFAULT_METHOD, METHODS, MethodSpec
 
 Message = dict[str, Any]
@@ -20,6 +21,7 @@ _COLUMNS = ("text", "prompt", "completion", "messages", "conversations", "tools"
 _ALPACA_COLUMNS = ("instruction", "input", "output", "system", "history")
 _ANSWERS = ("chosen", "rejected")
 _MESSAGE_KEYS = ("role", "content", "from", "value")
+# The standard role that each spelling stands for.
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "gpt": "assistant", "function": "tool"}
 _SHAREGPT_ROLES = _ROLES | dict.fromkeys(("chatgpt", "bard", "bing", "bot", "model"), "assistant")
@@ -38,6 +40,8 @@ _PREFERENCE_FIX = (
 
 
 class BadRow(ValueError):
+    """A row that has none of the forms. Its text is the reason, as in "it has no completion"."""
+
     def __init__(self, reason: str, fix: str = "correct it there.") -> None:
         super().__init__(reason)
         self.fix = fix
@@ -72,42 +76,68 @@ class Standardizer:
 
 
 def standard(row: object, text_field: str) -> tuple[Form, Row]:
-    """For supervised fine-tuning."""
+    """Brings one example into a form for supervised fine-tuning.
+
+    Args:
+        row: The row as it was read.
+        text_field: The column of a plain-text row.
+
+    Returns:
+        The first form for which the row has the columns, and the row with that form's columns.
+
+    Raises:
+        BadRow: It has none of the forms, or a column holds something else than the form needs.
+    """
     if not isinstance(row, dict):
         raise BadRow('a row must be an object, such as {"text": "..."}')
-    row = {key if key == text_field else _spelt(key, _COLUMNS): value for key, value in row.items()}
+    row = {key if key == text_field else _standard_name(key, _COLUMNS): value for key, value in row.items()}
     given = {key for key, value in row.items() if value is not None}
     if "input_ids" in given:
-        return "input_ids", row | {key: _token_list(row, key) for key in _TOKEN_COLUMNS if key in given}
+        tokens = {key: _token_list(row, key) for key in _TOKEN_COLUMNS if key in given}
+        return "input_ids", row | tokens
     if {"prompt", "completion"} <= given:
-        return "prompt and completion", _with_tools(row | _pair(row["prompt"], row["completion"]))
+        return "prompt and completion", _with_tools(row | _prompt_and_completion(row["prompt"], row["completion"]))
     if given & {"messages", "conversations"}:
         return "messages", _with_tools(_conversation(row))
     if text_field in given:
         return "text", row | {text_field: _text(row[text_field], text_field)}
-    alpaca = {_spelt(key, _ALPACA_COLUMNS): value for key, value in row.items() if value is not None}
+    alpaca = {_standard_name(key, _ALPACA_COLUMNS): value for key, value in row.items() if value is not None}
     if {"instruction", "output"} <= alpaca.keys():
         return "prompt and completion", _with_tools(row | _from_alpaca(alpaca))
-    if set(_ANSWERS) <= {_spelt(key, _ANSWERS) for key in given}:
+    raise _formless(given, text_field)
+
+
+def _formless(columns: set[str], text_field: str) -> BadRow:
+    """The error for an example whose filled columns make none of the forms."""
+    names = {_standard_name(column, (*_ALPACA_COLUMNS, *_ANSWERS)) for column in columns}
+    if set(_ANSWERS) <= names:
         fix = f"set {_PAIR_METHODS}; or for SFT, rename chosen to completion or messages in an entry of `datasets`."
-        raise BadRow("it is a preference pair, with a chosen and a rejected", fix)
-    for pair in ({"prompt", "completion"}, {"instruction", "output"}):
-        if len(lacking := pair - alpaca.keys()) == 1:
-            raise BadRow(f"it has no {lacking.pop()}, and has the columns: {_listed(given)}", _forms_fix(text_field))
-    raise BadRow(f"it has the columns: {_listed(given)}", _forms_fix(text_field))
+        return BadRow("it is a preference pair, with a chosen and a rejected", fix)
+    fix = _FORMS_FIX.replace("{text}", text_field)
+    for needed in ({"prompt", "completion"}, {"instruction", "output"}):
+        lacking = needed - names
+        if len(lacking) == 1:
+            return BadRow(f"it has no {lacking.pop()}, and has the columns: {_column_list(columns)}", fix)
+    return BadRow(f"it has the columns: {_column_list(columns)}", fix)
 
 
 def standard_pair(row: object) -> tuple[Form, Row]:
-    """For DPO: a prompt, and a chosen and a rejected completion, all as text or all as messages."""
+    """Brings a preference pair into TRL's form: `prompt`, `chosen` and `rejected`, all as text or all as messages.
+
+    It returns and raises what `standard` does.
+    """
     if not isinstance(row, dict):
         raise BadRow('a row must be an object, such as {"prompt": "...", "chosen": "...", "rejected": "..."}')
-    row = {_spelt(key, (*_COLUMNS, *_ALPACA_COLUMNS, *_ANSWERS)): value for key, value in row.items()}
+    row = {_standard_name(key, (*_COLUMNS, *_ALPACA_COLUMNS, *_ANSWERS)): value for key, value in row.items()}
     given = {key: value for key, value in row.items() if value is not None}
-    if lacking := [name for name in _ANSWERS if name not in given]:
-        raise BadRow(f"it has no {lacking[0]}, and has the columns: {_listed(set(given))}", _PREFERENCE_FIX)
+    for name in _ANSWERS:
+        if name not in given:
+            raise BadRow(f"it has no {name}, and has the columns: {_column_list(set(given))}", _PREFERENCE_FIX)
+
     answers = {name: _text_or_messages(row[name], name) for name in _ANSWERS}
-    has_whole_chats = all(_is_whole_chat(answer) for answer in answers.values())
-    prompt = None if has_whole_chats else _prompt_of(given)
+    prompt = None
+    if not all(_repeats_prompt(answer) for answer in answers.values()):
+        prompt = _prompt_of(given)
     if prompt is None:
         pair = _with_common_prompt(answers)
     elif any(isinstance(part, list) for part in (prompt, *answers.values())):
@@ -115,29 +145,36 @@ def standard_pair(row: object) -> tuple[Form, Row]:
         pair["prompt"] = _as_turn(prompt, "user")
     else:
         pair = {"prompt": prompt, **answers}
-    # Those that the prompt has replaced would be taken for the row's own form.
+
+    # The columns that the prompt has replaced would be taken for the row's own form.
     kept = {key: value for key, value in row.items() if key not in ("messages", "conversations")}
-    return "preference messages" if isinstance(pair["prompt"], list) else "preference text", _with_tools(kept | pair)
+    form: Form = "preference messages" if isinstance(pair["prompt"], list) else "preference text"
+    return form, _with_tools(kept | pair)
 
 
 def _text_or_messages(value: object, name: str) -> str | list[Message]:
-    """ShareGPT gives an answer as one message, in no list."""
-    parsed = _parsed(value)
-    turns = [parsed] if isinstance(parsed, dict) else parsed
-    return _messages(turns, name) if isinstance(value, list | dict) or _is_conversation(turns) else _text(value, name)
+    turns = _parsed(value)
+    if isinstance(turns, dict):  # ShareGPT gives an answer as one message, in no list
+        turns = [turns]
+    if isinstance(value, list | dict) or _is_conversation(turns):
+        return _messages(turns, name)
+    return _text(value, name)
 
 
-def _is_whole_chat(answer: str | list[Message]) -> bool:
-    """Such an answer repeats the prompt, as in UltraFeedback."""
+def _repeats_prompt(answer: str | list[Message]) -> bool:
+    """Whether an answer is the full conversation, as in UltraFeedback."""
     return isinstance(answer, list) and answer[0]["role"] in ("system", "developer", "user")
 
 
 def _prompt_of(row: Row) -> str | list[Message] | None:
+    """A pair's prompt, from TRL's, ShareGPT's or Alpaca's columns. None if it has none of them."""
     if "prompt" in row:
         return _text_or_messages(row["prompt"], "prompt")
     if row.keys() & {"messages", "conversations"}:
         return _conversation(dict(row))["messages"]
-    return _from_alpaca({**row, "output": ""})["prompt"] if "instruction" in row else None
+    if "instruction" in row:
+        return _from_alpaca({**row, "output": ""})["prompt"]
+    return None
 
 
 def _as_turn(part: str | list[Message], role: str) -> list[Message]:
@@ -156,14 +193,16 @@ def _with_common_prompt(answers: Row) -> Row:
 
 
 def messages_of(form: Form, row: Row) -> list[Message] | None:
-    """The whole conversation of a standard row; None for plain text."""
+    """The full conversation of a standard row, or None for plain text."""
+    if form == "messages":
+        return row["messages"]
     if form == "prompt and completion" and isinstance(row["prompt"], list):
         return [*row["prompt"], *row["completion"]]
-    return row["messages"] if form == "messages" else None
+    return None
 
 
 def with_plain_content(message: Message) -> Message:
-    """OpenAI also gives a text as a list of parts, which most templates would print as Python does."""
+    """The message with OpenAI's list of text parts as one text. Most templates would print the list as Python does."""
     parts = message.get("content")
     if isinstance(parts, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
         return message | {"content": "".join(part["text"] for part in parts)}
@@ -171,29 +210,29 @@ def with_plain_content(message: Message) -> Message:
 
 
 def unknown_roles(messages: list[Message]) -> list[str]:
+    """The roles in these messages that no chat template is expected to know."""
     return sorted({message["role"] for message in messages} - {*_ROLES, "ipython"})
 
 
 def is_alpaca(row: Row) -> bool:
-    return {"instruction", "output"} <= {_spelt(key, _ALPACA_COLUMNS) for key in row if row[key] is not None}
+    """Whether the row came with Alpaca's `instruction` and `output`."""
+    return {"instruction", "output"} <= {_standard_name(key, _ALPACA_COLUMNS) for key in row if row[key] is not None}
 
 
 def alpaca_as_text(prompt: list[Message]) -> str:
-    """The prompt for a model without a chat template."""
+    """An Alpaca row's prompt as plain text, for a model without a chat template."""
     headings = {"user": "### Instruction:\n", "assistant": "### Response:\n"}
     turns = [headings.get(message["role"], "") + message["content"] for message in prompt]
     return "\n\n".join([*turns, headings["assistant"]])
 
 
-def _forms_fix(text_field: str) -> str:
-    return _FORMS_FIX.replace("{text}", text_field)
+def _column_list(columns: set[str]) -> str:
+    text = ", ".join(sorted(columns)) or "none"
+    return text[:300]
 
 
-def _listed(columns: set[str]) -> str:
-    return f"{', '.join(sorted(columns)) or 'none':.300}"
-
-
-def _spelt(word: str, known: tuple[str, ...] | dict[str, str]) -> str:
+def _standard_name(word: str, known: tuple[str, ...] | dict[str, str]) -> str:
+    """The known name that a column, key or role stands for, as `Prompt:` does for `prompt`. Others stay as they are."""
     plain = word.strip().rstrip(".:").lower()
     if plain not in known:
         return word
@@ -201,19 +240,19 @@ def _spelt(word: str, known: tuple[str, ...] | dict[str, str]) -> str:
 
 
 def _text(value: object, name: str) -> str:
+    """A column's value as text. A number is taken as JSON writes it."""
     if isinstance(value, str):
         return value
     if isinstance(value, float) and not math.isfinite(value):
-        raise BadRow(
-            f"its {name} is {json.dumps(value)}, which stands for a missing value", "fill it in, or remove the row."
-        )
+        reason = f"its {name} is {json.dumps(value)}, which stands for a missing value"
+        raise BadRow(reason, "fill it in, or remove the row.")
     if isinstance(value, int | float):
         return json.dumps(value)
     raise BadRow(f"its {name} is {value!r:.60}, and must be text")
 
 
 def _parsed(value: object) -> object:
-    """A cell holds a list or a mapping as JSON, or as pandas prints it. Other values stay as they are."""
+    """The list or mapping that a cell holds as JSON, or as pandas prints it. Other values stay as they are."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     for parse in (json.loads, ast.literal_eval):
@@ -234,11 +273,14 @@ def _token_list(row: Row, name: str) -> list[int]:
 
 
 def _is_conversation(value: object) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and any(_spelt(str(key), _MESSAGE_KEYS) in ("role", "from") for key in first)
+    """Whether it is a list that starts with a message."""
+    if not isinstance(value, list) or not value or not isinstance(value[0], dict):
+        return False
+    return any(_standard_name(str(key), _MESSAGE_KEYS) in ("role", "from") for key in value[0])
 
 
-def _pair(prompt: object, completion: object) -> Row:
+def _prompt_and_completion(prompt: object, completion: object) -> Row:
+    """The two columns, both as text or both as messages."""
     if not isinstance(prompt, list) and not isinstance(completion, list):
         # A completion alone may well be text that spells out messages.
         if not (_is_conversation(_parsed(prompt)) and _is_conversation(_parsed(completion))):
@@ -252,18 +294,23 @@ def _pair(prompt: object, completion: object) -> Row:
 
 
 def _conversation(row: Row) -> Row:
+    """The row with standard `messages`, from its own or from ShareGPT's `conversations`, `system` and `tools`."""
     if row.get("messages") is not None:
         return row | {"messages": _messages(row["messages"], "messages")}
     messages = _messages(row.pop("conversations"), "conversations")
     if row.get("system") and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": _text(row["system"], "system")})
-    if isinstance(tools := _parsed(row.get("tools")), list):
+    tools = _parsed(row.get("tools"))
+    if isinstance(tools, list):
         row["tools"] = [_as_function(tool) for tool in tools]
     return row | {"messages": messages}
 
 
 def _from_alpaca(row: Row) -> Row:
-    prompt = [{"role": "system", "content": _text(row["system"], "system")}] if row.get("system") else []
+    """A `prompt` and a `completion` of messages, from Alpaca's columns."""
+    prompt = []
+    if row.get("system"):
+        prompt.append({"role": "system", "content": _text(row["system"], "system")})
     history = _parsed(row.get("history")) or []
     if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
         raise BadRow("its history must be a list of [instruction, response] pairs")
@@ -284,34 +331,40 @@ def _messages(value: object, name: str) -> list[Message]:
 
 
 def _message(turn: object) -> Message:
-    """A chat template prints `Assistant`, `gpt` or a missing text as it stands, and the model would learn that."""
+    """One message with standard keys and a standard role.
+
+    A chat template prints `Assistant`, `gpt` or a missing text as it stands, and the model would learn that.
+    """
     given = turn if isinstance(turn, dict) else {}
-    message = {_spelt(str(key), _MESSAGE_KEYS): value for key, value in given.items() if value is not None}
-    is_sharegpt = "role" not in message
-    for theirs, ours in (("from", "role"), ("value", "content")):
-        if theirs in message and ours not in message:
-            message[ours] = message.pop(theirs)
+    message = {_standard_name(str(key), _MESSAGE_KEYS): value for key, value in given.items() if value is not None}
+    roles = _ROLES if "role" in message else _SHAREGPT_ROLES
+    for sharegpt_key, key in (("from", "role"), ("value", "content")):
+        if sharegpt_key in message and key not in message:
+            message[key] = message.pop(sharegpt_key)
     role = message.get("role")
     if isinstance(role, str):
-        message["role"] = _spelt(role, _SHAREGPT_ROLES if is_sharegpt else _ROLES)
+        message["role"] = _standard_name(role, roles)
+
+    # ShareGPT gives a tool call a role of its own, and OpenAI's older format a key of its own.
     if message.get("role") == "function_call":
         message |= {"role": "assistant", "tool_calls": message.pop("content", None)}
     if "function_call" in message:
         message.setdefault("tool_calls", message.pop("function_call"))
     if not message.get("tool_calls"):  # some templates take an empty list for a call
         message.pop("tool_calls", None)
+
     if not isinstance(role, str) or not any(key in message for key in _PAYLOADS):
         raise BadRow("a message needs a role and a content, or a tool call")
     if "tool_calls" in message:
-        calls = _parsed(message["tool_calls"])
-        message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+        calls = as_list(_parsed(message["tool_calls"]))
+        message["tool_calls"] = [_tool_call(call) for call in calls]
     if "content" in message and not isinstance(message["content"], list | dict):
         message["content"] = _text(message["content"], "message's content")
     return message
 
 
 def _tool_call(given: object) -> dict[str, Any]:
-    """OpenAI writes the arguments as JSON text. A template wants a mapping, and would quote the text again."""
+    """A tool call with its arguments as a mapping. OpenAI writes them as JSON text, which a template would quote."""
     call = _as_function(given)
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(call, dict) or not isinstance(function, dict) or not isinstance(function.get("name"), str):
@@ -323,13 +376,18 @@ def _tool_call(given: object) -> dict[str, Any]:
 
 
 def _as_function(item: object) -> object:
+    """Wraps a bare `{"name": ...}` as `{"type": "function", "function": ...}`. Anything else stays as it is."""
     if not isinstance(item, dict) or "name" not in item or "function" in item:
         return item
-    outer = {key: item[key] for key in ("id",) if key in item}
-    return {**outer, "type": "function", "function": {key: item[key] for key in item if key not in ("id", "type")}}
+    function = {key: value for key, value in item.items() if key not in ("id", "type")}
+    wrapped = {"type": "function", "function": function}
+    if "id" in item:
+        return {"id": item["id"], **wrapped}
+    return wrapped
 
 
 def _with_tools(row: Row) -> Row:
+    """A conversation's row with `tools` and `chat_template_kwargs` parsed. OpenAI's older `functions` become tools."""
     if not isinstance(row.get("messages") or row.get("prompt"), list):
         return row
     functions = _parsed(row.get("functions"))

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from mnlaunch.data.formats import Form, method_in
-from mnlaunch.data.report import Fault
+from mnlaunch.data.report import RowFault
 from mnlaunch.data.splits import Options
 from mnlaunch.data.table import Row
 from mnlaunch.data.tokenizing import IGNORED, Model, RowTokenizer, Tokens
 from mnlaunch.findings import Failure
 from mnlaunch.methods import needs_decoder
 
-_ALIKE = Fault(
+_ALIKE = RowFault(
     "data-nothing-to-learn",
     "warning",
     "it has nothing to learn: its chosen and its rejected have the same tokens",
@@ -19,7 +19,10 @@ _ALIKE = Fault(
 
 
 class PairTokenizer(RowTokenizer):
-    """Each answer is tokenized as the completion of the prompt. The result is the chosen one, with its `rejected`."""
+    """Tokenizes a preference pair, each answer as the completion of the prompt.
+
+    The result is the chosen sequence, with the other one as its `rejected`.
+    """
 
     def __init__(self, model: Model, options: Options) -> None:
         if model.config.is_encoder_decoder:
@@ -27,13 +30,13 @@ class PairTokenizer(RowTokenizer):
         super().__init__(model, {**options, "completion_only_loss": True})
 
     def tokenize_standard(self, form: Form, row: Row) -> Tokens:
-        tokenize = super().tokenize_standard
-        chosen, rejected = (
-            tokenize("prompt and completion", {**row, "completion": row[name]}) for name in ("chosen", "rejected")
-        )
+        chosen = super().tokenize_standard("prompt and completion", {**row, "completion": row["chosen"]})
+        rejected = super().tokenize_standard("prompt and completion", {**row, "completion": row["rejected"]})
+        faults = list(dict.fromkeys(chosen.faults + rejected.faults))
+        if chosen.input_ids == rejected.input_ids:
+            faults.append(_ALIKE)
         # Tokens can merge across the border with one answer alone. Both then start there.
         start = min(chosen.labels.count(IGNORED), rejected.labels.count(IGNORED))
-        faults = [*dict.fromkeys(chosen.faults + rejected.faults), *[_ALIKE] * (chosen.input_ids == rejected.input_ids)]
         return replace(_trained_from(start, chosen), rejected=_trained_from(start, rejected), faults=faults)
 
 

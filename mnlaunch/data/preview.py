@@ -6,7 +6,7 @@ import pkgutil
 import tempfile
 from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import accumulate, groupby, islice
+from itertools import groupby, islice
 from pathlib import Path
 
 from datasets import Dataset
@@ -16,9 +16,9 @@ from mnlaunch import hub
 from mnlaunch.data.cache import Cache
 from mnlaunch.data.pairs import tokenizer_of
 from mnlaunch.data.preparing import SAMPLE_ROWS, Prepared, Preparer, is_preparable
-from mnlaunch.data.splits import Options, Place, Splits, open_splits
-from mnlaunch.data.table import rows_of
-from mnlaunch.data.tokenizing import IGNORED, Model, RowTokenizer, Tokens
+from mnlaunch.data.splits import Options, RowOrigin, Rows, Splits, open_splits
+from mnlaunch.data.table import Row, rows_of
+from mnlaunch.data.tokenizing import IGNORED, TEMPLATE_SUFFIXES, Model, RowTokenizer, Tokens
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.schema import Job
 from mnlaunch.job.train import present_name
@@ -31,19 +31,25 @@ MOST_BINS = 12
 
 @dataclass(frozen=True)
 class Span:
+    """Consecutive tokens of a row, as text, that are all trained or all not."""
+
     text: str
     trained: bool
 
 
 @dataclass(frozen=True)
 class RenderedRow:
-    place: Place
+    """A row as the model will see it, after the chat template and max_length."""
+
+    place: RowOrigin
     spans: list[Span]
     rejected: list[Span] | None = None  # of a preference pair, where `spans` are the chosen sequence's
 
 
 @dataclass(frozen=True)
 class Bin:
+    """A bar of the histogram: the number of rows whose length in tokens is in this range."""
+
     shortest: int
     longest: int
     rows: int
@@ -51,34 +57,46 @@ class Bin:
 
 @dataclass(frozen=True)
 class Preview:
+    """What `mnlaunch data` shows: the findings, the prepared splits, and a few training rows."""
+
     findings: list[Finding]
     splits: dict[str, Prepared] = dataclasses.field(default_factory=dict)  # train, and evaluation if the job has it
     rows: list[RenderedRow] = dataclasses.field(default_factory=list)
 
 
 def options_of(job: Job) -> Options:
-    """What the ranks' parser gives. TRL's config itself cannot be made here, since it wants the job's devices."""
-    groups = ScriptArguments, pkgutil.resolve_name(METHODS[job.method].config_class)
-    defaults = {item.name: item.default for group in groups for item in dataclasses.fields(group)}
-    defaults["method"] = job.method
-    given = {present_name(name): value for name, value in job.train.items()}
-    return defaults | {name: value for name, value in given.items() if value is not None or name == "max_length"}
+    """The options that the ranks' parser will give.
+
+    TRL's config itself cannot be made here, since it wants the job's devices.
+    """
+    config_class = pkgutil.resolve_name(METHODS[job.method].config_class)
+    options: dict[str, object] = {"method": job.method}
+    for field in (*dataclasses.fields(ScriptArguments), *dataclasses.fields(config_class)):
+        options[field.name] = field.default
+    for key, value in job.train.items():
+        name = present_name(key)
+        if value is not None or name == "max_length":  # for the others, null means the default
+            options[name] = value
+    return options
 
 
 def preview(job: Job, shown_rows: int) -> Preview:
-    """Checks every row, and leaves the tokens in the cache."""
-    options, cache = options_of(job), Cache.default()
+    """Checks and tokenizes every row, and renders `shown_rows` of them. The tokens stay in the cache for the ranks."""
+    options = options_of(job)
+    cache = Cache.default()
     splits = open_splits(options, cache)
     if not is_preparable(splits.train.rows, options):
         return Preview([*splits.findings, _left_to_trl(job)])
-    preparer = Preparer(tokenizer_of(_model(job, options, fetch=True), options), options, cache)
+    model = _model(job, options, fetch=True)
+    preparer = Preparer(tokenizer_of(model, options), options, cache)
     prepared = _prepared(preparer, splits)
-    findings = splits.findings + preparer.findings(prepared["train"], [*prepared.values()][1:])
-    return Preview(findings, prepared, _rendered(prepared["train"], preparer.tokenize, shown_rows))
+    train, *evaluations = prepared.values()
+    findings = splits.findings + preparer.findings(train, evaluations)
+    return Preview(findings, prepared, _rendered(train, preparer.tokenize, shown_rows))
 
 
 def sample_findings(job: Job) -> list[Finding]:
-    """Of the first rows of each data set. It uses neither the network nor the cache."""
+    """What is wrong with the first rows of each data set. It uses neither the network nor the cache."""
     options = options_of(job)
     with tempfile.TemporaryDirectory(prefix="mnlaunch-data-") as scratch:
         cache = Cache(Path(scratch))
@@ -93,11 +111,15 @@ def sample_findings(job: Job) -> list[Finding]:
             message = f"A sample of the rows was read, but not tokenized. {failure.findings[0].message}"
             fix = "run `mnlaunch data JOB` where the tokenizer is, or can be fetched."
             return [*splits.findings, job.finding("data-not-checked", "train", message, fix, "info")]
+
         preparer = Preparer(tokenizer_of(model, options), options, cache)
-        prepared = [*_prepared(preparer, splits).values()]
-        if sum(part.report.counts.rows for part in prepared) >= SAMPLE_ROWS or "datasets" in job.train:
-            prepared = [replace(part, is_sample=True) for part in prepared]
-        return splits.findings + preparer.findings(prepared[0], prepared[1:])
+        prepared = list(_prepared(preparer, splits).values())
+        rows_read = sum(split.report.counts.rows for split in prepared)
+        # A sample of a mixture ignores its slices and fractions, so it never is the job's data.
+        if rows_read >= SAMPLE_ROWS or "datasets" in job.train:
+            prepared = [replace(split, is_sample=True) for split in prepared]
+        train, *evaluations = prepared
+        return splits.findings + preparer.findings(train, evaluations)
 
 
 def _left_to_trl(job: Job) -> Finding:
@@ -113,12 +135,13 @@ def _prepared(preparer: Preparer, splits: Splits) -> dict[str, Prepared]:
 
 
 def _model(job: Job, options: Options, fetch: bool) -> Model:
+    """The job's config and tokenizer. Without `fetch`, those on the hub must be in its cache."""
     name = options.get("model_name_or_path")
     if not name:
         raise Failure(job.finding("missing-key", "train", "train.model_name_or_path is not set.", "set it."))
     loading = {"trust_remote_code": bool(options["trust_remote_code"])}
     template = options.get("chat_template_path") or ""
-    if hub.is_hub_name(template) and not template.endswith((".jinja", ".j2")):
+    if hub.is_hub_name(template) and not template.endswith(TEMPLATE_SUFFIXES):
         options = {**options, "chat_template_path": _folder(hub.HubModel(template), fetch)}
     on_hub = hub.HubModel.of(job.train, job.env)
     model = Model.load(_folder(on_hub, fetch) if on_hub else name, options, loading)
@@ -133,27 +156,36 @@ def _folder(model: hub.HubModel, fetch: bool) -> str:
 
 
 def _rendered(prepared: Prepared, tokenize: RowTokenizer, count: int) -> list[RenderedRow]:
-    """Evenly spread, so that each part of a mixture has its chance."""
-    rows = prepared.split.rows
-    if isinstance(rows, Dataset):
-        last = len(rows) - 1
-        indices = sorted({last * step // max(count - 1, 1) for step in range(count)})
-        chosen = [(index, next(rows_of(rows, range(index, index + 1)))) for index in indices]
-    else:
-        chosen = list(enumerate(islice(rows, count)))
-    cut = [(index, prepared.fitting.cut(tokenize(row))) for index, row in chosen]
-    return [
-        RenderedRow(prepared.split.place(index), *(_spans(each, tokenize.model) for each in row.sequences))
-        for index, row in cut
-        if row.input_ids
-    ]
+    rendered = []
+    for index, row in _spread(prepared.split.rows, count):
+        tokens = prepared.fitting.cut(tokenize(row))
+        if not tokens.input_ids:
+            continue
+        rejected = _spans(tokens.rejected, tokenize.model) if tokens.rejected else None
+        rendered.append(RenderedRow(prepared.split.origin(index), _spans(tokens, tokenize.model), rejected))
+    return rendered
+
+
+def _spread(rows: Rows, count: int) -> list[tuple[int, Row]]:
+    """Rows with their indices: a stream's first, or a table's evenly spread, so that each part of a mixture shows."""
+    if not isinstance(rows, Dataset):
+        return list(enumerate(islice(rows, count)))
+    last = len(rows) - 1
+    gaps = max(count - 1, 1)
+    indices = sorted({last * step // gaps for step in range(count)})
+    return [(index, next(rows_of(rows, range(index, index + 1)))) for index in indices]
 
 
 def _spans(tokens: Tokens, model: Model) -> list[Span]:
-    ids, trained = tokens.input_ids, [False, *(label != IGNORED for label in tokens.labels[1:])]
     if model.config.is_encoder_decoder:
-        ids, trained = ids + tokens.labels, [False] * len(ids) + [True] * len(tokens.labels)
-    spans, end, shown = [], 0, ""
+        ids = tokens.input_ids + tokens.labels
+        trained = [False] * len(tokens.input_ids) + [True] * len(tokens.labels)
+    else:
+        ids = tokens.input_ids
+        trained = [False] + [label != IGNORED for label in tokens.labels[1:]]  # nothing predicts the first token
+    spans = []
+    end = 0
+    shown = ""
     for is_trained, run in groupby(trained):
         end += len(list(run))
         # From the start each time, since a tokenizer drops the space before the first token that it decodes.
@@ -164,18 +196,39 @@ def _spans(tokens: Tokens, model: Model) -> list[Span]:
 
 
 def histogram(lengths: Counter[int]) -> list[Bin]:
-    """Bins of one round width. The last also takes the longest hundredth, which would squeeze the others together."""
+    """At most MOST_BINS bins of one width, a power of two, from the number of rows of each length.
+
+    The last bin also takes the longest hundredth of the rows, which would squeeze the others together.
+    """
     if not lengths:
         return []
-    ordered, total = sorted(lengths), lengths.total()
-    running = accumulate(lengths[length] for length in ordered)
-    usual = next(length for length, rows in zip(ordered, running, strict=True) if rows >= 0.99 * total)
+    shortest = min(lengths)
+    usual = _percentile(lengths, 0.99)
     width = 1
-    while (usual - 1) // width - (ordered[0] - 1) // width >= MOST_BINS:
+    while _bin_index(usual, width) - _bin_index(shortest, width) >= MOST_BINS:
         width *= 2
-    first, last = (ordered[0] - 1) // width, (usual - 1) // width
+    first = _bin_index(shortest, width)
+    last = _bin_index(usual, width)
+
     rows: Counter[int] = Counter()
     for length, count in lengths.items():
-        rows[min((length - 1) // width, last)] += count
+        rows[min(_bin_index(length, width), last)] += count
     bins = [Bin(index * width + 1, (index + 1) * width, rows[index]) for index in range(first, last + 1)]
-    return [*bins[:-1], replace(bins[-1], longest=max(bins[-1].longest, ordered[-1]))]
+    bins[-1] = replace(bins[-1], longest=max(bins[-1].longest, max(lengths)))
+    return bins
+
+
+def _bin_index(length: int, width: int) -> int:
+    """Bin 0 holds the lengths from 1 to `width`."""
+    return (length - 1) // width
+
+
+def _percentile(lengths: Counter[int], share: float) -> int:
+    """The least length that this share of the rows stay within."""
+    wanted = share * lengths.total()
+    rows = 0
+    for length in sorted(lengths):
+        rows += lengths[length]
+        if rows >= wanted:
+            break
+    return length

@@ -12,22 +12,33 @@ from rich.progress import Progress
 
 logger = logging.getLogger("mnlaunch")
 
-FIRST_LINE_SECONDS, LINE_SECONDS = 2.0, 15.0
+FIRST_LINE_SECONDS = 2.0
+LINE_SECONDS = 15.0
 _REDRAW_SECONDS = 0.2
 
 
 @contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function that is told of each further amount done. A pass that is soon over shows nothing."""
+    """Shows the progress of the `with` block. One that is soon over shows nothing.
+
+    Args:
+        label: What is being done.
+        total: The amount to do, in any unit.
+
+    Yields:
+        A function to call with each further amount done.
+    """
     # No thread redraws the bar, since the tokenizing processes are forked from this one.
     bar = Progress(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
     task = bar.add_task(label, total=total)
     start = time.monotonic()
-    done, due = 0, start + FIRST_LINE_SECONDS
+    done = 0
+    due = start + FIRST_LINE_SECONDS
 
     def advance(amount: int) -> None:
         nonlocal done, due
-        done, now = done + amount, time.monotonic()
+        done += amount
+        now = time.monotonic()
         if now < due or not done:
             return
         if sys.stderr.isatty():

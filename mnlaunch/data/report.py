@@ -2,18 +2,21 @@
 
 import json
 from collections import Counter
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
-from mnlaunch.data.splits import DataSplit, Place
+from mnlaunch.data.splits import DataSplit, RowOrigin
 from mnlaunch.findings import Finding, Severity
 
 MOST_VARIANTS = 10  # of faults with one code and severity; a fault that quotes its row has no end of them
 LISTED_ROWS = 4  # of each fault
 
 
-class Fault(NamedTuple):
-    """Something wrong with a row. Rows with the same fault make one finding."""
+class RowFault(NamedTuple):
+    """Something wrong with a row. Rows with the same fault make one finding.
+
+    `what` continues "Row 3: ", and the other fields are the finding's.
+    """
 
     code: str
     severity: Severity
@@ -23,12 +26,16 @@ class Fault(NamedTuple):
 
 @dataclass
 class Occurrences:
+    """How many rows have a fault, and the indices of the first LISTED_ROWS of them."""
+
     count: int = 0
     first_rows: list[int] = field(default_factory=list)
 
 
 @dataclass
 class Counts:
+    """The totals of a split, which `mnlaunch data` prints."""
+
     rows: int = 0
     rows_cut: int = 0  # by max_length, with something left to learn
     rows_dropped: int = 0  # left with nothing to learn
@@ -39,21 +46,28 @@ class Counts:
 
 @dataclass
 class DataReport:
+    """What tokenizing some rows found. The reports of a split's chunks add up to the split's."""
+
     counts: Counts = field(default_factory=Counts)
     lengths: Counter[int] = field(default_factory=Counter)  # how many rows have each length, before cutting
-    faults: dict[Fault, Occurrences] = field(default_factory=dict)
+    faults: dict[RowFault, Occurrences] = field(default_factory=dict)
     has_chats: bool = False  # whether any row went through the chat template
 
-    def note(self, fault: Fault, rows: list[int], count: int = 1) -> None:
-        alike = (other for other in self.faults if other[:2] == fault[:2])
-        if fault in self.faults or len(list(alike)) < MOST_VARIANTS:
-            seen = self.faults.setdefault(fault, Occurrences())
-            seen.count += count
-            seen.first_rows += rows[: LISTED_ROWS - len(seen.first_rows)]
+    def note(self, fault: RowFault, rows: list[int], count: int = 1) -> None:
+        """Records that `count` more rows have this fault. `rows` are the indices of the first of them."""
+        if fault not in self.faults:
+            variants = [other for other in self.faults if (other.code, other.severity) == (fault.code, fault.severity)]
+            if len(variants) >= MOST_VARIANTS:
+                return
+            self.faults[fault] = Occurrences()
+        seen = self.faults[fault]
+        seen.count += count
+        seen.first_rows += rows[: LISTED_ROWS - len(seen.first_rows)]
 
     def add(self, later: "DataReport") -> None:
-        for item in fields(Counts):
-            setattr(self.counts, item.name, getattr(self.counts, item.name) + getattr(later.counts, item.name))
+        """Adds the report of the rows that follow."""
+        for name, count in asdict(later.counts).items():
+            setattr(self.counts, name, getattr(self.counts, name) + count)
         self.lengths += later.lengths
         self.has_chats |= later.has_chats
         for fault, seen in later.faults.items():
@@ -66,20 +80,34 @@ class DataReport:
     @classmethod
     def from_json(cls, text: str) -> "DataReport":
         counts, lengths, faults, has_chats = json.loads(text)
-        occurrences = {Fault(*fault): Occurrences(**seen) for fault, seen in faults}
+        occurrences = {RowFault(*fault): Occurrences(**seen) for fault, seen in faults}
         return cls(Counts(**counts), Counter(dict(lengths)), occurrences, has_chats)
 
 
-def finding_of(fault: Fault, seen: Occurrences, split: DataSplit, total: int, noun: str) -> Finding:
-    """It points at the first row with the fault, and lists the next few. `noun` is as in "training rows"."""
-    first, *others = map(split.place, seen.first_rows)
+def finding_of(fault: RowFault, seen: Occurrences, split: DataSplit, total: int, noun: str) -> Finding:
+    """A finding that points at the first row with a fault, and lists the next few.
+
+    Args:
+        fault: What is wrong.
+        seen: The rows that have it.
+        split: The split that those rows are in.
+        total: How many rows were checked.
+        noun: What to call them, as in "training rows".
+    """
+    first, *others = map(split.origin, seen.first_rows)
     message = f"Row {first.row}: {fault.what}."
     if seen.count > 1:
-        more = ", ".join(_label(place, first) for place in others) + ", ..." * (seen.count > len(seen.first_rows))
-        message += f" That holds for {seen.count:,} of the {total:,} {noun}: also {more}".removesuffix(".") + "."
+        also = ", ".join(_label(origin, first) for origin in others)
+        ending = ", ..." if seen.count > len(seen.first_rows) else "."
+        message += f" That holds for {seen.count:,} of the {total:,} {noun}: also {also}{ending}"
     return Finding(fault.code, message, fault.fix, fault.severity, file=first.file, line=first.line)
 
 
-def _label(place: Place, first: Place) -> str:
-    within = f"line {place.line}" if place.line and place.line != first.line else f"row {place.row}"
-    return within if place.file == first.file else f"{place.file} {within}"
+def _label(origin: RowOrigin, first: RowOrigin) -> str:
+    """Names a row by its line where that tells it from the first one, and with its file if that is another."""
+    label = f"row {origin.row}"
+    if origin.line and origin.line != first.line:
+        label = f"line {origin.line}"
+    if origin.file == first.file:
+        return label
+    return f"{origin.file} {label}"

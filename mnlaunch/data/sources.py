@@ -1,12 +1,12 @@
-"""Opens a data set, whether it is in files, in a saved folder or on the hub, and gives its rows with their places."""
+"""Opens a data set, whether it is in files, in a saved folder or on the hub, and tells where each row is from."""
 
 import json
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import datasets
 import huggingface_hub
@@ -17,122 +17,194 @@ from datasets import Dataset, IterableDataset
 from mnlaunch import hub
 from mnlaunch.data.cache import Cache, key_of
 from mnlaunch.data.files import read_rows
-from mnlaunch.data.paths import data_files, is_saved
+from mnlaunch.data.paths import DataFiles, data_files, is_saved
 from mnlaunch.data.table import rows_of
-from mnlaunch.findings import Failure, Finding
-from mnlaunch.job.mixture import Source
+from mnlaunch.findings import Failure, Finding, listed
+from mnlaunch.job.mixture import DataSource
 
 FRESH_SECONDS = 600  # for this long, what one process learnt from the hub holds for the others
 IMAGE_COLUMNS = {"image", "images"}
 
-Content: TypeAlias = list[Path] | Dataset | IterableDataset
+Rows: TypeAlias = Dataset | IterableDataset
+Content: TypeAlias = list[Path] | Rows
+
+
+class ReadRow(NamedTuple):
+    """A row as it was read, and where it is from.
+
+    Attributes:
+        file: An index into its split's `files`.
+        line: The line that it starts on, in a text file.
+        number: Its number in that file, from 1.
+        row: Its content, which may be any JSON value until it has been checked.
+    """
+
+    file: int
+    line: int | None
+    number: int
+    row: Any
 
 
 @dataclass(frozen=True)
-class Part:
-    """One split of one data set."""
+class SourceSplit:
+    """One split of one data set.
 
-    source: Source
+    Attributes:
+        source: The job's entry for the data set.
+        content: The files that we read ourselves, or the table or stream that `datasets` has opened.
+    """
+
+    source: DataSource
     content: Content
 
     @property
-    def places(self) -> list[str]:
-        """Its files, or else the data set's name."""
-        return [str(file) for file in self.content] if isinstance(self.content, list) else [self.source.path]
+    def files(self) -> list[str]:
+        """The names of its files, or else the data set's name."""
+        if isinstance(self.content, list):
+            return [str(file) for file in self.content]
+        return [self.source.path]
 
     @property
     def size(self) -> int:
-        """In the units that `rows` reports."""
+        """Its bytes, as `rows` reports them. 0 for a stream."""
         if isinstance(self.content, list):
             return sum(file.stat().st_size for file in self.content)
-        return self.content.data.nbytes if isinstance(self.content, Dataset) else 0
+        if isinstance(self.content, Dataset):
+            return self.content.data.nbytes
+        return 0
 
     def identity(self, cache: Cache) -> object:
-        """Everything that decides its rows, and not where they are kept."""
+        """Everything that decides its rows, for a cache key. Where they are kept is no part of it."""
+        files = []
         if isinstance(self.content, list):
-            files = [("".join(file.suffixes[-2:]).lower(), cache.digest(file)) for file in self.content]
+            for file in self.content:
+                format_and_compression = "".join(file.suffixes[-2:]).lower()
+                files.append((format_and_compression, cache.digest(file)))
         else:
-            files = [("", cache.digest(Path(file["filename"]))) for file in self.content.cache_files]
+            for entry in self.content.cache_files:
+                files.append(("", cache.digest(Path(entry["filename"]))))
         source = self.source
         return files, source.split, source.columns, source.rename, source.fraction
 
-    def rows(self, advance: Callable[[int], None]) -> Iterator[tuple[int, int | None, int, object]]:
-        """Each row, after its place's index, its line and its number there."""
+    def rows(self, advance: Callable[[int], None]) -> Iterator[ReadRow]:
+        """Yields each row. `advance` is told how many more bytes have been read."""
         if isinstance(self.content, list):
             for index, file in enumerate(self.content):
                 for number, (line, row) in enumerate(read_rows(file, advance), 1):
-                    yield index, line, number, row
+                    yield ReadRow(index, line, number, row)
             return
-        is_table = isinstance(self.content, Dataset)
-        rows = rows_of(self.content, range(len(self.content))) if is_table else self.content
-        row_bytes = self.size // max(len(self.content), 1) if is_table else 0
+        rows = self.content
+        row_bytes = 0
+        if isinstance(self.content, Dataset):
+            rows = rows_of(self.content, range(len(self.content)))
+            row_bytes = self.size // max(len(self.content), 1)
         for number, row in enumerate(rows, 1):
-            yield 0, None, number, row
+            yield ReadRow(0, None, number, row)
             advance(row_bytes)
 
 
-def open_source(source: Source, cache: Cache, streaming: bool) -> tuple[dict[str, Part], list[Finding]]:
-    """Its splits, by name."""
+@dataclass(frozen=True)
+class OpenedSource:
+    """A data set's splits by name, and the warnings from opening it."""
+
+    source: DataSource
+    splits: dict[str, SourceSplit]
+    findings: list[Finding]
+
+
+def open_source(source: DataSource, cache: Cache, streaming: bool) -> OpenedSource:
+    """Finds a data set's splits. With `streaming`, one that `datasets` opens is not downloaded."""
     try:
-        splits, findings = _open(source, cache, streaming)
+        found = data_files(source)
+        if found:
+            contents = {name: _with_images(files) or files for name, files in found.splits.items()}
+        else:
+            contents = _open_with_datasets(source, cache, streaming)
     except (OSError, ValueError, datasets.exceptions.DatasetsError, pa.ArrowException) as problem:
         reason = str(problem.__cause__ or problem).partition("\n")[0]
         fix = "give a hub name, a folder, or a JSONL, JSON, CSV or Parquet file."
         raise Failure(Finding("path-missing", f"Cannot load the data set {source.path}: {reason}", fix)) from None
-    return {str(name): Part(source, content) for name, content in splits.items()}, findings
+    splits = {str(name): SourceSplit(source, content) for name, content in contents.items()}
+    findings = []
+    if found and found.left_out:
+        findings.append(_left_out(source, found))
+    return OpenedSource(source, splits, findings)
 
 
-def _open(source: Source, cache: Cache, streaming: bool) -> tuple[dict[str, Content], list[Finding]]:
-    if found := data_files(source):
-        splits = {name: _with_images(files) or files for name, files in found.splits.items()}
-        if not found.left_out:
-            return splits, []
-        used = "; ".join(f"{name}: {_names(files)}" for name, files in found.splits.items())
-        message = f"Left out: {_names(found.left_out)}. The splits are {used}."
-        fix = "to train on other files, list them in `datasets`, or give a pattern such as 'data/train*.jsonl'."
-        return splits, [Finding("data-files-left-out", message, fix, "warning", file=source.path)]
-    if is_saved(Path(source.path)):
-        saved = datasets.load_from_disk(source.path)
-        return (dict(saved) if isinstance(saved, dict) else {"train": saved}), []
-    if streaming:
-        return dict(_load(source, streaming=True)), []
-    return _load_once(source, cache), []
+def _left_out(source: DataSource, found: DataFiles) -> Finding:
+    used = "; ".join(f"{name}: {_names(files)}" for name, files in found.splits.items())
+    message = f"Left out: {_names(found.left_out)}. The splits are {used}."
+    fix = "to train on other files, list them in `datasets`, or give a pattern such as 'data/train*.jsonl'."
+    return Finding("data-files-left-out", message, fix, "warning", file=source.path)
 
 
-def _names(files: list[Path], most: int = 8) -> str:
-    return ", ".join(file.name for file in files[:most]) + (f" and {len(files) - most} more" * (len(files) > most))
+def _names(files: list[Path]) -> str:
+    return listed([file.name for file in files], most=8)
 
 
 def _with_images(files: list[Path]) -> Dataset | None:
-    """Only `datasets` can decode images."""
+    """The table of Parquet files that hold images, which only `datasets` can decode. None for other files."""
+    if files[0].suffix.lower() != ".parquet":
+        return None
     try:
-        has_images = files[0].suffix.lower() == ".parquet" and IMAGE_COLUMNS & set(pq.read_schema(files[0]).names)
+        columns = pq.read_schema(files[0]).names
     except (OSError, pa.ArrowException):  # reading its rows will say what is wrong
         return None
-    return Dataset.from_parquet([str(file) for file in files]) if has_images else None
+    if IMAGE_COLUMNS.isdisjoint(columns):
+        return None
+    return Dataset.from_parquet([str(file) for file in files])
 
 
-def _load(source: Source, streaming: bool) -> dict[str, Content]:
-    where = {key: value for key in ("data_dir", "data_files") if (value := getattr(source, key))}
+def _open_with_datasets(source: DataSource, cache: Cache, streaming: bool) -> dict[str, Content]:
+    if is_saved(Path(source.path)):
+        saved = datasets.load_from_disk(source.path)
+        return dict(saved) if isinstance(saved, dict) else {"train": saved}
+    if streaming or source.is_local:
+        return _load(source, streaming)
+    return _download_once(source, cache)
+
+
+def _load(source: DataSource, streaming: bool) -> dict[str, Rows]:
+    where: dict[str, object] = {}
+    if source.data_dir:
+        where["data_dir"] = source.data_dir
+    if source.data_files:
+        where["data_files"] = source.data_files
     return dict(datasets.load_dataset(source.path, source.name, streaming=streaming, **where))
 
 
-def _load_once(source: Source, cache: Cache) -> dict[str, Content]:
+def _download_once(source: DataSource, cache: Cache) -> dict[str, Rows]:
     """One process asks the hub, and notes which files it got. The others, and nodes with no internet, open those."""
-    if source.is_local:
-        return _load(source, streaming=False)
-    name = f"hub-{key_of([asdict(source)[key] for key in ('path', 'name', 'data_dir', 'data_files')])}"
+    name = f"hub-{key_of([source.path, source.name, source.data_dir, source.data_files])}"
     note = cache.root / f"{name}.json"
     with cache.lock(name):
-        files = json.loads(note.read_text()) if note.exists() else {}
-        is_whole = files and all(paths and all(map(os.path.exists, paths)) for paths in files.values())
-        if is_whole and (time.time() - note.stat().st_mtime < FRESH_SECONDS or _is_offline()):
-            return {split: datasets.concatenate_datasets([*map(Dataset.from_file, files[split])]) for split in files}
+        noted = _open_noted(note)
+        if noted:
+            return noted
         splits = _load(source, streaming=False)
-        files = {split: [file["filename"] for file in rows.cache_files] for split, rows in splits.items()}  # type: ignore[union-attr]
+        files = {}
+        for split, rows in splits.items():
+            files[split] = [entry["filename"] for entry in rows.cache_files]
         draft = note.with_suffix(f".{os.getpid()}")
         draft.write_text(json.dumps(files))
         draft.replace(note)
+    return splits
+
+
+def _open_noted(note: Path) -> dict[str, Rows]:
+    """The splits in the files that a note lists. Empty if one is gone, or if the hub should be asked again."""
+    if not note.exists():
+        return {}
+    files = json.loads(note.read_text())
+    for paths in files.values():
+        if not paths or not all(map(os.path.exists, paths)):
+            return {}
+    is_fresh = time.time() - note.stat().st_mtime < FRESH_SECONDS
+    if not is_fresh and not _is_offline():
+        return {}
+    splits = {}
+    for split, paths in files.items():
+        splits[split] = datasets.concatenate_datasets([Dataset.from_file(path) for path in paths])
     return splits
 
 

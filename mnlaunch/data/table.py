@@ -12,7 +12,9 @@ from datasets import Dataset, Features, Json, LargeList, List, Value
 Row = dict[str, Any]
 
 PAIR_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")  # of a tokenized preference pair, as TRL names them
-BATCH_ROWS, BATCH_BYTES = 1000, 4 << 20
+# A batch of rows in memory stays within both.
+BATCH_ROWS = 1000
+BATCH_BYTES = 4 << 20
 
 _SCALARS = {str: "string", bool: "bool", float: "float64"}
 _LISTS = {
@@ -22,7 +24,11 @@ _LISTS = {
 
 
 class Columns:
-    """Finds each column's type from all rows. Arrow's structs would give every tool call every other call's keys."""
+    """Finds each column's type from all rows.
+
+    A column of mixed or nested values is stored as JSON: Arrow's structs would give every tool call every other call's
+    keys.
+    """
 
     def __init__(self) -> None:
         self._kinds: dict[str, set[str]] = defaultdict(set)
@@ -38,6 +44,7 @@ class Columns:
 
 
 def _kind(value: object) -> str:
+    """The name of an Arrow scalar type, a key of _LISTS, or "json" for everything else."""
     if type(value) is int:
         return "int64" if abs(value) < 1 << 63 else "json"
     if not isinstance(value, list):
@@ -48,7 +55,10 @@ def _kind(value: object) -> str:
 
 
 def _is_plain_message(turn: object) -> bool:
-    return isinstance(turn, dict) and len(turn) == 2 and type(turn.get("role")) is type(turn.get("content")) is str
+    """Whether it has a role and a content, both as text, and nothing else."""
+    if not isinstance(turn, dict) or len(turn) != 2:
+        return False
+    return type(turn.get("role")) is str and type(turn.get("content")) is str
 
 
 def _feature(kinds: set[str]) -> object:
@@ -59,11 +69,14 @@ def _feature(kinds: set[str]) -> object:
 
 
 def write_table(path: Path, features: Features, batches: Iterable[list[Row]]) -> None:
-    """A file for `Dataset.from_file`."""
+    """Writes batches of rows as a file that `Dataset.from_file` opens."""
     schema = features.arrow_schema
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
         for rows in batches:
-            columns = [_column([row.get(item.name) for row in rows], item.type) for item in schema]
+            columns = []
+            for column in schema:
+                values = [row.get(column.name) for row in rows]
+                columns.append(_column(values, column.type))
             writer.write_batch(pa.record_batch(columns, schema=schema))
 
 
@@ -74,18 +87,27 @@ def _column(values: list[object], kind: pa.DataType) -> pa.Array:
 
 
 def python_rows(batch: pa.Table | pa.RecordBatch, features: Features) -> list[Row]:
-    return [{name: _decoded(value, features[name]) for name, value in row.items()} for row in batch.to_pylist()]
+    """The rows of an Arrow batch, as they were before they were stored."""
+    rows = []
+    for stored in batch.to_pylist():
+        rows.append({name: _decoded(value, features[name]) for name, value in stored.items()})
+    return rows
 
 
 def rows_of(dataset: Dataset, rows: range) -> Iterator[Row]:
-    arrow, step = dataset.with_format("arrow"), rows_per_batch(dataset)
+    """Yields a range of a table's rows, with one batch in memory at a time."""
+    arrow = dataset.with_format("arrow")
+    step = rows_per_batch(dataset)
     for start in range(rows.start, rows.stop, step):
-        yield from python_rows(arrow[start : min(start + step, rows.stop)], dataset.features)
+        stop = min(start + step, rows.stop)
+        yield from python_rows(arrow[start:stop], dataset.features)
 
 
 def rows_per_batch(dataset: Dataset, size: int = BATCH_BYTES) -> int:
-    row_bytes = max(dataset.data.nbytes // max(dataset.data.num_rows, 1), 1)
-    return max(min(size // row_bytes, BATCH_ROWS), 1)
+    """How many of a table's rows take about `size` bytes: at least one, and at most BATCH_ROWS."""
+    row_bytes = dataset.data.nbytes // max(dataset.data.num_rows, 1)
+    fitting = size // max(row_bytes, 1)
+    return max(min(fitting, BATCH_ROWS), 1)
 
 
 def _decoded(value: Any, feature: Any) -> object:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from transformers import (
     AutoConfig,
@@ -29,33 +28,34 @@ from mnlaunch.data.formats import (
     unknown_roles,
     with_plain_content,
 )
-from mnlaunch.data.report import Fault
+from mnlaunch.data.report import RowFault
 from mnlaunch.data.splits import Options
 from mnlaunch.data.table import Row
-from mnlaunch.data.template import Chat, ChatTemplate, RowFault
+from mnlaunch.data.template import Chat, ChatTemplate, UnusableRow
 from mnlaunch.findings import Failure, Finding
 
 IGNORED = -100  # the label of a token that is not trained
+TEMPLATE_SUFFIXES = (".jinja", ".j2")  # by which TRL tells a template file from a model
 
-_NOTHING_TO_LEARN = Fault(
+_NOTHING_TO_LEARN = RowFault(
     "data-nothing-to-learn",
     "warning",
     "it has nothing to learn: its text, its completion or the assistant's part is empty or missing",
     "fill it in, or remove the row. The assistant's role must be `assistant`.",
 )
-_NO_END = Fault(
+_NO_END = RowFault(
     "data-no-end-of-turn",
     "warning",
     "its trained tokens do not end with an end-of-turn token, so the model will not learn to stop",
     "set eos_token, or set chat_template_path to a template that ends the assistant's text with a token of this model.",
 )
-_WEIGHT = Fault(
+_WEIGHT = RowFault(
     "data-weight-ignored",
     "warning",
     "a message has `weight: 0`, and is trained like any other",
     "put the turns that are not to be trained in `prompt`, and the last one in `completion`.",
 )
-NO_TURNS = Fault(
+NO_TURNS = RowFault(
     "data-not-conversational",
     "warning",
     "assistant_only_loss is set, and it is plain text, so all of it is trained",
@@ -65,15 +65,31 @@ NO_TURNS = Fault(
 
 @dataclass
 class Tokens:
+    """A tokenized row.
+
+    Attributes:
+        input_ids: Its tokens. Empty if the row cannot be used.
+        labels: The same tokens, with IGNORED for those that are not trained. An encoder-decoder's are its target's.
+        faults: What is wrong with the row.
+        is_chat: Whether it went through the chat template.
+        rejected: A preference pair's rejected sequence. The other fields are then the chosen one's.
+    """
+
     input_ids: list[int]
     labels: list[int]
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[RowFault] = field(default_factory=list)
     is_chat: bool = False
-    rejected: "Tokens | None" = None  # of a preference pair, whose other fields are the chosen sequence's
+    rejected: "Tokens | None" = None
 
     @property
     def sequences(self) -> list["Tokens"]:
+        """The one sequence of an example, or the two of a pair."""
         return [self, self.rejected] if self.rejected else [self]
+
+
+def is_unlabelled(labels: list[int]) -> bool:
+    """Whether none of these tokens is trained."""
+    return labels.count(IGNORED) == len(labels)
 
 
 @dataclass(frozen=True)
@@ -93,7 +109,14 @@ class Model:
         hub_options: Mapping[str, object],
         given: PreTrainedTokenizerBase | ProcessorMixin | None = None,
     ) -> "Model":
-        """With the changes that SFTTrainer makes to its own tokenizer, once it has loaded the weights."""
+        """Loads a model's config and tokenizer, with the changes that SFTTrainer would make to its own tokenizer.
+
+        Args:
+            name: The model's folder or hub name.
+            options: TRL's options, of which `eos_token` and `chat_template_path` are applied.
+            hub_options: Further arguments for `from_pretrained`, such as the revision.
+            given: A script's own tokenizer or processor. It is copied, and not changed.
+        """
         config = _load(AutoConfig, name, "model_name_or_path", hub_options)
         processor = copy.deepcopy(given) if given is not None else load_processor(name, config, hub_options)
         tokenizer = processor.tokenizer if isinstance(processor, ProcessorMixin) else processor
@@ -109,23 +132,28 @@ class Model:
 
     @cached_property
     def identity(self) -> object:
+        """Everything about the model that decides a row's tokens, for a cache key."""
         tokenizer = self.tokenizer
         backend = getattr(tokenizer, "backend_tokenizer", None)
         rules = backend.to_str() if backend is not None else repr(sorted(tokenizer.get_vocab().items()))
-        switches = {key: value for key, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
-        switches = {key: value for key, value in switches.items() if key not in ("is_local", "local_files_only")}
-        parts = [type(tokenizer).__name__, tokenizer.chat_template, tokenizer.special_tokens_map, switches]
+        switches = {}
+        for key, value in tokenizer.init_kwargs.items():
+            if isinstance(value, bool) and key not in ("is_local", "local_files_only"):
+                switches[key] = value
+        settings = [type(tokenizer).__name__, tokenizer.chat_template, tokenizer.special_tokens_map, switches]
         model = [self.config.is_encoder_decoder, self.multimodal, self.vocabulary_size, tokenizer.truncation_side]
-        return hashlib.sha256(rules.encode()).hexdigest(), parts, model
+        return hashlib.sha256(rules.encode()).hexdigest(), settings, model
 
     @cached_property
     def vocabulary_size(self) -> int:
+        """The number of valid token ids. The embedding may be padded, or may yet grow by a template's tokens."""
         return max(getattr(self.config.get_text_config(), "vocab_size", 0), len(self.tokenizer))
 
 
 def load_processor(
     name: str, config: PreTrainedConfig, hub_options: Mapping[str, object]
 ) -> PreTrainedTokenizerBase | ProcessorMixin:
+    """A multimodal model's processor where it can be loaded, and else the model's tokenizer."""
     if "vision_config" in config.sub_configs:
         try:
             return AutoProcessor.from_pretrained(name, **hub_options)
@@ -137,28 +165,20 @@ def load_processor(
 def _load(
     kind: type[AutoConfig | AutoTokenizer], name: str, option: str, hub_options: Mapping[str, object]
 ) -> PreTrainedConfig | PreTrainedTokenizerBase:
+    """Calls `kind.from_pretrained`. `option` is the job's option that gave `name`, for the fix."""
     try:
         return kind.from_pretrained(name, **hub_options)
     except (OSError, ValueError, ImportError) as problem:
         reason = str(problem).strip().partition("\n")[0]
         fix = f"give {option} a folder with config.json and a tokenizer's files, or a hub name."
-        raise Failure(
-            Finding("path-missing", f"Cannot read the config and tokenizer of {name}: {reason}", fix)
-        ) from None
+        message = f"Cannot read the config and tokenizer of {name}: {reason}"
+        raise Failure(Finding("path-missing", message, fix)) from None
 
 
 def _take_template(tokenizer: PreTrainedTokenizerBase, path: str) -> None:
-    if path.endswith((".jinja", ".j2")) or os.path.isfile(path):
-        try:
-            if not path.endswith((".jinja", ".j2")):
-                raise ValueError("TRL takes a file for a template only if its name ends in .jinja or .j2")
-            tokenizer.chat_template = Path(path).read_text(encoding="utf-8")
-            if tokenizer.chat_template.startswith("\ufeff"):
-                raise ValueError("it starts with a byte-order mark, which would be trained and saved with it")
-        except (OSError, ValueError) as problem:
-            message = f"Cannot read the chat template: {getattr(problem, 'strerror', None) or problem}."
-            fix = "give chat_template_path a .jinja file in plain UTF-8, or a model."
-            raise Failure(Finding("path-missing", message, fix, file=path)) from None
+    """Applies `chat_template_path`: a file's template, or another model's with its added tokens and its end token."""
+    if path.endswith(TEMPLATE_SUFFIXES) or os.path.isfile(path):
+        tokenizer.chat_template = _read_template(path)
         return
     source = _load(AutoTokenizer, path, "chat_template_path", {})
     if not source.chat_template:
@@ -170,96 +190,153 @@ def _take_template(tokenizer: PreTrainedTokenizerBase, path: str) -> None:
     tokenizer.eos_token = source.eos_token
 
 
+def _read_template(path: str) -> str:
+    """A template file's text. TRL reads the file too, so one that TRL would misread is refused."""
+    try:
+        if not path.endswith(TEMPLATE_SUFFIXES):
+            raise ValueError("TRL takes a file for a template only if its name ends in .jinja or .j2")
+        template = Path(path).read_text(encoding="utf-8")
+        if template.startswith("\ufeff"):
+            raise ValueError("it starts with a byte-order mark, which would be trained and saved with it")
+    except (OSError, ValueError) as problem:
+        message = f"Cannot read the chat template: {getattr(problem, 'strerror', None) or problem}."
+        fix = "give chat_template_path a .jinja file in plain UTF-8, or a model."
+        raise Failure(Finding("path-missing", message, fix, file=path)) from None
+    return template
+
+
 class RowTokenizer:
-    """For supervised fine-tuning."""
+    """Tokenizes one example of any form, and labels the tokens that are trained.
+
+    Attributes:
+        model: The model whose tokenizer and chat template it uses.
+        identity: Everything that decides its results, for a cache key.
+    """
 
     def __init__(self, model: Model, options: Options) -> None:
-        self.model, self._tokenizer = model, model.tokenizer
+        tokenizer = model.tokenizer
+        self.model = model
+        self._tokenizer = tokenizer
         self._standard = Standardizer.of(options)
         self._assistant_only: bool = options.get("assistant_only_loss", False)
-        self._completion_only: bool | None = options.get("completion_only_loss")
-        self._template = ChatTemplate(model.tokenizer, masks=self._assistant_only, multimodal=model.multimodal)
-        self._end_ids = {*model.tokenizer.added_tokens_decoder, model.tokenizer.eos_token_id}
-        self._end_ids -= {model.tokenizer.unk_token_id} - {model.tokenizer.eos_token_id}
+        self._completion_only: bool | None = options.get("completion_only_loss")  # None: wherever there is a prompt
+        self._template = ChatTemplate(tokenizer, masks=self._assistant_only, multimodal=model.multimodal)
+        # The tokens that can end a turn.
+        self._end_ids = set(tokenizer.added_tokens_decoder) - {tokenizer.unk_token_id}
+        self._end_ids.add(tokenizer.eos_token_id)
         self.identity = [model.identity, self._standard, self._assistant_only, self._completion_only]
 
     def __call__(self, given: Row) -> Tokens:
-        """A row that cannot be used has no tokens, and a fault that is an error."""
+        """Tokenizes a row as it was read. One that cannot be used has no tokens, and a fault that is an error."""
         try:
-            return self.tokenize_standard(*self._standard(given))
+            form, row = self._standard(given)
+            return self.tokenize_standard(form, row)
         except BadRow as problem:
-            return Tokens([], [], [Fault("data-invalid", "error", str(problem), problem.fix)])
-        except RowFault as problem:
+            return Tokens([], [], [RowFault("data-invalid", "error", str(problem), problem.fix)])
+        except UnusableRow as problem:
             return Tokens([], [], [problem.fault])
 
     def tokenize_standard(self, form: Form, row: Row) -> Tokens:
+        """Tokenizes a row that is in a standard form. Raises BadRow or UnusableRow if it cannot be used."""
         if form == "input_ids":
-            return self._tokenized(row)
+            return self._pretokenized(row)
         messages = messages_of(form, row)
-        if messages and form != "messages" and is_alpaca(row) and not self._tokenizer.chat_template:
-            return self._plain(alpaca_as_text(row["prompt"]), row["completion"][0]["content"])
-        if messages and not self.model.config.is_encoder_decoder:
-            return self._chat(row, messages, 0 if form == "messages" else len(row["prompt"]))
-        if form == "prompt and completion" and not messages:
+        has_prompt = form == "prompt and completion"
+        if has_prompt and not messages:
             return self._plain(row["prompt"], row["completion"])
+        if has_prompt and is_alpaca(row) and not self._tokenizer.chat_template:
+            return self._plain(alpaca_as_text(row["prompt"]), row["completion"][0]["content"])
         if self.model.config.is_encoder_decoder:
             raise BadRow("an encoder-decoder trains on `prompt` and `completion` text", "use those two columns.")
+        if messages:
+            return self._chat(row, messages, prompt_turns=len(row["prompt"]) if has_prompt else 0)
         tokens = self._plain(None, row[self._standard.text_field])
-        tokens.faults += [NO_TURNS] * self._assistant_only
+        if self._assistant_only:
+            tokens.faults.append(NO_TURNS)
         return tokens
 
-    def _tokenized(self, row: Row) -> Tokens:
+    def _pretokenized(self, row: Row) -> Tokens:
+        """A row that brings its own `input_ids`, and perhaps labels or masks."""
         ids = row["input_ids"]
-        is_pair = row.get("prompt") is not None and row.get("completion") is not None
-        completion_only = is_pair if self._completion_only is None else self._completion_only
-        names = ["assistant_masks", *["completion_mask"] * completion_only]
-        masks = [row[name] for name in names if row.get(name) is not None]
         labels = row.get("labels")
-        if not self.model.config.is_encoder_decoder and {*map(len, [*masks, labels or ids])} != {len(ids)}:
-            raise BadRow("its labels or masks are not as long as its input_ids")
-        labels = _labels(ids, masks) if labels is None else labels
-        used = {*ids, *(set(labels) - {IGNORED})}
-        if used and not 0 <= min(used) <= max(used) < self.model.vocabulary_size:
+        masks = self._given_masks(row)
+        if not self.model.config.is_encoder_decoder:
+            for column in [*masks, labels or ids]:
+                if len(column) != len(ids):
+                    raise BadRow("its labels or masks are not as long as its input_ids")
+        if labels is None:
+            labels = _labels(ids, masks)
+
+        used = set(ids) | (set(labels) - {IGNORED})
+        if used and (min(used) < 0 or max(used) >= self.model.vocabulary_size):
             reason = f"it has token ids outside the model's vocabulary of {self.model.vocabulary_size}"
             raise BadRow(reason, "tokenize it with this model's tokenizer, or give the text.")
-        return Tokens(ids, labels, [_NOTHING_TO_LEARN] * (labels.count(IGNORED) == len(labels)))
+        faults = [_NOTHING_TO_LEARN] if is_unlabelled(labels) else []
+        return Tokens(ids, labels, faults)
+
+    def _given_masks(self, row: Row) -> list[list[int]]:
+        """The masks of a pretokenized row that TRL would apply."""
+        completion_only = self._completion_only
+        if completion_only is None:
+            completion_only = row.get("prompt") is not None and row.get("completion") is not None
+        names = ["assistant_masks"]
+        if completion_only:
+            names.append("completion_mask")
+        return [row[name] for name in names if row.get(name) is not None]
 
     def _plain(self, prompt: str | None, target: str) -> Tokens:
+        """Text without a chat template, ended with the end token. `prompt` is None for a row that is one text."""
         eos = self._tokenizer.eos_token or ""
-        faults = [_NOTHING_TO_LEARN] * (not target.removesuffix(eos).strip()) + [_NO_END] * (not eos)
+        text = target.removesuffix(eos)
+        faults = []
+        if not text.strip():
+            faults.append(_NOTHING_TO_LEARN)
+        if not eos:
+            faults.append(_NO_END)
         if self.model.config.is_encoder_decoder:
-            pair = self._tokenizer(prompt, text_target=target, verbose=False)
-            return Tokens(pair["input_ids"], pair["labels"], faults)
-        ids = self._ids((prompt or "") + target.removesuffix(eos) + eos)
-        masks_prompt = prompt is not None and (self._completion_only is not False or self._assistant_only)
-        masks = [_completion_mask(self._ids(prompt or ""), ids)] if masks_prompt else []
+            encoded = self._tokenizer(prompt, text_target=target, verbose=False)
+            return Tokens(encoded["input_ids"], encoded["labels"], faults)
+
+        ids = self._ids((prompt or "") + text + eos)
+        masks = []
+        if prompt is not None and (self._completion_only is not False or self._assistant_only):
+            masks.append(_completion_mask(self._ids(prompt), ids))
         return Tokens(ids, _labels(ids, masks), faults)
 
     def _ids(self, text: str) -> list[int]:
         return self._tokenizer(text=text, verbose=False, return_attention_mask=False)["input_ids"]
 
     def _chat(self, row: Row, messages: list[Message], prompt_turns: int) -> Tokens:
+        """A conversation, through the chat template. Its first `prompt_turns` messages are the row's prompt."""
         messages = [with_plain_content(message) for message in messages]
-        chat, drops = self._template.adapt(Chat(messages, row.get("tools"), row.get("chat_template_kwargs") or {}))
+        given = Chat(messages, row.get("tools"), row.get("chat_template_kwargs") or {})
+        chat, template_faults = self._template.adapt(given)
         ids, assistant_mask = self._template.ids_and_mask(chat)
-        masks = [] if assistant_mask is None else [assistant_mask]
+        masks = []
+        if assistant_mask is not None:
+            masks.append(assistant_mask)
         if prompt_turns and self._completion_only is not False:
             masks.append(_completion_mask(self._template.prompt_ids(chat, prompt_turns), ids))
-        tokens = Tokens(ids, _labels(ids, masks), list(drops), is_chat=True)
+        labels = _labels(ids, masks)
+        faults = template_faults + self._chat_faults(messages, prompt_turns, labels)
+        return Tokens(ids, labels, faults, is_chat=True)
 
+    def _chat_faults(self, messages: list[Message], prompt_turns: int, labels: list[int]) -> list[RowFault]:
+        faults = []
         answers = [message for message in messages[prompt_turns:] if message["role"] == "assistant"]
-        if not any(map(_says_something, answers)) or tokens.labels.count(IGNORED) == len(ids):
-            tokens.faults.append(_NOTHING_TO_LEARN)
-        elif messages[-1]["role"] == "assistant" and not self._ends_turn(tokens.labels):
-            tokens.faults.append(_NO_END)
+        if not any(map(_says_something, answers)) or is_unlabelled(labels):
+            faults.append(_NOTHING_TO_LEARN)
+        elif messages[-1]["role"] == "assistant" and not self._ends_turn(labels):
+            faults.append(_NO_END)
         if any(message.get("weight") == 0 for message in answers):
-            tokens.faults.append(_WEIGHT)
+            faults.append(_WEIGHT)
         for role in unknown_roles(messages):
             what = f"a message has the role {role!r:.40}, which the model is unlikely to know"
-            tokens.faults.append(Fault("data-role-unknown", "warning", what, "use system, user, assistant or tool."))
-        return tokens
+            faults.append(RowFault("data-role-unknown", "warning", what, "use system, user, assistant or tool."))
+        return faults
 
     def _ends_turn(self, labels: list[int]) -> bool:
+        """Whether the last trained token, blank ones aside, is one that ends a turn."""
         for label in reversed(labels):
             if label != IGNORED and self._tokenizer.decode([label]).strip():
                 return label in self._end_ids
@@ -267,18 +344,24 @@ class RowTokenizer:
 
 
 def _says_something(message: Message) -> bool:
-    content: Any = message.get("content")
-    return bool(message.get("tool_calls") or (content.strip() if isinstance(content, str) else content))
+    content = message.get("content")
+    if isinstance(content, str):
+        content = content.strip()
+    return bool(content or message.get("tool_calls"))
 
 
 def _completion_mask(prompt_ids: list[int], ids: list[int]) -> list[int]:
-    """The completion starts where the two differ, since tokens can merge across the border."""
-    pairs = enumerate(zip(prompt_ids, ids, strict=False))
-    start = next((index for index, (one, other) in pairs if one != other), min(len(prompt_ids), len(ids)))
+    """1 for the completion's tokens. They start where the two differ, since tokens can merge across the border."""
+    start = 0
+    for prompt_id, token_id in zip(prompt_ids, ids, strict=False):
+        if prompt_id != token_id:
+            break
+        start += 1
     return [0] * start + [1] * (len(ids) - start)
 
 
 def _labels(ids: list[int], masks: list[list[int]]) -> list[int]:
+    """The tokens, with IGNORED wherever one of the masks is 0."""
     labels = list(ids)
     for mask in masks:
         labels = [label if bit else IGNORED for label, bit in zip(labels, mask, strict=True)]

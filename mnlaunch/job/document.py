@@ -26,22 +26,34 @@ _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 
 @dataclass
 class Document:
+    """A parsed file, with what a finding needs to point into it.
+
+    Attributes:
+        file: The file's name, for findings.
+        data: Its content, as dicts, lists and scalars.
+        lines: The line of each key and list item.
+        spellings: Each scalar as it was typed: `1.10` stays "1.10".
+        duplicates: A finding for each key that is set twice.
+        echoes: Those of the duplicates that repeat the same value.
+    """
+
     file: str
     data: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
-    spellings: dict[KeyPath, str] = field(default_factory=dict)  # each scalar as typed: `1.10` stays "1.10"
+    spellings: dict[KeyPath, str] = field(default_factory=dict)
     duplicates: list[Finding] = field(default_factory=list)
-    echoes: set[Finding] = field(default_factory=set)  # the duplicates that repeat the same value
+    echoes: set[Finding] = field(default_factory=set)
 
     def put(self, mapping: dict[str, Any], path: KeyPath, line: int, value: Any) -> None:
-        """Add a key to one of the document's mappings."""
+        """Adds a key to one of the document's mappings, and notes it if it is there already."""
         key = str(path[-1])
         if key in mapping:
             message = f"{dotted(path)} is set twice, here and on line {self.lines[path]}."
             self.duplicates.append(Finding("duplicate-key", message, "keep one.", file=self.file, line=line))
             if mapping[key] == value:
                 self.echoes.add(self.duplicates[-1])
-        mapping[key], self.lines[path] = value, line
+        mapping[key] = value
+        self.lines[path] = line
 
     def line(self, path: KeyPath) -> int | None:
         """The line of this key, or else of the nearest section that holds it."""
@@ -51,6 +63,7 @@ class Document:
 
 
 def dotted(path: KeyPath) -> str:
+    """A key's path as users write it: `parallel.tp`."""
     return ".".join(map(str, path))
 
 
@@ -60,7 +73,9 @@ def scalar(text: str) -> Any:
         return _WORDS[text.lower()]
     if _INT.fullmatch(text):
         return int(text.replace("_", ""))
-    return float(text) if _FLOAT.fullmatch(text) and len(text) < 64 else text
+    if _FLOAT.fullmatch(text) and len(text) < 64:
+        return float(text)
+    return text
 
 
 def as_number(value: Any) -> float | None:
@@ -70,31 +85,50 @@ def as_number(value: Any) -> float | None:
 
 
 def parse(text: str, file: str) -> Document:
-    document = Document(file)
-    # Pasted from a web page, these look like indentation, and YAML would take them for part of a key.
-    if pasted := re.search(r"^ *+(?:[\w-]++:|-)?[\xa0\u3000]", text, re.M):
-        message, fix = "This is not valid YAML: it has a no-break space.", "replace no-break spaces with plain ones."
-        raise UsageError(Finding("syntax-error", message, fix, file=file, line=text.count("\n", 0, pasted.end()) + 1))
+    """Parses YAML or JSON text. Raises UsageError, with the name `file` and a line, if it is not valid."""
+    _check_spaces(text, file)
     try:
         _check_size(text, file)
         root = yaml.compose(text, LOADER)
     except (yaml.YAMLError, UnicodeError) as problem:
         raise _syntax_error(problem, text, file) from None
+    document = Document(file)
     if root is not None:
         document.data = _Builder(document).value(root, ())
     return document
 
 
+def _check_spaces(text: str, file: str) -> None:
+    """No-break spaces, pasted from a web page, look like indentation. YAML would take them for part of a key."""
+    pasted = re.search(r"^ *+(?:[\w-]++:|-)?[\xa0\u3000]", text, re.M)
+    if pasted:
+        message = "This is not valid YAML: it has a no-break space."
+        line = text.count("\n", 0, pasted.end()) + 1
+        raise UsageError(
+            Finding("syntax-error", message, "replace no-break spaces with plain ones.", file=file, line=line)
+        )
+
+
 def _check_size(text: str, file: str) -> None:
-    """Composing recurses, so the depth is measured on the flat stream of events first."""
+    """Refuses a file that is too deep or too long. Composing recurses, so this reads the flat stream of events."""
     depth = 0
     for count, event in enumerate(yaml.parse(text, LOADER)):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > MAX_DEPTH or count > 3 * MAX_VALUES:
-            raise too_large(file, event.start_mark.line + 1 if event.start_mark else 1)
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            raise too_large(file, line)
+
+
+def _line_of(node: yaml.Node) -> int:
+    return node.start_mark.line + 1
 
 
 class _Builder:
+    """Turns PyYAML's nodes into plain data, and notes their lines and spellings in a document."""
+
     def __init__(self, document: Document) -> None:
         self.document = document
         self.values = 0
@@ -102,55 +136,88 @@ class _Builder:
     def value(self, node: yaml.Node, path: KeyPath, depth: int = 0) -> Any:
         self.values += 1
         if depth > MAX_DEPTH or self.values > MAX_VALUES:  # aliases can multiply, or contain themselves
-            raise too_large(self.document.file, node.start_mark.line + 1)
+            raise too_large(self.document.file, _line_of(node))
         if isinstance(node, yaml.ScalarNode):
             self.document.spellings[path] = node.value
-            return node.value if node.style else scalar(node.value)
+            is_quoted = bool(node.style)
+            return node.value if is_quoted else scalar(node.value)
         if isinstance(node, yaml.SequenceNode):
-            self.document.lines.update({(*path, i): item.start_mark.line + 1 for i, item in enumerate(node.value)})
-            return [self.value(item, (*path, i), depth + 1) for i, item in enumerate(node.value)]
-        return self.mapping(node, path, depth)
+            return self._sequence(node, path, depth)
+        return self._mapping(node, path, depth)
 
-    def mapping(self, node: yaml.Node, path: KeyPath, depth: int) -> dict[str, Any]:
-        file = self.document.file
+    def _sequence(self, node: yaml.SequenceNode, path: KeyPath, depth: int) -> list[Any]:
+        items = []
+        for index, item in enumerate(node.value):
+            here = (*path, index)
+            self.document.lines[here] = _line_of(item)
+            items.append(self.value(item, here, depth + 1))
+        return items
+
+    def _mapping(self, node: yaml.Node, path: KeyPath, depth: int) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
+        # The merge key, `<<`, goes first, so that the mapping's own keys replace what it brings.
         for key, value in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
-            line = key.start_mark.line + 1
+            line = _line_of(key)
             if not isinstance(key, yaml.ScalarNode):
                 message = "A key must be a plain name, not a list or a {...} group."
-                raise UsageError(Finding("syntax-error", message, "quote the text.", file=file, line=line))
+                raise UsageError(
+                    Finding("syntax-error", message, "quote the text.", file=self.document.file, line=line)
+                )
             if key.value == "<<":
-                for source in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
-                    shared = self.value(source, path, depth + 1)
-                    merged.update(shared if isinstance(shared, dict) else {"<<": shared})
-                continue
-            here = (*path, key.value)
-            self.document.put(own, here, line, self.value(value, here, depth + 1))
+                merged.update(self._merged(value, path, depth))
+            else:
+                here = (*path, key.value)
+                self.document.put(own, here, line, self.value(value, here, depth + 1))
         return merged | own
+
+    def _merged(self, node: yaml.Node, path: KeyPath, depth: int) -> dict[str, Any]:
+        """The keys that `<<` brings, from one mapping or from a list in which the first one wins."""
+        sources = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        merged: dict[str, Any] = {}
+        for source in reversed(sources):
+            shared = self.value(source, path, depth + 1)
+            if isinstance(shared, dict):
+                merged.update(shared)
+            else:
+                merged["<<"] = shared  # to be reported as an unknown key
+        return merged
 
 
 def too_large(file: str, line: int) -> UsageError:
+    """The error for a file that passes MAX_DEPTH or MAX_VALUES."""
     message = f"The file passes the limit of {MAX_DEPTH} levels of nesting or {MAX_VALUES:,} values."
     return wrong_file(message, file, line)
 
 
 def wrong_file(message: str, file: str, line: int | None = None) -> UsageError:
+    """The error for a file that cannot be the kind of file that was asked for."""
     return UsageError(Finding("file-unreadable", message, "check that it is the right file.", file=file, line=line))
 
 
 def _syntax_error(problem: Exception, text: str, file: str) -> UsageError:
-    mark = getattr(problem, "problem_mark", None)
-    line = mark.line + 1 if mark else None
-    reason = getattr(problem, "problem", None) or getattr(problem, "reason", None) or "it cannot be parsed"
-    if getattr(problem, "context", "") == "while scanning a quoted scalar":
-        line, reason = problem.context_mark.line + 1, "a quote is left open"  # type: ignore[attr-defined]
-    elif "another document" in reason:
-        reason = "a second `---` begins another document"
+    """PyYAML's error in plain words, with the likely mistake where the line shows it."""
+    line = None
+    reason = "it cannot be parsed"
+    if isinstance(problem, yaml.MarkedYAMLError):
+        reason = problem.problem or reason
+        mark = problem.problem_mark
+        if problem.context == "while scanning a quoted scalar":
+            reason = "a quote is left open"
+            mark = problem.context_mark
+        elif "another document" in reason:
+            reason = "a second `---` begins another document"
+        if mark:
+            line = mark.line + 1
+    else:
+        reason = getattr(problem, "reason", None) or reason
+
     source = "".join(text.split("\n")[line - 1 : line]) if line else ""
     fix = "check the indentation, and quote values that hold `: `, ` #` or brackets."
     if source.startswith("```"):
-        reason, fix = "it has a Markdown code fence", "remove the ``` lines."
+        reason = "it has a Markdown code fence"
+        fix = "remove the ``` lines."
     elif "\t" in source:
-        reason, fix = "it has a tab", "indent with spaces."
+        reason = "it has a tab"
+        fix = "indent with spaces."
     return UsageError(Finding("syntax-error", f"This is not valid YAML: {reason}.", fix, file=file, line=line))

@@ -33,6 +33,7 @@ _COUNTERPARTS = {
 
 
 def engine_findings(job: Job) -> list[Finding]:
+    """Findings for the keys that the job's engine cannot follow."""
     if job.parallel.engine == "fsdp2":
         return [*_parallel_findings(job), *islice(_overlay_findings(job), _MAX_FINDINGS)]
     if job.parallel.shard_nodes is None:
@@ -42,19 +43,22 @@ def engine_findings(job: Job) -> list[Finding]:
 
 
 def _parallel_findings(job: Job) -> Iterator[Finding]:
-    stage, offload = job.parallel.zero_stage, job.parallel.offload
+    """The `parallel` settings that FSDP2 does not have."""
+    stage = job.parallel.zero_stage
     if stage not in STAGES["fsdp2"]:
         message = f"FSDP2 has no counterpart of ZeRO stage {stage}: it always shards the gradients and the optimizer."
         fix = "set parallel.zero_stage to 2, which keeps the weights gathered, or parallel.engine to deepspeed."
         yield job.finding("contradiction", "parallel.zero_stage", message, fix)
-    if offload not in OFFLOADS["fsdp2"]:
+    if job.parallel.offload not in OFFLOADS["fsdp2"]:
         message = "FSDP2 offloads the optimizer only together with the weights."
         fix = "set parallel.offload to all, at zero_stage 3, or parallel.engine to deepspeed."
         yield job.finding("contradiction", "parallel.offload", message, fix)
 
 
 def _overlay_findings(job: Job) -> Iterator[Finding]:
-    for path in dict.fromkeys(path[:2] for path, _ in overlay.leaves(job.deepspeed)):
+    """A finding for each setting under `deepspeed`, two levels deep, since FSDP2 reads none of them."""
+    settings = dict.fromkeys(path[:2] for path, _ in overlay.leaves(job.deepspeed))
+    for path in settings:
         message = f"deepspeed.{dotted(path):.200} would have no effect: parallel.engine is fsdp2."
         counterpart = _counterpart(path)
         instead = f" and use {counterpart}" if counterpart else ""
@@ -63,6 +67,10 @@ def _overlay_findings(job: Job) -> Iterator[Finding]:
 
 
 def _counterpart(path: KeyPath) -> str | None:
+    """The job key that does what this DeepSpeed key does, if there is one."""
     if path == ("zero_optimization", "stage"):
         return "parallel.zero_stage"
-    return next((key for part, key in _COUNTERPARTS.items() if part in dotted(path)), None)
+    for part, job_key in _COUNTERPARTS.items():
+        if part in dotted(path):
+            return job_key
+    return None

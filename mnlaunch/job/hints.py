@@ -1,4 +1,4 @@
-"""What a key that the job does not have was most likely meant to be."""
+"""Guesses what an unknown key was meant to be: a misspelling, a misplaced key, or another tool's name."""
 
 from mnlaunch.findings import nearest
 from mnlaunch.job.document import KeyPath
@@ -27,31 +27,60 @@ _OTHER_NAMES = {
     "train.num_train_epochs": "epochs num_epochs",
     "train.max_length": "seq_len sequence_len cutoff_len",
 }
-_MEANT = {name: key for key, names in _OTHER_NAMES.items() for name in names.split()}
 
 
 def meant(path: KeyPath, options: list[str]) -> str | None:
-    """The dotted job key. `options` are the names under `train`."""
+    """The dotted job key that was most likely meant, or None.
+
+    Args:
+        path: The key as the file has it.
+        options: The valid names under `train`.
+    """
     name = str(path[-1]).lower().replace("-", "_")
-    sections = {home: list(keys_of(model)) for home in keys_of(Job) if (model := section_of(Job, home))}
-    sections |= {"": list(keys_of(Job)), "train": options}
-    own = str(path[0]) if len(path) > 1 else ""
-    for home, names in sections.items():
-        if name in names or name in [f"{home}.{inner}" for inner in names]:
-            return f"{home}.{name.rpartition('.')[2]}".lstrip(".")
-    if name in _MEANT:
-        return _MEANT[name]
-    guess = nearest(name, sections[own])
-    return f"{own}.{guess}".lstrip(".") if guess else None
+    sections = _names_by_section(options)
+    for section, names in sections.items():
+        if name in names:
+            return _dotted_key(section, name)
+        prefix, dot, inner = name.partition(".")
+        if dot and prefix == section and inner in names:  # `parallel.tp: 2`, written on one line
+            return _dotted_key(section, inner)
+    for key, other_names in _OTHER_NAMES.items():
+        if name in other_names.split():
+            return key
+    section = _section_holding(path)
+    guess = nearest(name, sections[section])
+    return _dotted_key(section, guess) if guess else None
 
 
 def fix_for(path: KeyPath, options: list[str]) -> str | None:
+    """The fix for an unknown key, or None if there is no guess. The arguments are those of `meant`."""
     key = meant(path, options)
     if key is None:
         return None
-    home, _, name = key.rpartition(".")
-    if home == (str(path[0]) if len(path) > 1 else ""):
+    section, _, name = key.rpartition(".")
+    if section == _section_holding(path):
         return f"did you mean {name}?"
     if name == path[-1]:
-        return f"move it under `{home}`." if home else "move it to the top level, with no indentation."
-    return f"did you mean `{name}`, {f'indented under `{home}`' if home else 'at the top level'}?"
+        return f"move it under `{section}`." if section else "move it to the top level, with no indentation."
+    place = f"indented under `{section}`" if section else "at the top level"
+    return f"did you mean `{name}`, {place}?"
+
+
+def _names_by_section(options: list[str]) -> dict[str, list[str]]:
+    """The valid keys of each section. The top level is the section ""."""
+    sections = {}
+    for key in keys_of(Job):
+        model = section_of(Job, key)
+        if model:
+            sections[key] = list(keys_of(model))
+    sections[""] = list(keys_of(Job))
+    sections["train"] = options
+    return sections
+
+
+def _section_holding(path: KeyPath) -> str:
+    return str(path[0]) if len(path) > 1 else ""
+
+
+def _dotted_key(section: str, name: str) -> str:
+    return f"{section}.{name}" if section else name

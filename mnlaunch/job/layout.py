@@ -11,22 +11,36 @@ ARITHMETIC_CODES = ("tp-indivisible", "batch-indivisible", "shard-indivisible")
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks are numbered node by node. Neighbours form a TP group, so it stays inside a node where it fits."""
+    """How a job's ranks are arranged, and how they share its batch.
+
+    Ranks are numbered node by node. Neighbours form a TP group, so it stays inside a node where it fits.
+
+    Attributes:
+        nodes: The nodes that train.
+        procs_per_node: The ranks on each.
+        tp: The ranks of a TP group.
+        micro_batch: The rows of one forward pass, in one TP group.
+        accumulation: The micro-batches of one optimizer step.
+        replicas: Under hybrid sharding, the groups of nodes that each hold the full model between them.
+    """
 
     nodes: int
     procs_per_node: int
     tp: int = 1
     micro_batch: int = 1
     accumulation: int = 1
-    replicas: int = 1  # under hybrid sharding, the groups of nodes that each hold the whole model between them
+    replicas: int = 1
 
     @classmethod
     def of(cls, job: Job, nodes: int, procs_per_node: int) -> "Layout":
+        """The job's layout on a cluster of this size. Raises UsageError if its numbers do not divide."""
         problems = arithmetic_findings(job, nodes, procs_per_node)
         if not ok(problems):
             raise UsageError(*problems)
-        per_pass = job.batch.micro * nodes * procs_per_node // job.parallel.tp
-        accumulation = (job.batch.global_ or per_pass) // per_pass
+        dp = nodes * procs_per_node // job.parallel.tp
+        accumulation = 1
+        if job.batch.global_:
+            accumulation = job.batch.global_ // (job.batch.micro * dp)
         replicas = nodes // (job.parallel.shard_nodes or nodes)
         return cls(nodes, procs_per_node, job.parallel.tp, job.batch.micro, accumulation, replicas)
 
@@ -36,6 +50,7 @@ class Layout:
 
     @property
     def dp(self) -> int:
+        """The data-parallel size: the number of TP groups."""
         return self.world_size // self.tp
 
     @property
@@ -45,6 +60,7 @@ class Layout:
 
     @property
     def global_batch(self) -> int:
+        """The rows of one optimizer step."""
         return self.micro_batch * self.accumulation * self.dp
 
     @property
@@ -53,21 +69,30 @@ class Layout:
         return {"dp": self.dp, "tp": self.tp}
 
     def for_preflight(self, nodes: int) -> "Layout":
-        """On nodes that are checked together and will not all train: with the TP groups, if those fit."""
-        return Layout(nodes, self.procs_per_node, 1 if nodes * self.procs_per_node % self.tp else self.tp)
+        """A layout for nodes that are checked together and will not all train. It has the TP groups, if those fit."""
+        tp_fits = nodes * self.procs_per_node % self.tp == 0
+        return Layout(nodes, self.procs_per_node, self.tp if tp_fits else 1)
 
     def coordinate(self, rank: int, axis: str) -> int:
+        """A rank's index along one of `axes`."""
         return rank // self._stride(axis) % self.axes[axis]
 
     def groups(self, axis: str) -> list[list[int]]:
-        """The ranks that differ on `axis` alone."""
-        stride, size = self._stride(axis), self.axes[axis]
-        firsts = (rank for rank in range(self.world_size) if rank // stride % size == 0)
-        return [list(range(first, first + stride * size, stride)) for first in firsts]
+        """The process groups of an axis: the ranks that differ on that axis alone."""
+        stride = self._stride(axis)
+        size = self.axes[axis]
+        groups = []
+        for rank in range(self.world_size):
+            is_first_of_group = rank // stride % size == 0
+            if is_first_of_group:
+                groups.append(list(range(rank, rank + stride * size, stride)))
+        return groups
 
     def _stride(self, axis: str) -> int:
-        inner = list(self.axes.values())[list(self.axes).index(axis) + 1 :]
-        return prod(inner)
+        """The distance between two neighbours along an axis: the product of the sizes of the axes inside it."""
+        position = list(self.axes).index(axis)
+        sizes = list(self.axes.values())
+        return prod(sizes[position + 1 :])
 
     @property
     def tp_spans_nodes(self) -> bool:
@@ -83,12 +108,17 @@ class Layout:
 
 def shares(total: int, parts: int) -> tuple[int, ...]:
     """`total` in near-equal parts, the larger ones first: how TP shards heads, features and the vocabulary."""
-    return tuple(total // parts + (index < total % parts) for index in range(parts))
+    size, remainder = divmod(total, parts)
+    return (size + 1,) * remainder + (size,) * (parts - remainder)
 
 
 def divisors(number: int) -> list[int]:
-    small = [candidate for candidate in range(1, isqrt(number) + 1) if number % candidate == 0]
-    return sorted({*small, *(number // candidate for candidate in small)})
+    """All divisors of a number, in rising order."""
+    found = set()
+    for candidate in range(1, isqrt(number) + 1):
+        if number % candidate == 0:
+            found.update((candidate, number // candidate))
+    return sorted(found)
 
 
 def nearest_divisors(number: int, wanted: int) -> str:
@@ -97,12 +127,16 @@ def nearest_divisors(number: int, wanted: int) -> str:
 
 
 def _nearest(valid: list[int], wanted: int) -> str:
-    return _either([value for value in valid if value < wanted][-1:] + [value for value in valid if value > wanted][:1])
+    below = [value for value in valid if value < wanted]
+    above = [value for value in valid if value > wanted]
+    return _either(below[-1:] + above[:1])
 
 
 def arithmetic_findings(job: Job, nodes: int, procs_per_node: int) -> list[Finding]:
-    """Impossible numbers, each with the nearest ones that work, and a warning for a slow choice."""
-    tp, micro, wanted = job.parallel.tp, job.batch.micro, job.batch.global_
+    """Errors for numbers that do not divide, each with the nearest that do, and a warning for a slow choice."""
+    tp = job.parallel.tp
+    micro = job.batch.micro
+    wanted = job.batch.global_
     world = nodes * procs_per_node
     if world % tp:
         message = f"parallel.tp ({tp}) does not divide nodes ({nodes}) x procs_per_node ({procs_per_node}) = {world}."
@@ -113,10 +147,10 @@ def arithmetic_findings(job: Job, nodes: int, procs_per_node: int) -> list[Findi
 
     findings = _hybrid_findings(job, nodes, procs_per_node)
     dp = world // tp
-    per_pass = micro * dp
-    if wanted is not None and wanted % per_pass:
-        message = f"batch.global ({wanted}) is not a multiple of micro ({micro}) x dp ({dp}) = {per_pass}."
-        fix = f"use {_nearest_multiples(wanted, per_pass)}."
+    smallest_batch = micro * dp
+    if wanted is not None and wanted % smallest_batch:
+        message = f"batch.global ({wanted}) is not a multiple of micro ({micro}) x dp ({dp}) = {smallest_batch}."
+        fix = f"use {_nearest_multiples(wanted, smallest_batch)}."
         findings.append(job.finding("batch-indivisible", "batch.global", message, fix))
     if Layout(nodes, procs_per_node, tp).tp_spans_nodes:
         message = f"A TP group of {tp} spans nodes of {procs_per_node} ranks: every layer will wait for the network."
@@ -126,7 +160,9 @@ def arithmetic_findings(job: Job, nodes: int, procs_per_node: int) -> list[Findi
 
 
 def _hybrid_findings(job: Job, nodes: int, procs_per_node: int) -> list[Finding]:
-    tp, group = job.parallel.tp, job.parallel.shard_nodes or nodes
+    """`shard_nodes` must divide the nodes, and its ranks must be whole TP groups."""
+    tp = job.parallel.tp
+    group = job.parallel.shard_nodes or nodes
     valid = [size for size in divisors(nodes) if size * procs_per_node % tp == 0]
     if group in valid:
         return []
@@ -140,8 +176,9 @@ def _hybrid_findings(job: Job, nodes: int, procs_per_node: int) -> list[Finding]
 
 
 def micro_findings(job: Job) -> list[Finding]:
-    """What is impossible on a cluster of any size."""
-    micro, wanted = job.batch.micro, job.batch.global_
+    """The error for a global batch that is no multiple of the micro-batch, and so fits no cluster of any size."""
+    micro = job.batch.micro
+    wanted = job.batch.global_
     if wanted is None or wanted % micro == 0:
         return []
     message = f"batch.global ({wanted}) is not a multiple of micro ({micro})."

@@ -1,23 +1,30 @@
 """The data sets that a job names: `dataset_name`, or the entries of TRL's mixture, `datasets`."""
 
 import json
-import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from mnlaunch.findings import Finding, UsageError, nearest
 from mnlaunch.hub import HUB_NAME
 from mnlaunch.job.document import KeyPath, as_number
+from mnlaunch.job.option_types import as_list
 from mnlaunch.job.schema import Job, folded
 
 # Errors that rest on a judgement, which `dataset_accept` turns into warnings.
 ACCEPTABLE = ("data-rows-dropped", "data-template-drops")
 BUILDERS = ("json", "csv", "parquet")  # as a `path`, these only say that `data_files` are of that kind
+ALL_BUILDERS = (*BUILDERS, "text", "arrow")  # with those whose files only `datasets` reads
 DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet)(\.gz|\.bz2|\.xz)?", re.IGNORECASE | re.DOTALL)
 
-_SPLIT = re.compile(r"([\w.-]+)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
+_SPLIT = re.compile(r"[\w.-]+(?:\[(?P<start>-?\d+%?)?:(?P<stop>-?\d+%?)?\])?")
+_OTHER_NAMES_OF_FRACTION = ("weight", "ratio", "probability")
+# What to give for each key of an entry.
 _EXPECTED = {
     "path": "a file, a folder, a pattern or a hub name",
     "name": "the name of one of the data set's configurations",
@@ -30,58 +37,112 @@ _EXPECTED = {
 }
 
 
-@dataclass(frozen=True)
-class Source:
-    """The keys of TRL's DatasetConfig, and `rename`."""
+def _scalar_text(value: Any) -> Any:
+    """YAML reads `name: 2024` as a number."""
+    return value if isinstance(value, dict | list) else str(value)
 
-    path: str
-    name: str | None = None
-    data_dir: str | None = None
-    data_files: dict[str, list[str]] | None = None
-    split: str = "train"
-    columns: list[str] | None = None
-    fraction: float | None = None
-    rename: dict[str, str] = field(default_factory=dict)
+
+def _by_split(value: Any) -> dict[str, Any]:
+    """Files that are not given for a split are the training split."""
+    return value if isinstance(value, dict) else {"train": value}
+
+
+def _checked_split(text: str) -> str:
+    if not _SPLIT.fullmatch(text):
+        raise ValueError("it is not a split")
+    return text
+
+
+_Name = Annotated[str, Field(strict=True, min_length=1)]
+_Names = Annotated[list[_Name], Field(min_length=1), BeforeValidator(as_list)]
+_Text = Annotated[_Name, BeforeValidator(_scalar_text)]
+_Key = Annotated[str, BeforeValidator(lambda key: str(key))]
+_FilesBySplit = Annotated[dict[_Key, _Names], Field(min_length=1), BeforeValidator(_by_split)]
+_Fraction = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(as_number)]
+
+
+@dataclass(frozen=True)
+class DataSource:
+    """One data set of a job. Its fields are the keys of TRL's DatasetConfig, and `rename`.
+
+    Attributes:
+        path: A file, a folder, a pattern, a hub name, or one of `BUILDERS`.
+        name: The data set's configuration on the hub.
+        data_dir: A folder inside the data set.
+        data_files: The files or patterns of each split.
+        split: The split to train on, or a part of it such as `train[:10%]`.
+        columns: The columns to keep, or None for all.
+        fraction: Its share of a mixture's rows.
+        rename: The new name of each column that is renamed.
+    """
+
+    path: Annotated[_Text, AfterValidator(lambda path: os.path.expanduser(path))]
+    name: _Text | None = None
+    data_dir: _Text | None = None
+    data_files: _FilesBySplit | None = None
+    split: Annotated[_Text, AfterValidator(_checked_split)] = "train"
+    columns: _Names | None = None
+    fraction: _Fraction | None = None
+    rename: dict[_Key, _Name] = field(default_factory=dict)
 
     @property
     def is_local(self) -> bool:
         """Whether it is read without the network."""
-        if "://" in self.path or any("://" in file for files in (self.data_files or {}).values() for file in files):
+        locations = [self.path]
+        for files in (self.data_files or {}).values():
+            locations += files
+        if any("://" in location for location in locations):
             return False
-        if os.path.exists(self.path) or (self.data_files and self.path in (*BUILDERS, "text", "arrow")):
+        if os.path.exists(self.path):
+            return True
+        if self.data_files and self.path in ALL_BUILDERS:
             return True
         return bool(DATA_FILE.fullmatch(self.path)) or not HUB_NAME.fullmatch(self.path)
 
     @property
     def label(self) -> str:
-        """Its name in messages."""
-        return next(iter(self.data_files.values()))[0] if self.data_files and self.path in BUILDERS else self.path
+        """Its name in messages: its path, or its first file where the path only says what kind they are."""
+        if self.data_files and self.path in BUILDERS:
+            first_split = next(iter(self.data_files.values()))
+            return first_split[0]
+        return self.path
 
     @property
     def split_name(self) -> str:
+        """The split without its slice: `train`, for `train[:10%]`."""
         return self.split.partition("[")[0]
 
     def window(self, rows: int) -> range:
         """The rows that `split` takes from a split of this size."""
         match = _SPLIT.fullmatch(self.split)
-        bounds = match.groups()[1:] if match else (None, None)
-        start, stop = (_boundary(bound, rows) for bound in bounds)
+        if match is None:
+            return range(rows)
+        start = _boundary(match["start"], rows)
+        stop = _boundary(match["stop"], rows)
         return range(rows)[start:stop]
 
 
 def _boundary(bound: str | None, rows: int) -> int | None:
+    """One end of a slice, as an index. It is given as an index or as a percentage."""
     if bound is None:
         return None
-    return round(int(bound[:-1]) * rows / 100) if bound.endswith("%") else int(bound)
+    if bound.endswith("%"):
+        return round(int(bound[:-1]) * rows / 100)
+    return int(bound)
 
 
+@dataclass
 class _BadEntry(Exception):
-    def __init__(self, where: KeyPath, message: str, fix: str, code: str = "invalid-value") -> None:
-        self.where, self.message, self.fix, self.code = where, message, fix, code
+    """A data option that is wrong. `where` is its path under `train`."""
+
+    where: KeyPath
+    message: str
+    fix: str
+    code: str = "invalid-value"
 
 
-def sources_of(train: Mapping[str, object]) -> list[Source]:
-    """What these options name. They are a job's `train`, or the parsed flags of a script."""
+def sources_of(train: Mapping[str, object]) -> list[DataSource]:
+    """The data sets that a job's `train`, or a script's parsed flags, name. Raises UsageError for a bad entry."""
     try:
         return _sources(train)
     except _BadEntry as problem:
@@ -89,7 +150,7 @@ def sources_of(train: Mapping[str, object]) -> list[Source]:
 
 
 def findings(job: Job) -> list[Finding]:
-    """A user's script reads these options in its own way."""
+    """The first problem with the job's data options. A user's script reads them in its own way, so it has none."""
     if job.script:
         return []
     try:
@@ -102,8 +163,9 @@ def findings(job: Job) -> list[Finding]:
 
 
 def accepted(train: Mapping[str, object]) -> tuple[str, ...]:
-    given = train.get("dataset_accept") or []
-    codes = tuple(map(str, given if isinstance(given, list) else [given]))
+    """The finding codes that `dataset_accept` turns into warnings."""
+    given = as_list(train.get("dataset_accept") or [])
+    codes = tuple(str(code) for code in given)
     for code in codes:
         if code not in ACCEPTABLE:
             message = f"dataset_accept has {code!r:.80}."
@@ -112,32 +174,41 @@ def accepted(train: Mapping[str, object]) -> tuple[str, ...]:
 
 
 def _check_held_out(size: object) -> None:
-    if isinstance(size, int | float) and not (0 < size < 1 or (size >= 1 and size % 1 == 0)):
+    if not isinstance(size, int | float):
+        return
+    is_share = 0 < size < 1
+    is_row_count = size >= 1 and size % 1 == 0
+    if not is_share and not is_row_count:
         fix = "give a share such as 0.05, or a number of rows."
         raise _BadEntry(("test_split_size",), f"test_split_size is {size}.", fix)
 
 
-def _sources(train: Mapping[str, object]) -> list[Source]:
-    name, entries = train.get("dataset_name"), train.get("datasets")
-    if not entries and entries not in (None, []):
-        raise _BadEntry(("datasets",), f"datasets is {entries!r}.", "list the data sets, or remove it.")
-    if name and entries:
-        raise _BadEntry(("datasets",), "Both dataset_name and datasets are set.", "keep one.", "contradiction")
+def _sources(train: Mapping[str, object]) -> list[DataSource]:
+    name = train.get("dataset_name")
+    config = train.get("dataset_config")
+    given = train.get("datasets")
     split = str(train.get("dataset_train_split") or "train")
-    if not entries:
-        config = train.get("dataset_config")
-        return [Source(os.path.expanduser(str(name)), str(config) if config else None, split=split)] if name else []
-    if train.get("dataset_config"):
+    if given in (None, []):
+        if not name:
+            return []
+        return [DataSource(os.path.expanduser(str(name)), str(config) if config else None, split=split)]
+
+    if not given:
+        raise _BadEntry(("datasets",), f"datasets is {given!r}.", "list the data sets, or remove it.")
+    if name:
+        raise _BadEntry(("datasets",), "Both dataset_name and datasets are set.", "keep one.", "contradiction")
+    if config:
         message = "dataset_config belongs to dataset_name, and datasets is set."
         raise _BadEntry(("dataset_config",), message, "give it as `name` in its entry.", "contradiction")
-    given = entries if isinstance(entries, list) else [entries]
-    entries = [entry for item in given for entry in _from_flag(item)]
+    entries = []
+    for item in as_list(given):
+        entries += _from_flag(item)
     sources = [_source(entry, index, split) for index, entry in enumerate(entries)]
     _check_fractions(sources, bool(train.get("dataset_streaming")))
     return sources
 
 
-def _check_fractions(sources: list[Source], streaming: bool) -> None:
+def _check_fractions(sources: list[DataSource], streaming: bool) -> None:
     fractions = [source.fraction for source in sources]
     if fractions.count(None) == len(fractions):
         return
@@ -152,25 +223,46 @@ def _check_fractions(sources: list[Source], streaming: bool) -> None:
         raise _BadEntry(("datasets",), message, "remove the fractions, or dataset_streaming.", "contradiction")
 
 
-def _source(entry: object, index: int, split: str) -> Source:
-    where, label = ("datasets", index), f"datasets[{index}]"
-    entry = {"path": entry} if isinstance(entry, str) else entry
-    given = {folded(str(key)): value for key, value in entry.items()} if isinstance(entry, dict) else {}
-    keys = [item.name for item in fields(Source)]
-    values: dict[str, object] = {"split": split}
+@cache
+def _source_adapter() -> TypeAdapter[DataSource]:
+    return TypeAdapter(DataSource)
+
+
+def _source(entry: object, index: int, default_split: str) -> DataSource:
+    """Reads one entry of `datasets`: a mapping, or a path alone. Its first bad key is raised."""
+    where = ("datasets", index)
+    label = f"datasets[{index}]"
+    given: dict[str, object] = {}
+    if isinstance(entry, str):
+        given = {"path": entry}
+    elif isinstance(entry, dict):
+        given = {folded(str(key)): value for key, value in entry.items()}
+    values = {key: value for key, value in given.items() if value is not None}
+
+    source = None
+    invalid_keys = set()
+    try:
+        source = _source_adapter().validate_python(values)
+    except ValidationError as invalid:
+        invalid_keys = {error["loc"][0] for error in invalid.errors() if error["type"] != "missing"}
+
     for key, value in given.items():
-        if key not in keys:
-            guess = "fraction" if key in ("weight", "ratio", "probability") else nearest(key, keys)
-            fix = f"did you mean {guess}?" if guess else f"use {', '.join(keys)}."
-            raise _BadEntry((*where, key), f"{label} has the key {key:.80}.", fix, "unknown-key")
-        if value is None:
-            continue
-        values[key] = _converted(key, value)
-        if values[key] is None:
+        if key not in _EXPECTED:
+            raise _BadEntry((*where, key), f"{label} has the key {key:.80}.", _unknown_key_fix(key), "unknown-key")
+        if key in invalid_keys:
             raise _BadEntry((*where, key), f"{label}.{key} is {value!r:.80}.", f"give {_EXPECTED[key]}.")
-    if "path" not in values:
+    if source is None:
         raise _BadEntry(where, f"{label} has no path.", "write each entry as `- {path: FILE}`.", "missing-key")
-    return Source(**values)  # type: ignore[arg-type]
+    if "split" in values:
+        return source
+    return replace(source, split=default_split)
+
+
+def _unknown_key_fix(key: str) -> str:
+    guess = "fraction" if key in _OTHER_NAMES_OF_FRACTION else nearest(key, _EXPECTED)
+    if guess:
+        return f"did you mean {guess}?"
+    return f"use {', '.join(_EXPECTED)}."
 
 
 def _from_flag(item: object) -> list[object]:
@@ -181,28 +273,4 @@ def _from_flag(item: object) -> list[object]:
         parsed = json.loads(item)
     except (ValueError, RecursionError):
         raise _BadEntry(("datasets",), f"datasets has {item!r:.80}, which is not valid JSON.", "correct it.") from None
-    return parsed if isinstance(parsed, list) else [parsed]
-
-
-def _converted(key: str, value: object) -> object:
-    """The value in the type that Source has for it, or None."""
-    if key == "fraction":
-        number = as_number(value)
-        return number if number is not None and 0 <= number < math.inf else None
-    if key == "columns":
-        return _names(value)
-    if key == "rename":
-        is_valid = isinstance(value, dict) and all(isinstance(new, str) and new for new in value.values())
-        return {str(old): new for old, new in value.items()} if isinstance(value, dict) and is_valid else None
-    if key == "data_files":
-        by_split = value if isinstance(value, dict) else {"train": value}
-        files = {str(split): _names(names) for split, names in by_split.items()}
-        return files if files and all(files.values()) else None
-    if isinstance(value, dict | list) or value == "" or (key == "split" and not _SPLIT.fullmatch(str(value))):
-        return None
-    return os.path.expanduser(str(value)) if key == "path" else str(value)
-
-
-def _names(value: object) -> list[str] | None:
-    names: list = value if isinstance(value, list) else [value]
-    return names if names and all(isinstance(name, str) and name for name in names) else None
+    return as_list(parsed)

@@ -15,6 +15,7 @@ _SYNONYMS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "gpu": "c
 
 
 def _word(value: Any) -> Any:
+    """One of a key's choices, in any letter case or by a synonym."""
     if isinstance(value, str):
         value = value.strip().lower()
         return _SYNONYMS.get(value, value)
@@ -22,6 +23,7 @@ def _word(value: Any) -> Any:
 
 
 def _not_bool(value: Any) -> Any:
+    """Refuses `true`, which pydantic would take for 1."""
     if isinstance(value, bool):
         raise ValueError("it should be a number")
     return value
@@ -43,9 +45,13 @@ else:
 
 
 def switch(value: Any) -> Any:
-    """YAML tools write `on` and `off` as true and false."""
+    """Reads a key whose choices include `on` and `off`, which YAML tools write as true and false."""
     word = _word(str(value))
-    return {"true": "on", "yes": "on", "false": "off", "no": "off"}.get(word, _word(value))
+    if word in ("true", "yes"):
+        return "on"
+    if word in ("false", "no"):
+        return "off"
+    return _word(value)
 
 
 Word = BeforeValidator(_word)
@@ -54,24 +60,33 @@ Count = Annotated[int, Field(ge=1, le=1 << 24), Number]
 
 
 class Section(BaseModel):
+    """A part of the job with a fixed set of keys. It cannot be changed once it is read."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, serialize_by_alias=True, allow_inf_nan=False)
 
 
 def folded(key: str) -> str:
+    """A key as the schema spells it: `Zero-Stage` is `zero_stage`."""
     return key.strip().lower().replace("-", "_")
 
 
 @cache
 def keys_of(model: type[BaseModel]) -> dict[str, Any]:
+    """The keys of a section as the file spells them, each with its type."""
     return {field.alias or name: field.annotation for name, field in model.model_fields.items()}
 
 
 def section_of(model: type[BaseModel], key: str) -> type[BaseModel] | None:
+    """The schema of a key that is itself a section. None for any other key."""
     annotation = keys_of(model).get(key)
-    return annotation if isinstance(annotation, type) and issubclass(annotation, BaseModel) else None
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return None
 
 
 class Cluster(Section):
+    """The `cluster` section: the nodes, and how they reach each other. What is None is found at launch."""
+
     nodes: Annotated[int, Field(ge=1, le=65536), Number] | None = None
     procs_per_node: Annotated[int, Field(ge=1, le=256), Number] | None = None
     master_addr: str | None = None
@@ -82,6 +97,8 @@ class Cluster(Section):
 
 
 class Parallel(Section):
+    """The `parallel` section: how the model and its optimizer state are split over the ranks."""
+
     engine: Annotated[Literal["deepspeed", "fsdp2"], Word] = "deepspeed"
     tp: Count = 1
     zero_stage: Annotated[int, Field(ge=0, le=3), Number] = 3
@@ -92,11 +109,15 @@ class Parallel(Section):
 
 
 class Batch(Section):
+    """The `batch` section: the rows of an optimizer step, and of one micro-batch."""
+
     global_: Count | None = Field(default=None, alias="global")
     micro: Count = 1
 
 
 class Supervise(Section):
+    """The `supervise` section: when a run counts as stalled, and how it recovers."""
+
     stall_timeout: Annotated[float, Field(gt=0), Number] = 600
     max_restarts: Annotated[int, Field(ge=0), Number] = 0
     spare_nodes: Annotated[int, Field(ge=0, le=1024), Number] = 0
@@ -104,10 +125,13 @@ class Supervise(Section):
 
     @property
     def survives_a_node(self) -> bool:
+        """Whether the run goes on when it loses a node, on a spare or on fewer nodes."""
         return bool(self.spare_nodes or self.min_nodes)
 
 
 class Kubernetes(Section):
+    """The `kubernetes` section, which docs/kubernetes.md describes."""
+
     kind: Annotated[Literal["job", "jobset", "trainjob"], Word] = "job"
     image: str | None = None
     context: str | None = None
@@ -132,6 +156,12 @@ class Kubernetes(Section):
 
 
 class Job(Section):
+    """A job file, as docs/job-file.md describes it.
+
+    Make one with `job.load.load_job`, which also checks the open sections, such as `train`, and the keys against each
+    other. It then remembers where each key was set, so that a finding can point there.
+    """
+
     name: str = "job"
     method: Annotated[Method, Word] = DEFAULT_METHOD.name
     cluster: Cluster = Cluster()
@@ -159,33 +189,50 @@ class Job(Section):
 
     @property
     def output_dir(self) -> str:
+        """The folder of the run's checkpoints, logs and final model."""
         return str(self.train.get("output_dir") or f"runs/{self.name}")
 
     @property
     def for_kubernetes(self) -> bool:
+        """Whether the job has a `kubernetes` section."""
         return self.kubernetes != Kubernetes()
 
     @property
     def nodes_with_spares(self) -> int | None:
-        return self.cluster.nodes and self.cluster.nodes + self.supervise.spare_nodes
+        """The nodes to allocate, or None if the job does not say."""
+        if self.cluster.nodes is None:
+            return None
+        return self.cluster.nodes + self.supervise.spare_nodes
 
     @property
     def nodes_text(self) -> str:
-        spares = f", with {self.supervise.spare_nodes} more in supervise.spare_nodes" * bool(self.supervise.spare_nodes)
-        return f"cluster.nodes is {self.cluster.nodes}{spares}"
+        """What the job says about its number of nodes, for a message."""
+        text = f"cluster.nodes is {self.cluster.nodes}"
+        if self.supervise.spare_nodes:
+            text += f", with {self.supervise.spare_nodes} more in supervise.spare_nodes"
+        return text
 
     def without_schedulers(self) -> "Job":
         """The job as its nodes need it, once they have been started."""
         return self.model_copy(update={"slurm": {}, "kubernetes": Kubernetes()})
 
     def with_cluster(self, **values: object) -> "Job":
+        """A copy with these keys of `cluster` replaced. They are not validated."""
         return self.model_copy(update={"cluster": self.cluster.model_copy(update=values)})
 
     def finding(self, code: str, key: str | KeyPath, message: str, fix: str, severity: Severity = "error") -> Finding:
-        """A finding that points at the place where `key` was set."""
+        """A finding that points at the place where `key`, a dotted name or a path, was set."""
         path = tuple(key.split(".")) if isinstance(key, str) else key
-        overridden = any(path[: len(key)] == key for key in self._overridden)
-        made_by_flag = path not in self._source.lines and any(key[: len(path)] == path for key in self._overridden)
-        if overridden or made_by_flag:
+        if self._is_from_command_line(path):
             return Finding(code, message, fix, severity, file="command line")
         return Finding(code, message, fix, severity, file=self.file or None, line=self._source.line(path))
+
+    def _is_from_command_line(self, path: KeyPath) -> bool:
+        """Whether `--set` gave this key or a section around it, or made this section for a key inside it."""
+        is_in_file = path in self._source.lines
+        for overridden in self._overridden:
+            if path[: len(overridden)] == overridden:
+                return True
+            if not is_in_file and overridden[: len(path)] == path:
+                return True
+        return False

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from mnlaunch.findings import Finding
 
+# The words that make a `..._key` or a `..._token` a secret.
 _OWNERS = (
     "api|access|private|secret|auth|account|app|client|license|subscription|session|encryption|refresh|bearer|login"
     "|hf|hub|huggingface|wandb|comet|neptune|swanlab|mlflow|clearml|openai|anthropic|azure|aws|ngc|github"
@@ -25,6 +26,7 @@ _HARMLESS_NAME = re.compile(
     r"|middle|think|response|per)_token|(text|input|output|label|target|prompt|json|data|column|cache|sort|public)_key)$"
 )
 
+# Secrets that are known by their shape: services' tokens, JWTs, webhooks, private keys, and a URL's password.
 _SHAPE = re.compile(
     r"""\b(hf|api_org|gh[pousr])_[A-Za-z0-9]{30,} | \b(github_pat_|wandb_v1_|nvapi-|glpat-|xox[abprs]-)[\w-]{20,}
     | \b(AKIA|ASIA)[A-Z0-9]{16}\b | \bAIza[\w-]{35} | \bdapi[0-9a-f]{32} | (?<![\w-])eyJ[\w-]{10,}+\.eyJ[\w-]++\.[\w-]+
@@ -40,7 +42,8 @@ _NAMED = re.compile(
     (?: \\?["']?(?:=(?!=)|:[-=]) | \\?["']\]?\ ?[:=]\ * | (?P<colon>:\ +) | (?(flag)(?:[ \t]|\\\n)+|(?!)) )""",
     re.VERBOSE | re.ASCII,
 )
-_BLANK, _ARGUMENTS = r"(?:[ \t]|\\\n)+", r"(?:[^;&|\n]|(?<=\\)\n){0,300}?"
+_BLANK = r"(?:[ \t]|\\\n)+"  # between a command's words, which may be on continued lines
+_ARGUMENTS = r"(?:[^;&|\n]|(?<=\\)\n){0,300}?"  # some more of the same command
 # Commands and headers, up to the secret that they take.
 _COMMANDS = [
     re.compile(pattern)
@@ -55,11 +58,13 @@ _COMMANDS = [
         r"\bBearer +(?=[\w.~+/-]{16}|\$)",
     )
 ]
+# The value that follows a name or a command, with or without quotes.
 _VALUE = re.compile(
     r"""\\?(?P<quote>["'])?(?i:(?:Bearer|Basic|Token)\ +)?
     (?P<value>(?(quote)[^"'\n]{1,4000}|[^\s,;&|"')}<>\#-][^\s,;&|"')}<>]{0,4000}))""",
     re.VERBOSE,
 )
+# Values that are no secret under any name: variables, placeholders, switches, words of prose, and paths.
 _REFERENCE = re.compile(
     r"""\\?[$`].* | .*\$[({].* | \*+ | \{.* | <.*> | \[.*\] | (os|args|self)\..* | \d{0,3}
     | true|false|yes|no|on|off|none|null|auto|to|or|and|is|for
@@ -71,7 +76,9 @@ _REFERENCE = re.compile(
 def is_secret_name(name: str) -> bool:
     """Whether any value under this name is a secret."""
     words = _words(name)
-    return bool(_SECRET_NAME.search(words) or _SECRET_VARIABLE.fullmatch(name)) and not _HARMLESS_NAME.search(words)
+    if _HARMLESS_NAME.search(words):
+        return False
+    return bool(_SECRET_NAME.search(words) or _SECRET_VARIABLE.fullmatch(name))
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -80,6 +87,7 @@ def is_secret(name: str, value: str) -> bool:
         return False
     if is_secret_name(name) or is_secret_name(name.rpartition(".")[2]):
         return True
+    # Under a name that only may be a secret's, the value must look like one too.
     words = _words(name)
     if _HARMLESS_NAME.search(words) or not re.fullmatch(r"[\w+/=.:~%-]{8,}", value):
         return False
@@ -89,44 +97,66 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def holds_secret(text: str) -> bool:
+    """Whether `redact` would hide any of this text."""
     return redact(text) != text
 
 
 def secret_variables(shell: str) -> set[str]:
-    """The variables that these lines pass as secrets: `K`, in `wandb login $K`."""
-    values = (match["value"] for name, match in _candidates(shell) if name is None or is_secret_name(name))
-    return {variable[1] for value in values if (variable := re.fullmatch(r"\$\{?(\w+)\}?", value))}
+    """The variables that these shell lines pass as secrets: `K`, in `wandb login $K`."""
+    variables = set()
+    for name, match in _candidates(shell):
+        if name is not None and not is_secret_name(name):
+            continue
+        variable = re.fullmatch(r"\$\{?(\w+)\}?", match["value"])
+        if variable:
+            variables.add(variable[1])
+    return variables
 
 
 def redact(text: str) -> str:
-    spans = [match.span() for match in _SHAPE.finditer(text) if not match["if_random"] or _is_random(match[0])]
-    spans += _secret_values(text, secret_variables(text) if "$" in text else ())
-    pieces, done = [], 0
+    """The text with `***` in place of each secret."""
+    spans = []
+    for match in _SHAPE.finditer(text):
+        if not match["if_random"] or _is_random(match[0]):
+            spans.append(match.span())
+    variables = secret_variables(text) if "$" in text else ()
+    spans += _secret_values(text, variables)
+
+    pieces = []
+    done = 0
     for start, end in sorted(spans):
-        pieces += [text[done:start], "***"] if start >= done else []
+        if start >= done:  # else it overlaps the one before
+            pieces += [text[done:start], "***"]
         done = max(done, end)
-    return "".join(pieces) + text[done:]
+    pieces.append(text[done:])
+    return "".join(pieces)
 
 
 def redacted(finding: Finding) -> Finding:
+    """The finding with the secrets in its message and its fix hidden."""
     return replace(finding, message=redact(finding.message), fix=redact(finding.fix))
 
 
 def _secret_values(text: str, variables: Collection[str]) -> Iterator[tuple[int, int]]:
+    """The spans of the values that their name, their command or one of the secret `variables` makes a secret."""
     for name, match in _candidates(text, variables):
-        if is_secret("secret" if name is None or name in variables else name, match["value"]):
+        if name is None or name in variables:
+            name = "secret"
+        if is_secret(name, match["value"]):
             yield match.span("value")
 
 
 def _candidates(text: str, variables: Collection[str] = ()) -> Iterator[tuple[str | None, re.Match[str]]]:
-    """Each value with its name, or with None where a command makes it a secret."""
+    """Each value that may be a secret, with its name, or with None where a command makes it one."""
     for named in _NAMED.finditer(text):
-        if named["name"] not in variables and not _SUSPECT.search(named["name"]):
+        name = named["name"]
+        if name not in variables and not _SUSPECT.search(name):
             continue
         # In prose, a plain word before a colon is no setting: `Invalid token: expected a number`.
-        is_prose = named["colon"] and named["name"].isalpha() and named["name"].lower() != "authorization"
-        if not is_prose and (value := _VALUE.match(text, named.end())):
-            yield named["name"], value
+        if named["colon"] and name.isalpha() and name.lower() != "authorization":
+            continue
+        if value := _VALUE.match(text, named.end()):
+            yield name, value
     for pattern in _COMMANDS:
         for command in pattern.finditer(text):
             if value := _VALUE.match(text, command.end()):
@@ -134,13 +164,13 @@ def _candidates(text: str, variables: Collection[str] = ()) -> Iterator[tuple[st
 
 
 def _words(name: str) -> str:
-    """`apiKey`, `x-api-key` and `API_KEY_2` all end in api_key."""
+    """A name in snake case, without a number at its end: `apiKey`, `x-api-key` and `API_KEY_2` all end in api_key."""
     snake = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name[-200:]).lower()
     return snake.rstrip("0123456789").rstrip("_")
 
 
 def _is_random(text: str) -> bool:
-    """Names are made of words. A key has a stretch that is very long, or hexadecimal, or never spells one."""
+    """Whether it looks generated: it has a run of characters that is very long, hexadecimal, or spells no words."""
     for run in re.findall(r"[A-Za-z0-9]{12,}", text):
         syllables = re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", run)
         is_hex = re.fullmatch(r"[0-9a-f]+", run) and not run.isdigit()

@@ -1,4 +1,4 @@
-"""Reads a small text file however an editor saved it."""
+"""Reads a small UTF-8 text file, such as a job file, or says why it cannot be read."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from mnlaunch.findings import Finding, UsageError
 
 MAX_BYTES = 1 << 20
+HAS_ZERO_BYTES = "not UTF-8 text: it has zero bytes, as UTF-16 and binary files do"
 
 
 def encoding_of(head: bytes) -> str:
@@ -14,6 +15,7 @@ def encoding_of(head: bytes) -> str:
 
 
 def read_bytes(path: str | Path) -> bytes:
+    """The content of a file of at most MAX_BYTES. Raises UsageError for any other."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -26,28 +28,46 @@ def read_bytes(path: str | Path) -> bytes:
 
 
 def read_text(path: str | Path) -> str:
+    """The text of a small UTF-8 file, without a byte-order mark and with plain newlines."""
     return decode(read_bytes(path), path)
 
 
 def decode(data: bytes, path: str | Path, lenient: bool = False) -> str:
-    """A file's text, without a byte-order mark and with plain newlines."""
-    encoding = encoding_of(data)
+    """The text of UTF-8 bytes, without a byte-order mark and with plain newlines.
+
+    Args:
+        data: The file's content.
+        path: The file, for the finding.
+        lenient: Whether an invalid byte becomes U+FFFD instead of an error.
+
+    Raises:
+        UsageError: The bytes are not UTF-8 text.
+    """
+    if b"\0" in data:  # valid UTF-8, but no text holds it
+        raise unreadable(path, f"It is {HAS_ZERO_BYTES}.", "save it as UTF-8.")
     try:
-        text = data.decode(encoding, "replace" if lenient else "strict")
+        text = data.decode("utf-8-sig", "replace" if lenient else "strict")
     except UnicodeDecodeError as problem:
-        message = f"It is not {encoding.upper()} text: byte 0x{problem.object[problem.start]:02x} is invalid."
-        raise unreadable(path, message, "save it as UTF-8.", data.count(b"\n", 0, problem.start) + 1) from None
+        message = f"It is not UTF-8 text: byte 0x{problem.object[problem.start]:02x} is invalid."
+        line = problem.object.count(b"\n", 0, problem.start) + 1
+        raise unreadable(path, message, "save it as UTF-8.", line) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def json_mistake(problem: json.JSONDecodeError) -> str:
-    """Names what people add to JSON, where the parser says only what it expected."""
-    before, after = problem.doc[: problem.pos].rstrip(), problem.doc[problem.pos :]
-    if after.startswith(("```", "#", "//", "/*")):
-        return "it has a Markdown code fence" if after[0] == "`" else "it has a comment"
-    trailing = (before.endswith(",") and after.startswith(("]", "}"))) or after == ","
-    return "it has a trailing comma" if trailing else problem.msg
+    """Why a text is not JSON. It names what people add to JSON, where the parser says only what it expected."""
+    before = problem.doc[: problem.pos].rstrip()
+    after = problem.doc[problem.pos :]
+    if after.startswith("```"):
+        return "it has a Markdown code fence"
+    if after.startswith(("#", "//", "/*")):
+        return "it has a comment"
+    closes_after_comma = before.endswith(",") and after.startswith(("]", "}"))
+    if closes_after_comma or after == ",":
+        return "it has a trailing comma"
+    return problem.msg
 
 
 def unreadable(path: str | Path, message: str, fix: str, line: int | None = None) -> UsageError:
+    """The error to raise for a file that cannot be read."""
     return UsageError(Finding("file-unreadable", message, fix, file=str(path), line=line))

@@ -1,5 +1,6 @@
 """`plan --write`: puts a layout in the job file, only if the result says exactly that."""
 
+import codecs
 import io
 import json
 import os
@@ -22,7 +23,7 @@ from ruamel.yaml.util import load_yaml_guess_indent
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.load import layout_of, load_job
 from mnlaunch.job.schema import Job, folded
-from mnlaunch.job.text import encoding_of, read_bytes
+from mnlaunch.job.text import read_bytes
 from mnlaunch.planning.search import Estimate, Values, put
 
 # ruamel drops a document's markers, and the comments outside them.
@@ -63,11 +64,15 @@ def write_choice(job: Job, best: Estimate, overrides: Iterable[str]) -> Finding:
 
 
 def _edited(data: bytes, values: Values) -> bytes:
-    """The file keeps its encoding, byte-order mark and line ends."""
-    encoding = encoding_of(data)
-    text = data.decode(encoding)
-    newline = next((ending for ending in ("\r\n", "\r") if ending in text), "\n")
-    return _with_values(text.replace(newline, "\n"), values).replace("\n", newline).encode(encoding)
+    """The file's content with these values. It keeps its byte-order mark and its line ends."""
+    text = data.decode("utf-8-sig")
+    newline = "\n"
+    if "\r\n" in text:
+        newline = "\r\n"
+    elif "\r" in text:
+        newline = "\r"
+    edited = _with_values(text.replace(newline, "\n"), values).replace("\n", newline)
+    return edited.encode("utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8")
 
 
 def _with_values(text: str, values: Values) -> str:

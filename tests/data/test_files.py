@@ -28,11 +28,11 @@ CSV = 'prompt,completion\n"Say ""é"",\ntwice",007\nNA, null\n'
     [
         ("a.jsonl", JSONL.encode()),
         ("a.JSONL", ("\n" + JSONL + "\n").replace("\n", "\r\n").encode("utf-8-sig")),
-        ("a.jsonl", JSONL.replace("prompt", "Prompt").encode("utf-16")),
+        ("a.jsonl", JSONL.replace("prompt", "Prompt").encode()),
         ("a.json", json.dumps(ROWS, indent=2).encode()),
         ("a.json", JSONL.encode()),
         ("a.jsonl.gz", gzip.compress(JSONL.encode("utf-8-sig"), mtime=0)),
-        ("a.json.xz", lzma.compress(json.dumps(ROWS).encode("utf-16"))),
+        ("a.json.xz", lzma.compress(json.dumps(ROWS).encode())),
         ("a.csv.GZ", gzip.compress(CSV.encode(), mtime=0)),
         ("a.csv", CSV.encode()),
         ("a.csv", ("sep=;\n" + CSV.replace(",c", ";C").replace(",0", ";0").replace("A,", "A;") + ";\n").encode()),
@@ -42,6 +42,17 @@ CSV = 'prompt,completion\n"Say ""é"",\ntwice",007\nNA, null\n'
 def test_a_file_reads_like_a_clean_one(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     assert load(tmp_path / name)[0].to_list() == ROWS
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize(("name", "text"), [("a.jsonl", JSONL), ("a.csv", CSV)], ids=["jsonl", "csv"])
+def test_a_file_in_another_encoding_is_refused_with_the_fix(tmp_path, name, text, encoding):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    with pytest.raises(Failure) as failure:
+        load(tmp_path / name)
+    [finding] = failure.value.findings
+    assert "not UTF-8 text" in finding.message
+    assert "as UTF-8" in finding.fix
 
 
 def test_every_column_of_every_row_is_kept(tmp_path):

@@ -10,7 +10,7 @@ import trl
 
 from mnlaunch.data import sources
 from mnlaunch.data.paths import local_files
-from mnlaunch.data.splits import DataSplit, Place
+from mnlaunch.data.splits import DataSplit, RowOrigin
 from mnlaunch.findings import Failure
 from tests.support.data import load, write_rows
 
@@ -70,7 +70,7 @@ def test_a_pattern_takes_several_files_and_each_row_keeps_its_place(tmp_path):
     (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(b'\n{"text": "b0"}\n'))
     rows = load(tmp_path / "*.jsonl*")[0]
     assert column(rows) == ["a0", "a1", "b0"]
-    assert DataSplit.of(rows).place(2) == Place(str(tmp_path / "b.jsonl.gz"), line=2, row=1)
+    assert DataSplit.of(rows).origin(2) == RowOrigin(str(tmp_path / "b.jsonl.gz"), line=2, row=1)
 
 
 def test_parquet_saved_and_hub_style_folders(tmp_path):
@@ -107,7 +107,7 @@ def test_held_out_rows_are_those_of_train_test_split(tmp_path, size, stock_size)
     ours = load(write_rows(tmp_path / "a.jsonl", texts("a", 45)), evaluates=True, test_split_size=size)
     stock = datasets.Dataset.from_list(texts("a", 45)).train_test_split(test_size=stock_size, seed=0)
     assert [*map(column, ours)] == [column(stock["train"]), column(stock["test"])]
-    assert f"a{DataSplit.of(ours[1]).place(0).line - 1}" == ours[1][0]["text"]
+    assert f"a{DataSplit.of(ours[1]).origin(0).line - 1}" == ours[1][0]["text"]
 
 
 def test_an_edited_file_is_read_again(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from mnlaunch.findings import UsageError
 from mnlaunch.job.load import load_job
-from mnlaunch.job.mixture import Source, sources_of
+from mnlaunch.job.mixture import DataSource, sources_of
 
 
 def job_with(tmp_path, train):
@@ -17,7 +17,7 @@ def test_a_mixture_takes_the_place_of_dataset_name(tmp_path):
         tmp_path, "datasets:\n  - {path: a.jsonl, Fraction: '7e-1'}\n  - {path: b/c, fraction: 3, rename: {q: text}}"
     )
     sources = sources_of(job.train)
-    assert sources == [Source("a.jsonl", fraction=0.7), Source("b/c", fraction=3, rename={"q": "text"})]
+    assert sources == [DataSource("a.jsonl", fraction=0.7), DataSource("b/c", fraction=3, rename={"q": "text"})]
     assert [source.is_local for source in sources] == [True, False]
 
 
