@@ -114,7 +114,7 @@ def shares(total: int, parts: int) -> tuple[int, ...]:
 
 def divisors(number: int) -> list[int]:
     """All divisors of a number, in rising order."""
-    found = set()
+    found: set[int] = set()
     for candidate in range(1, isqrt(number) + 1):
         if number % candidate == 0:
             found.update((candidate, number // candidate))
