@@ -1,4 +1,4 @@
-"""Tells files apart by content, in a time that hardly grows with their size."""
+"""Hashes files. A `Fingerprint` tells them apart by content, in a time that hardly grows with their size."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ BYTES_PER_BLOCK = 32 << 20
 MAX_BLOCKS = 256
 MAX_HEADER = 100_000_000  # safetensors' own limit
 
-WHOLE_BUDGET = 2 << 30  # for each of the model and the data
+WHOLE_BUDGET = 2 << 30  # the bytes that are hashed in full, for each of the model and the data
 _BUFFER = 4 << 20
 
 # In the order in which transformers looks for them.
@@ -33,12 +33,21 @@ _VOCABULARIES = ("vocab.*", "merges.txt", "*.model", "*.tiktoken", "*.spm")
 
 @dataclass(frozen=True)
 class Fingerprint:
+    """What identifies a file's content. Checkpoints store these fields.
+
+    Attributes:
+        size: Its bytes.
+        sample: A hash of blocks from all over it, and from each tensor of a safetensors file.
+        whole: A hash of every byte, where that was affordable.
+    """
+
     size: int
     sample: str
-    whole: str | None = None  # of every byte, where that was affordable
+    whole: str | None = None
 
     @classmethod
     def of_file(cls, path: Path, whole: bool) -> "Fingerprint":
+        """Reads a file's sample, and with `whole` all of it too."""
         with path.open("rb", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
             starts = _spread(size)
@@ -55,15 +64,24 @@ class Fingerprint:
         return cls(len(content), xxhash.xxh3_64_hexdigest(content))
 
     def matches(self, other: "Fingerprint") -> bool:
-        comparable = self.whole and other.whole
-        return (self.size, self.sample) == (other.size, other.sample) and (not comparable or self.whole == other.whole)
+        """Whether both stand for the same content, as far as both have read it."""
+        if self.size != other.size or self.sample != other.sample:
+            return False
+        if self.whole and other.whole:
+            return self.whole == other.whole
+        return True
 
 
 def checksum(path: Path, start: int, length: int) -> str:
-    digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(min(length, _BUFFER)))
+    """The XXH3 hash of `length` bytes of a file from `start` on, or of those up to its end."""
+    digest = xxhash.xxh3_64()
+    buffer = memoryview(bytearray(min(length, _BUFFER)))
     with path.open("rb", buffering=0) as file:
         file.seek(start)
-        while length and (count := file.readinto(buffer[:length])):
+        while length:
+            count = file.readinto(buffer[:length])
+            if not count:
+                break
             digest.update(buffer[:count])
             length -= count
     return digest.hexdigest()
@@ -86,8 +104,9 @@ def sha256_of(path: str | Path, advance: Callable[[int], None] | None = None) ->
 
 
 def affordable(sizes: Mapping[str, int]) -> set[str]:
-    """The files that are read whole: the smallest, as far as the budget goes."""
-    chosen, left = set(), WHOLE_BUDGET
+    """Of files with these sizes, those to hash in full: the smallest, as far as WHOLE_BUDGET goes."""
+    chosen = set()
+    left = WHOLE_BUDGET
     for name in sorted(sizes, key=lambda name: (sizes[name], name)):
         left -= sizes[name]
         if left >= 0:
@@ -96,31 +115,40 @@ def affordable(sizes: Mapping[str, int]) -> set[str]:
 
 
 def _spread(size: int) -> list[int]:
-    """Evenly spaced blocks, the first and the last among them."""
+    """The offsets of evenly spaced blocks, the first and the last among them."""
     last = max(size - BLOCK, 0)
     gaps = min(size // BYTES_PER_BLOCK + 2, MAX_BLOCKS - 1)
     return [last * index // gaps for index in range(gaps + 1)]
 
 
 def _in_each_tensor(file: BinaryIO) -> list[int]:
-    """The header, and each tensor's middle and end. Fine-tuning changes a tensor throughout, or not at all."""
-    length = int.from_bytes(file.read(8), "little")
-    if length > MAX_HEADER:
+    """The offsets of a safetensors file's header, and of each tensor's middle and end.
+
+    Fine-tuning changes a tensor throughout, or not at all.
+    """
+    header_length = int.from_bytes(file.read(8), "little")
+    if header_length > MAX_HEADER:
         return []
+    points = []
     try:
-        header = json.loads(file.read(length))
-        spans = [entry["data_offsets"] for name, entry in header.items() if name != "__metadata__"]
-        points = [int(point) for begin, end in spans for point in ((begin + end) // 2, max(end - BLOCK, begin))]
+        for name, entry in json.loads(file.read(header_length)).items():
+            if name != "__metadata__":
+                begin, end = entry["data_offsets"]
+                points += [int((begin + end) // 2), int(max(end - BLOCK, begin))]
     except (ValueError, KeyError, TypeError, AttributeError, ArithmeticError, RecursionError):
         return []  # loading it will say what is wrong with it
-    return [*range(0, length, BLOCK), *(8 + length + point for point in points if 0 <= point < 1 << 60)]
+    data_start = 8 + header_length
+    in_tensors = [data_start + point for point in points if 0 <= point < 1 << 60]
+    return [*range(0, header_length, BLOCK), *in_tensors]
 
 
 def weight_files(folder: Path, names: Iterable[str] = MODEL_WEIGHTS) -> list[Path]:
-    """The files that transformers would load, with their index first if there is one."""
+    """The first of `names` that a folder has, as transformers would load it. An index is followed by its shards."""
     first = next((folder / name for name in names if (folder / name).is_file()), None)
-    if first is None or first.suffix != ".json":
-        return [first] if first else []
+    if first is None:
+        return []
+    if first.suffix != ".json":
+        return [first]
     try:
         shards = sorted(set(json.loads(first.read_bytes())["weight_map"].values()))
         return [first, *(folder / shard for shard in shards)]
@@ -129,13 +157,16 @@ def weight_files(folder: Path, names: Iterable[str] = MODEL_WEIGHTS) -> list[Pat
 
 
 def model_files(folder: Path) -> list[Path]:
-    """What decides the model. A README, or the same weights in another format, may differ."""
+    """The files that decide a model: its config, code and weights. A README, or another format, may differ."""
     configs = [path for path in (folder / "config.json", folder / "adapter_config.json") if path.is_file()]
-    code = sorted(path for pattern in ("modeling_*.py", "configuration_*.py") for path in folder.glob(pattern))
+    code = sorted([*folder.glob("modeling_*.py"), *folder.glob("configuration_*.py")])
     return [*configs, *code, *weight_files(folder), *weight_files(folder, ADAPTER_WEIGHTS)]
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
+    """The files that decide a tokenizer. Beside tokenizer.json, the other forms of the vocabulary are not read."""
     vocabulary = ("tokenizer.json",) if (folder / "tokenizer.json").is_file() else _VOCABULARIES
-    patterns = (*_TOKENIZER_SETTINGS, *vocabulary, "tokenization_*.py")
-    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+    found: set[Path] = set()
+    for pattern in (*_TOKENIZER_SETTINGS, *vocabulary, "tokenization_*.py"):
+        found.update(folder.glob(pattern))
+    return sorted(path for path in found if path.is_file())

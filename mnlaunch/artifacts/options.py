@@ -2,11 +2,16 @@
 
 import re
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from mnlaunch.artifacts.manifest import Manifest
 from mnlaunch.findings import Finding
+from mnlaunch.methods import METHODS
+
+_METHODS_INCIDENTAL = chain.from_iterable(method.incidental_options for method in METHODS.values())
+_METHODS_RECORDED = chain.from_iterable(method.recorded_options for method in METHODS.values())
 
 # These change how a run is watched, stored or sped up, and not what it learns.
 INCIDENTAL = re.compile(
@@ -14,18 +19,17 @@ INCIDENTAL = re.compile(
     r"|dataloader_(?!drop_last).*|output_dir|report_to|run_name|project|push_to_hub|disable_tqdm|do_eval"
     r"|per_device_(eval|train)_batch_size|gradient_accumulation_steps|bf16|fp16|resume_from_checkpoint"
     r"|dataset_num_proc|attn_implementation|use_liger_kernel|torch_empty_cache_steps|skip_memory_metrics"
-    r"|precompute_ref_(log_probs|batch_size)"
+    + "".join(f"|{name}" for name in _METHODS_INCIDENTAL)
 )
 SCHEDULE = ("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")
 BEST_MODEL = ("metric_for_best_model", "greater_is_better")
 # The rows keep their number and order, but not their tokens or labels.
 ROW_CONTENT = ("max_length", "truncation_mode", "assistant_only_loss", "completion_only_loss")
-# TRL's names, and PEFT's.
+# The options of a LoRA adapter: TRL's name for each, and PEFT's.
 ADAPTER = {"lora_r": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora", "use_dora": "use_dora"}
 
-_FIXED = {
+_FIXED_BY_REASON = {
     "the saved optimizer state belongs to it": ("method", "optim", "optim_args", "deepspeed.fp16"),
-    "it decides whether checkpoints hold the reference model": ("sync_ref_model",),
     "it decides the order of the rows, and so which have been trained on": (
         "batch.global",
         "seed",
@@ -38,7 +42,19 @@ _FIXED = {
     ),
     "the saved adapter was trained for it": ("use_peft", *ADAPTER),
 }
-FIXED = {name: reason for reason, names in _FIXED.items() for name in names}
+
+
+def _fixed_options() -> dict[str, str]:
+    fixed: dict[str, str] = {}
+    for reason, names in _FIXED_BY_REASON.items():
+        fixed.update(dict.fromkeys(names, reason))
+    for method in METHODS.values():
+        fixed.update(method.fixed_options)
+    return fixed
+
+
+# The options that a resumed run cannot change, each with the reason.
+FIXED = _fixed_options()
 # What a checkpoint records of the trainer's arguments.
 RECORDED = (
     *SCHEDULE,
@@ -46,23 +62,32 @@ RECORDED = (
     *ROW_CONTENT,
     *FIXED,
     *("max_steps", "num_train_epochs", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
-    *("label_smoothing_factor", "neftune_noise_alpha", "loss_type", "loss_weights"),
-    *("beta", "label_smoothing", "ld_alpha", "use_weighting", "f_divergence_type", "f_alpha_divergence_coef"),
-    *("discopop_tau", "ref_model_mixup_alpha", "ref_model_sync_steps"),
+    *("label_smoothing_factor", "neftune_noise_alpha", "loss_type"),
+    *_METHODS_RECORDED,
 )
 
 START_AFRESH = "start a new run from its weights: give it as model_name_or_path, with another output_dir."
 
-Changes = dict[str, tuple[Any, Any]]
+Changes = dict[str, tuple[Any, Any]]  # each changed option's value in the checkpoint, and now
 
 
 def change_text(name: str, was: Any, now: Any) -> str:
-    was, now = ("unset" if value is None else value for value in (was, now))
-    return f"{name} was {was!s:.100}, and is {now!s:.100}"
+    """One change for a message, as in "seed was 1, and is 2"."""
+    return f"{name} was {_shown(was)}, and is {_shown(now)}"
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else str(value)[:100]
 
 
 def refusal(checkpoint: str, changes: Changes, options: Mapping[str, Any]) -> Finding | None:
-    """For the changes that could not take effect. `options` are the present ones."""
+    """The refusal to resume a checkpoint with changes that could not take effect, or None.
+
+    Args:
+        checkpoint: Its name, for the message.
+        changes: The options that differ from those it recorded.
+        options: The present options.
+    """
     fixed = dict(FIXED)
     if options.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy"):
         fixed |= dict.fromkeys(SCHEDULE, "this schedule's rate follows from the evaluations so far")
@@ -74,7 +99,12 @@ def refusal(checkpoint: str, changes: Changes, options: Mapping[str, Any]) -> Fi
 
 
 def changes_between(was: Mapping[str, Any], now: Mapping[str, Any]) -> Changes:
-    return {name: (was.get(name), now.get(name)) for name in {**was, **now} if was.get(name) != now.get(name)}
+    """The options whose values differ. One that is absent counts as None."""
+    changes = {}
+    for name in {**was, **now}:
+        if was.get(name) != now.get(name):
+            changes[name] = (was.get(name), now.get(name))
+    return changes
 
 
 def unreadable(checkpoint: Path, manifest: Manifest, engine: str) -> Finding | None:

@@ -19,13 +19,16 @@ _BESIDE_WEIGHTS = re.compile(
 
 
 def entries(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
+    """The files and folders directly in `folder` whose names match."""
     return sorted(entry for entry in folder.iterdir() if pattern.fullmatch(entry.name))
 
 
 def final_model(folder: Path) -> list[Path]:
-    """The weights, with their config and tokenizer."""
+    """The weights directly in a folder, with their config and tokenizer. Empty if it has no weights."""
     weights = entries(folder, WEIGHTS)
-    return [*weights, *entries(folder, _BESIDE_WEIGHTS)] if weights else []
+    if not weights:
+        return []
+    return weights + entries(folder, _BESIDE_WEIGHTS)
 
 
 def holds(folder: Path, path: Path) -> bool:
@@ -37,7 +40,7 @@ def holds(folder: Path, path: Path) -> bool:
 
 
 def keep(folder: Path, stamp: str, moved: Iterable[Path], copied: Iterable[Path] = ()) -> Path:
-    """Put these entries into mnlaunch/replaced-STAMP/, and return that folder."""
+    """Moves or copies entries of a folder into its mnlaunch/replaced-STAMP/, and returns that folder."""
     aside = folder / "mnlaunch" / f"replaced-{stamp}"
     aside.mkdir(parents=True, exist_ok=True)
     for group, action in ((moved, os.rename), (copied, shutil.copy)):
@@ -48,7 +51,7 @@ def keep(folder: Path, stamp: str, moved: Iterable[Path], copied: Iterable[Path]
 
 
 def follow_umask(folder: Path) -> None:
-    """safetensors writes through a temporary file, which only its owner may read."""
+    """Gives a folder's safetensors files the mode of a new file. safetensors lets only their owner read them."""
     private = [path for path in folder.glob("*.safetensors") if not path.is_symlink()]
     # A new file shows the umask, or a default ACL's mode, without setting the umask of the other threads.
     probe = folder / f".mode-{uuid.uuid4().hex[:8]}"
@@ -61,6 +64,7 @@ def follow_umask(folder: Path) -> None:
 
 
 def sync(*paths: Path) -> None:
+    """Waits until these files or folders are on storage."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -17,10 +17,14 @@ _COPY_BYTES = 16 << 20
 
 
 class Snapshot:
-    """Once `write` has filled a folder, its files are kept open and deleted, so that they go when the process does."""
+    """The files that `write` puts in a folder in host memory.
+
+    They are kept open and deleted at once, so that their memory is freed when the process ends, however it ends.
+    """
 
     def __init__(self, write: Callable[[Path], None]) -> None:
         self._files: dict[Path, BinaryIO] = {}
+        # The folder gets its visible name only once it is locked, so that `remove_abandoned` leaves it alone.
         unlocked = Path(tempfile.mkdtemp(prefix=f".{_PREFIX}", dir=MEMORY))
         with contextlib.ExitStack() as undo:
             undo.callback(os.close, _lock(unlocked))
@@ -32,7 +36,7 @@ class Snapshot:
                     self._files[path.relative_to(folder)] = path.open("r+b")
 
     def move_to(self, folder: Path) -> None:
-        """Each file's memory is free as soon as it is copied."""
+        """Copies the files into `folder`. Each one's memory is free as soon as it is copied."""
         try:
             for name, source in self._files.items():
                 _copy(source, folder / name)
@@ -50,6 +54,7 @@ def _copy(source: BinaryIO, path: Path) -> None:
 
 
 def _lock(folder: Path) -> int:
+    """Locks a folder until the returned descriptor is closed. Raises OSError if another process has it."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -60,7 +65,7 @@ def _lock(folder: Path) -> int:
 
 
 def remove_abandoned() -> None:
-    """Those of this user's ranks that were killed while they filled their folders."""
+    """Removes the folders of this user's ranks that were killed while they filled them."""
     for folder in MEMORY.glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError):
             if folder.lstat().st_uid == os.geteuid():
@@ -69,4 +74,5 @@ def remove_abandoned() -> None:
 
 
 def free_bytes() -> int:
+    """The room that there is for snapshots."""
     return shutil.disk_usage(MEMORY).free if os.access(MEMORY, os.W_OK) else 0

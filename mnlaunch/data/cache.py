@@ -149,7 +149,8 @@ def _digest(path: Path) -> str:
 
 
 def _unreadable(path: Path, problem: OSError) -> Failure:
-    return Failure(Finding("path-missing", f"Cannot read it: {problem.strerror}.", "check the path.", file=str(path)))
+    code = "path-missing" if isinstance(problem, FileNotFoundError) else "file-unreadable"
+    return Failure(Finding(code, f"Cannot read it: {problem.strerror}.", "check the path.", file=str(path)))
 
 
 def _are_idle(folders: list[Path]) -> bool:

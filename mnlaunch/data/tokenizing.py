@@ -201,7 +201,8 @@ def _read_template(path: str) -> str:
     except (OSError, ValueError) as problem:
         message = f"Cannot read the chat template: {getattr(problem, 'strerror', None) or problem}."
         fix = "give chat_template_path a .jinja file in plain UTF-8, or a model."
-        raise Failure(Finding("path-missing", message, fix, file=path)) from None
+        code = "path-missing" if isinstance(problem, FileNotFoundError) else "file-unreadable"
+        raise Failure(Finding(code, message, fix, file=path)) from None
     return template
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import peft
 import torch
@@ -17,7 +18,8 @@ from mnlaunch.export.weights import StoredWeights
 from mnlaunch.findings import Failure, Finding
 
 _PREFIX = "base_model.model."
-# The others, such as PiSSA, change the base weights as well when the adapter is made.
+# The values of init_lora_weights that can be merged. The others, such as PiSSA,
+# change the base weights as well when the adapter is made.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 # Files and modules differ in these: GPT-2's files lack the prefix, and multimodal models have been rearranged.
 _CONTAINERS = ("model", "transformer", "language_model")
@@ -31,8 +33,27 @@ def _wrong_base(message: str) -> Failure:
     return _refusal(message, "give the model that the adapter was trained on, with --base.")
 
 
+class _Wrapper(NamedTuple):
+    """The PEFT module that has taken over a parameter, and the parameter's name inside the original module."""
+
+    layer: BaseTunerLayer | ModulesToSaveWrapper
+    inner_name: str
+
+
 class Merger:
-    """`config_changes` is complete once `tensors` has run to its end."""
+    """Gives a base model's tensors with an adapter merged into them.
+
+    PEFT wraps a model whose weights are placeholders. Each layer's real weights are read only while it is merged.
+
+    Args:
+        adapter: The adapter's folder.
+        settings: Its adapter_config.json.
+        base: The base model's folder.
+        stored: The base model's weights.
+
+    Attributes:
+        config_changes: The keys of the base's config that the merge changes. Complete once `tensors` has ended.
+    """
 
     def __init__(self, adapter: Path, settings: Mapping[str, object], base: Path, stored: StoredWeights) -> None:
         self._stored = stored
@@ -40,155 +61,201 @@ class Merger:
         saved = StoredWeights(adapter, ADAPTER_WEIGHTS)
         self._model = _skeleton(base)
         self._fit_vocabulary(saved)
-        self._keys = _stored_keys(self._model, stored)
         parameters = dict(self._model.named_parameters(remove_duplicate=False))
         self._shapes = {name: parameter.shape for name, parameter in parameters.items()}
-        converted = {name: _stored_parts(self._model, name) for name in parameters if name not in self._keys}
-        self._parts = {name: keys for name, keys in converted.items() if keys and set(keys) <= stored.meta.keys()}
-        self._ties: dict[int, list[str]] = defaultdict(list)
+
+        # Where each parameter is in the base's files: under one key, or in several parts.
+        self._keys = _stored_keys(self._model, stored)
+        self._parts: dict[str, list[str]] = {}
+        for name in parameters:
+            if name not in self._keys:
+                keys = _stored_parts(self._model, name)
+                if keys and all(key in stored.meta for key in keys):
+                    self._parts[name] = keys
+
+        # The names that share each parameter. Most groups have one name.
+        by_parameter: dict[int, list[str]] = defaultdict(list)
         for name, parameter in parameters.items():
-            self._ties[id(parameter)].append(name)
-        self._tied_to = {name: group for group in self._ties.values() for name in group}
+            by_parameter[id(parameter)].append(name)
+        self._tied_groups = list(by_parameter.values())
+        self._tied_to = {name: by_parameter[id(parameter)] for name, parameter in parameters.items()}
+
         self._replaced: dict[str, Tensor] = {}  # base weights that the adapter holds, such as trained biases
-        self._attach(settings, saved)
+        self._attach(_lora_config(settings), saved)
 
     def _fit_vocabulary(self, saved: StoredWeights) -> None:
-        """Training resizes the embeddings when a chat template brings new tokens."""
-        ends = (self._model.get_input_embeddings(), self._model.get_output_embeddings())
-        paths = [path for path, module in self._model.named_modules() if any(module is end for end in ends)]
-        keys = [f"{_PREFIX}{path}.{inner}weight" for path in paths for inner in ("", "base_layer.")]
-        rows = max((len(saved.meta[key]) for key in keys if key in saved.meta), default=0)
-        if rows and rows != len(ends[0].weight):
+        """Resizes the embeddings to the adapter's. Training resizes them when a chat template brings new tokens."""
+        embedding = self._model.get_input_embeddings()
+        head = self._model.get_output_embeddings()
+        rows = 0
+        for path, module in self._model.named_modules():
+            if module is embedding or module is head:
+                for key in (f"{_PREFIX}{path}.weight", f"{_PREFIX}{path}.base_layer.weight"):
+                    if key in saved.meta:
+                        rows = max(rows, len(saved.meta[key]))
+        if rows and rows != len(embedding.weight):
             with torch.device("meta"):
                 self._model.resize_token_embeddings(rows, mean_resizing=False)
             self.config_changes["vocab_size"] = rows
 
-    def _attach(self, settings: Mapping[str, object], saved: StoredWeights) -> None:
-        try:
-            config = peft.PeftConfig.from_peft_type(**settings)
-        except (KeyError, TypeError, ValueError) as problem:
-            raise _refusal(f"PEFT cannot use adapter_config.json: {problem!r:.200}", "restore the file.") from None
-        if config.peft_type != "LORA":
-            raise _refusal(
-                f"This adapter is of the type {settings.get('peft_type')}, and only LoRA and its variants are merged."
-            )
-        if config.init_lora_weights not in _PLAIN_STARTS or config.layer_replication:
-            raise _refusal("This adapter's init_lora_weights or layer_replication changed the base model too.")
-        config.base_model_name_or_path = None
-        # PEFT moves an adapter to its base layer's device, so one zero on the CPU stands in for each whole weight.
+    def _attach(self, config: peft.PeftConfig, saved: StoredWeights) -> None:
+        """Has PEFT wrap the model's layers, and loads the adapter's tensors into them."""
+        # PEFT moves an adapter to its base layer's device, so each weight's placeholder is one zero on the CPU.
         owners = {name: self._model.get_submodule(name.rpartition(".")[0]) for name in self._shapes}
-        for group in self._ties.values():
-            hollow = nn.Parameter(torch.zeros(()).expand(self._shapes[group[0]]), requires_grad=False)
+        for group in self._tied_groups:
+            placeholder = nn.Parameter(torch.zeros(()).expand(self._shapes[group[0]]), requires_grad=False)
             for name in group:
-                setattr(owners[name], name.rpartition(".")[2], hollow)
+                setattr(owners[name], name.rpartition(".")[2], placeholder)
         try:
             wrapped = peft.get_peft_model(self._model, config, low_cpu_mem_usage=True)
-            tensors = {key: saved.read(key) for key in saved.meta}
-            outcome = peft.set_peft_model_state_dict(wrapped, tensors, low_cpu_mem_usage=True)
+            outcome = peft.set_peft_model_state_dict(wrapped, dict(saved.tensors()), low_cpu_mem_usage=True)
         except (ValueError, RuntimeError, KeyError) as problem:
             reason = " ".join(str(problem).split())
             raise _wrong_base(f"The adapter does not fit the base model: {reason:.300}") from None
-        lacking = [name for name, parameter in wrapped.named_parameters() if parameter.is_meta]
-        unplaced = [key for key in outcome.unexpected_keys if ".lora_" in key]  # PEFT saves some others twice
-        if odd := [*unplaced, *lacking]:
-            raise _wrong_base(f"Only one of the adapter and the base model has {odd[0].removeprefix(_PREFIX)}.")
+
+        unmatched = [key for key in outcome.unexpected_keys if ".lora_" in key]  # PEFT saves some others twice
+        unmatched += [name for name, parameter in wrapped.named_parameters() if parameter.is_meta]
+        if unmatched:
+            name = unmatched[0].removeprefix(_PREFIX)
+            raise _wrong_base(f"Only one of the adapter and the base model has {name}.")
+
         for name, owner in owners.items():
-            if any((loaded := getattr(owner, name.rpartition(".")[2])).stride()):
-                self._replaced |= dict.fromkeys(self._tied_to[name], loaded.data)
+            parameter = getattr(owner, name.rpartition(".")[2])
+            is_placeholder = not any(parameter.stride())
+            if not is_placeholder:
+                self._replaced |= dict.fromkeys(self._tied_to[name], parameter.data)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Under the base's own keys. What the adapter changes is in fp32."""
-        done = set()
-        for group in self._ties.values():
-            if any(self._wrapper(name) is not None or name in self._replaced for name in group):
-                yield from self._tied_group(group)
-                done |= {key for name in group for key in self._parts.get(name, [self._keys.get(name)])}
-        yield from ((key, self._stored.read(key)) for key in self._stored.meta if key not in done)
+        """Yields every tensor of the merged model, under the base's own keys. What the adapter changes is in fp32."""
+        merged_keys: set[str] = set()
+        for group in self._tied_groups:
+            if not any(self._wrapper(name) or name in self._replaced for name in group):
+                continue
+            yield from self._merged_group(group)
+            for name in group:
+                merged_keys.update(self._parts.get(name, ()))
+                if name in self._keys:
+                    merged_keys.add(self._keys[name])
+        for key in self._stored.meta:
+            if key not in merged_keys:
+                yield key, self._stored.read(key)
 
-    def _tied_group(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
-        """An adapter on only one of two tied weights unties them."""
-        first = self._merged(names[0])
-        others = {name: self._merged(name) for name in names[1:]}
-        still_tied = all(tensor.equal(first) for tensor in others.values())
+    def _merged_group(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+        """Merges the names of one parameter. An adapter on only one of two tied weights unties them."""
+        merged = {name: self._merged(name) for name in names}
+        still_tied = all(merged[name].equal(merged[names[0]]) for name in names[1:])
         # T5 always ties what its files leave out, and reads this key as whether to scale its output.
         if not still_tied and not hasattr(self._model.config, "scale_decoder_outputs"):
             self.config_changes["tie_word_embeddings"] = False
-        for name, tensor in {names[0]: first, **others}.items():
-            if keys := self._parts.get(name):
-                parts = tensor.flatten(0, 1).chunk(len(keys)) if tensor.ndim == 3 else [tensor]
-                yield from zip(keys, map(torch.clone, parts), strict=True)
+        for name, tensor in merged.items():
+            if name in self._parts:
+                keys = self._parts[name]
+                is_of_experts = tensor.ndim == 3
+                parts = tensor.flatten(0, 1).chunk(len(keys)) if is_of_experts else [tensor]
+                for key, part in zip(keys, parts, strict=True):
+                    yield key, part.clone()
             elif name in self._keys or not still_tied:
                 yield self._keys.get(name, name), tensor
 
-    def _wrapper(self, name: str) -> tuple[nn.Module, str] | None:
-        """The PEFT module that has taken over a parameter, and the parameter's name inside the original."""
-        module, parts = self._model, name.split(".")
+    def _wrapper(self, name: str) -> _Wrapper | None:
+        """The PEFT module on the way to a parameter, or None if the adapter leaves the parameter alone."""
+        module = self._model
+        parts = name.split(".")
         for depth, part in enumerate(parts[:-1], 1):
             module = module.get_submodule(part)
             layer = getattr(module, "token_adapter", module)  # trainable tokens
-            inner = ".".join(parts[depth:])
-            if isinstance(layer, ModulesToSaveWrapper) or (isinstance(layer, BaseTunerLayer) and "." not in inner):
-                return layer, inner
+            inner_name = ".".join(parts[depth:])
+            if isinstance(layer, ModulesToSaveWrapper):
+                return _Wrapper(layer, inner_name)
+            if isinstance(layer, BaseTunerLayer) and "." not in inner_name:
+                return _Wrapper(layer, inner_name)
         return None
 
     def _merged(self, name: str) -> Tensor:
-        layer, inner = self._wrapper(name) or (None, "")
-        if layer is None:
+        """One parameter's merged value, in fp32."""
+        wrapper = self._wrapper(name)
+        if wrapper is None:
             tensor = self._base(name)
-        elif isinstance(layer, ModulesToSaveWrapper):
-            tensor = layer.modules_to_save["default"].get_parameter(inner).data.to(torch.float32, copy=True)
+        elif isinstance(wrapper.layer, ModulesToSaveWrapper):
+            trained = wrapper.layer.modules_to_save["default"].get_parameter(wrapper.inner_name)
+            tensor = trained.data.to(torch.float32, copy=True)
         else:
-            tensor = self._merge_layer(layer, name.removesuffix(inner))[inner]
+            prefix = name.removesuffix(wrapper.inner_name)
+            tensor = self._merge_layer(wrapper.layer, prefix)[wrapper.inner_name]
         if not tensor.isfinite().all():
-            raise _refusal(
-                f"The merged {name} is not finite, or the adapter lacks its new rows.", "use another checkpoint."
-            )
+            message = f"The merged {name} is not finite, or the adapter lacks its new rows."
+            raise _refusal(message, "use another checkpoint.")
         return tensor
 
     @torch.no_grad()
-    def _merge_layer(self, layer: BaseTunerLayer, path: str) -> dict[str, Tensor]:
+    def _merge_layer(self, layer: BaseTunerLayer, prefix: str) -> dict[str, Tensor]:
+        """Puts the real weights into a layer, has PEFT merge it, and puts the placeholders back.
+
+        `prefix` is the layer's name with its final dot. The result has the layer's parameters by their names inside it.
+        """
         original = layer.get_base_layer()
-        hollow = dict(original.named_parameters(recurse=False))
-        for inner in hollow:
-            setattr(original, inner, nn.Parameter(self._base(path + inner), requires_grad=False))
+        placeholders = dict(original.named_parameters(recurse=False))
+        for name in placeholders:
+            setattr(original, name, nn.Parameter(self._base(prefix + name), requires_grad=False))
         while isinstance(layer, BaseTunerLayer):  # one for each parameter that target_parameters names
             layer.merge()
             layer.merged_adapters.clear()
             layer = layer.base_layer
-        merged = {inner: getattr(original, inner).data for inner in hollow}
-        for inner, parameter in hollow.items():
-            setattr(original, inner, parameter)
+        merged = {name: getattr(original, name).data for name in placeholders}
+        for name, placeholder in placeholders.items():
+            setattr(original, name, placeholder)
         return merged
 
     def _base(self, name: str) -> Tensor:
-        """Its own tensor where the files have one, as Flan-T5's have for the head, and else the one it is tied to."""
+        """One parameter's value before the merge, in fp32 and in the model's shape."""
         if name in self._replaced:
             return self._replaced[name].to(torch.float32, copy=True)
-        if keys := self._parts.get(name):
-            stacked = torch.cat([self._stored.read(key) for key in keys]).float()
-            if stacked.numel() != self._shapes[name].numel():
-                raise _refusal(f"The base model's files hold {name} in another shape than the model does.")
-            return stacked.view(self._shapes[name])
-        key = next((self._keys[each] for each in [name, *self._tied_to[name]] if each in self._keys), None)
-        if key is None:
+        shape = self._shapes[name]
+        other_shape = f"The base model's files hold {name} in another shape than the model does."
+        if name in self._parts:
+            stacked = torch.cat([self._stored.read(key) for key in self._parts[name]]).float()
+            if stacked.numel() != shape.numel():
+                raise _refusal(other_shape)
+            return stacked.view(shape)
+
+        # Its own tensor where the files have one, as Flan-T5's have for the head, and else the one it is tied to.
+        stored_names = [tied for tied in (name, *self._tied_to[name]) if tied in self._keys]
+        if not stored_names:
             raise _refusal(f"The base model's files hold {name} in another form than the model does.")
-        tensor, shape = self._stored.read(key).float(), self._shapes[name]
+        tensor = self._stored.read(self._keys[stored_names[0]]).float()
         if tensor.shape == shape:
             return tensor
         if "vocab_size" not in self.config_changes or tensor.shape[1:] != shape[1:]:
-            raise _refusal(f"The base model's files hold {name} in another shape than the model does.")
+            raise _refusal(other_shape)
         resized = torch.full(shape, torch.nan)  # the adapter must fill every new row
         resized[: len(tensor)] = tensor[: len(resized)]
         return resized
 
 
-def _skeleton(folder: Path) -> nn.Module:
+def _lora_config(settings: Mapping[str, Any]) -> peft.PeftConfig:
+    """PEFT's config for an adapter_config.json. Raises Failure for an adapter that cannot be merged here."""
+    try:
+        config = peft.PeftConfig.from_peft_type(**settings)
+    except (KeyError, TypeError, ValueError) as problem:
+        raise _refusal(f"PEFT cannot use adapter_config.json: {problem!r:.200}", "restore the file.") from None
+    if config.peft_type != "LORA":
+        kind = settings.get("peft_type")
+        raise _refusal(f"This adapter is of the type {kind}, and only LoRA and its variants are merged.")
+    if config.init_lora_weights not in _PLAIN_STARTS or config.layer_replication:
+        raise _refusal("This adapter's init_lora_weights or layer_replication changed the base model too.")
+    config.base_model_name_or_path = None
+    return config
+
+
+def _skeleton(folder: Path) -> transformers.PreTrainedModel:
+    """The base model on the meta device."""
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-        build = getattr(transformers, (config.architectures or [""])[0], auto.from_config)
         if getattr(config, "quantization_config", None):
             raise _refusal("The base model is quantized.", "give its unquantized original with --base.")
+        auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        architecture = config.architectures[0] if config.architectures else ""
+        build = getattr(transformers, architecture, auto.from_config)
         with torch.device("meta"):
             return build(config).float()
     except (OSError, ValueError) as problem:
@@ -201,19 +268,23 @@ def _stored_parts(model: nn.Module, name: str) -> list[str]:
     They are found by saving a small tensor of counting numbers in its place. Any other conversion gives none.
     """
     shape = model.get_parameter(name).shape
-    marker = torch.arange(shape[0] * 4).view(-1, 2, 2) if len(shape) == 3 else torch.arange(4).view(2, 2)
+    is_of_experts = len(shape) == 3
+    marker = torch.arange(shape[0] * 4).view(-1, 2, 2) if is_of_experts else torch.arange(4).view(2, 2)
     try:
         saved = revert_weight_conversion(model, {name: marker})
     except (RuntimeError, ValueError, IndexError):
         return []
-    keys = sorted(saved, key=lambda key: saved[key].flatten().tolist())
-    if any(part.shape[1:] != (2,) for part in saved.values()) or (marker.ndim == 2 and len(keys) > 1):
+    if any(part.shape[1:] != (2,) for part in saved.values()):
         return []
-    return keys if torch.cat([saved[key] for key in keys]).equal(marker.view(-1, 2)) else []
+    if not is_of_experts and len(saved) > 1:
+        return []
+    keys = sorted(saved, key=lambda key: saved[key].flatten().tolist())
+    joined = torch.cat([saved[key] for key in keys])
+    return keys if joined.equal(marker.view(-1, 2)) else []
 
 
-def _stored_keys(model: nn.Module, stored: StoredWeights) -> dict[str, str]:
-    """Each parameter's key in the files, where it has one."""
+def _stored_keys(model: transformers.PreTrainedModel, stored: StoredWeights) -> dict[str, str]:
+    """Each parameter's key in the files, where it has one: its own name, or the only key with the same core."""
 
     def core(name: str) -> tuple[str, ...]:
         return tuple(part for part in name.split(".") if part not in (*_CONTAINERS, model.base_model_prefix))
@@ -221,6 +292,9 @@ def _stored_keys(model: nn.Module, stored: StoredWeights) -> dict[str, str]:
     by_core = defaultdict(list)
     for key in stored.meta:
         by_core[core(key)].append(key)
-    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
-    matches = {name: [name] if name in stored.meta else by_core[core(name)] for name in names}
-    return {name: keys[0] for name, keys in matches.items() if len(keys) == 1}
+    keys = {}
+    for name, _ in model.named_parameters(remove_duplicate=False):
+        candidates = [name] if name in stored.meta else by_core[core(name)]
+        if len(candidates) == 1:
+            keys[name] = candidates[0]
+    return keys

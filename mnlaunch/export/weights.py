@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -16,17 +16,23 @@ from mnlaunch.findings import Failure, Finding
 
 
 class StoredWeights:
-    """`meta` has each tensor's shape and dtype. A file is mapped only while one tensor is copied out of it."""
+    """The weights in a folder's files. A file is mapped only while one tensor is copied out of it.
+
+    Attributes:
+        meta: Each tensor on the meta device, which has its shape and dtype.
+    """
 
     def __init__(self, folder: Path, names: Iterable[str] = MODEL_WEIGHTS) -> None:
         found = weight_files(folder, names)
         self.meta: dict[str, Tensor] = {}
         self._files: dict[str, Path] = {}
-        for file in found[1:] or found:
+        shards = found[1:] or found  # the first of several files is their index
+        for file in shards:
             try:
                 tensors = load_state_dict(str(file), map_location="meta")
             except Exception as problem:  # safetensors, zipfile and pickle each have their own
-                message, fix = f"Cannot read these weights: {problem!s:.200}", "restore the file, or fetch it again."
+                message = f"Cannot read these weights: {problem!s:.200}"
+                fix = "restore the file, or fetch it again."
                 raise Failure(Finding("export-failed", message, fix, file=str(file))) from None
             self.meta |= tensors
             self._files |= dict.fromkeys(tensors, file)
@@ -35,28 +41,47 @@ class StoredWeights:
             raise Failure(Finding("path-missing", "It holds no weights.", fix, file=str(folder)))
 
     def read(self, name: str) -> Tensor:
+        """One tensor, in memory of its own."""
         file = self._files[name]
         if file.suffix != ".safetensors":
             return load_state_dict(str(file))[name].clone()
         with safe_open(file, "pt") as stored:
             return stored.get_tensor(name).clone()
 
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Reads each tensor as it is asked for, with its key."""
+        for name in self.meta:
+            yield name, self.read(name)
+
     @property
     def dtype(self) -> torch.dtype:
-        """That of most of its numbers."""
+        """The dtype of most of its floating-point numbers."""
         counts: Counter[torch.dtype] = Counter()
         for tensor in self.meta.values():
-            counts[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
-        return counts.most_common(1)[0][0]
+            counts[tensor.dtype] += tensor.numel() if tensor.is_floating_point() else 0
+        [(commonest, _count)] = counts.most_common(1)
+        return commonest
 
 
 def write_shards(
     tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str, limit: float, say: Callable[[str], None]
 ) -> int:
-    """In transformers' layout. Returns the bytes written."""
+    """Writes safetensors files, and an index if there are several, under transformers' names.
+
+    Args:
+        tensors: Each key and tensor. Only one shard of them is held at a time.
+        folder: Where to write.
+        stem: The start of the files' names, such as "model".
+        limit: The bytes of a shard. A larger tensor gets one to itself.
+        say: Takes a line of progress.
+
+    Returns:
+        The bytes of all tensors.
+    """
     shard: dict[str, Tensor] = {}
-    written: list[list[str]] = []
-    total = held = 0
+    written: list[list[str]] = []  # the keys in each shard
+    total = 0
+    held = 0
 
     def flush() -> None:
         save_file(shard, folder / f"{len(written)}.part", metadata={"format": "pt"})
@@ -69,9 +94,11 @@ def write_shards(
             flush()
             held = 0
         shard[name] = tensor.contiguous()
-        held, total = held + tensor.nbytes, total + tensor.nbytes
+        held += tensor.nbytes
+        total += tensor.nbytes
     flush()
 
+    # A shard's name has the number of shards, which is known only now.
     count = len(written)
     weight_map: dict[str, str] = {}
     for index, names in enumerate(written):

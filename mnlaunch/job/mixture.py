@@ -140,13 +140,17 @@ class _BadEntry(Exception):
     fix: str
     code: str = "invalid-value"
 
+    def as_usage_error(self) -> UsageError:
+        """For options that come from a script's flags, and so have no line in a job file."""
+        return UsageError(Finding(self.code, self.message, self.fix))
+
 
 def sources_of(train: Mapping[str, object]) -> list[DataSource]:
     """The data sets that a job's `train`, or a script's parsed flags, name. Raises UsageError for a bad entry."""
     try:
         return _sources(train)
     except _BadEntry as problem:
-        raise UsageError(Finding(problem.code, problem.message, problem.fix)) from None
+        raise problem.as_usage_error() from None
 
 
 def findings(job: Job) -> list[Finding]:
@@ -156,14 +160,21 @@ def findings(job: Job) -> list[Finding]:
     try:
         _sources(job.train)
         _check_held_out(job.train.get("test_split_size"))
-        accepted(job.train)
+        _accepted(job.train)
     except _BadEntry as problem:
         return [job.finding(problem.code, ("train", *problem.where), problem.message, problem.fix)]
     return []
 
 
 def accepted(train: Mapping[str, object]) -> tuple[str, ...]:
-    """The finding codes that `dataset_accept` turns into warnings."""
+    """The finding codes that `dataset_accept` turns into warnings. Raises UsageError for any other code in it."""
+    try:
+        return _accepted(train)
+    except _BadEntry as problem:
+        raise problem.as_usage_error() from None
+
+
+def _accepted(train: Mapping[str, object]) -> tuple[str, ...]:
     given = as_list(train.get("dataset_accept") or [])
     codes = tuple(str(code) for code in given)
     for code in codes:

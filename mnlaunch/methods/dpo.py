@@ -114,4 +114,18 @@ DPO = MethodSpec(
         "precompute_ref_",
         "sync_ref_",
     ),
+    recorded_options=(
+        "loss_weights",
+        "beta",
+        "label_smoothing",
+        "ld_alpha",
+        "use_weighting",
+        "f_divergence_type",
+        "f_alpha_divergence_coef",
+        "discopop_tau",
+        "ref_model_mixup_alpha",
+        "ref_model_sync_steps",
+    ),
+    fixed_options={"sync_ref_model": "it decides whether checkpoints hold the reference model"},
+    incidental_options=("precompute_ref_log_probs", "precompute_ref_batch_size"),
 )

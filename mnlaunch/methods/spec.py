@@ -1,7 +1,7 @@
 """`MethodSpec`: everything that the rest of mnlaunch needs to know about one training method."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 # A job's `train` section, after the job file's loader has given each value its type.
@@ -44,6 +44,9 @@ class MethodSpec:
         disables_dropout: Whether the trainer turns the model's dropout off.
         has_batch_loss: Whether a row's loss depends on the other rows of its micro-batch.
         loss_options: Prefixes of the method's own options that change the loss. `verify` keeps them.
+        recorded_options: The method's own options that a checkpoint records, so that a resumed run reports a change.
+        fixed_options: Its own options that a resumed run cannot change, each with the reason.
+        incidental_options: Its own options that do not change what is learnt.
     """
 
     name: str
@@ -57,6 +60,9 @@ class MethodSpec:
     disables_dropout: Callable[[TrainOptions], bool] = _never
     has_batch_loss: Callable[[TrainOptions], bool] = _never
     loss_options: tuple[str, ...] = ()
+    recorded_options: tuple[str, ...] = ()
+    fixed_options: Mapping[str, str] = field(default_factory=dict, hash=False)
+    incidental_options: tuple[str, ...] = ()
 
     @property
     def label(self) -> str:

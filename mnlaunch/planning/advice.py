@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from mnlaunch.families.catalog import has_known_sizes, tested_family
-from mnlaunch.families.towers import has_known_towers
+from mnlaunch.families.catalog import has_known_sizes, has_known_towers, tested_family
 from mnlaunch.findings import Finding, UsageError, ok
 from mnlaunch.job.engines import ENGINE_NAMES
 from mnlaunch.job.layout import Layout, arithmetic_findings
@@ -17,141 +16,193 @@ from mnlaunch.validation.validate import LAYOUT_CODES, job_findings
 
 @dataclass(frozen=True)
 class Plan:
+    """What `mnlaunch plan` has found for a job.
+
+    Attributes:
+        setup: The job on its cluster.
+        hardware: What the machines are taken to be.
+        layouts: Every valid layout. Those that fit come first, the best of them first.
+        reasons: Sentences on why the first one is recommended.
+        larger: A layout on more nodes, where nothing fits or only offload does.
+        findings: Caveats, the job's own problems, and an error if nothing fits.
+    """
+
     setup: TrainingSetup
     hardware: Hardware
     layouts: list[Estimate]
     reasons: list[str]
-    larger: Estimate | None  # on more nodes, where nothing fits or only offload does
+    larger: Estimate | None
     findings: list[Finding]
 
     @property
     def recommended(self) -> Estimate | None:
-        return self.layouts[0] if self.layouts and self.layouts[0].fits else None
+        """The best layout, or None if none fits."""
+        if self.layouts and self.layouts[0].fits:
+            return self.layouts[0]
+        return None
 
     @cached_property
     def current(self) -> Estimate | None:
+        """The job's own layout, or None if it is not valid."""
         own = Choice.of(self.setup)
-        return next((one for one in self.layouts if one.choice == own), None)
+        return next((estimate for estimate in self.layouts if estimate.choice == own), None)
 
     def to_dict(self) -> dict[str, Any]:
-        best, hardware = self.recommended, self.hardware
-
-        def row(one: Estimate) -> dict[str, Any]:
-            relative = round(one.seconds.total / best.seconds.total, 3) if best else None
-            return {**one.to_dict(), "relative_step_time": relative}
-
+        """The plan as `--json` prints it."""
+        nodes_needed = None
+        if self.larger and not self.recommended:
+            nodes_needed = self.larger.layout.nodes
         return {
             "format": 1,
             "parameters": self.setup.model.parameters,
             "active_parameters": self.setup.model.active_parameters,
             "tower_parameters": self.setup.model.tower_parameters,
-            "device_bytes": round(hardware.device_bytes),
-            "network_bytes_per_s": round(hardware.network),
-            "recommended": best and row(best),
+            "device_bytes": round(self.hardware.device_bytes),
+            "network_bytes_per_s": round(self.hardware.network),
+            "recommended": self._row(self.recommended),
             "reasons": self.reasons,
-            "current": self.current and row(self.current),
-            "nodes_needed": self.larger.layout.nodes if self.larger and not best else None,
-            "layouts": [row(one) for one in self.layouts],
+            "current": self._row(self.current),
+            "nodes_needed": nodes_needed,
+            "layouts": [self._row(estimate) for estimate in self.layouts],
         }
+
+    def _row(self, estimate: Estimate | None) -> dict[str, Any] | None:
+        if estimate is None:
+            return None
+        relative = None
+        if self.recommended:
+            relative = round(estimate.seconds.total / self.recommended.seconds.total, 3)
+        return {**estimate.to_dict(), "relative_step_time": relative}
 
 
 def make_plan(setup: TrainingSetup, hardware: Hardware) -> Plan:
+    """Ranks the job's layouts on its cluster. Raises UsageError for a job that no layout would make valid."""
+    job = setup.job
     findings = _caveats(setup) + _validated(setup)
     layouts = estimates(setup, hardware)
     if not layouts:  # the job's own tp is refused, and its global batch is too small for the DP groups of any other
-        nodes, procs, world = setup.layout.nodes, setup.layout.procs_per_node, setup.layout.world_size
-        if setup.job.batch.global_:
-            message = f"No valid layout of {world} ranks has a global batch of {setup.job.batch.global_}."
-            findings.append(
-                setup.job.finding("batch-indivisible", "batch.global", message, f"use a multiple of {world}.")
-            )
-            return Plan(setup, hardware, [], [], None, findings)
-        setup = replace(setup, layout=Layout(nodes, procs, micro_batch=setup.job.batch.micro))
+        world = setup.layout.world_size
+        if job.batch.global_:
+            message = f"No valid layout of {world} ranks has a global batch of {job.batch.global_}."
+            findings.append(job.finding("batch-indivisible", "batch.global", message, f"use a multiple of {world}."))
+            return Plan(setup, hardware, layouts=[], reasons=[], larger=None, findings=findings)
+        without_tp = Layout(setup.layout.nodes, setup.layout.procs_per_node, micro_batch=job.batch.micro)
+        setup = replace(setup, layout=without_tp)
         layouts = estimates(setup, hardware)
-    best = layouts[0] if layouts[0].fits else None
-    larger = None
-    if not best or best.choice.offload != "none":
-        larger = smallest_cluster(setup, hardware, ("none",))
-    if best:
+
+    best = layouts[0]
+    if best.fits:
+        larger = None
+        if best.choice.offload != "none":
+            larger = smallest_cluster(setup, hardware, ("none",))
         return Plan(setup, hardware, layouts, _reasons(best, layouts, hardware, larger), larger, findings)
+
+    clusters = _larger_clusters(setup, hardware)
+    findings.append(_nothing_fits(setup, hardware, layouts, clusters))
+    return Plan(setup, hardware, layouts, reasons=[], larger=next(iter(clusters), None), findings=findings)
+
+
+def _larger_clusters(setup: TrainingSetup, hardware: Hardware) -> list[Estimate]:
+    """The smallest cluster that holds the job without offload, after a smaller one that holds it with offload."""
+    plain = smallest_cluster(setup, hardware, ("none",))
     offloading = smallest_cluster(setup, hardware, ("optimizer", "all")) if setup.cuda else None
-    options = [larger] if larger else []
-    if offloading and (not larger or offloading.layout.nodes < larger.layout.nodes):
-        options.insert(0, offloading)
-    findings.append(_nothing_fits(setup, hardware, layouts, options))
-    return Plan(setup, hardware, layouts, [], options[0] if options else None, findings)
+    clusters = []
+    if offloading and (plain is None or offloading.layout.nodes < plain.layout.nodes):
+        clusters.append(offloading)
+    if plain:
+        clusters.append(plain)
+    return clusters
 
 
 def size(count: float) -> str:
-    """Bytes on a wire or a disk, which are counted in powers of ten."""
+    """An amount of bytes on a wire or a disk as text. These are counted in powers of ten."""
     for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= factor * 0.9995:
+        if count >= factor * 0.9995:  # what would be rounded to 1000 of the next smaller unit
             return f"{count / factor:.3g} {unit}"
     return f"{count:.0f} B"
 
 
 def _reasons(best: Estimate, layouts: list[Estimate], hardware: Hardware, larger: Estimate | None) -> list[str]:
-    fitting = [one for one in layouts if one.fits]
-    same_engine = [one for one in fitting if one.choice.engine == best.choice.engine]
-    quickest = min(one.seconds.total for one in same_engine)
-    place = "is the fastest" if best.seconds.total == quickest else "leaves more room than the few slightly faster ones"
+    """Why `best` is recommended, and how it compares with its nearest rivals."""
+    is_multi_node = best.layout.nodes > 1
+    fitting = [estimate for estimate in layouts if estimate.fits]
+    same_engine = [estimate for estimate in fitting if estimate.choice.engine == best.choice.engine]
+    merit = "is the fastest"
+    if any(estimate.seconds.total < best.seconds.total for estimate in same_engine):
+        merit = "leaves more room than the few slightly faster ones"
     reasons = [
         f"It needs {best.memory.total / GIB:.1f} of {hardware.device_bytes / GIB:.1f} GiB. "
-        f"Of the {len(same_engine)} {ENGINE_NAMES[best.choice.engine]} layouts that fit, it {place}."
+        f"Of the {len(same_engine)} {ENGINE_NAMES[best.choice.engine]} layouts that fit, it {merit}."
     ]
-    if best.layout.nodes > 1:
+    if is_multi_node:
         reasons.append(
             f"A node sends {size(best.network_bytes)} a step. At {hardware.network * 8 / 1e9:.3g} Gbit/s, "
             f"about {best.seconds.waiting / best.seconds.total:.0%} of a step is spent waiting for communication."
         )
-    faster = min(layouts, key=lambda one: one.seconds.total)
-    if not faster.fits and faster.seconds.total < 0.98 * best.seconds.total:
-        reasons.append(f"The fastest of all ({faster.choice}) would need {_need(faster, hardware)}.")
+    fastest = min(layouts, key=lambda estimate: estimate.seconds.total)
+    if not fastest.fits and fastest.seconds.total < 0.98 * best.seconds.total:
+        reasons.append(f"The fastest of all ({fastest.choice}) would need {_need(fastest, hardware)}.")
+
     rivals = {
-        "another tp": next((one for one in same_engine if one.choice.tp != best.choice.tp), None),
-        "the other engine": next((one for one in fitting if one.choice.engine != best.choice.engine), None),
+        "another tp": [estimate for estimate in same_engine if estimate.choice.tp != best.choice.tp],
+        "the other engine": [estimate for estimate in fitting if estimate.choice.engine != best.choice.engine],
     }
-    for difference, rival in rivals.items():
-        if rival is None:
+    for difference, candidates in rivals.items():
+        if not candidates:
             continue
-        sends = f", and sends {size(rival.network_bytes)}" if best.layout.nodes > 1 else ""
+        rival = candidates[0]
+        sends = f", and sends {size(rival.network_bytes)}" if is_multi_node else ""
         slower = rival.seconds.total / best.seconds.total
         reasons.append(f"The best with {difference} ({rival.choice}) takes {slower:.2f} times as long{sends}.")
+
     if best.choice.offload != "none":
-        without = f" On {larger.layout.nodes} nodes it would fit without." if larger else ""
-        reasons.append(f"Offload needs {best.host_bytes / GIB:.0f} GiB of host memory on a node.{without}")
+        reason = f"Offload needs {best.host_bytes / GIB:.0f} GiB of host memory on a node."
+        if larger:
+            reason += f" On {larger.layout.nodes} nodes it would fit without."
+        reasons.append(reason)
     return reasons
 
 
-def _need(one: Estimate, hardware: Hardware) -> str:
-    if one.memory.total > hardware.usable_bytes:
-        return f"{one.memory.total / GIB:.1f} GiB a device"
-    return f"{one.host_bytes / GIB:.1f} GiB of host memory"
+def _need(estimate: Estimate, hardware: Hardware) -> str:
+    """The memory for lack of which a layout does not fit."""
+    if estimate.memory.total > hardware.usable_bytes:
+        return f"{estimate.memory.total / GIB:.1f} GiB a device"
+    return f"{estimate.host_bytes / GIB:.1f} GiB of host memory"
 
 
 def _nothing_fits(
-    setup: TrainingSetup, hardware: Hardware, layouts: list[Estimate], options: list[Estimate]
+    setup: TrainingSetup, hardware: Hardware, layouts: list[Estimate], clusters: list[Estimate]
 ) -> Finding:
+    """The error for a job that does not fit. Its fix names the larger `clusters` that would hold it."""
     layout = setup.layout
+    fit_the_device = [estimate for estimate in layouts if estimate.memory.total <= hardware.usable_bytes]
+    nearest = min(fit_the_device, key=lambda estimate: estimate.host_bytes, default=layouts[0])
     message = (
-        f"No layout fits {layout.nodes} x {layout.procs_per_node} devices of {hardware.device_bytes / GIB:.1f} GiB."
+        f"No layout fits {layout.nodes} x {layout.procs_per_node} devices of {hardware.device_bytes / GIB:.1f} GiB. "
+        f"The nearest ({nearest.choice}) needs {_need(nearest, hardware)}."
     )
-    on_host = [one for one in layouts if one.memory.total <= hardware.usable_bytes]
-    nearest = min(on_host, key=lambda one: one.host_bytes, default=layouts[0])
-    message += f" The nearest ({nearest.choice}) needs {_need(nearest, hardware)}."
     ways = []
-    for one in options:
-        batch = one.layout.global_batch
-        grown = f", batch.global {batch}" if batch != layout.global_batch else ""
-        ways.append(f"{one.layout.nodes} nodes ({one.choice}{grown})")
-    smaller = "lower train.max_length" + ("" if setup.lora else ", or train a LoRA adapter (train.use_peft)")
-    fix = f"use {', or '.join(ways)}." if ways else f"{smaller}: it would not fit on {MAX_NODES} nodes either."
+    for cluster in clusters:
+        settings = str(cluster.choice)
+        if cluster.layout.global_batch != layout.global_batch:
+            settings += f", batch.global {cluster.layout.global_batch}"
+        ways.append(f"{cluster.layout.nodes} nodes ({settings})")
+    if ways:
+        fix = f"use {', or '.join(ways)}."
+    else:
+        fix = "lower train.max_length"
+        if not setup.lora:
+            fix += ", or train a LoRA adapter (train.use_peft)"
+        fix += f": it would not fit on {MAX_NODES} nodes either."
     return setup.job.finding("does-not-fit", "cluster.nodes", message, fix)
 
 
 def _caveats(setup: TrainingSetup) -> list[Finding]:
-    job, model = setup.job, setup.model
-    config, doubts = model.config, []
+    """A note for each assumption that makes this job's estimates rougher than usual."""
+    job = setup.job
+    model = setup.model
+    config = model.config
+    doubts = []
     if not has_known_sizes(config):
         doubts.append(f"The {config.name!r} family is estimated as if its language model had Llama's layers.")
     if not tested_family(config.model_type, config.text_type) and not objections(setup, tp=2):
@@ -174,15 +225,20 @@ def _caveats(setup: TrainingSetup) -> list[Finding]:
 
 
 def _validated(setup: TrainingSetup) -> list[Finding]:
-    """Raises what no layout would fix. What is wrong with the job's own layout is a warning."""
-    job, layout = setup.job, setup.layout
-    arithmetic = arithmetic_findings(job, layout.nodes, layout.procs_per_node)
+    """Raises what no layout would fix. What is wrong with the job's own layout is returned as warnings."""
+    layout = setup.layout
+    arithmetic = arithmetic_findings(setup.job, layout.nodes, layout.procs_per_node)
     findings = [finding for finding in arithmetic if finding.severity == "error"]
-    findings += job_findings(job, slurm=True, config=setup.model.config)
-    if not ok(final := [finding for finding in findings if finding.code not in LAYOUT_CODES]):
-        raise UsageError(*final)
-    findings = [replace(finding, severity="warning") for finding in dict.fromkeys(findings)]
-    if layout.world_size > 1 and not any(finding.code.startswith(("tp-un", "script-")) for finding in findings):
-        for finding in objections(setup, tp=2)[:1]:
-            findings.append(replace(finding, message=f"No layout has TP. {finding.message}", fix="", severity="info"))
-    return findings
+    findings += job_findings(setup.job, slurm=True, config=setup.model.config)
+    on_any_layout = [finding for finding in findings if finding.code not in LAYOUT_CODES]
+    if not ok(on_any_layout):
+        raise UsageError(*on_any_layout)
+
+    warnings = [replace(finding, severity="warning") for finding in dict.fromkeys(findings)]
+    explains_tp = any(warning.code.startswith(("tp-un", "script-")) for warning in warnings)
+    if layout.world_size > 1 and not explains_tp:
+        against_tp = objections(setup, tp=2)
+        if against_tp:
+            message = f"No layout has TP. {against_tp[0].message}"
+            warnings.append(replace(against_tp[0], message=message, fix="", severity="info"))
+    return warnings

@@ -23,7 +23,7 @@ def _setup(job: Job, layout: Layout, cuda: bool) -> TrainingSetup | None:
 
 
 def checkpoint_bytes(job: Job) -> float:
-    """It hardly depends on the layout. 0 where it is not known."""
+    """The size of one of the job's checkpoints, or 0 if it is not known. It hardly depends on the layout."""
     setup = _setup(job, Layout(1, 1), cuda=True)
     return memory.checkpoint_bytes(setup) if setup else 0
 
@@ -31,14 +31,25 @@ def checkpoint_bytes(job: Job) -> float:
 def fit_findings(
     job: Job, layout: Layout, device_bytes: int | None, host_bytes: int | None = None, on_cpus: bool = False
 ) -> list[Finding]:
-    """The sizes are those of the smallest GPU and the smallest host, where they are known."""
+    """A warning if the layout is estimated not to fit. There is none for a job whose size would be a guess.
+
+    Args:
+        job: The job.
+        layout: Its layout.
+        device_bytes: The memory of the smallest GPU, if it is known.
+        host_bytes: The memory of the smallest host, if it is known.
+        on_cpus: Whether the ranks will run on CPUs, although the job does not say so.
+    """
     cuda = job.cluster.device != "cpu" and not on_cpus
     setup = _setup(job, layout, cuda)
-    if setup is None or (setup.quantized and layout.tp == 1) or layout.tp > setup.model.max_tp:
+    if setup is None or layout.tp > setup.model.max_tp:
         return []
-    if not (cuda or device_bytes or host_bytes):
+    if setup.quantized and layout.tp == 1:  # ZeRO-3 shards some formats, and not others
+        return []
+    if not cuda and not device_bytes and not host_bytes:
         host_bytes = psutil.virtual_memory().total
     hardware = hardware_of(cuda, layout.procs_per_node, Measured(device_bytes=device_bytes, host_bytes=host_bytes))
+
     shortages = [_device_shortage(setup, hardware, assumed=not device_bytes), _host_shortage(setup, host_bytes)]
     if any(shortages):
         best = estimates(setup, hardware)[0]
@@ -53,6 +64,7 @@ def fit_findings(
 
 
 def _device_shortage(setup: TrainingSetup, hardware: Hardware, assumed: bool) -> str:
+    """A sentence on the device's lack of memory, or nothing. `assumed` says that its size is a guess."""
     needed = memory.device_memory(setup).total
     if needed <= hardware.usable_bytes:
         return ""
@@ -66,7 +78,7 @@ def _device_shortage(setup: TrainingSetup, hardware: Hardware, assumed: bool) ->
 
 
 def _host_shortage(setup: TrainingSetup, host_bytes: int | None) -> str:
-    """On CPUs the host's memory is the device's."""
+    """A sentence on the host's lack of memory, or nothing. On CPUs the host's memory is the device's."""
     needed = memory.host_memory(setup)
     if not setup.cuda or not host_bytes or needed <= USABLE * host_bytes:
         return ""

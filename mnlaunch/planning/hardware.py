@@ -13,37 +13,83 @@ from mnlaunch.job.text import read_text
 GIB = 1 << 30
 USABLE = 0.9  # the rest is for the CUDA context, NCCL's buffers and the allocator's fragments
 
+_AMOUNT = r"(?P<amount>\d{1,9}(?:\.\d{1,9})?)"
+_BINARY_PREFIXES = {"m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
+_DECIMAL_PREFIXES = {"m": 1e6, "g": 1e9, "t": 1e12}
+_MOST_BARE_GIB = 1 << 14
+
 
 @dataclass(frozen=True)
 class Hardware:
-    """Rates are per second. They only rank layouts against each other, so their ratios matter, not their sizes."""
+    """The machines that a plan is for.
+
+    Rates are per second. They only rank layouts against each other, so their ratios matter, not their sizes.
+
+    Attributes:
+        cuda: Whether the devices are GPUs.
+        device_bytes: The memory of one device.
+        host_bytes: The memory of one node, if it is known.
+        network: The bytes that one node can send.
+        local: The bytes that pass between two ranks of a node.
+        flops: The operations of one device.
+        half_speed_tokens: A forward pass of this many tokens runs at half of `flops`.
+        memory_rate: The bytes that pass through an optimizer step or a norm.
+        latency: The seconds of one step of a ring.
+        overlap: The share of the compute that DP traffic can hide behind.
+        hook: The seconds lost when ZeRO-3 fetches and releases one tensor.
+    """
 
     cuda: bool
     device_bytes: float
     host_bytes: float | None
-    network: float  # bytes out of one node
-    local: float  # bytes between the ranks of a node
+    network: float
+    local: float
     flops: float
-    half_speed_tokens: float  # a forward pass of this many tokens runs at half of `flops`
-    memory_rate: float  # bytes through an optimizer step or a norm
-    latency: float  # of one step of a ring
-    overlap: float  # the share of the compute that DP traffic can hide behind
-    hook: float  # seconds that a pass loses when ZeRO-3 fetches and releases one tensor
+    half_speed_tokens: float
+    memory_rate: float
+    latency: float
+    overlap: float
+    hook: float
 
     @property
     def usable_bytes(self) -> float:
+        """The device memory that a layout may plan to use."""
         return self.device_bytes * USABLE
 
 
 # An 80 GB data-centre GPU with NVLink, on 100 Gbit/s.
-GPU = Hardware(True, 80 * GIB, None, 12.5e9, 200e9, 400e12, 500, 2e12, 10e-6, 0.6, 100e-6)
+GPU = Hardware(
+    cuda=True,
+    device_bytes=80 * GIB,
+    host_bytes=None,
+    network=12.5e9,
+    local=200e9,
+    flops=400e12,
+    half_speed_tokens=500,
+    memory_rate=2e12,
+    latency=10e-6,
+    overlap=0.6,
+    hook=100e-6,
+)
 # One core, with gloo. gloo moves bytes with the cores that compute, so nothing overlaps.
-CPU = Hardware(False, 4 * GIB, None, 1.25e9, 1.25e9, 60e9, 32, 8e9, 500e-6, 0.0, 700e-6)
+CPU = Hardware(
+    cuda=False,
+    device_bytes=4 * GIB,
+    host_bytes=None,
+    network=1.25e9,
+    local=1.25e9,
+    flops=60e9,
+    half_speed_tokens=32,
+    memory_rate=8e9,
+    latency=500e-6,
+    overlap=0.0,
+    hook=700e-6,
+)
 
 
 @dataclass(frozen=True)
 class Measured:
-    """What a report of `mnlaunch preflight --json` says. None where it has no figure."""
+    """What a preflight report, a flag or this machine says about the cluster. None where it has no figure."""
 
     nodes: int | None = None
     procs_per_node: int | None = None
@@ -55,64 +101,91 @@ class Measured:
 
 
 def read_report(path: Path) -> Measured:
+    """Reads the output of `mnlaunch preflight --json`. Raises UsageError for any other file."""
     try:
-        report = json.loads(read_text(path))
-        if report["format"] != 1:
-            raise ValueError
-        layout, nodes, bus = report["layout"], report["nodes"], report.get("bus_bytes_per_s") or {}
-        count, procs = int(layout["nodes"]), int(layout["procs_per_node"])
-        if not (1 <= count <= 65536 and 1 <= procs <= 256):
-            raise ValueError
-        # A ring over all ranks leaves each node once, so its bus bandwidth is that of the way out of a node.
-        network = _least([bus], "world") or _least(nodes, "tcp_bytes_per_s")
-        inside = "world" if count == 1 else "tp" if procs % int(layout["tp"]) == 0 else ""
-        return Measured(
-            count,
-            procs,
-            all(node["device"] == "cuda" for node in nodes) if nodes else None,
-            _least(nodes, "device_bytes"),
-            _least(nodes, "memory_bytes"),
-            network if count > 1 else None,
-            _least([bus], inside),
-        )
+        return _measured(json.loads(read_text(path)))
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
         message = "It is not a preflight report that this version can read."
         fix = "make one with `mnlaunch preflight JOB --json > report.json`."
         raise UsageError(Finding("file-unreadable", message, fix, file=str(path))) from None
 
 
+def _measured(report: dict[str, Any]) -> Measured:
+    if report["format"] != 1:
+        raise ValueError("another format")
+    layout = report["layout"]
+    node_count = int(layout["nodes"])
+    procs_per_node = int(layout["procs_per_node"])
+    if not (1 <= node_count <= 65536 and 1 <= procs_per_node <= 256):
+        raise ValueError("an impossible size")
+
+    nodes = report["nodes"]
+    bus = report.get("bus_bytes_per_s") or {}
+    network = None
+    local = None
+    if node_count == 1:
+        local = _least([bus], "world")
+    else:
+        # A ring over all ranks leaves each node once, so its bus bandwidth is that of the way out of a node.
+        network = _least([bus], "world") or _least(nodes, "tcp_bytes_per_s")
+        if procs_per_node % int(layout["tp"]) == 0:  # the TP groups stay inside the nodes
+            local = _least([bus], "tp")
+    return Measured(
+        nodes=node_count,
+        procs_per_node=procs_per_node,
+        cuda=all(node["device"] == "cuda" for node in nodes) if nodes else None,
+        device_bytes=_least(nodes, "device_bytes"),
+        host_bytes=_least(nodes, "memory_bytes"),
+        network=network,
+        local=local,
+    )
+
+
 def _least(records: list[dict[str, Any]], key: str) -> float | None:
+    """The smallest sensible figure that the records have under this key."""
     values = [float(record[key]) for record in records if record.get(key) is not None]
     return min((value for value in values if 1 <= value < math.inf), default=None)
 
 
 def hardware_of(cuda: bool, procs_per_node: int, facts: Measured) -> Hardware:
-    """On CPUs the device is a rank's share of its host's memory."""
-    base = GPU if cuda else CPU
-    shared = facts.host_bytes / procs_per_node if facts.host_bytes and not cuda else None
+    """The usual GPU or CPU cluster, with each figure that `facts` has in place of the usual one."""
+    usual = GPU if cuda else CPU
+    device_bytes = facts.device_bytes
+    if not device_bytes and not cuda and facts.host_bytes:  # a CPU rank's device is its share of the host's memory
+        device_bytes = facts.host_bytes / procs_per_node
     return replace(
-        base,
-        device_bytes=facts.device_bytes or shared or base.device_bytes,
+        usual,
+        device_bytes=device_bytes or usual.device_bytes,
         host_bytes=facts.host_bytes,
-        network=facts.network or base.network,
-        local=facts.local or base.local,
+        network=facts.network or usual.network,
+        local=facts.local or usual.local,
     )
 
 
 def parse_memory(text: str, flag: str) -> float:
-    """Memory is sold in powers of two, so 80GB is 80 GiB, as it is to Slurm. A bare number counts GiB."""
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) *(?:([mgt])(?:i?b?))?", text.strip().lower(), re.ASCII)
-    if not found or not float(found[1]) or (not found[2] and float(found[1]) > 1 << 14):
-        raise _invalid(flag, text, "write a size like 80GB or 40960MiB.")
-    return float(found[1]) * (1 << {"m": 20, "t": 40}.get(found[2], 30))
+    """The bytes that the value of `flag` stands for.
+
+    Memory is sold in powers of two, so 80GB is 80 GiB, as it is to Slurm. A bare number counts GiB.
+    """
+    invalid = _invalid(flag, text, "write a size like 80GB or 40960MiB.")
+    found = re.fullmatch(rf"{_AMOUNT} *(?:(?P<prefix>[mgt])(?:i?b?))?", text.strip().lower(), re.ASCII)
+    if not found:
+        raise invalid
+    amount = float(found["amount"])
+    is_in_another_unit = not found["prefix"] and amount > _MOST_BARE_GIB
+    if not amount or is_in_another_unit:
+        raise invalid
+    return amount * _BINARY_PREFIXES[found["prefix"] or "g"]
 
 
 def parse_bandwidth(text: str, flag: str) -> float:
-    """Bytes a second. `Gbit`, `Gb` and `Gbps` count bits; `GB` counts bytes."""
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) *([MGTmgt])([Bb]its?|b|B)(?:/s|ps)?", text.strip(), re.ASCII)
-    if not found or not float(found[1]):
+    """The bytes a second that the value of `flag` stands for. `Gbit`, `Gb` and `Gbps` count bits; `GB` counts bytes."""
+    pattern = rf"{_AMOUNT} *(?P<prefix>[MGTmgt])(?P<unit>[Bb]its?|b|B)(?:/s|ps)?"
+    found = re.fullmatch(pattern, text.strip(), re.ASCII)
+    if not found or not float(found["amount"]):
         raise _invalid(flag, text, "write a rate with its unit, like 100Gbit or 12.5GB.")
-    return float(found[1]) * {"m": 1e6, "g": 1e9, "t": 1e12}[found[2].lower()] / (1 if found[3] == "B" else 8)
+    rate = float(found["amount"]) * _DECIMAL_PREFIXES[found["prefix"].lower()]
+    return rate if found["unit"] == "B" else rate / 8
 
 
 def _invalid(flag: str, text: str, fix: str) -> UsageError:

@@ -1,10 +1,11 @@
 """Lists the valid layouts of a job on a cluster, fastest first, and finds the smallest cluster that holds it."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice, product
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 from mnlaunch.findings import Finding
 from mnlaunch.job.engines import ENGINE_NAMES, OFFLOADS, STAGES
@@ -35,6 +36,8 @@ Values = dict[tuple[str, ...], Any]  # a number, a switch, a word or None, by it
 
 @dataclass(frozen=True)
 class Choice:
+    """The settings that `plan` chooses for a job. Each field is the job key or the option of that name."""
+
     tp: int
     zero_stage: int
     micro: int
@@ -42,27 +45,37 @@ class Choice:
     activation_checkpointing: bool
     sequence_parallel: bool
     engine: str = "deepspeed"
-    shard_nodes: int | None = None
+    shard_nodes: int | None = None  # None: all nodes
     every_n_layers: int = 1
     mlp_tiles: int = 1
 
     @classmethod
     def of(cls, setup: TrainingSetup) -> "Choice":
-        tp, micro = setup.job.parallel.tp, setup.job.batch.micro
+        """The settings that the job has."""
         parallel = setup.job.parallel
-        engine = parallel.engine, None if parallel.shard_nodes == setup.layout.nodes else parallel.shard_nodes
-        choice = cls(tp, setup.stage, micro, setup.offload, setup.checkpointing, setup.sequence_parallel, *engine)
-        return replace(choice, every_n_layers=setup.checkpoint_interval, mlp_tiles=setup.mlp_tiles)
+        return cls(
+            tp=parallel.tp,
+            zero_stage=parallel.zero_stage,
+            micro=setup.job.batch.micro,
+            offload=parallel.offload,
+            activation_checkpointing=setup.checkpointing,
+            sequence_parallel=parallel.sequence_parallel,
+            engine=parallel.engine,
+            shard_nodes=None if parallel.shard_nodes == setup.layout.nodes else parallel.shard_nodes,
+            every_n_layers=setup.checkpoint_interval,
+            mlp_tiles=parallel.mlp_tiles,
+        )
 
     def keys(self, job: Job) -> Values:
-        """The job keys that say this. Those for long sequences are left out where they would not change."""
-        parallel = ("tp", "zero_stage", "sequence_parallel", "offload")
-        changed = [name for name in ("engine", "shard_nodes") if getattr(self, name) != getattr(job.parallel, name)]
-        values: Values = {
-            **{("parallel", name): getattr(self, name) for name in (*changed, *parallel)},
-            ("batch", "micro"): self.micro,
-            ("train", checkpointing_key(job)): self.activation_checkpointing,
-        }
+        """The job keys that say this. The rarer ones are left out where the job has them so already."""
+        values: Values = {}
+        for name in ("engine", "shard_nodes"):
+            if getattr(self, name) != getattr(job.parallel, name):
+                values["parallel", name] = getattr(self, name)
+        for name in ("tp", "zero_stage", "sequence_parallel", "offload"):
+            values["parallel", name] = getattr(self, name)
+        values["batch", "micro"] = self.micro
+        values["train", checkpointing_key(job)] = self.activation_checkpointing
         if self.mlp_tiles != job.parallel.mlp_tiles:
             values["parallel", "mlp_tiles"] = self.mlp_tiles
         if self.activation_checkpointing and self.every_n_layers != checkpoint_interval(job):
@@ -70,18 +83,40 @@ class Choice:
         return values
 
     def __str__(self) -> str:
-        words = [f"tp {self.tp}", f"ZeRO-{self.zero_stage}", f"micro batch {self.micro}"]
-        words[:0] = [ENGINE_NAMES[self.engine]] * (self.engine != "deepspeed")
-        words += [f"shard_nodes {self.shard_nodes}"] * bool(self.shard_nodes)
-        words += [f"offload {self.offload}"] * (self.offload != "none")
-        some = f" every {self.every_n_layers} layers" if self.every_n_layers > 1 else ""
-        words += [f"activation checkpointing{some}"] * self.activation_checkpointing
-        words += [f"{self.mlp_tiles} MLP tiles"] * (self.mlp_tiles > 1)
-        return ", ".join(words + ["sequence parallelism"] * self.sequence_parallel)
+        words = []
+        if self.engine != "deepspeed":
+            words.append(ENGINE_NAMES[self.engine])
+        words += [f"tp {self.tp}", f"ZeRO-{self.zero_stage}", f"micro batch {self.micro}"]
+        if self.shard_nodes:
+            words.append(f"shard_nodes {self.shard_nodes}")
+        if self.offload != "none":
+            words.append(f"offload {self.offload}")
+        if self.activation_checkpointing and self.every_n_layers > 1:
+            words.append(f"activation checkpointing every {self.every_n_layers} layers")
+        elif self.activation_checkpointing:
+            words.append("activation checkpointing")
+        if self.mlp_tiles > 1:
+            words.append(f"{self.mlp_tiles} MLP tiles")
+        if self.sequence_parallel:
+            words.append("sequence parallelism")
+        return ", ".join(words)
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """What one choice would cost.
+
+    Attributes:
+        choice: The settings.
+        layout: The ranks and the batch that follow from them.
+        memory: The peak on one device.
+        host_bytes: The peak on one node.
+        network_bytes: What one node sends in a step.
+        checkpoint_bytes: The size of one checkpoint.
+        seconds: The time of a step, for comparison with other estimates.
+        fits: Whether the device and the host hold it, with room to spare.
+    """
+
     choice: Choice
     layout: Layout
     memory: memory.Memory
@@ -92,124 +127,206 @@ class Estimate:
     fits: bool
 
     def to_dict(self) -> dict[str, Any]:
-        sizes = ("host_bytes", "network_bytes", "checkpoint_bytes")
-        parts = {**vars(self.memory), "total": self.memory.total}
+        device = {**vars(self.memory), "total": self.memory.total}
         return {
             **vars(self.choice),
             "dp": self.layout.dp,
             "accumulation": self.layout.accumulation,
             "fits": self.fits,
-            "device_bytes": {name: round(size) for name, size in parts.items()},
-            **{name: round(getattr(self, name)) for name in sizes},
+            "device_bytes": {name: round(size) for name, size in device.items()},
+            "host_bytes": round(self.host_bytes),
+            "network_bytes": round(self.network_bytes),
+            "checkpoint_bytes": round(self.checkpoint_bytes),
         }
 
 
+class _Parallelism(NamedTuple):
+    tp: int
+    zero_stage: int
+    sequence_parallel: bool
+
+
 def estimate(setup: TrainingSetup, hardware: Hardware) -> Estimate:
-    device, host = memory.device_memory(setup), memory.host_memory(setup)
-    fits = device.total <= hardware.usable_bytes and (not hardware.host_bytes or host <= USABLE * hardware.host_bytes)
-    sizes = host, traffic.between_nodes(setup), memory.checkpoint_bytes(setup)
-    return Estimate(Choice.of(setup), setup.layout, device, *sizes, step_seconds(setup, hardware), fits)
+    """The cost of the settings that the setup's job has."""
+    device = memory.device_memory(setup)
+    host = memory.host_memory(setup)
+    fits_host = not hardware.host_bytes or host <= USABLE * hardware.host_bytes
+    return Estimate(
+        choice=Choice.of(setup),
+        layout=setup.layout,
+        memory=device,
+        host_bytes=host,
+        network_bytes=traffic.between_nodes(setup),
+        checkpoint_bytes=memory.checkpoint_bytes(setup),
+        seconds=step_seconds(setup, hardware),
+        fits=device.total <= hardware.usable_bytes and fits_host,
+    )
 
 
 def estimates(setup: TrainingSetup, hardware: Hardware) -> list[Estimate]:
     """Every valid layout with the job's global batch. Those that fit come first, by speed; then the rest, by size."""
-    found = [one for other in _alternatives(setup) for one in _ways_to_recompute(other, Choice.of(setup), hardware)]
+    own = Choice.of(setup)
+    found = []
+    for alternative in _alternatives(setup):
+        found += _ways_to_recompute(alternative, own, hardware)
 
-    def cost(one: Estimate) -> float:
-        """Near the limit, a layout must be a few percent faster to be worth the risk."""
-        margin = 1 if one.choice.engine == setup.job.parallel.engine else ENGINE_MARGIN
-        return margin * one.seconds.total * (1 + 0.3 * max(0, one.memory.total / hardware.device_bytes - 0.8))
+    def order(candidate: Estimate) -> tuple[float, float, float]:
+        cost = _cost(candidate, own.engine, hardware) if candidate.fits else math.inf
+        return cost, candidate.memory.total, candidate.host_bytes
 
-    return sorted(found, key=lambda one: (not one.fits, cost(one) * one.fits, one.memory.total, one.host_bytes))
+    return sorted(found, key=order)
+
+
+def _cost(candidate: Estimate, own_engine: str, hardware: Hardware) -> float:
+    """A step's time, with a penalty for another engine than the job's, and one for filling the device."""
+    margin = 1 if candidate.choice.engine == own_engine else ENGINE_MARGIN
+    # Near the limit, a layout must be a few percent faster to be worth the risk.
+    crowding = max(0, candidate.memory.total / hardware.device_bytes - 0.8)
+    return margin * candidate.seconds.total * (1 + 0.3 * crowding)
 
 
 def smallest_cluster(setup: TrainingSetup, hardware: Hardware, offloads: tuple[str, ...]) -> Estimate | None:
-    """The fewest nodes, more than the job has, that hold it with TP inside a node. The batch grows only if it must."""
-    layout = setup.layout
-    procs, batch = layout.procs_per_node, layout.global_batch
-    # For each tp, the last is the leanest: with sequence parallelism where that is valid.
+    """A layout on the fewest nodes, more than the job has, that hold it. None if MAX_NODES do not.
+
+    It has the job's engine, one of `offloads`, and TP inside a node. The global batch grows only if it must.
+    """
+    procs_per_node = setup.layout.procs_per_node
+    batch = setup.layout.global_batch
     engine = setup.job.parallel.engine
-    leanest = {tp: split for tp, stage, split in _valid_parallelism(setup, procs, engine) if stage == 3}
+    # For each tp, whether sequence parallelism, which is the leaner and comes last, is valid.
+    sequence_parallel = {}
+    for parallelism in _valid_parallelism(setup, procs_per_node, engine):
+        if parallelism.zero_stage == 3:
+            sequence_parallel[parallelism.tp] = parallelism.sequence_parallel
     offloads = tuple(offload for offload in offloads if offload in OFFLOADS[engine])
 
-    def fitting(nodes: int, exact: bool = False) -> Estimate | None:
-        for tp, offload in product(leanest, offloads):
-            dp = nodes * procs // tp
-            if not exact or batch % dp == 0:
-                choice = Choice(tp, 3, 1, offload, True, leanest[tp], engine)
-                other = with_choice(setup, choice, Layout(nodes, procs, tp, 1, -(-batch // dp)))
-                found = estimate(other, hardware)
-                found = found if found.fits else _tiled(other, hardware) or found
-                if found.fits:
-                    return found
+    def fitting(nodes: int, same_batch: bool = False) -> Estimate | None:
+        for tp, offload in product(sequence_parallel, offloads):
+            dp = nodes * procs_per_node // tp
+            if same_batch and batch % dp:
+                continue
+            choice = Choice(
+                tp,
+                zero_stage=3,
+                micro=1,
+                offload=offload,
+                activation_checkpointing=True,
+                sequence_parallel=sequence_parallel[tp],
+                engine=engine,
+            )
+            layout = Layout(nodes, procs_per_node, tp, accumulation=math.ceil(batch / dp))
+            leanest = with_choice(setup, choice, layout)
+            plain = estimate(leanest, hardware)
+            if plain.fits:
+                return plain
+            if tiled := _tiled(leanest, hardware):
+                return tiled
         return None
 
-    sizes = range(layout.nodes + 1, MAX_NODES + 1)
-    enough = sizes[bisect_left(sizes, True, key=lambda nodes: bool(fitting(nodes))) :]
-    same_batch = next(filter(None, (fitting(nodes, exact=True) for nodes in enough)), None)
-    return same_batch or (fitting(enough[0]) if enough else None)
+    sizes = range(setup.layout.nodes + 1, MAX_NODES + 1)
+    first_that_fits = bisect_left(sizes, True, key=lambda nodes: fitting(nodes) is not None)
+    enough = sizes[first_that_fits:]
+    for nodes in enough:
+        if found := fitting(nodes, same_batch=True):
+            return found
+    return fitting(enough[0]) if enough else None
+
+
+def _changed(setup: TrainingSetup, hardware: Hardware, **changes: Any) -> Estimate:
+    """The estimate with some fields of the setup's choice replaced, on the same layout."""
+    choice = replace(Choice.of(setup), **changes)
+    return estimate(with_choice(setup, choice, setup.layout), hardware)
 
 
 def _ways_to_recompute(setup: TrainingSetup, own: Choice, hardware: Hardware) -> list[Estimate]:
-    """No layer and every layer; between or beyond those, the least that fits; and the job's own way."""
-    choice = Choice.of(setup)
+    """The variants of one layout, which `setup` has with every layer checkpointed.
 
-    def changed(**changes: Any) -> Estimate:
-        return estimate(with_choice(setup, replace(choice, **changes), setup.layout), hardware)
+    They are: no layer and every layer checkpointed; between or beyond those, the least recomputation that fits; and
+    `own`, the job's choice, if it has this layout.
+    """
+    no_layer = _changed(setup, hardware, activation_checkpointing=False)
+    every_layer = estimate(setup, hardware)
+    found = [no_layer, every_layer]
+    if not every_layer.fits:
+        if tiled := _tiled(setup, hardware):
+            found.append(tiled)
+    elif not no_layer.fits:
+        for interval in INTERVALS:
+            if interval >= setup.model.blocks:
+                continue
+            some_layers = _changed(setup, hardware, every_n_layers=interval)
+            if some_layers.fits:
+                found.append(some_layers)
+                break
 
-    none, every = changed(activation_checkpointing=False), estimate(setup, hardware)
-    found = [none, every]
-    if every.fits and not none.fits:
-        partly = (changed(every_n_layers=interval) for interval in INTERVALS if interval < setup.model.blocks)
-        found += islice((one for one in partly if one.fits), 1)
-    if not every.fits and (tiled := _tiled(setup, hardware)):
-        found.append(tiled)
-    is_own_layout = replace(own, activation_checkpointing=True, every_n_layers=1, mlp_tiles=1) == choice
-    if is_own_layout and all(one.choice != own for one in found):
-        found.append(changed(**vars(own)))
+    is_own_layout = replace(own, activation_checkpointing=True, every_n_layers=1, mlp_tiles=1) == every_layer.choice
+    if is_own_layout and all(variant.choice != own for variant in found):
+        found.append(_changed(setup, hardware, **vars(own)))
     return found
 
 
 def _tiled(setup: TrainingSetup, hardware: Hardware) -> Estimate | None:
-    """With the fewest tiles that make it fit. A script's model may not be the one that was planned for."""
+    """The estimate with the fewest MLP tiles that make it fit, or None."""
     config = setup.model.config
+    # A script's model may not be the one that was planned for.
     if setup.job.script or tiling_refusal(config.model_type, config.text_type):
         return None
-
-    def tiled(tiles: int) -> Estimate:
-        return estimate(with_choice(setup, replace(Choice.of(setup), mlp_tiles=tiles), setup.layout), hardware)
-
-    return next(one for one in map(tiled, TILES) if one.fits) if tiled(TILES[-1]).fits else None
+    most = _changed(setup, hardware, mlp_tiles=TILES[-1])
+    if not most.fits:
+        return None
+    for tiles in TILES[:-1]:
+        fewer = _changed(setup, hardware, mlp_tiles=tiles)
+        if fewer.fits:
+            return fewer
+    return most
 
 
 def _alternatives(setup: TrainingSetup) -> Iterator[TrainingSetup]:
-    """Each with every layer checkpointed."""
-    yield from _with_engine(setup, "deepspeed", None)
+    """The job with each valid layout of each engine, with every layer checkpointed."""
+    yield from _with_engine(setup, "deepspeed", shard_nodes=None)
     if setup.job.deepspeed:  # FSDP2 would refuse that section
         return
-    for shard_nodes in divisors(setup.layout.nodes):
-        yield from _with_engine(setup, "fsdp2", None if shard_nodes == setup.layout.nodes else shard_nodes)
+    for shard_nodes in divisors(setup.layout.nodes)[:-1]:
+        yield from _with_engine(setup, "fsdp2", shard_nodes)
+    yield from _with_engine(setup, "fsdp2", shard_nodes=None)
 
 
 def _with_engine(setup: TrainingSetup, engine: str, shard_nodes: int | None) -> Iterator[TrainingSetup]:
-    layout = setup.layout
-    replicas = layout.nodes // (shard_nodes or layout.nodes)
+    own = setup.layout
+    replicas = own.nodes // (shard_nodes or own.nodes)
+    # On CPUs, offload saves nothing.
     offloads = [offload for offload in OFFLOADS[engine] if setup.cuda or offload in ("none", setup.offload)]
-    for tp, stage, split in _valid_parallelism(setup, layout.world_size // replicas, engine):
-        per_replica, left = divmod(layout.global_batch, layout.world_size // tp)
-        micros = [size for size in divisors(per_replica) if size <= MAX_MICRO or size == layout.micro_batch]
-        for micro, offload in product([] if left else micros, offloads):
-            if stage >= LOWEST_STAGE[offload]:
-                other = Layout(layout.nodes, layout.procs_per_node, tp, micro, per_replica // micro, replicas)
-                yield with_choice(setup, Choice(tp, stage, micro, offload, True, split, engine, shard_nodes), other)
+    for tp, stage, sequence_parallel in _valid_parallelism(setup, own.world_size // replicas, engine):
+        dp = own.world_size // tp
+        if own.global_batch % dp:
+            continue
+        rows_per_group = own.global_batch // dp
+        micros = [size for size in divisors(rows_per_group) if size <= MAX_MICRO or size == own.micro_batch]
+        for micro, offload in product(micros, offloads):
+            if stage < LOWEST_STAGE[offload]:
+                continue
+            choice = Choice(
+                tp,
+                stage,
+                micro,
+                offload,
+                activation_checkpointing=True,
+                sequence_parallel=sequence_parallel,
+                engine=engine,
+                shard_nodes=shard_nodes,
+            )
+            layout = replace(own, tp=tp, micro_batch=micro, accumulation=rows_per_group // micro, replicas=replicas)
+            yield with_choice(setup, choice, layout)
 
 
-def _valid_parallelism(setup: TrainingSetup, ranks: int, engine: str) -> Iterator[tuple[int, int, bool]]:
+def _valid_parallelism(setup: TrainingSetup, ranks: int, engine: str) -> Iterator[_Parallelism]:
     """Each tp that divides `ranks`, ZeRO stage and sequence parallelism that validation has no doubt about."""
     tps = [tp for tp in divisors(ranks) if tp <= setup.model.max_tp]
-    for tp, stage, split in product(tps, STAGES[engine], (False, True)):
-        if (tp > 1 or not split) and not objections(setup, tp, stage, split, engine):
-            yield tp, stage, split
+    for tp, stage, sequence_parallel in product(tps, STAGES[engine], (False, True)):
+        if sequence_parallel and tp == 1:
+            continue
+        if not objections(setup, tp, stage, sequence_parallel, engine):
+            yield _Parallelism(tp, stage, sequence_parallel)
 
 
 def objections(
@@ -222,14 +339,21 @@ def objections(
 
 
 def put(values: Values, sections: dict[str, Any], job: Job) -> None:
-    """Into the job's sections as plain data. The interval joins the job's other checkpointing options."""
+    """Sets the values in a job's sections, given as plain data. The interval joins `job`'s checkpointing options."""
     for (section, key, *inner), value in values.items():
-        sections[section][key] = {**checkpointing_options(job), inner[0]: value} if inner else value
+        if inner:
+            value = {**checkpointing_options(job), inner[0]: value}
+        sections[section][key] = value
 
 
 def with_choice(setup: TrainingSetup, choice: Choice, layout: Layout) -> TrainingSetup:
+    """The setup with the choice written into its job, and with the layout that follows from it."""
     job = setup.job
     sections: dict[str, dict[str, Any]] = {"parallel": {}, "batch": {}, "train": dict(job.train)}
     put(choice.keys(job), sections, job)
-    update = {name: getattr(job, name).model_copy(update=sections[name]) for name in ("parallel", "batch")}
-    return replace(setup, job=job.model_copy(update={**update, "train": sections["train"]}), layout=layout)
+    update = {
+        "parallel": job.parallel.model_copy(update=sections["parallel"]),
+        "batch": job.batch.model_copy(update=sections["batch"]),
+        "train": sections["train"],
+    }
+    return replace(setup, job=job.model_copy(update=update), layout=layout)

@@ -1,10 +1,12 @@
-"""One way to run a job, with all that its estimates depend on, and the one that a plan starts from."""
+"""`TrainingSetup`: one way to run a job, with all that its estimates depend on."""
 
+import math
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mnlaunch.configs.deepspeed import deepspeed_config, zero_sizes
 from mnlaunch.families.catalog import experts_of
@@ -27,7 +29,14 @@ from mnlaunch.validation.options import (
     quantization,
 )
 
+FP32 = 4  # bytes
+
+# A model's tensors, as (elements, copies): the same tensor in each layer is listed once.
+Tensors = list[tuple[int, int]]
+
+# The optimizer's state for one parameter, by a part of the optimizer's name. Any other has Adam's two fp32 moments.
 _MOMENT_BYTES = {"sgd": 0, "adafactor": 0, "adagrad": 4, "rmsprop": 4, "lion_32bit": 4, "lion_8bit": 1, "8bit": 2}
+# DeepSpeed's defaults, in elements.
 _DEEPSPEED_SIZES = {
     "reduce_bucket_size": 5e8,
     "stage3_prefetch_bucket_size": 5e7,
@@ -38,12 +47,38 @@ _DEEPSPEED_SIZES = {
 
 
 @dataclass(frozen=True)
+class ModelStates:
+    """The bytes that one rank holds for the whole step."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+
+
+class KeptGathered(NamedTuple):
+    """The elements that ZeRO-3 does not release after their forward pass."""
+
+    always: float
+    until_backward: float
+
+
+@dataclass(frozen=True)
 class Lora:
+    """A job's LoRA adapter.
+
+    Attributes:
+        rank: Its `lora_r`.
+        targets: The modules that it adapts.
+        dropout: Whether it drops some of its inputs.
+        saved: The modules that are copied and trained in full.
+        parameters: The experts' matrices that it adapts.
+    """
+
     rank: int
     targets: tuple[str, ...]
     dropout: bool
-    saved: tuple[str, ...] = ()  # modules that are copied and trained whole
-    parameters: tuple[str, ...] = ()  # the experts' matrices that it adapts
+    saved: tuple[str, ...] = ()
+    parameters: tuple[str, ...] = ()
 
     def adapts(self, linear: Linear) -> bool:
         if linear.experts:
@@ -51,12 +86,22 @@ class Lora:
         return adapts(self.targets, linear.name)
 
     def rank_of(self, linear: Linear) -> int:
-        """PEFT adds up the ranks of the target modules that one matrix of experts fuses."""
-        return self.rank * max(1, self.parameters.count(linear.name.rpartition(".")[2]))
+        """The rank of a projection's adapter. PEFT adds up those of the targets that one matrix of experts fuses."""
+        fused_targets = self.parameters.count(linear.name.rpartition(".")[2])
+        return self.rank * max(1, fused_targets)
 
 
 @dataclass(frozen=True)
 class TrainingSetup:
+    """A job with one layout. The estimates of memory, traffic and speed read the job only through it.
+
+    Attributes:
+        job: The job, whose `parallel` and `batch` sections agree with `layout`.
+        layout: The ranks and the batch.
+        model: The full model's sizes.
+        cuda: Whether it runs on GPUs.
+    """
+
     job: Job
     layout: Layout
     model: Shape
@@ -84,9 +129,10 @@ class TrainingSetup:
 
     @cached_property
     def quantized_element(self) -> float | None:
-        """The bytes of a weight of the layers' frozen linears, where that is known."""
-        known = self.quantized and self.lora and self.model.experts <= 1
-        return bytes_per_weight(quantization(self.job, self.model.config)) if known else None
+        """The bytes of one quantized weight of the layers' frozen linears, where that is known."""
+        if not self.quantized or not self.lora or self.model.experts > 1:
+            return None
+        return bytes_per_weight(quantization(self.job, self.model.config))
 
     @property
     def element(self) -> int:
@@ -95,24 +141,31 @@ class TrainingSetup:
 
     @property
     def moment_bytes(self) -> int:
-        name = str(self.job.train.get("optim") or "")
-        return next((size for part, size in _MOMENT_BYTES.items() if part in name), 8)
+        """The bytes of the optimizer's state for one trained parameter."""
+        optimizer = str(self.job.train.get("optim") or "")
+        for part, size in _MOMENT_BYTES.items():
+            if part in optimizer:
+                return size
+        return 2 * FP32
 
     @property
     def checkpointing(self) -> bool:
-        """TRL's default is on."""
+        """Whether activation checkpointing is on, as it is by default in TRL."""
         return as_bool(self.job.train.get(checkpointing_key(self.job))) is not False
 
     @cached_property
     def checkpoint_interval(self) -> int:
         """Every n-th layer is checkpointed, from the first."""
-        return (self.checkpointing and long_sequences.checkpoint_interval(self.job)) or 1
+        if not self.checkpointing:
+            return 1
+        return long_sequences.checkpoint_interval(self.job) or 1
 
     @property
     def recomputed(self) -> float:
         """The share of the layers that are checkpointed."""
-        blocks = self.model.blocks
-        return -(-blocks // self.checkpoint_interval) / blocks if self.checkpointing else 0
+        if not self.checkpointing:
+            return 0
+        return math.ceil(self.model.blocks / self.checkpoint_interval) / self.model.blocks
 
     @property
     def mlp_tiles(self) -> int:
@@ -126,7 +179,7 @@ class TrainingSetup:
 
     @cached_property
     def length(self) -> int:
-        """Every sequence is taken to be as long as it may be."""
+        """The tokens of a sequence. Every one is taken to be as long as it may be."""
         given = self.job.train.get("max_length", self.job.train.get("max_seq_length", 1024))
         return _count(given, self.model.max_length or 512)
 
@@ -156,12 +209,12 @@ class TrainingSetup:
 
     @property
     def holds_reference(self) -> bool:
-        """Under LoRA, the reference is the policy without its adapter."""
+        """Whether the reference has weights of its own. Under LoRA, it is the policy without its adapter."""
         return self.runs_reference and not self.lora
 
     @property
     def saves_reference(self) -> bool:
-        """One that follows the policy is a part of each checkpoint."""
+        """Whether each checkpoint holds the reference too, as it must where that follows the policy."""
         return self.holds_reference and bool(as_bool(self.job.train.get("sync_ref_model")))
 
     @property
@@ -172,45 +225,69 @@ class TrainingSetup:
     @cached_property
     def shard(self) -> Shape:
         """The largest shard in a TP group."""
-        return shards(self.model, self.layout.tp)[0][0]
+        largest, _share = shards(self.model, self.layout.tp)[0]
+        return largest
+
+    def mean_over_shards(self, measure: Callable[[Shape], float]) -> float:
+        """The mean of a figure over the ranks of a TP group, whose shards may differ."""
+        return sum(share * measure(shard) for shard, share in shards(self.model, self.layout.tp))
 
     @cached_property
     def lora(self) -> Lora | None:
+        """The job's adapter, or None if it trains all weights."""
         train = self.job.train
         if not as_bool(train.get("use_peft")):
             return None
-        targets, experts = lora_targets(self.job, self.model.config), experts_of(self.model.config.model_type)
-        parameters = lora_parameters(self.job) + (experts.converted(targets) if experts else ())
+        targets = lora_targets(self.job, self.model.config)
+        parameters = lora_parameters(self.job)
+        experts = experts_of(self.model.config.model_type)
+        if experts:
+            parameters += experts.converted(targets)
+        if not targets and not parameters:
+            targets = ("q_proj", "v_proj")
+        has_dropout = scalar(str(train.get("lora_dropout", 0.05))) != 0
         lora = Lora(
-            _count(train.get("lora_r"), 16),
-            targets or (() if parameters else ("q_proj", "v_proj")),
-            scalar(str(train.get("lora_dropout", 0.05))) != 0
-            and not self.method.disables_dropout(self._method_options),
-            module_names(train.get("lora_modules_to_save")),
-            parameters,
+            rank=_count(train.get("lora_r"), 16),
+            targets=targets,
+            dropout=has_dropout and not self.method.disables_dropout(self._method_options),
+            saved=module_names(train.get("lora_modules_to_save")),
+            parameters=parameters,
         )
         if any(lora.adapts(linear) for linear in self.model.linears):
             return lora
-        return Lora(lora.rank, ("all-linear",), lora.dropout, lora.saved)  # names unknown here: assume the most
+        return replace(lora, targets=("all-linear",), parameters=())  # names unknown here: assume the most
 
-    def trained(self, shard: Shape) -> list[tuple[int, int]]:
-        """The tensors of `shard` that have gradients, as (elements, copies)."""
-        if not self.lora:
+    def trained(self, shard: Shape) -> Tensors:
+        """The tensors of `shard` that have gradients."""
+        lora = self.lora
+        if not lora:
             return shard.text_tensors
-        adapted = [linear for linear in shard.linears if self.lora.adapts(linear)]
-        tensors = [one.tensor(self.lora.rank_of(one) * width) for one in adapted for width in (one.inputs, one.outputs)]
-        if any(name.endswith(".weight") for name in self.lora.parameters):  # the router
-            tensors += [(self.lora.rank * width, shard.layers) for width in (shard.hidden, shard.experts)]
-        tables = sum(name in VOCABULARY_LAYERS for name in self.lora.saved)
-        return [*tensors, (shard.vocab * shard.hidden, tables)]
+        tensors = []
+        for linear in shard.linears:
+            if lora.adapts(linear):
+                rank = lora.rank_of(linear)
+                tensors.append(linear.tensor(rank * linear.inputs))
+                tensors.append(linear.tensor(rank * linear.outputs))
+        adapts_router = any(name.endswith(".weight") for name in lora.parameters)
+        if adapts_router:
+            tensors.append((lora.rank * shard.hidden, shard.layers))
+            tensors.append((lora.rank * shard.experts, shard.layers))
+        embeddings = [name for name in lora.saved if name in VOCABULARY_LAYERS]
+        tensors.append((shard.vocab * shard.hidden, len(embeddings)))
+        return tensors
 
-    def held(self, shard: Shape) -> list[tuple[int, int]]:
-        """The tensors in the job's precision, which ZeRO-3 shards."""
-        plain = Counter(shard.tensors) - Counter(self.quantized_tensors(shard))
-        return [*plain.elements(), *(self.trained(shard) if self.lora else [])]
+    def held(self, shard: Shape) -> Tensors:
+        """The tensors of `shard` that are in the job's precision, which ZeRO-3 shards. The adapter is among them."""
+        tensors = _without(shard.tensors, self.quantized_tensors(shard))
+        if self.lora:
+            tensors += self.trained(shard)
+        return tensors
 
-    def quantized_tensors(self, shard: Shape) -> list[tuple[int, int]]:
-        return [(one.inputs * one.outputs, one.copies) for one in shard.linears if self.quantized_element]
+    def quantized_tensors(self, shard: Shape) -> Tensors:
+        """The tensors of `shard` that are counted as quantized."""
+        if not self.quantized_element:
+            return []
+        return [(linear.inputs * linear.outputs, linear.copies) for linear in shard.linears]
 
     def zero(self, key: str) -> float:
         """A size in the job's DeepSpeed config, in elements, as the trainer fills it in."""
@@ -218,25 +295,35 @@ class TrainingSetup:
 
     @cached_property
     def _sizes(self) -> dict[str, float]:
+        held = elements(self.held(self.shard))
+        sizes: dict[str, float] = dict(zero_sizes(held, self.stage, self.layout.tp, self.offload == "all"))
         given: dict[str, Any] = deepspeed_config(self.job, self.layout)["zero_optimization"]
-        derived = zero_sizes(elements(self.held(self.shard)), self.stage, self.layout.tp, self.offload == "all")
-        return derived | {key: size for key, size in given.items() if type(size) in (int, float) and 0 <= size < 1e30}
+        for key, size in given.items():
+            if type(size) in (int, float) and 0 <= size < 1e30:
+                sizes[key] = size
+        return sizes
 
-    def kept(self, shard: Shape) -> tuple[float, float]:
-        """Under ZeRO-3, the elements that stay gathered: for the whole step, and from forward to backward."""
-        tensors = list((Counter(self.held(shard)) - Counter(shard.towers)).elements())  # text uses no tower
+    def persistent(self, tensors: Iterable[tuple[int, int]]) -> int:
+        """The elements of those tensors that are so small that ZeRO-3 keeps them gathered."""
         threshold = self.zero("stage3_param_persistence_threshold")
-        always = elements([(size, copies) for size, copies in tensors if size <= threshold])
+        return sum(size * copies for size, copies in tensors if size <= threshold)
+
+    def kept(self, shard: Shape) -> KeptGathered:
+        """What stays gathered of `shard` under ZeRO-3."""
+        tensors = _without(self.held(shard), shard.towers)  # text uses no tower
+        always = self.persistent(tensors)
         # A weight is used again after twice the weights that follow it, and is kept if that is near enough.
-        return always, min(elements(tensors) - always, self.zero("stage3_max_reuse_distance") / 2)
+        until_backward = min(elements(tensors) - always, self.zero("stage3_max_reuse_distance") / 2)
+        return KeptGathered(always, until_backward)
 
 
 def load_to_plan(path: Path, overrides: list[str]) -> Job:
-    """Its layout may not divide the cluster, as when the number of nodes has just changed."""
+    """Reads a job whose layout need not divide its cluster, as when the number of nodes has just changed."""
     try:
         return load_job(path, overrides, trains=False)
     except UsageError as invalid:
-        if {one.code for one in invalid.findings if one.severity == "error"} - set(ARITHMETIC_CODES):
+        errors = [finding for finding in invalid.findings if finding.severity == "error"]
+        if any(error.code not in ARITHMETIC_CODES for error in errors):
             raise
     # The arithmetic is checked only where both sizes are known, so each is read without the other.
     nodes = load_job(path, [*overrides, "cluster.procs_per_node=null"], trains=False).cluster.nodes
@@ -245,23 +332,36 @@ def load_to_plan(path: Path, overrides: list[str]) -> Job:
 
 
 def starting_layout(job: Job, nodes: int, procs_per_node: int) -> Layout:
-    """The job's own, or else a stand-in with its cluster and its global batch, which is all that the search keeps."""
+    """The job's own layout, or else a placeholder with its cluster and global batch, which is all the search keeps."""
     if ok(arithmetic_findings(job, nodes, procs_per_node)):
         return layout_of(job, nodes, procs_per_node)
     world = nodes * procs_per_node
-    return Layout(nodes, procs_per_node, tp=world, accumulation=job.batch.global_ or job.batch.micro * world)
+    global_batch = job.batch.global_ or job.batch.micro * world
+    return Layout(nodes, procs_per_node, tp=world, accumulation=global_batch)
 
 
-def elements(tensors: list[tuple[int, int]]) -> int:
+def elements(tensors: Tensors) -> int:
+    """The elements of all copies of these tensors."""
     return sum(size * copies for size, copies in tensors)
 
 
+def tensor_count(tensors: Tensors) -> int:
+    """How many tensors these are, each copy counted."""
+    return sum(copies for _, copies in tensors)
+
+
+def _without(tensors: Tensors, others: Iterable[tuple[int, int]]) -> Tensors:
+    return list((Counter(tensors) - Counter(others)).elements())
+
+
 def checkpointing_key(job: Job) -> str:
-    """The old name counts only where the new one is not set."""
-    old = job.train.get("activation_checkpointing") is None and job.train.get("gradient_checkpointing") is not None
-    return "gradient_checkpointing" if old else "activation_checkpointing"
+    """The option under `train` that switches activation checkpointing."""
+    return long_sequences.key_in_use(job, new="activation_checkpointing", old="gradient_checkpointing")
 
 
 def _count(value: Any, default: int) -> int:
+    """An option's value as a positive whole number, or else `default`."""
     number = as_number(str(value))
-    return int(number) if number and 1 <= number < 1 << 31 else default
+    if number and 1 <= number < 1 << 31:
+        return int(number)
+    return default

@@ -2,16 +2,20 @@
 
 from dataclasses import dataclass
 
+from mnlaunch.families.shape import Linear
 from mnlaunch.planning import fsdp2, traffic
 from mnlaunch.planning.hardware import Hardware
-from mnlaunch.planning.setup import TrainingSetup, elements
+from mnlaunch.planning.setup import FP32, TrainingSetup, elements, tensor_count
 
 PCIE = 20e9  # bytes a second between a GPU and its host
 CPU_ADAM = 2e9  # parameters a second, for all the cores of a host
+LONGEST_RING = 16  # steps of latency that a collective is taken to cost at most
 
 
 @dataclass(frozen=True)
 class Seconds:
+    """The time of one optimizer step."""
+
     compute: float
     waiting: float  # for collectives and the host, after what overlaps with compute
 
@@ -21,62 +25,84 @@ class Seconds:
 
 
 def step_seconds(setup: TrainingSetup, hardware: Hardware) -> Seconds:
+    """The time of a step, on the rank with the largest shard."""
     layout = setup.layout
-    passes = layout.accumulation * _pass(setup, hardware)
+    compute = layout.accumulation * _micro_batch_seconds(setup, hardware)
     spent = {"tp": 0.0, "dp": 0.0, "replicas": 0.0}
     for flow in traffic.flows(setup):
-        moving = flow.per_link(layout) * max(flow.links_out(layout) / hardware.network, 1 / hardware.local)
-        spent[flow.group] += moving + flow.passes * min(flow.ranks(layout) - 1, 16) * hardware.latency
-    # Before stage 2, gradients are sent during the last backward pass only.
-    hidden = min(spent["dp"], hardware.overlap * passes / (1 if setup.stage >= 2 else layout.accumulation))
-    # So are those between hybrid sharding's replicas.
-    hidden += min(
-        spent["replicas"], hardware.overlap * passes / layout.accumulation, hardware.overlap * passes - hidden
-    )
+        seconds_per_byte = max(flow.links_out(layout) / hardware.network, 1 / hardware.local)
+        latency = flow.rounds * min(flow.ranks(layout) - 1, LONGEST_RING) * hardware.latency
+        spent[flow.group] += flow.per_link(layout) * seconds_per_byte + latency
+
+    # DP traffic hides behind compute. Before stage 2, and between hybrid sharding's replicas, gradients are sent
+    # during the last backward pass only.
+    behind_all = hardware.overlap * compute
+    behind_last = behind_all / layout.accumulation
+    hidden = min(spent["dp"], behind_all if setup.stage >= 2 else behind_last)
+    hidden += min(spent["replicas"], behind_last, behind_all - hidden)
     # Hidden traffic still takes the GPU's time, so that less traffic always wins.
-    waiting = sum(spent.values()) - 0.9 * hidden + _offloading(setup)
-    return Seconds(passes + _optimizer(setup, hardware), waiting)
+    waiting = sum(spent.values()) - 0.9 * hidden + _offload_seconds(setup)
+    return Seconds(compute + _optimizer_seconds(setup, hardware), waiting)
 
 
-def _pass(setup: TrainingSetup, hardware: Hardware) -> float:
-    """One micro batch, forward and backward."""
-    shard, tokens = setup.shard, setup.tokens
-    attention, mlp = (
-        sum(linear.inputs * linear.outputs * linear.copies for linear in linears)
-        for linears in (shard.attention_linears, shard.mlp_linears)
-    )
-    layers = attention + mlp * shard.expert_use
+def _micro_batch_seconds(setup: TrainingSetup, hardware: Hardware) -> float:
+    """The forward and the backward pass of one micro-batch."""
+    shard = setup.shard
+    # The multiply-adds of one token's forward pass.
+    mlp = _weights(shard.mlp_linears)
+    layers = _weights(shard.attention_linears) + mlp * shard.expert_use
     scores = shard.attentions * shard.heads * shard.head_dim * setup.length
     head = shard.vocab * shard.hidden
+
     products = 2 if setup.lora else 3  # forward, the input's gradient, the weight's gradient
     flops = 2 * ((products + setup.recomputed) * layers + (3 + setup.recomputed) * scores + products * head)
-    flops += 2 * (setup.mlp_reruns * mlp + setup.runs_reference * (layers + scores + head))
+    reference = layers + scores + head if setup.runs_reference else 0
+    flops += 2 * (setup.mlp_reruns * mlp + reference)
     # Each tile's products are smaller, and so less efficient.
     tiling = 2 * (products + setup.recomputed + setup.mlp_reruns) * mlp * (setup.mlp_tiles - 1)
-    rate = hardware.flops / (8 if setup.cuda and setup.element == 4 else 1)
+    work = flops * setup.tokens + (flops + tiling) * hardware.half_speed_tokens
+    rate = hardware.flops
+    if setup.cuda and setup.element == FP32:  # without tensor cores
+        rate /= 8
+
     # Norms and residual sums, which TP repeats on every rank unless the sequence is split.
-    stream = 20 * shard.norms * shard.hidden * setup.element / (setup.layout.tp if setup.sequence_parallel else 1)
-    tensors = sum(copies for _, copies in setup.held(shard))
-    hooks = 2 * hardware.hook * tensors if setup.stage == 3 else 0
+    stream_bytes: float = 20 * shard.norms * shard.hidden * setup.element
+    if setup.sequence_parallel:
+        stream_bytes /= setup.layout.tp
+    return work / rate + stream_bytes * setup.tokens / hardware.memory_rate + _sharding_seconds(setup, hardware)
+
+
+def _weights(linears: list[Linear]) -> int:
+    return sum(linear.inputs * linear.outputs * linear.copies for linear in linears)
+
+
+def _sharding_seconds(setup: TrainingSetup, hardware: Hardware) -> float:
+    """What the engine's hooks and copies add to a micro-batch."""
+    shard = setup.shard
     if setup.fsdp2:  # it copies the weights out of each all-gather's buffer, and the gradients into another
         copied = fsdp2.gathered_in_a_step(setup, shard) / setup.layout.accumulation + elements(setup.trained(shard))
-        hooks = 2 * hardware.hook * shard.blocks + 2 * setup.element * copied / hardware.memory_rate
-    work = flops * tokens + (flops + tiling) * hardware.half_speed_tokens
-    return work / rate + stream * tokens / hardware.memory_rate + hooks
+        return 2 * hardware.hook * shard.blocks + 2 * setup.element * copied / hardware.memory_rate
+    if setup.stage == 3:
+        return 2 * hardware.hook * tensor_count(setup.held(shard))
+    return 0
 
 
-def _optimizer(setup: TrainingSetup, hardware: Hardware) -> float:
-    owned = elements(setup.trained(setup.shard)) / (setup.layout.dp_shard if setup.stage else 1)
+def _optimizer_seconds(setup: TrainingSetup, hardware: Hardware) -> float:
+    owned: float = elements(setup.trained(setup.shard))
+    if setup.stage:
+        owned /= setup.layout.dp_shard
     if setup.offload != "none":
         return owned * setup.layout.procs_per_node / CPU_ADAM
-    return 48 * owned / hardware.memory_rate
+    return 48 * owned / hardware.memory_rate  # the bytes that a step reads and writes for a parameter
 
 
-def _offloading(setup: TrainingSetup) -> float:
+def _offload_seconds(setup: TrainingSetup) -> float:
+    """The time that a step's weights and gradients take between the GPU and its host."""
     if setup.offload == "none":
         return 0
     layout = setup.layout
     moved = (layout.accumulation + 1) * elements(setup.trained(setup.shard))
     if setup.offload == "all":
         moved += 2 * layout.accumulation * elements(setup.held(setup.shard))
-    return moved * (4 if setup.fsdp2 else setup.element) / layout.dp_shard / PCIE
+    element = FP32 if setup.fsdp2 else setup.element
+    return moved * element / layout.dp_shard / PCIE

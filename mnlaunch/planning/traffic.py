@@ -3,45 +3,62 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from mnlaunch.families.shape import shards
 from mnlaunch.job.layout import Layout
 from mnlaunch.planning import fsdp2
-from mnlaunch.planning.setup import TrainingSetup, elements
+from mnlaunch.planning.setup import Tensors, TrainingSetup, elements, tensor_count
 
 
 @dataclass(frozen=True)
 class Flow:
-    """Ring collectives. A pass of a ring of n sends (n - 1) / n of the payload over each link; an all-reduce is two."""
+    """The collectives of one kind in a step.
 
-    group: Literal["tp", "dp", "replicas"]  # under hybrid sharding, "dp" is the ranks that shard one replica
-    payload: float  # bytes x passes, in a step
-    passes: float  # in a step; each costs a round of latency
-    direct: bool = False  # not a ring: each rank sends every other one its shard
+    One round of a ring of n ranks sends (n - 1) / n of the data over each link. An all-reduce is two rounds.
+
+    Attributes:
+        group: The ranks that take part. Under hybrid sharding, "dp" is the ranks that shard one replica.
+        payload: The bytes of all rounds together.
+        rounds: How many there are. Each costs the ring's latency.
+        direct: Whether each rank sends every other one its shard, instead of using a ring.
+    """
+
+    group: Literal["tp", "dp", "replicas"]
+    payload: float
+    rounds: float
+    direct: bool = False
 
     def ranks(self, layout: Layout) -> int:
+        """The size of the group."""
         return {"tp": layout.tp, "dp": layout.dp_shard, "replicas": layout.replicas}[self.group]
 
     def per_link(self, layout: Layout) -> float:
+        """The bytes that each rank sends."""
         return self.payload * (self.ranks(layout) - 1) / self.ranks(layout)
 
     def links_out(self, layout: Layout) -> float:
         """How many of these rings leave a node, on average."""
-        procs, tp = layout.procs_per_node, layout.tp
+        procs = layout.procs_per_node
+        tp = layout.tp
         if self.group == "replicas":
             return procs
-        if layout.nodes == layout.replicas:
+        if layout.nodes == layout.replicas:  # each node is a replica of its own
             return 0
         if self.group == "dp":
-            ranks, here = layout.dp_shard, max(1.0, procs / tp)
-            return min(tp, procs) * (here * (ranks - here) / (ranks - 1) if self.direct else 1)
-        cuts = sum(node * procs % tp != 0 for node in range(1, layout.nodes))
-        spanning = len({node * procs // tp for node in range(1, layout.nodes) if node * procs % tp})
-        return (cuts + spanning) / layout.nodes
+            groups_here = min(tp, procs)
+            if not self.direct:
+                return groups_here
+            ranks = layout.dp_shard
+            ranks_here = max(1.0, procs / tp)
+            return groups_here * (ranks_here * (ranks - ranks_here) / (ranks - 1))
+        # A TP group's ring crosses each border between nodes that lies inside it, and then returns to its first node.
+        borders = [rank for rank in range(procs, layout.world_size, procs) if rank % tp]
+        spanning_groups = {rank // tp for rank in borders}
+        return (len(borders) + len(spanning_groups)) / layout.nodes
 
 
 def flows(setup: TrainingSetup) -> list[Flow]:
-    data_parallel = _fully_sharded(setup) if setup.fsdp2 else _data_parallel(setup)
-    return [flow for flow in (_tensor_parallel(setup), *data_parallel) if flow.ranks(setup.layout) > 1]
+    """The collectives of a step, in the groups that have more than one rank."""
+    data_parallel = _fsdp2_flows(setup) if setup.fsdp2 else _zero_flows(setup)
+    return [flow for flow in (_tp_flow(setup), *data_parallel) if flow.ranks(setup.layout) > 1]
 
 
 def between_nodes(setup: TrainingSetup) -> float:
@@ -49,74 +66,90 @@ def between_nodes(setup: TrainingSetup) -> float:
     return sum(flow.per_link(setup.layout) * flow.links_out(setup.layout) for flow in flows(setup))
 
 
-def _tensor_parallel(setup: TrainingSetup) -> Flow:
+def _tp_flow(setup: TrainingSetup) -> Flow:
     """Each attention and MLP sums its output going forward, and its input's gradient going back."""
     model = setup.model
-    regions = model.attentions + model.blocks
+    tp_blocks = model.attentions + model.blocks
     # Recomputing stops at the last tensor that is needed, which comes before a layer's last sum.
-    sums = 2 * regions + 2 + model.attentions * setup.recomputed
-    sums += (regions + 1) * setup.runs_reference
+    sums = 2 * tp_blocks + 2 + model.attentions * setup.recomputed
+    if setup.runs_reference:
+        sums += tp_blocks + 1
     tiles = setup.mlp_tiles
-    if tiles > 1:  # a recomputed layer sums all its tiles but the last, and a recomputed tile is gathered again
-        sums += model.blocks * (setup.recomputed * (tiles - 1) / tiles + setup.sequence_parallel / 2)
-    # An all-gather and a reduce-scatter make an all-reduce, but gloo's reduce-scatter is a whole all-reduce.
-    passes = 3 if setup.sequence_parallel and not setup.cuda else 2
-    replicated, tensors = _summed_gradients(setup)
-    payload = (sums * passes * setup.tokens * model.hidden + 2 * replicated) * setup.element
-    rounds = (sums + 2 * model.blocks * (tiles - 1)) * passes + 2 * tensors
+    if tiles > 1:
+        sums_per_layer = setup.recomputed * (tiles - 1) / tiles  # a recomputed layer sums all its tiles but the last
+        if setup.sequence_parallel:  # a recomputed tile is gathered again
+            sums_per_layer += 0.5
+        sums += model.blocks * sums_per_layer
+
+    # An all-gather and a reduce-scatter make an all-reduce, but gloo's reduce-scatter is a full all-reduce.
+    rounds_per_sum = 3 if setup.sequence_parallel and not setup.cuda else 2
+    replicated = _summed_gradients(setup)
+    payload = (sums * rounds_per_sum * setup.tokens * model.hidden + 2 * elements(replicated)) * setup.element
+    rounds = (sums + 2 * model.blocks * (tiles - 1)) * rounds_per_sum + 2 * tensor_count(replicated)
     return Flow("tp", setup.layout.accumulation * payload, setup.layout.accumulation * rounds)
 
 
-def _summed_gradients(setup: TrainingSetup) -> tuple[int, int]:
-    """The elements and the tensors that TP ranks replicate but use in part: the group all-reduces their gradients."""
-    shard, lora = setup.shard, setup.lora
-    shared = [one for one in shard.linears if one.split == "replicated"]
-    if lora:
-        tensors = [(lora.rank * shard.hidden, one.copies) for one in shard.linears if lora.adapts(one)]
-        tensors += [(lora.rank * one.outputs, one.copies) for one in shared if lora.adapts(one)]
-    else:
-        tensors = [(one.inputs * one.outputs, one.copies) for one in shared]
-        tensors.append((shard.hidden, shard.norms * setup.sequence_parallel))
-    return elements(tensors), _count(tensors)
+def _summed_gradients(setup: TrainingSetup) -> Tensors:
+    """The tensors that TP ranks replicate but use in part, so that the group all-reduces their gradients."""
+    shard = setup.shard
+    lora = setup.lora
+    tensors = []
+    for linear in shard.linears:
+        is_replicated = linear.split == "replicated"
+        if lora and lora.adapts(linear):
+            tensors.append((lora.rank * shard.hidden, linear.copies))
+            if is_replicated:
+                tensors.append((lora.rank * linear.outputs, linear.copies))
+        elif not lora and is_replicated:
+            tensors.append((linear.inputs * linear.outputs, linear.copies))
+    if setup.sequence_parallel and not lora:
+        tensors.append((shard.hidden, shard.norms))
+    return tensors
 
 
-def _data_parallel(setup: TrainingSetup) -> list[Flow]:
-    """The payloads are the mean over a TP group's ranks, whose shares may differ."""
-    passes, group = setup.layout.accumulation, shards(setup.model, setup.layout.tp)
-    trained = sum(share * elements(setup.trained(shard)) for shard, share in group)
+def _zero_flows(setup: TrainingSetup) -> list[Flow]:
+    """DeepSpeed's collectives: the gradients' reduction, and from stage 1 the gathering of the weights."""
+    micro_batches = setup.layout.accumulation
+    trained = setup.mean_over_shards(lambda shard: elements(setup.trained(shard)))
     gradients = trained * setup.element
-    buckets = min(trained / max(1, setup.zero("reduce_bucket_size")), _count(setup.trained(setup.shard))) + 1
+    full_buckets = trained / max(1, setup.zero("reduce_bucket_size"))
+    buckets = min(full_buckets, tensor_count(setup.trained(setup.shard))) + 1
     if setup.stage == 0:
         return [Flow("dp", 2 * gradients, 2 * buckets)]
     if setup.stage < 3:
         # DeepSpeed all-reduces each bucket and keeps its own partition. Stage 2 does so after every backward pass.
-        times = passes if setup.stage == 2 else 1
-        return [Flow("dp", times * 2 * gradients, times * 2 * buckets), Flow("dp", gradients, 2)]
-    held = sum(share * elements(setup.held(shard)) for shard, share in group) - setup.model.tower_parameters
-    always, until_backward = (sum(share * setup.kept(shard)[index] for shard, share in group) for index in (0, 1))
-    if setup.runs_reference and setup.lora:  # a second forward pass voids ZeRO-3's trace, and it then keeps nothing
-        always = until_backward = 0
-    gathered = always + passes * ((2 + setup.runs_reference) * (held - always) - until_backward)
+        times = micro_batches if setup.stage == 2 else 1
+        reduction = Flow("dp", times * 2 * gradients, times * 2 * buckets)
+        updated_weights = Flow("dp", gradients, 2)
+        return [reduction, updated_weights]
+    reduction = Flow("dp", micro_batches * gradients, micro_batches * buckets, direct=not setup.cuda)
+    return [reduction, _zero3_gathers(setup)]
+
+
+def _zero3_gathers(setup: TrainingSetup) -> Flow:
+    held = setup.mean_over_shards(lambda shard: elements(setup.held(shard))) - setup.model.tower_parameters
+    always = setup.mean_over_shards(lambda shard: setup.kept(shard).always)
+    until_backward = setup.mean_over_shards(lambda shard: setup.kept(shard).until_backward)
+    uses = 2  # forward and backward
+    if setup.runs_reference:
+        uses = 3
+        if setup.lora:  # a second forward pass voids ZeRO-3's trace, and it then keeps nothing
+            always = until_backward = 0
+    gathered = always + setup.layout.accumulation * (uses * (held - always) - until_backward)
     # The towers' small tensors are gathered after each step like all others, although text does not use them.
-    threshold = setup.zero("stage3_param_persistence_threshold")
-    gathered += elements([(size, copies) for size, copies in setup.model.towers if size <= threshold])
-    return [
-        Flow("dp", passes * gradients, passes * buckets, direct=not setup.cuda),
-        Flow("dp", gathered * setup.element, gathered / held * _count(setup.held(setup.shard))),
-    ]
+    gathered += setup.persistent(setup.model.towers)
+    return Flow("dp", gathered * setup.element, gathered / held * tensor_count(setup.held(setup.shard)))
 
 
-def _fully_sharded(setup: TrainingSetup) -> list[Flow]:
+def _fsdp2_flows(setup: TrainingSetup) -> list[Flow]:
     """FSDP2 makes one collective for each layer, and one for the rest."""
-    layout, group, units = setup.layout, shards(setup.model, setup.layout.tp), setup.model.blocks + 1
-    gradients = setup.element * sum(share * elements(setup.trained(shard)) for shard, share in group)
-    gathered = setup.element * sum(share * fsdp2.gathered_in_a_step(setup, shard) for shard, share in group)
+    layout = setup.layout
+    units = setup.model.blocks + 1
+    gradients = setup.element * setup.mean_over_shards(lambda shard: elements(setup.trained(shard)))
+    gathered = setup.element * setup.mean_over_shards(lambda shard: fsdp2.gathered_in_a_step(setup, shard))
+    gathers = 1 if setup.stage == 2 else 2 * layout.accumulation
     return [
         Flow("dp", layout.accumulation * gradients, layout.accumulation * units, direct=not setup.cuda),
-        Flow("dp", gathered, units * (1 if setup.stage == 2 else 2 * layout.accumulation)),
+        Flow("dp", gathered, units * gathers),
         Flow("replicas", 2 * gradients / layout.dp_shard, 2 * units),
     ]
-
-
-def _count(tensors: list[tuple[int, int]]) -> int:
-    return sum(copies for _, copies in tensors)

@@ -26,11 +26,30 @@ from mnlaunch.job.schema import Job, folded
 from mnlaunch.job.text import read_bytes
 from mnlaunch.planning.search import Estimate, Values, put
 
-# ruamel drops a document's markers, and the comments outside them.
-_FRAME = re.compile(r"((?:[ \t]*+(?:[#%].*+)?\n)*+---[ \t]*+(?:#.*)?\n)?((?s:.*?))(^\.\.\.(?s:.*))?", re.M)
+# ruamel drops a document's markers, and the comments outside them, so only the body goes through it.
+_FRAME = re.compile(
+    r"((?:[ \t]*+(?:[#%].*+)?\n)*+---[ \t]*+(?:#.*)?\n)?"  # the head: comments and directives, up to `---`
+    r"((?s:.*?))"  # the body
+    r"(^\.\.\.(?s:.*))?",  # the tail: from `...` on
+    re.M,
+)
+_COMMENT = re.compile(r"#.*\S")
 
 
 def write_choice(job: Job, best: Estimate, overrides: Iterable[str]) -> Finding:
+    """Replaces the job's file with one that has the layout of `best`, and keeps its comments and its other keys.
+
+    Args:
+        job: The job as it was planned.
+        best: The layout to write.
+        overrides: The `--set` texts that the job was read with.
+
+    Returns:
+        A note on what was written.
+
+    Raises:
+        Failure: The file could not be edited safely, and is as it was.
+    """
     layout = best.layout
     values = best.choice.keys(job)
     values["batch", "global"] = layout.global_batch  # left unsaid, it would change with the layout
@@ -39,7 +58,7 @@ def write_choice(job: Job, best: Estimate, overrides: Iterable[str]) -> Finding:
     for key in ("nodes", "procs_per_node"):
         if f"cluster.{key}" in overridden:
             values["cluster", key] = getattr(layout, key)
-    others = [text for key, text in overridden.items() if tuple(key.split(".")) not in values]
+    unwritten = [text for key, text in overridden.items() if tuple(key.split(".")) not in values]
 
     path = Path(job.file).resolve()  # a link stays a link
     try:
@@ -48,18 +67,16 @@ def write_choice(job: Job, best: Estimate, overrides: Iterable[str]) -> Finding:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".mnlaunch-") as folder:
             draft = Path(folder, Path(job.file).name)
             draft.write_bytes(_edited(read_bytes(path), values))
-            _prove(job, draft, values, others, best)
+            _prove(job, draft, values, unwritten, best)
             shutil.copymode(path, draft)
             os.replace(draft, path)
     except (OSError, YAMLError) as problem:
-        raise _refusal(
-            job, values, getattr(problem, "strerror", None) or "its YAML cannot be edited without loss"
-        ) from None
+        reason = getattr(problem, "strerror", None) or "its YAML cannot be edited without loss"
+        raise _refusal(job, values, reason) from None
     message = f"It now says {best.choice}."
-    if others:
-        message += (
-            f"\nThe choice assumes {', '.join(text.partition('=')[0] for text in others)} from --set, not written."
-        )
+    if unwritten:
+        keys = ", ".join(text.partition("=")[0] for text in unwritten)
+        message += f"\nThe choice assumes {keys} from --set, not written."
     return Finding("layout-written", message, severity="info", file=job.file)
 
 
@@ -81,19 +98,26 @@ def _with_values(text: str, values: Values) -> str:
     frame = _FRAME.fullmatch(text)
     assert frame
     head, body, tail = frame.groups("")
+
     yaml = YAML()
-    yaml.Resolver, yaml.preserve_quotes, yaml.width = _AsTyped, True, 1 << 20
+    yaml.Resolver = _AsTyped
+    yaml.preserve_quotes = True
+    yaml.width = 1 << 20  # no line is folded
     data, sequence_indent, dash_offset = load_yaml_guess_indent(body, yaml=yaml)
     first_indent = re.search(r"^( +)\w", body, re.M)
-    yaml.indent(mapping=len(first_indent[1]) if first_indent else 2, sequence=sequence_indent, offset=dash_offset)
+    mapping_indent = len(first_indent[1]) if first_indent else 2
+    yaml.indent(mapping=mapping_indent, sequence=sequence_indent, offset=dash_offset)
+
+    words = {path: _word(value) for path, value in values.items()}
     edited = io.StringIO()
-    yaml.dump(_updated(data, {key: _word(value) for key, value in values.items()}), edited)
-    if re.findall(r"#.*\S", edited.getvalue()) != re.findall(r"#.*\S", body):
+    yaml.dump(_updated(data, words), edited)
+    if _COMMENT.findall(edited.getvalue()) != _COMMENT.findall(body):
         raise YAMLError("a comment inside {...} or [...] would be lost")
     return f"{head}{edited.getvalue()}{tail}"
 
 
 def _word(value: object) -> str:
+    """A value as YAML spells it."""
     return "null" if value is None else str(value).lower()
 
 
@@ -106,10 +130,11 @@ class _AsTyped(VersionedResolver):
 
 
 def _updated(data: dict[str, Any], values: Values) -> dict[str, Any]:
-    added: Counter[int] = Counter()
+    """Sets the values in a file's data, under the file's own spelling of each key."""
+    added: Counter[int] = Counter()  # how many keys each section has gained, by its id
 
     def spelling(section: dict[str, Any], key: str) -> str:
-        """The key as the section has it, once it does."""
+        """The section's spelling of a key. One that it lacks is inserted."""
         key = next((name for name in section if folded(name) == key), key)
         if isinstance(section, CommentedMap) and section is not data and key not in section:
             section.insert(added[id(section)], key, None)  # not last: the next section's comments hang there
@@ -127,11 +152,12 @@ def _updated(data: dict[str, Any], values: Values) -> dict[str, Any]:
     return data
 
 
-def _prove(job: Job, draft: Path, values: Values, others: list[str], best: Estimate) -> None:
+def _prove(job: Job, draft: Path, values: Values, unwritten: list[str], best: Estimate) -> None:
+    """Raises Failure unless the draft is a valid job that differs from `job` in exactly these values."""
     expected = job.model_dump()
     put(values, expected, job)
     try:
-        written = load_job(draft, others, trains=False)
+        written = load_job(draft, unwritten, trains=False)
         layout_of(written, best.layout.nodes, best.layout.procs_per_node)
     except Failure as failure:
         found = [replace(finding, file=job.file, line=None) for finding in failure.findings]

@@ -23,6 +23,8 @@ _EXPECTED = {"int": "a whole number", "float": "a number", "bool": "true or fals
 
 
 class Problem(NamedTuple):
+    """Something wrong in a DeepSpeed config. The caller, who knows the file, makes a finding of it."""
+
     path: KeyPath
     code: str
     message: str
@@ -32,17 +34,21 @@ class Problem(NamedTuple):
 
 @cache
 def known(library: str) -> dict[str, Any]:
-    """As recorded by `make generated`."""
+    """The keys that `make generated` has recorded for "deepspeed" or "accelerate".
+
+    A DeepSpeed section has its `keys`, and is `strict` if DeepSpeed validates it. Each key has a `kind`, and may have
+    `choices` and a `default`.
+    """
     return dict(json.loads(files("mnlaunch.validation").joinpath("known_keys.json").read_text())[library])
 
 
 def key_problems(config: dict[str, Any]) -> list[Problem]:
-    """Unknown, misspelt and removed keys, and values of the wrong type."""
+    """A DeepSpeed config's unknown, misspelt and removed keys, and its values of the wrong type."""
     return list(islice(_section(config, known("deepspeed"), ()), MAX_PROBLEMS))
 
 
 def section_findings(job: Job) -> list[Finding]:
-    """The same, for a job's `deepspeed` section."""
+    """The `key_problems` of a job's `deepspeed` section, as findings."""
     return [
         job.finding(item.code, ("deepspeed", *item.path), item.message, item.fix, item.severity)
         for item in key_problems(job.deepspeed)
@@ -50,67 +56,95 @@ def section_findings(job: Job) -> list[Finding]:
 
 
 def _section(data: dict[str, Any], section: dict[str, Any], path: KeyPath) -> Iterator[Problem]:
+    """Checks one section of a config, at `path`, against its record."""
+    is_strict = bool(section.get("strict"))
     for key, value in data.items():
         here = (*path, key)
+        entry = section["keys"].get(key)
         if dotted(here) in known("deepspeed")["removed"]:
             message = f"{dotted(here)} belongs to a feature that DeepSpeed has removed, and DeepSpeed rejects it."
             yield Problem(here, "unknown-key", message, "remove it.")
-        elif key not in section["keys"]:
-            if section.get("strict") or not (key.startswith(("_", "/", "#", "$")) or "comment" in key):
+        elif entry is None:
+            is_comment = key.startswith(("_", "/", "#", "$")) or "comment" in key
+            if is_strict or not is_comment:
                 yield _unknown(here, section)
-        elif "keys" in section["keys"][key] and isinstance(value, dict):
-            yield from _section(value, section["keys"][key], here)
-        elif key == "params":
+        elif "keys" in entry and isinstance(value, dict):
+            yield from _section(value, entry, here)
+        elif key == "params":  # an optimizer's or a scheduler's own arguments
             for inner, item in leaves(value, here):
                 if _is_quoted(item):
                     yield _quoted(inner, item, "error")
         elif value != "auto":
-            yield from _value(here, value, section["keys"][key], bool(section.get("strict")))
+            yield from _value(here, value, entry, is_strict)
 
 
 def _unknown(path: KeyPath, section: dict[str, Any]) -> Problem:
-    name, strict = str(path[-1]), section.get("strict")
-    top = known("deepspeed")["keys"]
-    homes = [f"under {home}" for home, entry in top.items() if name in entry.get("keys", ())]
-    homes = ["to the top level"] if name in top else homes
-    sure = nearest(name, section["keys"], surely=True)
+    """An error if DeepSpeed rejects the key, or if it surely is a misspelling. Else a warning."""
+    name = str(path[-1])
+    is_misspelt = nearest(name, section["keys"], surely=True) is not None
     guess = nearest(name, section["keys"])
-    if len(homes) == 1 and not sure:
+    homes = _homes(name)
+    if len(homes) == 1 and not is_misspelt:
         fix = f"move it {homes[0]}."
+    elif guess:
+        fix = f"did you mean {guess}?"
     else:
-        fix = f"did you mean {guess}?" if guess else "remove it."
-    effect = "rejects the config" if strict else "silently ignores it"
+        fix = "remove it."
+    is_strict = section.get("strict")
+    effect = "rejects the config" if is_strict else "silently ignores it"
     message = f"{dotted(path):.200} is not a DeepSpeed key: DeepSpeed {effect}."
-    return Problem(path, "unknown-key", message, fix, "error" if strict or sure else "warning")
+    return Problem(path, "unknown-key", message, fix, "error" if is_strict or is_misspelt else "warning")
+
+
+def _homes(name: str) -> list[str]:
+    """The places where DeepSpeed has a key of this name, each as it continues "move it"."""
+    top_level = known("deepspeed")["keys"]
+    if name in top_level:
+        return ["to the top level"]
+    return [f"under {section}" for section, entry in top_level.items() if name in entry.get("keys", ())]
 
 
 def _value(path: KeyPath, value: Any, entry: dict[str, Any], validated: bool) -> Iterator[Problem]:
+    """Checks one key's value. `validated` says that DeepSpeed validates and converts the values of its section."""
     key = dotted(path)
     kind = _KINDS.get(key, entry["kind"])
-    if value is None and (("default" not in entry) if validated else kind != "section"):
+    takes_null = "default" not in entry if validated else kind != "section"
+    if value is None and takes_null:
+        return
+    if key == "zero_optimization" and isinstance(value, bool):  # DeepSpeed's old switch
         return
     if kind in ("int", "float", "bool") and _is_quoted(value):
-        converts = validated and key not in _READ_RAW and (kind != "int" or re.fullmatch(r"\d+(\.0*)?", value))
-        # A quoted "false" counts as true where nothing validates it.
-        yield _quoted(path, value, "warning" if converts or (not validated and value.lower() == "true") else "error")
-    elif not _fits(kind, value) and not (key == "zero_optimization" and isinstance(value, bool)):
+        yield _quoted(path, value, "warning" if _works_quoted(key, kind, value, validated) else "error")
+    elif not _fits(kind, value):
         yield Problem(path, "invalid-value", f"{key} is {value!r:.80}.", f"give {_EXPECTED[kind]}.")
-    elif value not in entry.get("choices", [value]):
+    elif "choices" in entry and value not in entry["choices"]:
         choices = ", ".join(map(str, entry["choices"]))
         yield Problem(path, "invalid-value", f"{key} is {value!r:.80}.", f"give one of {choices}.")
     elif key in BATCH_KEYS and value < 1:
         yield Problem(path, "invalid-value", f"{key} is {value}.", "give 1 or more.")
 
 
+def _works_quoted(key: str, kind: str, text: str, validated: bool) -> bool:
+    """Whether a quoted number or switch has the effect that was meant."""
+    if not validated:
+        return text.lower() == "true"  # a quoted "false" counts as true too
+    if key in _READ_RAW:
+        return False
+    return kind != "int" or bool(re.fullmatch(r"\d+(\.0*)?", text))
+
+
 def _fits(kind: str, value: Any) -> bool:
     if kind == "bool":
         return str(value).lower() in (*SWITCHES, "0", "1")
-    if kind in ("int", "float"):
-        return isinstance(value, int) or (isinstance(value, float) and (kind == "float" or value.is_integer()))
+    if kind == "int":
+        return isinstance(value, int) or (isinstance(value, float) and value.is_integer())
+    if kind == "float":
+        return isinstance(value, int | float)
     return kind != "section"
 
 
 def _is_quoted(value: Any) -> bool:
+    """Whether it is text that spells a number, true or false."""
     return isinstance(value, str) and isinstance(scalar(value.strip()), int | float)
 
 

@@ -13,14 +13,20 @@ from mnlaunch.validation.options import placed
 EVERY = "every_n_layers"  # transformers' name, among the checkpointing options
 
 
+def key_in_use(job: Job, new: str, old: str) -> str:
+    """Which of an option's two names counts under `train`: the old one only where the new one is not set."""
+    if job.train.get(new) is None and job.train.get(old) is not None:
+        return old
+    return new
+
+
 def checkpointing_options_key(job: Job) -> str:
-    """The old name counts only where the new one is not set."""
-    new, old = "activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"
-    return old if job.train.get(new) is None and job.train.get(old) is not None else new
+    """The option under `train` that holds the settings of activation checkpointing."""
+    return key_in_use(job, new="activation_checkpointing_kwargs", old="gradient_checkpointing_kwargs")
 
 
 def checkpointing_options(job: Job) -> dict[str, Any]:
-    """They may be a mapping, or JSON text."""
+    """The settings of activation checkpointing, which the job gives as a mapping or as JSON text."""
     given = job.train.get(checkpointing_options_key(job))
     try:
         options = json.loads(given) if isinstance(given, str) else given
@@ -30,13 +36,18 @@ def checkpointing_options(job: Job) -> dict[str, Any]:
 
 
 def checkpoint_interval(job: Job) -> int | None:
-    """None where it is not a whole number above 0."""
+    """The job's `every_n_layers`, or None if that is not a whole number above 0."""
     number = as_number(str(checkpointing_options(job).get(EVERY, 1)))
-    return int(number) if number and 1 <= number < 1 << 31 and number == int(number) else None
+    if number and 1 <= number < 1 << 31 and number == int(number):
+        return int(number)
+    return None
 
 
 def tiling_refusal(model_type: str, text_type: str) -> Finding | None:
-    """A router's balancing loss, and an MLP that is not known, may look at more than one token."""
+    """The refusal of `parallel.mlp_tiles` for this model, or None.
+
+    A router's balancing loss, and an MLP that is not known, may look at more than one token.
+    """
     family = tested_family(model_type, text_type)
     if family and not family.experts:
         return None
@@ -46,11 +57,14 @@ def tiling_refusal(model_type: str, text_type: str) -> Finding | None:
 
 
 def findings(job: Job, config: ModelConfig | None) -> list[Finding]:
+    """What is wrong with those settings. Tiling is checked only where the model's config is at hand."""
     found = []
     if checkpoint_interval(job) is None:
         key = checkpointing_options_key(job)
         message = f"train.{key}.{EVERY} is {checkpointing_options(job)[EVERY]!r:.80}."
         found.append(job.finding("invalid-value", ("train", key), message, "give a whole number, 1 or more."))
-    if job.parallel.mlp_tiles > 1 and config and (refusal := tiling_refusal(config.model_type, config.text_type)):
-        found.append(placed(job, "parallel.mlp_tiles", refusal))
+    if job.parallel.mlp_tiles > 1 and config:
+        refusal = tiling_refusal(config.model_type, config.text_type)
+        if refusal:
+            found.append(placed(job, "parallel.mlp_tiles", refusal))
     return found

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from mnlaunch.families.catalog import Family, check_weights, experts_of, family_of, tested_family
+from mnlaunch.families.catalog import Family, check_weights, experts_of, family_named, family_of, tested_family
 from mnlaunch.families.config import ModelConfig
 from mnlaunch.families.experts import check_expert_count
 from mnlaunch.families.recorded import recorded_version
@@ -13,16 +13,19 @@ from mnlaunch.findings import Finding
 from mnlaunch.job.layout import divisors
 from mnlaunch.job.schema import Job
 from mnlaunch.job.train import as_bool
-from mnlaunch.validation.options import adapts, lora_parameters, lora_targets, module_names, placed
+from mnlaunch.validation.options import adapts, lora_parameters, lora_targets, module_names, placed, uses_lora
 
 
 def encoder_decoder_refusal(model_type: str) -> Finding | None:
+    """The refusal of an encoder-decoder that the built-in trainer cannot train, or None."""
+    if family_named(model_type).builtin_seq2seq:
+        return None
     message = f"Of the encoder-decoders, the built-in SFT trains T5 models, and this is {model_type:.60}."
-    fix = "set `script` to your own Seq2SeqTrainer script."
-    return None if model_type in ("t5", "mt5") else Finding("model-unsupported", message, fix)
+    return Finding("model-unsupported", message, "set `script` to your own Seq2SeqTrainer script.")
 
 
 def sequence_parallel_refusal(model_type: str, family: Family | None) -> Finding | None:
+    """The refusal of sequence parallelism, unless the model's family is known to be right under it."""
     if family and family.sequence_parallel_layers:
         return None
     message = f"Sequence parallelism is not known to be right for {model_type:.60} models."
@@ -30,7 +33,14 @@ def sequence_parallel_refusal(model_type: str, family: Family | None) -> Finding
 
 
 def tp_refusal(model_type: str, tp: int, world_size: int, split: Callable[[int], object]) -> Finding | None:
-    """`split` raises Unsplittable for a tp that does not work. The fix names the largest below `tp` that does."""
+    """The refusal of a tp that does not work, or None. Its fix names the largest smaller tp that does.
+
+    Args:
+        model_type: The model's name in the message.
+        tp: The job's tp.
+        world_size: The ranks, which another tp must divide.
+        split: Tries a tp, and raises Unsplittable if it does not work.
+    """
 
     def obstacle(ways: int) -> str:
         try:
@@ -39,7 +49,8 @@ def tp_refusal(model_type: str, tp: int, world_size: int, split: Callable[[int],
             return str(reason)
         return ""
 
-    if not (reason := obstacle(tp)):
+    reason = obstacle(tp)
+    if not reason:
         return None
     smaller = [ways for ways in reversed(divisors(world_size)) if 1 < ways < tp]
     best = next((ways for ways in smaller if not obstacle(ways)), 1)
@@ -48,25 +59,37 @@ def tp_refusal(model_type: str, tp: int, world_size: int, split: Callable[[int],
 
 
 def sft_findings(job: Job, config: ModelConfig) -> list[Finding]:
-    """For the built-in SFT, on any layout."""
-    refusal = encoder_decoder_refusal(config.model_type) if config.is_encoder_decoder else None
-    findings = [placed(job, "train.model_name_or_path", refusal)] if refusal else []
+    """What the built-in trainers, or PEFT, refuse of this model on any layout."""
+    findings = []
+    if config.is_encoder_decoder:
+        refusal = encoder_decoder_refusal(config.model_type)
+        if refusal:
+            findings.append(placed(job, "train.model_name_or_path", refusal))
     names_targets = job.train.get("lora_target_modules") or lora_parameters(job)
-    if experts_of(config.model_type) and as_bool(job.train.get("use_peft")) and not names_targets:
+    if experts_of(config.model_type) and uses_lora(job) and not names_targets:
         message = f"PEFT finds nothing to adapt by default in {config.name} models."
         fix = "set train.lora_target_modules, for example to [q_proj, k_proj, v_proj, o_proj]."
         findings.append(job.finding("missing-key", "train.use_peft", message, fix))
-    return findings + _parameter_adapter_findings(job, config)
+    if _adapts_parameters(job, config):
+        findings += _parameter_adapter_findings(job)
+    return findings
 
 
-def _parameter_adapter_findings(job: Job, config: ModelConfig) -> list[Finding]:
+def _adapts_parameters(job: Job, config: ModelConfig) -> bool:
+    """Whether the adapter is on a bare parameter: by `lora_target_parameters`, or by a target that PEFT converts."""
+    if lora_parameters(job):
+        return True
+    experts = experts_of(config.model_type)
+    if not experts or not config.experts:
+        return False
+    targets = lora_targets(job, config)
+    return any(adapts(targets, name) for name in experts.converted_targets)
+
+
+def _parameter_adapter_findings(job: Job) -> list[Finding]:
     """What PEFT refuses for an adapter on a bare parameter, such as the experts' weights."""
-    experts, targets = experts_of(config.model_type), lora_targets(job, config)
-    converted = experts.converted_targets if experts and config.experts else ()
-    if not lora_parameters(job) and not any(adapts(targets, name) for name in converted):
-        return []
     findings = []
-    if job.train.get("lora_dropout", "TRL's default") not in (0, "0"):
+    if job.train.get("lora_dropout") not in (0, "0"):
         message = "PEFT adapts experts and routers as target_parameters, which take no dropout. TRL's default is 0.05."
         findings.append(job.finding("contradiction", "train.lora_dropout", message, "set train.lora_dropout to 0."))
     if as_bool(job.train.get("use_dora")):
@@ -77,50 +100,65 @@ def _parameter_adapter_findings(job: Job, config: ModelConfig) -> list[Finding]:
 
 
 def tp_findings(job: Job, config: ModelConfig) -> list[Finding]:
-    name, tp = config.name, job.parallel.tp
-    world = (job.cluster.nodes or 1) * (job.cluster.procs_per_node or tp)
+    """Whether this model can be split by the job's tp, and by sequence parallelism."""
+    tp = job.parallel.tp
+    world_size = (job.cluster.nodes or 1) * (job.cluster.procs_per_node or tp)
     family = tested_family(config.model_type, config.text_type)
     findings = []
-    if refusal := tp_refusal(name, tp, world, lambda ways: _check_split(job, config, ways)):
-        findings.append(placed(job, "parallel.tp", refusal))
+
+    refusal = tp_refusal(config.name, tp, world_size, lambda ways: _check_split(job, config, ways))
+    if refusal:
         rests_on_record = not family and config.experts <= 1
         if rests_on_record and _transformers_is_newer():
             message = f"{refusal.message} That was so in transformers {recorded_version()}, and yours is newer."
-            findings = [replace(findings[0], message=message, severity="warning")]
+            refusal = replace(refusal, message=message, severity="warning")
+        findings.append(placed(job, "parallel.tp", refusal))
     elif not _is_recorded(job, config):
-        message = f"mnlaunch has no record of this {name!r} model's code, so only the ranks can tell if TP splits it."
+        message = (
+            f"mnlaunch has no record of this {config.name!r} model's code, so only the ranks can tell if TP splits it."
+        )
         fix = "run `mnlaunch verify` before you queue it."
         findings.append(job.finding("tp-unchecked", "parallel.tp", message, fix, "warning"))
-    if job.parallel.sequence_parallel and (refusal := sequence_parallel_refusal(name, family)):
-        findings.append(placed(job, "parallel.sequence_parallel", refusal))
+
+    if job.parallel.sequence_parallel:
+        refusal = sequence_parallel_refusal(config.name, family)
+        if refusal:
+            findings.append(placed(job, "parallel.sequence_parallel", refusal))
     return findings
 
 
 def _is_recorded(job: Job, config: ModelConfig) -> bool:
-    """A repository's own code replaces transformers', and its TP plan with it. TRL loads a tested family's class."""
+    """Whether the recorded facts about this model type describe the code that will run.
+
+    A repository's own code replaces transformers', and its TP plan with it. TRL loads a tested family's class.
+    """
     runs_remote_code = config.has_remote_code and as_bool(job.train.get("trust_remote_code"))
     loads_tested_class = tested_family(config.model_type, config.text_type) is not None and not job.script
     return config.is_recorded and (loads_tested_class or not runs_remote_code)
 
 
 def _check_split(job: Job, config: ModelConfig, tp: int) -> None:
+    """Raises Unsplittable if the config shows that the model cannot be split `tp` ways."""
     check_weights(config.model_type, config.experts)
     _check_experts(job, config, tp)
     if not _is_recorded(job, config):
         return
     record = config.text_record
-    if reason := config.record.refusal or record.refusal:
-        raise Unsplittable(reason)
+    refusal = config.record.refusal or record.refusal
+    if refusal:
+        raise Unsplittable(refusal)
     for switch, reason in record.refused_with.items():
         if config.is_on(switch) != record.defaults[switch]:
             raise Unsplittable(reason)
     for region in family_of(config.model_type, config.text_type, record.tp_plan).regions:
         heads = config.size(region.heads_key)
         region.check_heads(heads, config.size(region.kv_heads_key, heads), tp)
-    targets = lora_targets(job, config) if as_bool(job.train.get("use_dora")) else ()
-    for row, switch in record.row_biases.items():
-        if adapts(targets, row) and (not switch or config.is_on(switch)):
-            raise Unsplittable(f"DoRA cannot be split on {row}, which has a bias")
+    if as_bool(job.train.get("use_dora")):
+        targets = lora_targets(job, config)
+        for row, switch in record.row_biases.items():
+            has_bias = not switch or config.is_on(switch)
+            if has_bias and adapts(targets, row):
+                raise Unsplittable(f"DoRA cannot be split on {row}, which has a bias")
 
 
 def _check_experts(job: Job, config: ModelConfig, tp: int) -> None:
@@ -131,13 +169,13 @@ def _check_experts(job: Job, config: ModelConfig, tp: int) -> None:
     if not experts:
         return
     check_expert_count(config.experts, tp)
-    saved = module_names(job.train.get("lora_modules_to_save")) if as_bool(job.train.get("use_peft")) else ()
-    if adapts(saved, "mlp.experts") or adapts(saved, "mlp"):
+    saved = module_names(job.train.get("lora_modules_to_save"))
+    if uses_lora(job) and (adapts(saved, "mlp.experts") or adapts(saved, "mlp")):
         raise Unsplittable("lora_modules_to_save has its experts")
 
 
 def _transformers_is_newer() -> bool:
-    """Such a release may have gained a TP plan, and a stale record must not keep the job from the ranks."""
+    """Whether the installed transformers is newer than the record, and so may have gained a TP plan."""
     from importlib.metadata import PackageNotFoundError, version
 
     def release(text: str) -> list[int]:

@@ -27,7 +27,9 @@ _TP_SAFE_TRAINERS = {
     "trl": _TRL_TRAINERS,
     "mnlaunch": ["make_trainer", "prepare", "main", *_OWN_TRAINERS],
 }
+# Bounds on the walk through a script's own classes.
 _MAX_SUBCLASSES = 6
+_MAX_BASES = 4
 _USE_A_TRAINER = f"train with transformers' Trainer or TRL's {' or '.join(_TRL_TRAINERS)}, or set parallel.tp to 1."
 
 
@@ -35,12 +37,15 @@ _USE_A_TRAINER = f"train with transformers' Trainer or TRL's {' or '.join(_TRL_T
 class _Trainer:
     """A way in which the script may train."""
 
-    known: bool = True
+    known: bool = True  # False for a class from another module, which only the ranks can judge
     refusal: Finding | None = None
 
 
 def tp_findings(path: str) -> list[Finding]:
-    """Errors if every trainer in the script is refused, and a warning if that depends on what it does when it runs."""
+    """Whether the script at `path` trains in a way that works under TP.
+
+    They are errors if every trainer in it is refused, and warnings if that depends on what it does when it runs.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):  # about the script's escape sequences
             tree = ast.parse(read_bytes(path))
@@ -68,18 +73,23 @@ def _unchecked(path: str, reason: str, line: int | None = None) -> Finding:
 
 
 class _Script:
+    """A script's syntax tree, with its classes and what its imported names stand for."""
+
     def __init__(self, path: str, tree: ast.Module) -> None:
         self._path = path
         self._nodes = list(ast.walk(tree))
         self._classes = {node.name: node for node in self._nodes if isinstance(node, ast.ClassDef)}
         self._imports: dict[str, str] = {}  # what each name stands for, as a dotted path
-        self._star_module = ""
+        self._star_module = ""  # the library of a `from ... import *`
         for node in self._nodes:
             if isinstance(node, ast.Import):
-                self._imports |= {alias.asname: alias.name for alias in node.names if alias.asname}
+                for alias in node.names:
+                    if alias.asname:
+                        self._imports[alias.asname] = alias.name
             elif isinstance(node, ast.ImportFrom):
                 module = "." * node.level + (node.module or "")
-                self._imports |= {alias.asname or alias.name: f"{module}.{alias.name}" for alias in node.names}
+                for alias in node.names:
+                    self._imports[alias.asname or alias.name] = f"{module}.{alias.name}"
                 if node.names[0].name == "*" and module in _TP_SAFE_TRAINERS:
                     self._star_module = module
 
@@ -95,6 +105,7 @@ class _Script:
                     yield trainer
 
     def own_loops(self) -> Iterator[_Trainer]:
+        """A refusal for each call that starts a training loop without a Trainer."""
         calls = [(self._dotted(node.func), node) for node in self._nodes if isinstance(node, ast.Call)]
         has_accelerator = any(name == "accelerate.Accelerator" for name, _ in calls)
         for name, call in calls:
@@ -103,12 +114,13 @@ class _Script:
                 yield self._refused(call, message, _USE_A_TRAINER)
 
     def _trainer(self, node: ast.expr, subclasses: tuple[str, ...] = ()) -> _Trainer | None:
+        """The trainer that an expression names, or None. `subclasses` are the script's classes that led to it."""
         own = self._classes.get(node.id) if isinstance(node, ast.Name) else None
         if own and own.name not in subclasses and len(subclasses) < _MAX_SUBCLASSES:
             return self._subclass(own, (*subclasses, own.name))
         name = self._dotted(node)
-        library, _, attribute = name.rpartition(".")
-        library = library.partition(".")[0] or self._star_module
+        module, _, attribute = name.rpartition(".")
+        library = module.partition(".")[0] or self._star_module
         if attribute in _TP_SAFE_TRAINERS.get(library, ()) and ".experimental." not in name:
             return _Trainer()
         if not attribute.endswith("Trainer"):
@@ -119,8 +131,10 @@ class _Script:
         return self._refused(node, message, _USE_A_TRAINER)
 
     def _subclass(self, node: ast.ClassDef, subclasses: tuple[str, ...]) -> _Trainer | None:
-        bases = list(filter(None, (self._trainer(base, subclasses) for base in node.bases[:4])))
-        if not bases:
+        """One of the script's classes: it is its first trainer base, unless it overrides a method that TP needs."""
+        bases = (self._trainer(base, subclasses) for base in node.bases[:_MAX_BASES])
+        inherited = next(filter(None, bases), None)
+        if inherited is None:
             return None
         for method in node.body:
             if isinstance(method, ast.FunctionDef) and method.name in NOT_UNDER_TP:
@@ -129,12 +143,13 @@ class _Script:
                 owners = ", ".join(f"{trainer}'s" for trainer in _TRL_TRAINERS)
                 fix = f"use {owners} or Trainer's own {method.name}, or set parallel.tp to 1."
                 return self._refused(method, message, fix)
-        return bases[0]
+        return inherited
 
     def _refused(self, node: ast.expr | ast.stmt, message: str, fix: str) -> _Trainer:
         return _Trainer(refusal=Finding("script-unsupported", message, fix, file=self._path, line=node.lineno))
 
     def _dotted(self, node: ast.expr) -> str:
+        """The full dotted name of an expression such as `tr.SFTTrainer`. Empty if it is not a name."""
         attributes: list[str] = []
         while isinstance(node, ast.Attribute):
             attributes.insert(0, node.attr)

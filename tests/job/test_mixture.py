@@ -4,7 +4,7 @@ import pytest
 
 from mnlaunch.findings import UsageError
 from mnlaunch.job.load import load_job
-from mnlaunch.job.mixture import DataSource, sources_of
+from mnlaunch.job.mixture import DataSource, accepted, sources_of
 
 
 def job_with(tmp_path, train):
@@ -43,3 +43,9 @@ def test_a_mistake_is_named_with_its_line(tmp_path, train, line, said):
     with pytest.raises(UsageError, match=said) as caught:
         job_with(tmp_path, train)
     assert [finding.line for finding in caught.value.findings] == [line]
+
+
+def test_a_wrong_dataset_accept_flag_is_a_finding():
+    with pytest.raises(UsageError) as failure:
+        accepted({"dataset_accept": ["data-rows-cut"]})
+    assert [finding.code for finding in failure.value.findings] == ["invalid-value"]

@@ -1,0 +1,167 @@
+"""Estimates the bytes of one micro-batch's activations and logits, with transformers' layers and SDPA."""
+
+from mnlaunch.families.shape import Linear
+from mnlaunch.planning.setup import FP32, TrainingSetup
+
+# TRL's loss holds the logits of this many tokens, for this many words of the vocabulary, at once.
+TRL_TILE_TOKENS = 4096
+TRL_TILE_VOCABULARY = 32768
+# The logits that the vocabulary-parallel loss holds at once.
+CUDA_CHUNK = 1 << 26
+CPU_CHUNK = 1 << 22
+
+
+def logits(setup: TrainingSetup) -> float:
+    """What the loss holds."""
+    shard = setup.shard
+    tokens = setup.tokens
+    # A logit comes in the job's precision, and then twice in fp32: the softmax and its gradient.
+    per_logit = setup.element + 2 * FP32
+    if setup.job.script:
+        return per_logit * tokens * setup.model.vocab
+    if setup.layout.tp > 1:
+        chunk = CUDA_CHUNK if setup.cuda else CPU_CHUNK
+        return per_logit * min(tokens * shard.vocab, chunk) + FP32 * tokens * shard.hidden
+
+    tile = min(tokens, TRL_TILE_TOKENS) * min(shard.vocab, TRL_TILE_VOCABULARY)
+    # TRL adds up the gradients of the hidden states, and of a trained head, in fp32.
+    gradient_rows = tokens if setup.lora else tokens + shard.vocab
+    return (setup.element + FP32) * tile + FP32 * gradient_rows * shard.hidden
+
+
+def saved(setup: TrainingSetup) -> float:
+    """What the forward pass saves for the backward pass, the loss aside."""
+    model = setup.model
+    # Outside the layers, the sequence is not split: the last norm, what it passes on, and the dropouts at both ends.
+    per_element = _norm_element(setup) + setup.element
+    if model.dropout:
+        per_element += 2 * _mask_element(setup)
+    outside = per_element * model.hidden
+    if model.encoder_layers:
+        outside *= 2
+
+    if_checkpointed = model.blocks * _stream(setup, setup.element)
+    if_not = model.attentions * _attention(setup) + model.blocks * _saved_mlp(setup)
+    return setup.tokens * (setup.recomputed * if_checkpointed + (1 - setup.recomputed) * if_not + outside)
+
+
+def working(setup: TrainingSetup) -> float:
+    """What the backward pass adds while it is inside one layer: the gradients, and the layer if it is recomputed."""
+    shard = setup.shard
+    inner_gradients = setup.element * 2 * shard.active_ffn
+    if setup.mlp_tiles > 1:  # one tile is recomputed at a time, so attention's gradients may be the larger
+        one_tile = (inner_gradients + _mlp(setup)) / setup.mlp_tiles
+        inner_gradients = max(one_tile, setup.element * 4 * shard.heads * shard.head_dim)
+    per_token = inner_gradients + setup.element * 2 * shard.hidden
+    if setup.checkpointing:
+        attentions = 2 if shard.encoder_layers else 1
+        per_token += attentions * _attention(setup) + _saved_mlp(setup)
+    return setup.tokens * per_token
+
+
+# The bytes that are saved for one element.
+
+
+def _norm_element(setup: TrainingSetup) -> int:
+    if setup.model.layer_norm:  # it keeps its input alone
+        return setup.element
+    return _rms_norm_element(setup)
+
+
+def _rms_norm_element(setup: TrainingSetup) -> int:
+    """RMSNorm keeps its input in fp32, and for a trained weight the normalised value. Fused, it keeps its input."""
+    if setup.fused:
+        return setup.element
+    if setup.lora:
+        return FP32
+    return FP32 + setup.element
+
+
+def _mask_element(setup: TrainingSetup) -> int:
+    """A dropout's mask: CUDA's fused kernel keeps a byte, the CPU's a number."""
+    return 1 if setup.cuda else setup.element
+
+
+# The bytes that are saved for one token.
+
+
+def _stream(setup: TrainingSetup, element: float) -> float:
+    """A tensor of the residual stream, which sequence parallelism splits."""
+    size = element * setup.model.hidden
+    return size / setup.layout.tp if setup.sequence_parallel else size
+
+
+def _norms(setup: TrainingSetup) -> float:
+    """The norm before an attention or an MLP, and the one after it where the model has that too."""
+    one_norm = _stream(setup, _norm_element(setup))
+    return 2 * one_norm if setup.model.post_norms else one_norm
+
+
+def _inputs(setup: TrainingSetup, linears: list[Linear], saved_anyway: bool = False) -> float:
+    """What projections that share one input keep of it. With `saved_anyway`, its producer keeps it already."""
+    width = linears[0].inputs
+    shared = 0 if saved_anyway else setup.element * width
+    lora = setup.lora
+    if not lora:
+        return shared
+    adapted = len([linear for linear in linears if lora.adapts(linear)])
+    if not adapted:
+        return 0
+    low_rank = adapted * setup.element * lora.rank
+    if lora.dropout:  # each adapter has its own copy, with its mask
+        return adapted * (setup.element + _mask_element(setup)) * width + low_rank
+    return shared + low_rank
+
+
+def _block_frame(setup: TrainingSetup, columns: list[Linear]) -> float:
+    """What an attention and an MLP both have: the norms, the input of the first projections, and the last dropout."""
+    total = _norms(setup) + _inputs(setup, columns)
+    if setup.shard.dropout:
+        total += _stream(setup, _mask_element(setup))
+    return total
+
+
+def _attention(setup: TrainingSetup) -> float:
+    shard = setup.shard
+    queries = shard.heads * shard.head_dim
+    keys = shard.kv_heads * shard.head_dim
+    *columns, row = shard.attention_linears
+    total = _block_frame(setup, columns)
+    if shard.attention.replicated or shard.attention.norms_across_heads:  # the norms of queries and keys
+        total += _rms_norm_element(setup) * (queries + keys)
+
+    if not setup.cuda and (shard.attention_dropout or shard.position_buckets):
+        # With dropout or a trained bias, the CPU has no fused kernel: the scores are kept, in fp32.
+        scores = shard.heads * setup.length
+        if shard.attention_dropout:
+            scores *= 3
+        return total + FP32 * (3 * queries + scores) + _inputs(setup, [row])
+    # SDPA keeps its queries, keys, values and output, and one log-sum-exp for each head.
+    total += setup.element * (2 * queries + 2 * keys)
+    return total + FP32 * shard.heads + _inputs(setup, [row], saved_anyway=True)
+
+
+def _saved_mlp(setup: TrainingSetup) -> float:
+    if setup.mlp_tiles > 1:  # a tiled MLP keeps only its input
+        return _norms(setup) + _stream(setup, setup.element)
+    return _mlp(setup)
+
+
+def _mlp(setup: TrainingSetup) -> float:
+    shard = setup.shard
+    *columns, row = shard.mlp_linears
+    total = _block_frame(setup, columns)
+
+    saved_tensors = shard.mlp_saved
+    if setup.fused and shard.gated and shard.mlp_saved == 3 and shard.experts <= 1:
+        saved_tensors -= 1  # the fused kernel recomputes the activation
+    per_feature = setup.element * saved_tensors
+    if shard.mlp_dropout:
+        per_feature += _mask_element(setup)
+
+    if shard.experts > 1:  # for each expert that a token chose here: a copy of its input, and the output to weigh
+        each_choice = setup.element * 2 * shard.hidden + per_feature * shard.ffn + _inputs(setup, [row])
+        return total + each_choice * shard.active_ffn / shard.ffn
+    # ReLU saves only its output, which is the row's input too.
+    row_input_is_saved = shard.mlp_saved == 1 and not shard.mlp_dropout
+    return total + per_feature * shard.active_ffn + _inputs(setup, [row], saved_anyway=row_input_is_saved)
