@@ -270,6 +270,7 @@ class _Mixer:
     findings: list[Finding]
 
     def join(self, parts: list[SourceSplit]) -> DataSplit:
+        """The parts as one table in the cache. A lone table of `datasets` is used as it is, and streams stay one."""
         if self.sample:
             return self._stored(parts)
         if len(parts) == 1 and not isinstance(parts[0].content, list):

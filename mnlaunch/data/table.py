@@ -40,6 +40,7 @@ class Columns:
                 kinds.add(_kind(value))
 
     def features(self) -> Features:
+        """The columns of all the rows that were added, each with a type that holds all its values."""
         return Features({name: _feature(kinds) for name, kinds in self._kinds.items()})
 
 

@@ -96,6 +96,7 @@ class Layout:
 
     @property
     def tp_spans_nodes(self) -> bool:
+        """Whether some TP group has ranks on more than one node."""
         return self.procs_per_node % self.tp != 0
 
     def __str__(self) -> str:

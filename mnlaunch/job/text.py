@@ -9,11 +9,6 @@ MAX_BYTES = 1 << 20
 HAS_ZERO_BYTES = "not UTF-8 text: it has zero bytes, as UTF-16 and binary files do"
 
 
-def encoding_of(head: bytes) -> str:
-    """The codec for a file that starts with these four or more bytes: UTF-8, -16 or -32, as `json.loads` reads it."""
-    return json.detect_encoding(head)
-
-
 def read_bytes(path: str | Path) -> bytes:
     """The content of a file of at most MAX_BYTES. Raises UsageError for any other."""
     try:
@@ -32,13 +27,12 @@ def read_text(path: str | Path) -> str:
     return decode(read_bytes(path), path)
 
 
-def decode(data: bytes, path: str | Path, lenient: bool = False) -> str:
+def decode(data: bytes, path: str | Path) -> str:
     """The text of UTF-8 bytes, without a byte-order mark and with plain newlines.
 
     Args:
         data: The file's content.
         path: The file, for the finding.
-        lenient: Whether an invalid byte becomes U+FFFD instead of an error.
 
     Raises:
         UsageError: The bytes are not UTF-8 text.
@@ -46,7 +40,7 @@ def decode(data: bytes, path: str | Path, lenient: bool = False) -> str:
     if b"\0" in data:  # valid UTF-8, but no text holds it
         raise unreadable(path, f"It is {HAS_ZERO_BYTES}.", "save it as UTF-8.")
     try:
-        text = data.decode("utf-8-sig", "replace" if lenient else "strict")
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as problem:
         message = f"It is not UTF-8 text: byte 0x{problem.object[problem.start]:02x} is invalid."
         line = problem.object.count(b"\n", 0, problem.start) + 1

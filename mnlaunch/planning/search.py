@@ -141,6 +141,8 @@ class Estimate:
 
 
 class _Parallelism(NamedTuple):
+    """The part of a choice that validation can refuse."""
+
     tp: int
     zero_stage: int
     sequence_parallel: bool
