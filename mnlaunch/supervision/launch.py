@@ -8,7 +8,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 
 from mnlaunch.compat.forking import reseed
-from mnlaunch.compat.torch.torchrun import Command, Environment, RankProcess, start_ranks_with
+from mnlaunch.compat.torch.torchrun import Command, Environment, PopenLike, start_ranks_with
 from mnlaunch.runtime.processes import end_with_parent, fork, run_module
 
 _MODULE_COMMAND = (sys.executable, "-u", "-m")  # how torchrun starts a `--module`
@@ -70,7 +70,7 @@ def _become_rank(receiver: Connection) -> None:
 
 
 def accelerate_launch(
-    arguments: list[str], forks: list[ForkedRank], on_start: Callable[[int, RankProcess], None]
+    arguments: list[str], forks: list[ForkedRank], on_start: Callable[[int, PopenLike], None]
 ) -> None:
     """Runs `accelerate launch` with these arguments, until its ranks have ended.
 
@@ -80,7 +80,7 @@ def accelerate_launch(
     """
     from accelerate.commands import launch
 
-    def start(command: Command, env: Environment, start_cold: Callable[[], RankProcess]) -> RankProcess:
+    def start(command: Command, env: Environment, start_cold: Callable[[], PopenLike]) -> PopenLike:
         is_plain = tuple(command[: len(_MODULE_COMMAND)]) == _MODULE_COMMAND  # not under numactl, or PYTHON_EXEC
         process = forks.pop(0).start(command, env) if forks and is_plain else start_cold()
         on_start(int(env["RANK"]), process)

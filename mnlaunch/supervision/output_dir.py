@@ -185,13 +185,15 @@ class OutputDir:
             return self._nothing_to_resume()
         if refusal := self._other_engine():
             return refusal
-        changes = {key.removeprefix("train."): change for key, change in self._changes().items()}
         manifest = manifest_of(checkpoint)
         recorded = manifest.options if manifest else {}
-        if recorded:
+        changes = {}
+        for key, (was, now) in self._changes().items():
+            name = key.removeprefix("train.")
             # An option that is unset, or is now spelt out, may have the same value. The ranks see the defaults.
-            changes = {name: (was, now) for name, (was, now) in changes.items() if was is not None and now is not None}
-            changes = {name: change for name, change in changes.items() if recorded.get(name) != change[1]}
+            left_to_ranks = was is None or now is None or recorded.get(name) == now
+            if not (recorded and left_to_ranks):
+                changes[name] = (was, now)
         return options.refusal(checkpoint.name, changes, self.job.train)
 
     def _nothing_to_resume(self) -> Finding | None:
@@ -207,8 +209,12 @@ class OutputDir:
 
     def _other_engine(self) -> Finding | None:
         checkpoint = newest_checkpoint(self.path)
-        saved = checkpoint and manifest_of(checkpoint)
-        return options.unreadable(checkpoint, saved, self.job.parallel.engine) if checkpoint and saved else None
+        if checkpoint is None:
+            return None
+        manifest = manifest_of(checkpoint)
+        if manifest is None:
+            return None
+        return options.unreadable(checkpoint, manifest, self.job.parallel.engine)
 
     def _results(self) -> list[Path]:
         """What training has left here. Checkpoints come first, so that a kill while they move leaves none to resume."""

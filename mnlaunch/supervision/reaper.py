@@ -12,7 +12,7 @@ import sys
 import threading
 from functools import partial
 
-from mnlaunch.compat.torch.torchrun import RankProcess
+from mnlaunch.compat.torch.torchrun import PopenLike
 from mnlaunch.runtime.forks import SKIPPED_VARIABLE
 from mnlaunch.runtime.messages import read_messages, write_message
 from mnlaunch.runtime.processes import adopt_orphans, end_with_parent, fork, kill_descendants, name_process, reap
@@ -74,7 +74,7 @@ def _may_fork(agent: socket.socket, script: str | None) -> bool:
     return not obstacle
 
 
-def _report_rank(agent: socket.socket, rank: int, process: RankProcess) -> None:
+def _report_rank(agent: socket.socket, rank: int, process: PopenLike) -> None:
     write_message(agent, RankStarted(rank, process.pid))
     threading.Thread(target=lambda: write_message(agent, Exited(rank, process.wait()))).start()
 

@@ -14,7 +14,7 @@ _POPEN = Target(f"{_HANDLER}._popen", "args env")
 Target(f"{_HANDLER}.__init__", uses="_popen")
 
 
-class RankProcess(Protocol):
+class PopenLike(Protocol):
     """What torchrun uses of a `Popen`. The process leads its own session."""
 
     pid: int
@@ -28,7 +28,7 @@ Command = tuple[str, ...]
 Environment = dict[str, str]
 
 
-def start_ranks_with(start: Callable[[Command, Environment, Callable[[], RankProcess]], RankProcess]) -> None:
+def start_ranks_with(start: Callable[[Command, Environment, Callable[[], PopenLike]], PopenLike]) -> None:
     """Makes torchrun start its ranks through `start`.
 
     Args:
