@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mnlaunch.cluster.slurm import MAX_HOSTS, expand_hostlist
 from mnlaunch.findings import Finding, UsageError
 from mnlaunch.job.schema import Job
-from mnlaunch.job.text import read_text
+from mnlaunch.job.text import decode, read_bytes
 
 # No leading dash, which ssh would read as an option, and nothing that a ProxyCommand's shell would interpret.
 _DESTINATION = re.compile(r"(\w[\w.@-]{0,99}@)?(\w[\w.-]{0,252}|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*)", re.ASCII | re.I)
@@ -85,13 +85,13 @@ def _entries(job: Job) -> Iterator[_HostEntry]:
             yield _HostEntry(text.strip(), job.finding("invalid-value", ("cluster", "hosts", index), "", ""))
         return
     try:
-        lines = read_text(Path(listed).expanduser()).split("\n")
-    except (UsageError, RuntimeError) as problem:
-        if isinstance(problem, UsageError) and problem.findings[0].line:
-            raise
+        path = Path(listed).expanduser()
+        data = read_bytes(path)
+    except (UsageError, RuntimeError):  # the latter is for an unknown ~user
         message = f"cluster.hosts is {listed!r:.200}, which is not a hostfile that can be read."
         fix = "check the path, or write the hosts as a list: [node-a, node-b]."
         raise UsageError(job.finding("file-unreadable", "cluster.hosts", message, fix)) from None
+    lines = decode(data, path).split("\n")
     for number, line in enumerate(lines, 1):
         text = _INVISIBLE.sub("", line).partition("#")[0].strip()
         if text:

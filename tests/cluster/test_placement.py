@@ -202,7 +202,7 @@ def test_a_host_that_is_not_one_is_refused(host):
     [
         b"a slots=4\nme@b slots=4",
         codecs.BOM_UTF8 + b"# rack 1\r\na\tslots=4  # new\r\n\r\n me@b SLOTS = 4 \r\n",
-        "a slots=4 max_slots=8\nme@b\xa0slots=4\n".encode("utf-16"),
+        "a slots=4 max_slots=8\nme@b\xa0slots=4\n".encode(),
     ],
 )
 def test_a_hostfile_reads_alike_however_it_was_saved(tmp_path, data):
@@ -210,6 +210,12 @@ def test_a_hostfile_reads_alike_however_it_was_saved(tmp_path, data):
     listed = job(hosts=str(tmp_path / "hostfile"))
     assert hosts_of(listed) == [Host("a", 4), Host("me@b", 4)]
     assert where(listed, {}, 1) == (2, 4, 1, "a", 29500)
+
+
+def test_a_hostfile_that_is_not_utf_8_is_refused_for_that(tmp_path):
+    (tmp_path / "hostfile").write_text("a slots=4\n", "utf-16")
+    with pytest.raises(UsageError, match="not UTF-8"):
+        hosts_of(job(hosts=str(tmp_path / "hostfile")))
 
 
 @pytest.mark.parametrize(

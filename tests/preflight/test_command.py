@@ -70,13 +70,19 @@ def test_gpus_that_torch_cannot_open():
     assert "Rank 0" in finding["message"] and "in opening the device" in finding["message"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_an_accelerate_config_describes_the_cluster(tmp_path, monkeypatch, encoding):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ds.json").write_text(json.dumps({"tensor_parallel": {"autotp_size": 2}}), encoding)
     (tmp_path / "config.yaml").write_text(CONFIG, encoding, newline="\r\n")
     sets = ("cluster.nodes=2", 'cluster.master_addr="node-0"', "cluster.master_port=9686", "parallel.tp=2")
     assert read_accelerate_config(tmp_path / "config.yaml") == AccelerateConfig(sets, 1, 4, "2,3")
+
+
+def test_an_accelerate_config_that_is_not_utf_8_is_refused_for_that(tmp_path):
+    (tmp_path / "config.yaml").write_text(CONFIG, "utf-16")
+    with pytest.raises(UsageError, match="not UTF-8"):
+        read_accelerate_config(tmp_path / "config.yaml")
 
 
 def test_a_bad_value_in_an_accelerate_config_has_its_line(tmp_path):

@@ -4,7 +4,9 @@ import json
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
+from mnlaunch.cli.app import app
 from tests.support.gpus import fake_gpus
 from tests.support.preflights import fault, found, passed, run_all
 
@@ -49,6 +51,16 @@ def test_gloo_gets_the_interface_that_was_proved_for_nccl(two):
 def test_gloos_interface_in_nccl_conf_does_not_count_as_set(two, tmp_path):
     (tmp_path / ".nccl.conf").write_text("GLOO_SOCKET_IFNAME=eth9\n")
     assert gloo_interfaces(passed(on_gpus(two, env={"HOME": str(tmp_path)}))) == ["eth0", "eth0"]
+
+
+def test_generated_commands_send_nccl_and_gloo_through_the_jobs_interface(tmp_path):
+    cluster = {"nodes": 2, "procs_per_node": 1, "interface": "ib0"}
+    job = {"cluster": cluster, "train": {"model_name_or_path": "./model", "dataset_name": "data.jsonl"}}
+    (tmp_path / "job.json").write_text(json.dumps(job))
+    result = CliRunner().invoke(app, ["generate", str(tmp_path / "job.json"), f"--out={tmp_path}"])
+    commands = [line for line in result.stdout.splitlines() if " accelerate launch " in line]
+    assert len(commands) == 2, result.output
+    assert all("NCCL_SOCKET_IFNAME==ib0 GLOO_SOCKET_IFNAME=ib0" in command for command in commands)
 
 
 _CHOICES = """
