@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mnlaunch.configs.files import frozen_job
+from mnlaunch.configs.rank import WARNING_VARIABLE
 from mnlaunch.configs.sbatch_options import Options, setup_lines, srun_words, with_pyxis_folder
 from mnlaunch.findings import Finding, UsageError
 from mnlaunch.job.schema import Job
@@ -18,7 +19,6 @@ PORTS = 10000
 # The variables by which the script and `mnlaunch run` talk to each other.
 REQUEUE_FILE = "MNLAUNCH_REQUEUE_FILE"  # names a file that a task leaves to ask for a requeue
 END_FILE = "MNLAUNCH_END_FILE"  # names the file in which node 0 leaves its exit status
-WARNING_VARIABLE = "MNLAUNCH_WARNING_SECONDS"  # Slurm does not tell a job when its signal is due
 SHARED_LOG_VARIABLE = "MNLAUNCH_SHARED_LOG"
 SHARE_LOG = f"export {SHARED_LOG_VARIABLE}=1  # what all nodes would print, only node 0 does"
 

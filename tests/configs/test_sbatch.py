@@ -226,9 +226,8 @@ def test_generate_writes_four_files_and_each_node_s_command_without_torch(tmp_pa
     }
     assert len(commands) == 2
     for rank, command in enumerate(commands):
-        assert {f"--machine_rank={rank}", "--main_process_ip=a", f"--rank_config={tmp_path}/out/rank.json"} <= set(
-            command
-        )
+        assert {f"--machine_rank={rank}", "--main_process_ip=a"} <= set(command)
+        assert {"--config_file=out/accelerate.yaml", "--rank_config=out/rank.json"} <= set(command)
     assert "value-assumed" not in result.stderr
     assert "torch" not in result.stderr.split()
 

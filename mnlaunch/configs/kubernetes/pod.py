@@ -7,7 +7,7 @@ from mnlaunch.configs.kubernetes import variables
 from mnlaunch.configs.kubernetes.names import CONTAINER, labels, object_name
 from mnlaunch.configs.kubernetes.patching import Fields, Value, present
 from mnlaunch.configs.kubernetes.settings import JOB_FOLDER, SHM_FOLDER, KubernetesSettings, Volume
-from mnlaunch.configs.sbatch import WARNING_VARIABLE
+from mnlaunch.configs.rank import WARNING_VARIABLE
 from mnlaunch.job.schema import Job
 
 JOB_FILE = "job.yaml"
