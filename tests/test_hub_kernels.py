@@ -34,7 +34,7 @@ flash_attn_varlen_func = flash_attn_func
 
 # transformers maps no kernels to CPUs, so this rank maps one. tests/gpu has the default on a device.
 RANK = """
-import json, os, sys
+import importlib.util, json, os, sys
 import kernels, torch, transformers
 from mnlaunch.findings import Failure
 from mnlaunch.training import hub_access
@@ -47,7 +47,8 @@ try:
     if trainer == "built-in":
         hub_access.after_data(flags)
     print("offline" if os.environ.get("HF_HUB_OFFLINE") else "online")
-    import bitsandbytes  # as PEFT does
+    if importlib.util.find_spec("bitsandbytes"):
+        import bitsandbytes  # as PEFT does
     model = transformers.AutoModelForCausalLM.from_pretrained(flags[0].partition("=")[2], **loading)
     model.train()
     model(torch.tensor([[5, 6]]))

@@ -45,6 +45,7 @@ def gptq(folder):
 
 
 def nf4(folder):
+    pytest.importorskip("bitsandbytes")
     return Workload(folder, quantized.config(), rows=21, max_steps=3, load_in_4bit=True, **ALL_LINEAR)
 
 
