@@ -43,6 +43,27 @@ def free_what_another_stream_reads(records_stream):
     torch.zeros(8, device="cuda")
 
 
+def free_a_collectives_input(records_stream):
+    """As ZeRO-3 does when it prefetches on one stream and waits on another."""
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        values = torch.ones(8, device="cuda")
+        work = dist.all_reduce(values, async_op=True)
+    work.wait()
+    if records_stream:
+        values.record_stream(torch.cuda.current_stream())
+    del values
+    with torch.cuda.stream(side):
+        torch.zeros(8, device="cuda")
+
+
+def drop_a_collectives_handle():
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    dist.all_reduce(torch.ones(8, device="cuda"), async_op=True)
+    torch.zeros(8, device="cuda")
+
+
 def all_reduce_on(device):
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     with contextlib.suppress(RuntimeError):  # hiding the error must not hide the fault
@@ -82,6 +103,9 @@ PROGRAMS = {
     "collective-with-wait": lambda: read_a_collectives_result(waits=True),
     "free-without-record-stream": lambda: free_what_another_stream_reads(records_stream=False),
     "free-with-record-stream": lambda: free_what_another_stream_reads(records_stream=True),
+    "prefetch-without-record-stream": lambda: free_a_collectives_input(records_stream=False),
+    "prefetch-with-record-stream": lambda: free_a_collectives_input(records_stream=True),
+    "dropped-handle": drop_a_collectives_handle,
     "all-reduce-on-host": lambda: all_reduce_on("cpu"),
     "all-reduce-on-device": lambda: all_reduce_on("cuda"),
     "fork-after-init": lambda: use_cuda_in_a_fork(torch.cuda.init),

@@ -23,6 +23,9 @@ FAULTS_OF_PROGRAMS = {
     "collective-with-wait": set(),
     "free-without-record-stream": {"early-free"},
     "free-with-record-stream": set(),
+    "prefetch-without-record-stream": {"early-free"},
+    "prefetch-with-record-stream": set(),
+    "dropped-handle": set(),
     "all-reduce-on-host": {"host-tensor"},
     "all-reduce-on-device": set(),
     "fork-after-init": {"init-before-fork"},
@@ -50,6 +53,7 @@ def test_each_planted_fault_is_reported_and_its_correction_is_not(machine, tmp_p
     command = [sys.executable, Path(__file__).with_name("planted_faults.py"), *FAULTS_OF_PROGRAMS]
     result = Process(command, machine.environment(0) | SimulatedDevices(tmp_path).environment()).wait()
     assert result.returncode == 0, result.output
+    assert "Exception ignored" not in result.stderr, result.stderr
     assert {name: kinds_of(SimulatedDevices(tmp_path / name)) for name in FAULTS_OF_PROGRAMS} == FAULTS_OF_PROGRAMS
 
 

@@ -52,13 +52,22 @@ inline auto& pinned_sizes = *new std::map<const char*, size_t>;
 inline int64_t allocated_bytes = 0;
 inline int64_t peak_bytes = 0;
 
+// Before it reuses a block, the caching allocator waits for all work that its recorded streams had when it was freed.
+inline bool allocator_waits_for(const Block& block, Launch launch) {
+  for (int stream : block.recorded_streams) {
+    if (finishes_before(launch, stream)) {
+      return true;
+    }
+  }
+  return false;
+}
+
 inline void free_block(void* context) {
   auto* block = static_cast<Block*>(context);
   Locked lock(state_mutex);
   allocated_bytes -= block->size;
   for (const Access& access : block->accesses) {
-    bool allocator_would_wait = block->recorded_streams.count(access.launch.stream);
-    if (!allocator_would_wait && !finishes_before(access.launch, block->stream)) {
+    if (!allocator_waits_for(*block, access.launch) && !finishes_before(access.launch, block->stream)) {
       busy_blocks.push_back({block->size, block->stream, access});
     }
   }

@@ -92,13 +92,19 @@ class _Work(dist.Work):
 
     def __init__(self, tensors):
         super().__init__()
-        self._finished = torch.cuda.current_stream().record_event()
+        self._stream = torch.cuda.current_stream()
+        self._finished = self._stream.record_event()
         self._kept_alive = tensors
 
     def wait(self, timeout=None):
         self._finished.wait()
-        self._kept_alive = None
+        self._kept_alive = []
         return True
+
+    def __del__(self):
+        """If nobody waits, torch's watchdog keeps the tensors until the collective has finished."""
+        for tensor in self._kept_alive:
+            tensor.record_stream(self._stream)
 
     def is_completed(self):
         return self._finished.query()
