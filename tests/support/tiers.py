@@ -2,8 +2,8 @@
 
 `make test` leaves out the slow tests: those marked so, and those whose fixtures start hosts, daemons or ranks.
 
-`make test-unit` passes --unit. The process then cannot import a training library or start another process. A test or
-test module that tries is stopped at that point, and is counted as "left out"; `make test` runs it.
+`make test-unit` passes --unit. The process then cannot import a training library or start another process. A test that
+tries is stopped at that point and counted as "left out", and a module that tries is skipped. `make test` runs both.
 """
 
 import importlib.machinery
