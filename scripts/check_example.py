@@ -1,7 +1,7 @@
 """`make test-example`: trains sft/smollm2-135m.yaml from an installed wheel in several ways, and compares the losses.
 
-By default it trains on CPUs beside three releases of torch. With --simulated it trains once on CPUs in fp32, and once
-on the simulated CUDA device in bf16, with the libraries of this environment.
+By default it trains on CPUs beside three releases of torch. With --simulated it trains in bf16, once on CPUs and once on
+the simulated CUDA device, with the libraries of this environment.
 """
 
 import argparse
@@ -80,8 +80,9 @@ def on_cpus_and_the_simulated_device(wheel: Path, work: Path) -> list[list[float
     simulated = Example(venv, work / "simulated").on_this_machine("--set=precision=bf16", env=devices.environment())
     if faults := devices.new_faults():
         sys.exit(summary(faults))
-    print("On CPUs, in fp32:", flush=True)
-    on_cpus = Example(venv, work / "cpu").on_this_machine("--set=cluster.device=cpu")
+    # Not in fp32: bf16 weights round away most of so small an update, so the two precisions part after step 1.
+    print("On CPUs, in bf16:", flush=True)
+    on_cpus = Example(venv, work / "cpu").on_this_machine("--set=precision=bf16", "--set=cluster.device=cpu")
     return [simulated, on_cpus]
 
 
