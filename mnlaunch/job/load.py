@@ -15,7 +15,7 @@ from mnlaunch.job.layout import Layout
 from mnlaunch.job.overrides import apply_override
 from mnlaunch.job.schema import Job
 from mnlaunch.job.secrets import redacted
-from mnlaunch.job.text import read_text
+from mnlaunch.job.text import read_job_text
 
 # A key that gives away each kind of file that is mistaken for a job.
 _OTHER_FILES = {"distributed_type": "an accelerate config", "zero_optimization": "a DeepSpeed config"}
@@ -34,7 +34,7 @@ def load_job(path: str | Path | None, overrides: Iterable[str] = (), *, trains: 
     """
     if path is None:
         return job_of(Document(""), overrides, trains=trains)
-    return job_of(parse(read_text(path), str(path)), overrides, trains=trains)
+    return job_of(parse(read_job_text(path), str(path)), overrides, trains=trains)
 
 
 def job_from(data: Mapping[str, Any], *, trains: bool = True) -> Job:

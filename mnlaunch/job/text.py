@@ -1,4 +1,4 @@
-"""Reads a small UTF-8 text file, such as a job file, or says why it cannot be read."""
+"""Reads a small text file, such as a job file, or says why it cannot be read."""
 
 import json
 from pathlib import Path
@@ -27,6 +27,12 @@ def read_text(path: str | Path) -> str:
     return decode(read_bytes(path), path)
 
 
+def read_job_text(path: str | Path) -> str:
+    """As `read_text`, but a job file may also be in UTF-16 or UTF-32, as YAML and JSON allow."""
+    data = read_bytes(path)
+    return _decoded(data, json.detect_encoding(data), path)
+
+
 def decode(data: bytes, path: str | Path) -> str:
     """The text of UTF-8 bytes, without a byte-order mark and with plain newlines.
 
@@ -39,8 +45,12 @@ def decode(data: bytes, path: str | Path) -> str:
     """
     if b"\0" in data:  # valid UTF-8, but no text holds it
         raise unreadable(path, f"It is {HAS_ZERO_BYTES}.", "save it as UTF-8.")
+    return _decoded(data, "utf-8-sig", path)
+
+
+def _decoded(data: bytes, encoding: str, path: str | Path) -> str:
     try:
-        text = data.decode("utf-8-sig")
+        text = data.decode(encoding)
     except UnicodeDecodeError as problem:
         message = f"It is not UTF-8 text: byte 0x{problem.object[problem.start]:02x} is invalid."
         line = problem.object.count(b"\n", 0, problem.start) + 1

@@ -1,6 +1,5 @@
 """`plan --write`: puts a layout in the job file, only if the result says exactly that."""
 
-import codecs
 import io
 import json
 import os
@@ -81,15 +80,16 @@ def write_choice(job: Job, best: Estimate, overrides: Iterable[str]) -> Finding:
 
 
 def _edited(data: bytes, values: Values) -> bytes:
-    """The file's content with these values. It keeps its byte-order mark and its line ends."""
-    text = data.decode("utf-8-sig")
+    """The file's content with these values. It keeps its encoding and its line ends."""
+    encoding = json.detect_encoding(data)
+    text = data.decode(encoding)
     newline = "\n"
     if "\r\n" in text:
         newline = "\r\n"
     elif "\r" in text:
         newline = "\r"
     edited = _with_values(text.replace(newline, "\n"), values).replace("\n", newline)
-    return edited.encode("utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8")
+    return edited.encode(encoding)
 
 
 def _with_values(text: str, values: Values) -> str:

@@ -255,8 +255,8 @@ def test_write_sets_the_layout_and_keeps_every_comment(text, tmp_path):
     assert not text.startswith("{") or json.loads(after)
 
 
-@pytest.mark.parametrize(("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-8", "\r\n"), ("utf-8", "\r")])
-def test_write_keeps_the_byte_order_mark_and_the_line_ends(encoding, ending, tmp_path):
+@pytest.mark.parametrize(("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r")])
+def test_write_keeps_the_encoding_and_the_line_ends(encoding, ending, tmp_path):
     text = f"# café\n{CLUSTER}parallel:\n  tp: 1\n"
     plain = written(tmp_path, text.encode())[1].read_text()
     _, path = written(tmp_path, text.replace("\n", ending).encode(encoding))
