@@ -237,15 +237,15 @@ def rows_label(packed):
 
 def write_inputs(runs, scratch):
     """Writes each model, with empty weights, and each file of rows, once."""
-    from mnlaunch.measure import stand_ins
+    from mnlaunch.measure import placeholders
 
     for run in runs:
         if not (scratch / run.model).exists():
-            stand_ins.write_model(scratch / f"{run.model}.json", scratch / run.model)
+            placeholders.write_model(scratch / f"{run.model}.json", scratch / run.model)
         rows_file = Path(run.setup.job.train["dataset_name"])
         if not rows_file.exists():
             tokens = STEPS * run.setup.layout.global_batch * run.setup.length
-            stand_ins.write_rows(rows_file, tokens // run.row_tokens, {"text": run.row_tokens - 1})
+            placeholders.write_rows(rows_file, tokens // run.row_tokens, {"text": run.row_tokens - 1})
 
 
 def reason_to_skip(contender, device, online):

@@ -25,7 +25,7 @@ from mnlaunch.compat import cpu
 from mnlaunch.compat.torch import fake_group
 from mnlaunch.job.load import layout_of, load_job
 from mnlaunch.measure import meter, rank
-from mnlaunch.measure.stand_ins import randomise
+from mnlaunch.measure.placeholders import randomise
 
 WARM_UP_STEPS = 3
 

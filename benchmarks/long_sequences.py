@@ -71,7 +71,7 @@ def peak_bytes(name, tokens):
         job = job_from({"cluster": cluster, "parallel": parallel, "precision": "fp32", "train": train})
         layout = layout_of(job, 1, RANKS)
         os.environ.update(launch.environment(job, layout, folder))
-        rank.write_stand_ins(job, layout, folder, folder / "config.json")
+        rank.write_placeholders(job, layout, folder, folder / "config.json")
         # TRL's buffer of logits is 32768 words wide whatever the vocabulary, and here would be nearly all the memory.
         with mock.patch("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", MODEL["vocab_size"]):
             return training_peak(lambda: make_trainer(job, layout, folder))

@@ -1,6 +1,6 @@
 """`make test-example`: trains sft/smollm2-135m.yaml from an installed wheel in several ways, and compares the losses.
 
-By default it trains on CPUs beside three releases of torch. With --simulated it trains in bf16, once on CPUs and once on
+By default it trains on CPUs beside three releases of torch. With --simulated it trains in bf16, on CPUs and then on
 the simulated CUDA device, with the libraries of this environment.
 """
 

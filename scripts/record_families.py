@@ -15,9 +15,9 @@ import transformers
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as LORA_TARGETS
 from transformers.models.auto import modeling_auto
 
+from mnlaunch.families.blocks import Unsplittable
 from mnlaunch.families.catalog import check_weights, family_of
 from mnlaunch.families.config import EXPERT_COUNTS
-from mnlaunch.families.regions import Unsplittable
 from mnlaunch.training.model.tensor_parallel.plan import BlockPlan, plan_modules
 
 # Checkpoints of a multimodal type name its multimodal class, so that comes first.

@@ -9,8 +9,8 @@ from mnlaunch.check.loose_json import Extensions, parse_json
 from mnlaunch.check.shell_values import is_known
 from mnlaunch.findings import Finding, Severity
 from mnlaunch.job.document import Document, KeyPath, as_number, dotted, parse, wrong_file
+from mnlaunch.job.option_types import as_bool
 from mnlaunch.job.text import decode, read_bytes
-from mnlaunch.job.train import as_bool
 
 MAX_SCRIPT = 128 << 10
 YAML_SUFFIXES = (".yaml", ".yml")

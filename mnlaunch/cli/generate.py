@@ -134,7 +134,7 @@ def _show_node_commands(job: "Job", layout: "Layout", config: Path, master_addr:
     from mnlaunch.cluster.gloo import plain_launch_environment
     from mnlaunch.configs.accelerate import launch_arguments, rank_environment
 
-    variables = plain_launch_environment(job) | rank_environment(job, layout)
+    variables = plain_launch_environment(job) | rank_environment(job)
     assignments = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
     for node in range(layout.nodes):
         arguments = launch_arguments(job, layout, str(config), node, master_addr, master_port)

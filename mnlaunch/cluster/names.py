@@ -3,7 +3,7 @@
 import socket
 from collections.abc import Mapping
 
-from mnlaunch.configs.kubernetes.variables import NODE_NAME
+from mnlaunch.configs.kubernetes.names import NODE_NAME
 
 
 def host_label(environ: Mapping[str, str]) -> str:

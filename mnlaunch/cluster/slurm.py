@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from mnlaunch.cluster.names import short_name
-from mnlaunch.configs.sbatch import FIRST_PORT, PORTS
+from mnlaunch.configs.sbatch import FIRST_PORT, PORT_COUNT
 from mnlaunch.findings import Failure, Finding, UsageError
 from mnlaunch.job.schema import Job
 
@@ -56,7 +56,7 @@ class Allocation:
     @property
     def port(self) -> int:
         """A master port that differs between jobs, and is the same on all of one job's nodes."""
-        return FIRST_PORT + self.job_id % PORTS
+        return FIRST_PORT + self.job_id % PORT_COUNT
 
 
 def allocation(environ: Mapping[str, str]) -> Allocation | None:

@@ -144,7 +144,7 @@ def launch_arguments(
     ]
 
 
-def rank_environment(job: Job, layout: Layout) -> dict[str, str]:
+def rank_environment(job: Job) -> dict[str, str]:
     """The variables that the job asks for, and those that keep the libraries off a GPU when it trains on CPUs."""
     env = dict(job.env)
     if job.cluster.device == "cpu":

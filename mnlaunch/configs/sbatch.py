@@ -8,13 +8,13 @@ from pathlib import Path
 
 from mnlaunch.configs.files import frozen_job
 from mnlaunch.configs.rank import WARNING_VARIABLE
-from mnlaunch.configs.sbatch_options import Options, setup_lines, srun_words, with_pyxis_folder
+from mnlaunch.configs.sbatch_options import SbatchOptions, setup_lines, srun_words, with_pyxis_folder
 from mnlaunch.findings import Finding, UsageError
 from mnlaunch.job.schema import Job
 
 # The master port comes from the job's id. The range is below Linux's ephemeral ports, which any connection may hold.
 FIRST_PORT = 20000
-PORTS = 10000
+PORT_COUNT = 10000
 
 # The variables by which the script and `mnlaunch run` talk to each other.
 REQUEUE_FILE = "MNLAUNCH_REQUEUE_FILE"  # names a file that a task leaves to ask for a requeue
@@ -50,7 +50,7 @@ watcher=$!
 """
 
 
-def sbatch_script(job: Job, options: Options, folder: Path, flags: Sequence[str] = ()) -> str:
+def sbatch_script(job: Job, options: SbatchOptions, folder: Path, flags: Sequence[str] = ()) -> str:
     """The text of job.sbatch.
 
     The job travels inside the script, so nothing that is edited or generated later changes a queued job.
@@ -118,7 +118,7 @@ def render(
     lines += ["", "set -eo pipefail", *setup, ""]
 
     if derive_port:
-        lines.append(f'export MASTER_PORT="${{MASTER_PORT:-$(({FIRST_PORT} + SLURM_JOB_ID % {PORTS}))}}"')
+        lines.append(f'export MASTER_PORT="${{MASTER_PORT:-$(({FIRST_PORT} + SLURM_JOB_ID % {PORT_COUNT}))}}"')
     lines.append(_COUNT_CPUS)
     if requeues_for_tasks:
         lines.append(f'export {REQUEUE_FILE}="$PWD/.requeue-$SLURM_JOB_ID"  # left by tasks that have no scontrol')

@@ -12,12 +12,12 @@ from mnlaunch.job.document import SWITCHES
 from mnlaunch.job.schema import Job
 
 # sbatch options by their long names. True is a switch, and False turns off one of mnlaunch's own.
-Options = dict[str, str | bool]
+SbatchOptions = dict[str, str | bool]
 
 WARNING_SECONDS = 300  # before the time limit, to finish a step and save a small checkpoint
 STORAGE_BYTES_PER_S = 1e9  # assumed, for all nodes together
-WHOLE_NODE: Options = {"exclusive": True, "mem": "0"}  # `exclusive` alone gives every CPU, and the default memory
-RESTARTABLE: Options = {"open-mode": "append", "requeue": True, "signal": f"USR1@{WARNING_SECONDS}"}
+WHOLE_NODE: SbatchOptions = {"exclusive": True, "mem": "0"}  # `exclusive` alone gives every CPU, and the default memory
+RESTARTABLE: SbatchOptions = {"open-mode": "append", "requeue": True, "signal": f"USR1@{WARNING_SECONDS}"}
 
 SHORT_NAMES = {
     "A": "account",
@@ -168,9 +168,9 @@ def _mounts_folder(mounts: str, folder: Path) -> bool:
     return False
 
 
-def _given_options(job: Job) -> Options:
+def _given_options(job: Job) -> SbatchOptions:
     """The sbatch options that the job itself sets. Raises UsageError for one that it cannot have."""
-    options: Options = {}
+    options: SbatchOptions = {}
     for name, (key, value) in _entries(job).items():
         if name in ("setup", "srun"):
             continue
@@ -186,7 +186,7 @@ def _given_options(job: Job) -> Options:
     return options
 
 
-def _has_any(options: Options, *names: str) -> bool:
+def _has_any(options: SbatchOptions, *names: str) -> bool:
     return any(name in options for name in names)
 
 
@@ -201,7 +201,7 @@ def requested_size(job: Job) -> RequestedSize:
     return RequestedSize(nodes, per_node or in_gres)
 
 
-def _number_in(options: Options, name: str, pattern: str) -> int | None:
+def _number_in(options: SbatchOptions, name: str, pattern: str) -> int | None:
     match = re.search(pattern, str(options.get(name, "")))
     return int(match[1]) if match else None
 
@@ -215,7 +215,7 @@ def requested_memory(job: Job) -> int | None:
     return int(size["number"]) * _MEMORY_UNITS[size["unit"] or "M"]
 
 
-def sbatch_options(job: Job, nodes: int, folder: Path, checkpoint_bytes: float = 0) -> Options:
+def sbatch_options(job: Job, nodes: int, folder: Path, checkpoint_bytes: float = 0) -> SbatchOptions:
     """The options for a job's #SBATCH lines: mnlaunch's own, with the job's laid over them.
 
     Args:
@@ -249,9 +249,9 @@ def sbatch_options(job: Job, nodes: int, folder: Path, checkpoint_bytes: float =
     return {name: value for name, value in options.items() if value is not False}
 
 
-def _resource_options(job: Job, given: Options, nodes: int) -> Options:
+def _resource_options(job: Job, given: SbatchOptions, nodes: int) -> SbatchOptions:
     """The name and size of the allocation, and the GPUs, CPUs and memory that the job does not ask for itself."""
-    options: Options = {"job-name": " ".join(job.name.split()), "nodes": str(nodes), "ntasks-per-node": "1"}
+    options: SbatchOptions = {"job-name": " ".join(job.name.split()), "nodes": str(nodes), "ntasks-per-node": "1"}
     procs = job.cluster.procs_per_node
     if procs and job.cluster.device != "cpu" and not _asks_for_gpus(given):
         options["gpus-per-node"] = str(procs)
@@ -263,7 +263,7 @@ def _resource_options(job: Job, given: Options, nodes: int) -> Options:
     return options
 
 
-def _warning_seconds(given: Options, checkpoint_bytes: float) -> int:
+def _warning_seconds(given: SbatchOptions, checkpoint_bytes: float) -> int:
     """How long before the time limit Slurm is to signal: time for a step and a save, but at most half of the limit."""
     limit = _seconds(str(given.get("time", ""))) or 2 * _LONGEST_WARNING
     for_a_step = min(WARNING_SECONDS, limit // 4)
@@ -280,11 +280,11 @@ def _log_pattern(job: Job, folder: Path, pattern: str) -> str:
     return path
 
 
-def _asks_for_gpus(given: Options) -> bool:
+def _asks_for_gpus(given: SbatchOptions) -> bool:
     return _has_any(given, "gpus", "gpus-per-node", "gpus-per-socket") or "gpu" in str(given.get("gres", ""))
 
 
-def _require_agreement(job: Job, given: Options, nodes: int) -> None:
+def _require_agreement(job: Job, given: SbatchOptions, nodes: int) -> None:
     """Refuse tasks, nodes or GPUs in the `slurm` section that contradict the `cluster` section."""
     entries = _entries(job)
     task_counts = {"ntasks-per-node": 1, "tasks-per-node": 1, "ntasks": nodes}

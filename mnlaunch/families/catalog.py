@@ -10,9 +10,9 @@ from functools import partial
 from typing import Literal
 
 from mnlaunch.families import sizes, towers
+from mnlaunch.families.blocks import KV, TPBlock, Unsplittable, blocks_of_plan
 from mnlaunch.families.config import ModelConfig
 from mnlaunch.families.experts import Experts
-from mnlaunch.families.regions import KV, TPBlock, Unsplittable, blocks_of_plan
 from mnlaunch.families.shape import Shape
 from mnlaunch.findings import Finding, UsageError
 
@@ -22,11 +22,11 @@ class Family:
     """Everything that mnlaunch knows about one model type.
 
     Attributes:
-        split: What TP follows. "tested": `regions`, and the tests compare the result with one process.
-            "corrected-plan": `regions`, because transformers' TP plan is wrong. "tp-plan": transformers' TP plan, and
-            `regions` then only serve to estimate sizes.
-        regions: The TP blocks of a layer: the attention, the MLP, and then any other.
-        read_shape: Reads the language model's sizes, given its config and then each of `regions`.
+        split: What TP follows. "tested": `tp_blocks`, and the tests compare the result with one process.
+            "corrected-plan": `tp_blocks`, because transformers' TP plan is wrong. "tp-plan": transformers' TP plan, and
+            `tp_blocks` then only serve to estimate sizes.
+        tp_blocks: The TP blocks of a layer: the attention, the MLP, and then any other.
+        read_shape: Reads the language model's sizes, given its config and then each of `tp_blocks`.
         sequence_parallel_layers: The decoder's attribute that lists its layers, if sequence parallelism is known to be
             right for them.
         experts: Its mixture of experts, if TP can split that.
@@ -39,7 +39,7 @@ class Family:
     """
 
     split: Literal["tested", "corrected-plan", "tp-plan"] = "tp-plan"
-    regions: tuple[TPBlock, ...] = ()
+    tp_blocks: tuple[TPBlock, ...] = ()
     read_shape: Callable[..., Shape] | None = None
     sequence_parallel_layers: str | None = None
     experts: Experts | None = None
@@ -75,12 +75,12 @@ _GATED_DELTA_NET = TPBlock(
 )
 
 # Records that several model types share, or differ from in a few fields.
-_LLAMA = Family(split="tested", regions=(_ATTENTION, _MLP), read_shape=sizes.llama, sequence_parallel_layers="layers")
+_LLAMA = Family(split="tested", tp_blocks=(_ATTENTION, _MLP), read_shape=sizes.llama, sequence_parallel_layers="layers")
 _MISTRAL = replace(_LLAMA, read_shape=partial(sizes.llama, qkv_bias=False, out_bias=False, mlp_bias=False))
-_QWEN3 = replace(_LLAMA, regions=(_NORMED_ATTENTION, _MLP))
+_QWEN3 = replace(_LLAMA, tp_blocks=(_NORMED_ATTENTION, _MLP))
 _PHI = replace(
     _MISTRAL,
-    regions=(
+    tp_blocks=(
         replace(_ATTENTION, columns=("qkv_proj",), kv=("qkv_proj",), qkv=("qkv_proj",), reads_heads_from_config=True),
         replace(_MLP, columns=("gate_up_proj",), sections=2),
     ),
@@ -88,12 +88,12 @@ _PHI = replace(
 )
 _OLMO = replace(
     _LLAMA,
-    regions=(replace(_ATTENTION, norms_across_heads=(("q_proj", "q_norm"), ("k_proj", "k_norm"))), _MLP),
+    tp_blocks=(replace(_ATTENTION, norms_across_heads=(("q_proj", "q_norm"), ("k_proj", "k_norm"))), _MLP),
     had_other_shards=True,
 )
 _T5 = Family(
     split="tested",
-    regions=(
+    tp_blocks=(
         TPBlock("*Attention", ("q", "k", "v"), "o", by_head=True, head_tables=("relative_attention_bias",)),
         TPBlock("*.DenseReluDense", ("wi", "wi_0", "wi_1"), "wo"),
     ),
@@ -109,16 +109,16 @@ CATALOG = {
     "ministral3": _MISTRAL,
     "qwen2": replace(_LLAMA, read_shape=partial(sizes.llama, qkv_bias=True, out_bias=False)),
     "qwen3": _QWEN3,
-    "qwen3_5_text": replace(_QWEN3, regions=(_NORMED_ATTENTION, _MLP, _GATED_DELTA_NET), read_shape=sizes.qwen3_5),
+    "qwen3_5_text": replace(_QWEN3, tp_blocks=(_NORMED_ATTENTION, _MLP, _GATED_DELTA_NET), read_shape=sizes.qwen3_5),
     "gemma3_text": replace(_QWEN3, read_shape=partial(sizes.llama, post_norms=True)),
-    "gemma4_text": Family(regions=_QWEN3.regions, read_shape=partial(sizes.gemma4, layer_embedding_width=256)),
-    "gemma4_unified_text": Family(regions=_QWEN3.regions, read_shape=sizes.gemma4),
+    "gemma4_text": Family(tp_blocks=_QWEN3.tp_blocks, read_shape=partial(sizes.gemma4, layer_embedding_width=256)),
+    "gemma4_unified_text": Family(tp_blocks=_QWEN3.tp_blocks, read_shape=sizes.gemma4),
     "phi3": _PHI,
     "olmo2": _OLMO,
     "olmo3": _OLMO,
     "gpt2": Family(
         split="tested",
-        regions=(
+        tp_blocks=(
             TPBlock("*.attn", ("c_attn",), "c_proj", by_head=True, sections=3),
             TPBlock("*.mlp", ("c_fc",), "c_proj"),
         ),
@@ -129,7 +129,7 @@ CATALOG = {
     # CodeGen fuses its heads in four fixed blocks, which only a tp of 2 or 4 would keep together.
     "codegen": Family(
         split="corrected-plan",
-        regions=(
+        tp_blocks=(
             TPBlock("*.attn", ("qkv_proj",), "out_proj", gathered=True),
             TPBlock("*.mlp", ("fc_in",), "fc_out"),
         ),
@@ -144,7 +144,7 @@ CATALOG = {
     "mixtral": replace(_MISTRAL, experts=Experts(converted_targets=("gate", "w1", "w3", "w2"))),
     "gpt_oss": replace(
         _LLAMA,
-        regions=(replace(_ATTENTION, head_vectors=("sinks",)), _MLP),
+        tp_blocks=(replace(_ATTENTION, head_vectors=("sinks",)), _MLP),
         read_shape=partial(sizes.llama, mlp_bias=True),
         experts=Experts(router="router", bias=True),
     ),
@@ -166,7 +166,7 @@ CATALOG = {
     ),
 }
 # The part of the catalog whose split is tested.
-FAMILIES = {model_type: family for model_type, family in CATALOG.items() if family.tested}
+TESTED_FAMILIES = {model_type: family for model_type, family in CATALOG.items() if family.tested}
 _UNKNOWN = Family()
 
 
@@ -183,12 +183,12 @@ def tested_family(model_type: str, text_type: str) -> Family | None:
         text_type: The type of its language model, which differs only in a multimodal model.
     """
     if text_type in family_named(model_type).language_models:
-        return FAMILIES.get(text_type)
-    return FAMILIES.get(model_type)
+        return TESTED_FAMILIES.get(text_type)
+    return TESTED_FAMILIES.get(model_type)
 
 
 def family_of(model_type: str, text_type: str, tp_plan: Mapping[str, str]) -> Family:
-    """The family whose `regions` TP splits a model by: a tested one, or else one that is read from `tp_plan`.
+    """The family whose `tp_blocks` TP splits a model by: a tested one, or else one that is read from `tp_plan`.
 
     The ranks pass the model's own plan, and a login node the recorded one.
 
@@ -200,7 +200,7 @@ def family_of(model_type: str, text_type: str, tp_plan: Mapping[str, str]) -> Fa
     family = family_named(model_type)
     if family.split == "corrected-plan":
         return family
-    return Family(regions=blocks_of_plan(tp_plan))
+    return Family(tp_blocks=blocks_of_plan(tp_plan))
 
 
 def had_other_shards(model_type: str) -> bool:
@@ -235,7 +235,7 @@ def shape_of(config: ModelConfig) -> Shape:
     """The sizes of the model that a config.json describes. Raises UsageError if they contradict each other."""
     family = family_named(config.text_type) if has_known_sizes(config) else _LLAMA
     assert family.read_shape
-    shape = family.read_shape(config, *family.regions)
+    shape = family.read_shape(config, *family.tp_blocks)
     for kind in (shape, *shape.kinds):
         if kind.heads % kind.kv_heads or not kind.head_dim:
             message = f"{kind.heads} heads do not go with {kind.kv_heads} KV heads and a width of {kind.hidden}."

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mnlaunch.families.regions import Unsplittable
+from mnlaunch.families.blocks import Unsplittable
 
 # transformers' tensors, which have the expert as their first dimension.
 GATE_UP = "gate_up_proj"

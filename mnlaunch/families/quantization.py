@@ -6,8 +6,8 @@ Throughout, `settings` is a model config's `quantization_config`.
 from collections.abc import Mapping
 from typing import Any
 
+from mnlaunch.families.blocks import Unsplittable
 from mnlaunch.families.catalog import family_named
-from mnlaunch.families.regions import Unsplittable
 
 BNB_BLOCK = 64  # weights that share a scale
 ONLY_LINEAR_LAYERS = "quantized weights can be split only in the linear layers of a dense decoder's blocks"

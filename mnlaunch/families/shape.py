@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import Literal, NamedTuple
 
+from mnlaunch.families.blocks import TPBlock, split_heads
 from mnlaunch.families.config import ModelConfig
 from mnlaunch.families.experts import DOWN, GATE_UP
-from mnlaunch.families.regions import TPBlock, split_heads
 from mnlaunch.job.layout import shares
 
 # Parameter tensors of one size: (the elements of each, how many there are).

@@ -7,8 +7,8 @@ blocks.
 from collections import Counter
 from dataclasses import replace
 
+from mnlaunch.families.blocks import TPBlock
 from mnlaunch.families.config import ModelConfig
-from mnlaunch.families.regions import TPBlock
 from mnlaunch.families.shape import PerHead, Shape, Tensors
 
 

@@ -22,13 +22,6 @@ def tensors_of(config: ModelConfig, readers: Mapping[str, Reader]) -> tuple[Tens
     return tuple(without_empty(tensors))
 
 
-def has_known_towers(config: ModelConfig) -> bool:
-    """See `catalog.has_known_towers`."""
-    from mnlaunch.families import catalog
-
-    return catalog.has_known_towers(config)
-
-
 def gemma3_vision(tower: ModelConfig, model: ModelConfig) -> list[Tensors]:
     """SigLIP, and a projector of one matrix and a norm."""
     width = tower.size("hidden_size", 768)

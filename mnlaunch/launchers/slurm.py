@@ -18,7 +18,7 @@ import typer
 from mnlaunch.cluster.placement import unplaced
 from mnlaunch.cluster.slurm import allocation
 from mnlaunch.configs.sbatch import END_FILE, REQUEUE_FILE, sbatch_script
-from mnlaunch.configs.sbatch_options import Options, requested_size, sbatch_options
+from mnlaunch.configs.sbatch_options import SbatchOptions, requested_size, sbatch_options
 from mnlaunch.findings import Failure, Finding, printable, show
 from mnlaunch.job.schema import Job
 from mnlaunch.launchers.base import OUTAGE_SECONDS, Launcher, NodeCommand
@@ -147,7 +147,7 @@ def _show_logs(tails: list["_Tail"], polls: int) -> None:
             tail.show_more()
 
 
-def _sbatch(script: str, options: Options, environ: Mapping[str, str]) -> tuple[str, str]:
+def _sbatch(script: str, options: SbatchOptions, environ: Mapping[str, str]) -> tuple[str, str]:
     """Submits the script. Returns the job's id, and its cluster, which is empty for the default one."""
     # These variables would override the script's own lines, and the job file comes before the environment.
     overriding = {_sbatch_variable(option) for option in options}
@@ -171,7 +171,7 @@ def _sbatch_variable(option: str) -> str:
     return f"SBATCH_{option}".upper().replace("-", "_")
 
 
-def _make_folder(pattern: str, options: Options) -> None:
+def _make_folder(pattern: str, options: SbatchOptions) -> None:
     folder = _log_path(pattern, "1", options)
     try:
         if folder == _log_path(pattern, "2", options):  # one that is named after the job's id is Slurm's to make
@@ -181,7 +181,7 @@ def _make_folder(pattern: str, options: Options) -> None:
         raise Failure(Finding("path-unwritable", message, "change slurm.output.", file=str(folder))) from None
 
 
-def _log_path(pattern: str, job_id: str, options: Options) -> Path:
+def _log_path(pattern: str, job_id: str, options: SbatchOptions) -> Path:
     """Fills in one of sbatch's file name patterns, such as `%x-%j.out`."""
 
     def expand(match: re.Match[str]) -> str:

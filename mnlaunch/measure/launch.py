@@ -102,7 +102,7 @@ def environment(job: Job, layout: Layout, folder: Path) -> dict[str, str]:
     return {
         "OMP_NUM_THREADS": str(threads),
         **os.environ,
-        **rank_environment(job, layout),
+        **rank_environment(job),
         **{name: str(value) for name, value in place.items()},
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": "0",

@@ -14,8 +14,8 @@ from mnlaunch.configs.rank import RankConfig
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.load import layout_of, load_job
+from mnlaunch.job.option_types import as_bool
 from mnlaunch.job.schema import Job
-from mnlaunch.job.train import as_bool
 from mnlaunch.measure.launch import JOB, MAX_STEPS, RESULT
 from mnlaunch.measure.measurement import Measurement
 from mnlaunch.methods import METHODS
@@ -50,7 +50,7 @@ def _measure(folder: Path, config_file: Path, accumulation: int) -> Measurement:
         fix = "measure on a machine with one GPU and a CUDA build of torch, or pass --set cluster.device=cpu."
         raise Failure(Finding("measure-failed", message, fix))
     try:
-        write_stand_ins(job, layout, folder, config_file)
+        write_placeholders(job, layout, folder, config_file)
         join_alone(job, layout, folder)
         trainer = random_trainer(job, layout)
         timer = meter.StepTimer(trainer)
@@ -66,22 +66,22 @@ def _measure(folder: Path, config_file: Path, accumulation: int) -> Measurement:
     return Measurement(meter.device_name(), meter.peak_memory(), timer.step_seconds(accumulation))
 
 
-def write_stand_ins(job: Job, layout: Layout, folder: Path, config_file: Path) -> None:
+def write_placeholders(job: Job, layout: Layout, folder: Path, config_file: Path) -> None:
     """Writes the placeholder model, and one step's rows, each as long as it may be."""
     from mnlaunch.families.config import read_config
-    from mnlaunch.measure import stand_ins
+    from mnlaunch.measure import placeholders
 
     config = read_config(config_file)
     tokens = job.train["max_length"]
     if not config.quantized:
-        stand_ins.write_model(config_file, folder / "model", bool(as_bool(job.train.get("trust_remote_code"))))
+        placeholders.write_model(config_file, folder / "model", bool(as_bool(job.train.get("trust_remote_code"))))
     letters = {"text": tokens - 1}
     if METHODS[job.method].row_form == "pair":
         prompt = tokens // 2
         letters = {"prompt": prompt, "chosen": tokens - prompt - 1, "rejected": tokens - prompt - 1}
     elif config.is_encoder_decoder:
         letters = {"prompt": tokens - 1, "completion": tokens - 1}
-    stand_ins.write_rows(folder / "rows.jsonl", layout.global_batch, letters)
+    placeholders.write_rows(folder / "rows.jsonl", layout.global_batch, letters)
 
 
 def join_alone(job: Job, layout: Layout, folder: Path) -> None:
@@ -95,7 +95,7 @@ def join_alone(job: Job, layout: Layout, folder: Path) -> None:
 
 def random_trainer(job: Job, layout: Layout) -> "ParallelTrainer":
     """The job's trainer, with random weights."""
-    from mnlaunch.measure.stand_ins import RandomReference, randomise
+    from mnlaunch.measure.placeholders import RandomReference, randomise
     from mnlaunch.training import sft
 
     this_rank.job_config = RankConfig.of_job(job, layout)

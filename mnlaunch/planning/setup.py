@@ -16,8 +16,9 @@ from mnlaunch.findings import UsageError, ok
 from mnlaunch.job.document import as_number, scalar
 from mnlaunch.job.layout import ARITHMETIC_CODES, Layout, arithmetic_findings
 from mnlaunch.job.load import layout_of, load_job
+from mnlaunch.job.option_types import as_bool
 from mnlaunch.job.schema import Job
-from mnlaunch.job.train import as_bool, options
+from mnlaunch.job.train import options
 from mnlaunch.methods import METHODS, MethodSpec
 from mnlaunch.validation import long_sequences
 from mnlaunch.validation.options import (

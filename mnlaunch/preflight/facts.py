@@ -27,10 +27,10 @@ from mnlaunch.cluster.rdma import RdmaPort, list_rdma_ports
 from mnlaunch.cluster.toolchain import missing_for_triton
 from mnlaunch.findings import Finding
 from mnlaunch.job.document import dotted
+from mnlaunch.job.option_types import as_bool
 from mnlaunch.job.overlay import leaves
 from mnlaunch.job.schema import Job
 from mnlaunch.job.secrets import is_secret_name, redact
-from mnlaunch.job.train import as_bool
 from mnlaunch.preflight.storage import InputPath, inputs_of
 from mnlaunch.runtime.blocking import bounded
 

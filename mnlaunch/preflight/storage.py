@@ -12,8 +12,8 @@ from mnlaunch.artifacts.fingerprints import sha256_of
 from mnlaunch.cluster.shared_storage import Marker
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.hub import HUB_NAME, HubModel
+from mnlaunch.job.option_types import as_bool
 from mnlaunch.job.schema import Job
-from mnlaunch.job.train import as_bool
 
 _INPUT_KEYS = ("model_name_or_path", "dataset_name", "eval_dataset_name")
 _DATA_FILE = re.compile(r".*\.(jsonl?|csv|tsv|parquet|txt|arrow)(\.gz|\.zst)?", re.I)

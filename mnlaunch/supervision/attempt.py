@@ -118,7 +118,7 @@ class Attempt:
         else:
             self._console.announce(f"Node {node} is running; node 0 shows progress.")
         # The layout may have shrunk since the fork server began.
-        env = rank_environment(job, self._layout) | dict(report.env)
+        env = rank_environment(job) | dict(report.env)
         return RunAccelerate(arguments, env, str(logs.launcher(node)), self._layout.procs_per_node, job.script)
 
     def _warnings(self, report: PreflightReport) -> list[Finding]:

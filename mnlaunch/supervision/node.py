@@ -8,7 +8,7 @@ from datetime import timedelta
 from mnlaunch.cluster.gpus import Gpu, visible_gpus
 from mnlaunch.cluster.names import host_label
 from mnlaunch.cluster.placement import Placement
-from mnlaunch.configs.kubernetes.variables import SUBMISSION
+from mnlaunch.configs.kubernetes.names import SUBMISSION
 from mnlaunch.configs.sbatch import SHARED_LOG_VARIABLE
 from mnlaunch.job.schema import Job
 from mnlaunch.launchers import slurm

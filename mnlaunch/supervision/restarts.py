@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from mnlaunch.configs.kubernetes.variables import POD_RETRIES
+from mnlaunch.configs.kubernetes.names import POD_RETRIES
 from mnlaunch.job.document import as_number
 from mnlaunch.preflight.report import PreflightReport
 from mnlaunch.supervision.spares import Spares

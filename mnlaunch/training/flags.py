@@ -11,7 +11,8 @@ from trl import TrlParser
 
 from mnlaunch.compat import versions
 from mnlaunch.findings import Finding, UsageError, nearest
-from mnlaunch.job.train import RENAMED, as_bool, options, other_method_fix
+from mnlaunch.job.option_types import as_bool
+from mnlaunch.job.train import RENAMED, options, other_method_fix
 from mnlaunch.methods import DEFAULT_METHOD, METHODS, MethodSpec
 
 _LEFT_TO_TRL = object()  # what `_decode` returns for a value that TRL's parser reads well

@@ -19,7 +19,7 @@ from mnlaunch.compat.hub import cache_only, go_offline, is_offline
 from mnlaunch.compat.transformers import hub_kernels
 from mnlaunch.findings import Failure
 from mnlaunch.job.mixture import sources_of
-from mnlaunch.job.train import as_bool
+from mnlaunch.job.option_types import as_bool
 
 logger = logging.getLogger("mnlaunch")
 

@@ -15,7 +15,7 @@ from trl.trainer.utils import maybe_gather_lm_head_ctx
 
 from mnlaunch.compat.torch.distributed import all_gather_single
 from mnlaunch.training.model.autocast import compute_dtype
-from mnlaunch.training.model.kernels.check import Comparison, tokens_for
+from mnlaunch.training.model.kernels.check import KernelCheck, tokens_for
 from mnlaunch.training.model.kernels.compiler import kernel
 from mnlaunch.training.model.tensor_parallel import collectives
 from mnlaunch.training.model.tensor_parallel.splits import mesh_of_shard, split_of
@@ -101,7 +101,7 @@ def token_scores(
     return Scores(*_Scores.apply(hidden, weight, bias, targets, scale, softcap, vocabulary, group))
 
 
-def comparisons(vocabulary: int, softcap: float | None, device: torch.device) -> list[Comparison]:
+def comparisons(vocabulary: int, softcap: float | None, device: torch.device) -> list[KernelCheck]:
     """Checks of the kernels that a rank with this much of the vocabulary runs, each against its own code uncompiled."""
     tokens = tokens_for(device)
     width = 8 * tokens
@@ -119,7 +119,9 @@ def comparisons(vocabulary: int, softcap: float | None, device: torch.device) ->
     if vocabulary % _VECTOR:  # the last chunk then has no vectors
         vectors.append(1)
     return [
-        Comparison(f"fused loss in vectors of {vector}", fused, eager, [(tokens, width // vector, vector)], constants=1)
+        KernelCheck(
+            f"fused loss in vectors of {vector}", fused, eager, [(tokens, width // vector, vector)], constants=1
+        )
         for vector in vectors
     ]
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from transformers import TrainingArguments
 from trl import ModelConfig, ScriptArguments
 
-from mnlaunch.job.train import as_bool
+from mnlaunch.job.option_types import as_bool
 from mnlaunch.methods import DEFAULT_METHOD, METHODS, MethodSpec
 from mnlaunch.training.config_file import with_config_file
 from mnlaunch.training.flags import FlagParser, method_in, types_of

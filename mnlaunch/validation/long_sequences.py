@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from mnlaunch.families.catalog import FAMILIES, tested_family
+from mnlaunch.families.catalog import TESTED_FAMILIES, tested_family
 from mnlaunch.families.config import ModelConfig
 from mnlaunch.findings import Finding
 from mnlaunch.job.document import as_number
@@ -51,7 +51,7 @@ def tiling_refusal(model_type: str, text_type: str) -> Finding | None:
     family = tested_family(model_type, text_type)
     if family and not family.experts:
         return None
-    dense = sorted(name for name, known in FAMILIES.items() if not known.experts)
+    dense = sorted(name for name, known in TESTED_FAMILIES.items() if not known.experts)
     message = f"The MLP of a {model_type[:60]} model cannot be tiled. That of {', '.join(dense)} can."
     return Finding("invalid-value", message, "set parallel.mlp_tiles to 1.")
 

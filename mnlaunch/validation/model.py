@@ -4,15 +4,15 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from mnlaunch.families.blocks import Unsplittable
 from mnlaunch.families.catalog import Family, check_weights, experts_of, family_named, family_of, tested_family
 from mnlaunch.families.config import ModelConfig
 from mnlaunch.families.experts import check_expert_count
 from mnlaunch.families.recorded import recorded_version
-from mnlaunch.families.regions import Unsplittable
 from mnlaunch.findings import Finding
 from mnlaunch.job.layout import divisors
+from mnlaunch.job.option_types import as_bool
 from mnlaunch.job.schema import Job
-from mnlaunch.job.train import as_bool
 from mnlaunch.validation.options import adapts, lora_parameters, lora_targets, module_names, placed, uses_lora
 
 
@@ -58,7 +58,7 @@ def tp_refusal(model_type: str, tp: int, world_size: int, split: Callable[[int],
     return Finding("tp-unsupported", message, f"set parallel.tp to {best}, and parallel.zero_stage to 3 for memory.")
 
 
-def sft_findings(job: Job, config: ModelConfig) -> list[Finding]:
+def trainer_findings(job: Job, config: ModelConfig) -> list[Finding]:
     """What the built-in trainers, or PEFT, refuse of this model on any layout."""
     findings = []
     if config.is_encoder_decoder:
@@ -150,9 +150,9 @@ def _check_split(job: Job, config: ModelConfig, tp: int) -> None:
     for switch, reason in record.refused_with.items():
         if config.is_on(switch) != record.defaults[switch]:
             raise Unsplittable(reason)
-    for region in family_of(config.model_type, config.text_type, record.tp_plan).regions:
-        heads = config.size(region.heads_key)
-        region.check_heads(heads, config.size(region.kv_heads_key, heads), tp)
+    for block in family_of(config.model_type, config.text_type, record.tp_plan).tp_blocks:
+        heads = config.size(block.heads_key)
+        block.check_heads(heads, config.size(block.kv_heads_key, heads), tp)
     if as_bool(job.train.get("use_dora")):
         targets = lora_targets(job, config)
         for row, switch in record.row_biases.items():

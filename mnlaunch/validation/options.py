@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from mnlaunch.families.blocks import Unsplittable
 from mnlaunch.families.config import ModelConfig
 from mnlaunch.families.quantization import ONLY_UNDER_LORA, check_blocks, check_quantized, method_of
-from mnlaunch.families.regions import Unsplittable
 from mnlaunch.findings import Finding
+from mnlaunch.job.option_types import as_bool
 from mnlaunch.job.schema import Job
-from mnlaunch.job.train import as_bool
 
 # These optimizers look at a full weight matrix, so on its shards they would take other steps.
 _FULL_MATRIX_OPTIMIZERS = re.compile("adafactor|galore|apollo|lomo|muon|lamb|stable_adamw|grokadamw", re.I)
@@ -112,7 +112,7 @@ def optimizer_finding(name: str) -> Finding | None:
     return Finding("optimizer-unsupported", message, "use adamw_torch_fused, or tp 1 with ZeRO stage 0.")
 
 
-def sft_findings(job: Job) -> list[Finding]:
+def trainer_findings(job: Job) -> list[Finding]:
     """What TRL's trainers refuse on any layout."""
     findings = []
     if "lm_head" in lora_targets(job):

@@ -55,9 +55,9 @@ def job_findings(
 def _built_in_trainer_findings(job: Job, config: ModelConfig | None) -> list[Finding]:
     """What the job's method cannot train. A user's script has options and a model of its own."""
     method = METHODS[job.method]
-    findings = options.sft_findings(job)
+    findings = options.trainer_findings(job)
     if config:
-        findings += model.sft_findings(job, config)
+        findings += model.trainer_findings(job, config)
         if config.is_encoder_decoder and method.encoder_decoder_trainer is None:
             findings.append(options.placed(job, "train.model_name_or_path", needs_decoder(method)))
     for each in method.option_problems(job.train):

@@ -128,8 +128,8 @@ def test_pyxis_gets_the_working_folder(srun, added):
 
 def test_overruns_are_requeued_twice_in_a_row_at_most(tmp_path):
     """A minute on real Slurm for each, so here its three commands are stand-ins."""
-    stand_ins = {"srun": "echo started; exec sleep 60", "squeue": "echo $REASON", "scontrol": 'echo "$@" >>requests'}
-    for name, body in stand_ins.items():
+    fakes = {"srun": "echo started; exec sleep 60", "squeue": "echo $REASON", "scontrol": 'echo "$@" >>requests'}
+    for name, body in fakes.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     (tmp_path / "job.sbatch").write_text(sbatch_script(job(), options(), tmp_path))

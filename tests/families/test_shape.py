@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mnlaunch.families.catalog import FAMILIES, shape_of
+from mnlaunch.families.catalog import TESTED_FAMILIES, shape_of
 from mnlaunch.families.config import ModelConfig, find_config, read_config
 from mnlaunch.families.shape import shards
 from mnlaunch.findings import Failure, UsageError
@@ -70,7 +70,7 @@ def model_from(data):
 def test_counts_the_parameters_that_transformers_builds(family, sizes):
     import transformers
 
-    assert set(FAMILIES) <= {name for name, _ in SIZES} | {data["model_type"] for data in MULTIMODAL}
+    assert set(TESTED_FAMILIES) <= {name for name, _ in SIZES} | {data["model_type"] for data in MULTIMODAL}
     auto = transformers.AutoModelForSeq2SeqLM if family == "t5" else transformers.AutoModelForCausalLM
     built = auto.from_config(transformers.AutoConfig.for_model(family, vocab_size=101, **sizes))
     assert model_from({"model_type": family, "vocab_size": 101, **sizes}).parameters == built.num_parameters()

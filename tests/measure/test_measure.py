@@ -12,7 +12,7 @@ import transformers
 from mnlaunch.families.catalog import shape_of
 from mnlaunch.families.config import read_config
 from mnlaunch.job.load import job_from, layout_of
-from mnlaunch.measure import launch, stand_ins
+from mnlaunch.measure import launch, placeholders
 from mnlaunch.measure.measurement import Comparison, Measurement, Peak
 from mnlaunch.planning.hardware import CPU
 from mnlaunch.planning.search import estimate
@@ -97,10 +97,10 @@ def test_a_peak_above_the_usable_memory_is_an_error(tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2", "t5"])
 def test_the_stand_in_loads_as_the_whole_model_and_takes_no_room(tmp_path, monkeypatch, family):
-    monkeypatch.setattr(stand_ins, "FILE_BYTES", 1 << 21)
+    monkeypatch.setattr(placeholders, "FILE_BYTES", 1 << 21)
     config = transformers.AutoConfig.for_model(family, vocab_size=VOCABULARY, **MODELS[family])
     config.save_pretrained(tmp_path)
-    stand_ins.write_model(tmp_path / "config.json", tmp_path / "model")
+    placeholders.write_model(tmp_path / "config.json", tmp_path / "model")
 
     auto = transformers.AutoModelForSeq2SeqLM if family == "t5" else transformers.AutoModelForCausalLM
     model, problems = auto.from_pretrained(tmp_path / "model", output_loading_info=True)
@@ -132,7 +132,7 @@ def test_a_rank_alone_holds_the_tensors_of_rank_0_in_a_real_run(pool, tmp_path, 
     alone = tensor_memory.in_new_process(tensor_memory.peak_alone, data, tmp_path, setup.model.config.file)
 
     tiny.write_model(config, tmp_path / "real")
-    stand_ins.write_tokenizer(tmp_path / "real")
+    placeholders.write_tokenizer(tmp_path / "real")
     real_job = merged(data, {"train": {"model_name_or_path": str(tmp_path / "real")}})
     real = pool.run(real_job, tensor_memory.peak_in_pool)[0]
     print(f"alone {alone:,} bytes, in a real run {real:,}: {alone / real - 1:+.1%}")

@@ -68,7 +68,7 @@ class Pool:
         layout = layout_of(job, *self.shape)
         case = self.folder / str(self.count)
         config = write_configs(job, layout, case)
-        env = rank_environment(job, layout)
+        env = rank_environment(job)
         if job.parallel.engine == "fsdp2":  # the ranks always start under DeepSpeed, which other cases need
             env = env | fsdp_environment(config)
             config = write_configs(job_from({}, trains=False), Layout(*self.shape), self.folder / "launch")

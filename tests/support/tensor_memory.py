@@ -75,7 +75,7 @@ def peak_alone(data, folder, config_file):
     job = job_from(data)
     layout = layout_of(job, job.cluster.nodes, job.cluster.procs_per_node)
     os.environ.update(launch.environment(job, layout, Path(folder)))
-    rank.write_stand_ins(job, layout, Path(folder), Path(config_file))
+    rank.write_placeholders(job, layout, Path(folder), Path(config_file))
     rank.join_alone(job, layout, Path(folder))
     return training_peak(lambda: rank.random_trainer(job, layout))
 

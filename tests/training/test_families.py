@@ -67,10 +67,10 @@ def test_fused_projections_resume_on_another_layout(pool, tmp_path):
 def as_the_first_release(argv):
     from unittest import mock
 
-    from mnlaunch.families.catalog import FAMILIES
+    from mnlaunch.families.catalog import TESTED_FAMILIES
 
-    with mock.patch.dict(FAMILIES), mock.patch("mnlaunch.training.checkpoint.manager.SHARDS_VERSION", 1):
-        del FAMILIES["phi3"]
+    with mock.patch.dict(TESTED_FAMILIES), mock.patch("mnlaunch.training.checkpoint.manager.SHARDS_VERSION", 1):
+        del TESTED_FAMILIES["phi3"]
         stop_after(argv, step=2)
 
 

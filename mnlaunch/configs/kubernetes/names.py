@@ -1,4 +1,4 @@
-"""The names of a job's objects."""
+"""The names of a job's objects, labels and variables."""
 
 import hashlib
 import re
@@ -9,6 +9,11 @@ from mnlaunch.configs.kubernetes.patching import Fields
 CONTAINER = "node"  # Kubeflow's name for it, and for its replicated job
 INSTANCE_LABEL = "app.kubernetes.io/instance"
 MANAGER_LABEL = "app.kubernetes.io/managed-by"
+
+# The variables by which a manifest tells `mnlaunch run` about its pod.
+NODE_NAME = "MNLAUNCH_NODE_NAME"  # the Kubernetes node that holds the pod
+POD_RETRIES = "MNLAUNCH_POD_RETRIES"  # set where pods are replaced one by one: how many may be lost
+SUBMISSION = "MNLAUNCH_SUBMISSION"  # the same in a pod and in its replacement, which must not --overwrite again
 
 _LONGEST = 44  # a JobSet's last pod, NAME-node-0-65535-abcde, must fit in 63
 

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mnlaunch.configs.kubernetes import variables
-from mnlaunch.configs.kubernetes.names import CONTAINER, labels, object_name
+from mnlaunch.configs.kubernetes.names import CONTAINER, NODE_NAME, POD_RETRIES, SUBMISSION, labels, object_name
 from mnlaunch.configs.kubernetes.patching import Fields, Value, present
 from mnlaunch.configs.kubernetes.settings import JOB_FOLDER, SHM_FOLDER, KubernetesSettings, Volume
 from mnlaunch.configs.rank import WARNING_VARIABLE
@@ -104,12 +103,12 @@ def _volume_name(index: int) -> str:
 def _variables(job: Job, settings: KubernetesSettings, grace_seconds: int, submission: str) -> list[Value]:
     """The container's `env`. The job's own `env` stays in the job file, where Kubernetes expands no $(NAME)."""
     env: list[Value] = [
-        {"name": variables.NODE_NAME, "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
-        {"name": variables.POD_RETRIES, "value": str(job.kubernetes.retries)},
+        {"name": NODE_NAME, "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+        {"name": POD_RETRIES, "value": str(job.kubernetes.retries)},
         {"name": WARNING_VARIABLE, "value": str(grace_seconds)},
     ]
     if submission:
-        env.append({"name": variables.SUBMISSION, "value": submission})
+        env.append({"name": SUBMISSION, "value": submission})
     env += settings.secret_variables
     return env
 

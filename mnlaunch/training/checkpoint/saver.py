@@ -17,7 +17,7 @@ from transformers import TrainerCallback
 from mnlaunch.artifacts import snapshots
 from mnlaunch.artifacts.manifest import Manifest
 from mnlaunch.cluster.limits import free_memory
-from mnlaunch.configs.kubernetes.variables import POD_RETRIES
+from mnlaunch.configs.kubernetes.names import POD_RETRIES
 from mnlaunch.configs.rank import VARIABLES, RankConfig
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.training.checkpoint.staged_save import StagedSave, is_full, write_failure

@@ -26,9 +26,9 @@ from trl.trainer.utils import create_model_from_path
 
 from mnlaunch.compat.transformers import models
 from mnlaunch.compat.transformers.experts import experts_left_unfused
+from mnlaunch.families.blocks import Unsplittable
 from mnlaunch.families.config import ModelConfig
 from mnlaunch.families.quantization import check_quantized
-from mnlaunch.families.regions import Unsplittable
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.training.context import RankContext
 from mnlaunch.training.model.quantized.loading import fill_skeleton, quantization_of, quantize_later, require_library

@@ -35,7 +35,7 @@ def tile_mlps(model: nn.Module, tiles: int) -> None:
         model_type = text_type = type(base).__name__
     if refusal := tiling_refusal(model_type, text_type):
         raise Failure(refusal)
-    _attention, mlp, *_ = family_named(text_type).regions
+    _attention, mlp, *_ = family_named(text_type).tp_blocks
     language_model = base if text_type == model_type else base.get_decoder()
     for path, module in language_model.named_modules():
         if fnmatchcase(path, mlp.module):

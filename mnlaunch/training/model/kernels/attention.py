@@ -20,7 +20,7 @@ from transformers.masking_utils import sdpa_mask
 
 from mnlaunch.compat.torch import attention as libraries
 from mnlaunch.families.catalog import tested_family
-from mnlaunch.training.model.kernels.check import Comparison
+from mnlaunch.training.model.kernels.check import KernelCheck
 from mnlaunch.training.model.tensor_parallel import hooks
 
 # A kernel for causal attention over sequences of variable length. `one_by_one` describes its arguments.
@@ -107,7 +107,7 @@ def one_by_one(
     return torch.cat(outputs)
 
 
-def comparison(name: str, kernel: Varlen, model: PreTrainedModel, device: torch.device) -> Comparison:
+def comparison(name: str, kernel: Varlen, model: PreTrainedModel, device: torch.device) -> KernelCheck:
     """A check of the kernel of the library `name` against a dense mask.
 
     It has grouped heads, an empty sequence, the model's head size, and a sliding window if the model has one.
@@ -130,7 +130,7 @@ def comparison(name: str, kernel: Varlen, model: PreTrainedModel, device: torch.
         return [_sdpa(query, key, value, attn_mask=mask, scale=scale) for mask in masks]
 
     shapes = [(tokens, 4, head_size), (tokens, 2, head_size), (tokens, 2, head_size)]
-    return Comparison(f"variable-length attention of {name}", fused, eager, shapes)
+    return KernelCheck(f"variable-length attention of {name}", fused, eager, shapes)
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:

@@ -16,7 +16,7 @@ _FP32_TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
-class Comparison:
+class KernelCheck:
     """A check of one kernel against eager code, on random tensors.
 
     Attributes:

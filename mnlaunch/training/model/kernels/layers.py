@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from mnlaunch.compat.transformers import layers as stock
 from mnlaunch.training.model.kernels import fused
-from mnlaunch.training.model.kernels.check import Comparison, tokens_for
+from mnlaunch.training.model.kernels.check import KernelCheck, tokens_for
 from mnlaunch.training.model.tensor_parallel import hooks, marks
 from mnlaunch.training.model.tensor_parallel.plan import base_layers
 
@@ -31,7 +31,7 @@ class Fusion:
         apply: Makes the module use it.
     """
 
-    comparison: Comparison
+    comparison: KernelCheck
     apply: Callable[[], None]
 
 
@@ -64,7 +64,7 @@ def _subclass(mixin: type, own: type) -> type:
 
 def _agree(ours: Callable, eager: Callable, shapes: list[tuple], device: torch.device, constants: int = 0) -> bool:
     """Whether two functions compute the same in fp32."""
-    return Comparison("", ours, eager, shapes, constants).problem(device, torch.float32) is None
+    return KernelCheck("", ours, eager, shapes, constants).problem(device, torch.float32) is None
 
 
 # RMSNorm, and the residual before it.
@@ -117,7 +117,7 @@ def _norm_fusion(module: Any, device: torch.device, adds_residual: bool = False)
         constants = 1
     eager = partial(_eager_norm, kind, eps)
     if adds_residual:
-        comparison = Comparison(
+        comparison = KernelCheck(
             f"fused residual and {name}",
             partial(fused.add_and_norm, offset=offset, eps=eps),
             partial(_eager_add_and_norm, eager),
@@ -126,7 +126,7 @@ def _norm_fusion(module: Any, device: torch.device, adds_residual: bool = False)
         )
     else:
         ours = partial(fused.rms_norm, offset=offset, eps=eps)
-        comparison = Comparison(f"fused {name}", ours, eager, [hidden_shape, (width,)], constants)
+        comparison = KernelCheck(f"fused {name}", ours, eager, [hidden_shape, (width,)], constants)
     return Fusion(comparison, partial(_become, module, _FusedNorm, formula=(offset, eps)))
 
 
@@ -187,7 +187,7 @@ def _mlp_fusion(module: Any, device: torch.device) -> Fusion | None:
 
     shape = (tokens_for(device), width)
     ours = partial(fused.gated, activation=activation)
-    comparison = Comparison(f"fused {activation} gate of {width}", ours, eager, [shape, shape])
+    comparison = KernelCheck(f"fused {activation} gate of {width}", ours, eager, [shape, shape])
     return Fusion(comparison, partial(_become, module, _FusedMLP, activation=activation))
 
 
@@ -205,7 +205,7 @@ def _rotary_fusion(module: Any, device: torch.device) -> Fusion | None:
     tokens = tokens_for(device)
     shapes = [(1, heads, tokens, size), (1, kv_heads, tokens, size), (1, tokens, size), (1, tokens, size)]
     name = f"fused rotary embedding of {heads} and {kv_heads} heads of {size}"
-    return Fusion(Comparison(name, fused.rotary, eager, shapes, constants=2), partial(_use_rotary, module, eager))
+    return Fusion(KernelCheck(name, fused.rotary, eager, shapes, constants=2), partial(_use_rotary, module, eager))
 
 
 @cache

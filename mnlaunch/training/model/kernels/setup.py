@@ -9,7 +9,7 @@ from mnlaunch.configs.rank import RankConfig
 from mnlaunch.training import loss
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.kernels import attention, layers
-from mnlaunch.training.model.kernels.check import Comparison
+from mnlaunch.training.model.kernels.check import KernelCheck
 from mnlaunch.training.model.kernels.compiler import Kernel, warn_of_fallback
 from mnlaunch.training.model.tensor_parallel.plan import unwrapped
 from mnlaunch.training.model.tensor_parallel.splits import split_of
@@ -95,7 +95,7 @@ def _fuse(model: PreTrainedModel, mesh: Mesh, dtype: torch.dtype, with_layers: b
         mesh.say(f"Fused kernels match eager code on this device, in {len(comparisons)} comparisons.")
 
 
-def _loss_comparisons(model: PreTrainedModel, mesh: Mesh) -> list[Comparison]:
+def _loss_comparisons(model: PreTrainedModel, mesh: Mesh) -> list[KernelCheck]:
     """The checks of the vocabulary-parallel loss, if the model's head is split."""
     head = model.get_output_embeddings() if mesh.tp.size > 1 else None
     if head is None or split_of(head.weight) is None:

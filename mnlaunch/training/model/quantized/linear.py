@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mnlaunch.families.blocks import Unsplittable
 from mnlaunch.families.quantization import ONLY_UNDER_LORA
-from mnlaunch.families.regions import Unsplittable
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.autocast import compute_dtype
 from mnlaunch.training.model.tensor_parallel.hooks import set_forward

@@ -15,8 +15,8 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from mnlaunch.artifacts.fingerprints import weight_files
 from mnlaunch.compat.transformers import models
+from mnlaunch.families.blocks import Unsplittable
 from mnlaunch.families.quantization import ONLY_LINEAR_LAYERS, check_blocks, gptq_format, method_of
-from mnlaunch.families.regions import Unsplittable
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.training.model.quantized.formats import FourBit, Gptq
 from mnlaunch.training.model.quantized.linear import ShardReader, mark

@@ -16,11 +16,11 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from mnlaunch.families.blocks import TPBlock, Unsplittable, split_heads
 from mnlaunch.families.catalog import Family, check_weights, family_of
 from mnlaunch.families.config import EXPERT_COUNTS
 from mnlaunch.families.experts import PROJECTIONS, Experts, check_expert_count
 from mnlaunch.families.quantization import ONLY_UNDER_LORA
-from mnlaunch.families.regions import TPBlock, Unsplittable, split_heads
 from mnlaunch.findings import Failure
 from mnlaunch.job.layout import Layout, shares
 from mnlaunch.training.model.quantized.linear import check_frozen
@@ -170,7 +170,7 @@ def plan_modules(model: nn.Module, tp: int) -> ModelPlan:
     towers = set(tower_parameters(base)) if family.tested else set()
     blocks = []
     for path, module in base.named_modules():
-        for block in family.regions:
+        for block in family.tp_blocks:
             if fnmatchcase(path, block.module) and path not in mixtures and towers.isdisjoint(module.parameters()):
                 blocks.append(_plan_block(block, module, path, getattr(module, "config", text_config), tp))
     if not blocks:
