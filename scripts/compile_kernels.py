@@ -31,7 +31,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from triton.backends.compiler import GPUTarget
 
 import mnlaunch.training
-from mnlaunch.compat.torch import compiler
+from mnlaunch.compat.torch.compiler import inductor_options
 from mnlaunch.training.model.kernels.compiler import Kernel
 
 
@@ -193,13 +193,6 @@ def find_kernels() -> dict[str, Kernel]:
     return kernels
 
 
-def inductor_options(kernel: Kernel) -> dict[str, Any]:
-    """The options with which training compiles the kernel."""
-    with mock.patch("torch.compile") as torch_compile:
-        compiler.compiled(kernel.function)
-    return torch_compile.call_args.kwargs["options"]
-
-
 def fake_inputs(kernel: Kernel, arguments: tuple[Any, ...]) -> tuple[list[torch.SymInt], list[torch.Tensor]]:
     """Returns a symbol for each size that varies between calls, and a fake CUDA tensor for each `TensorSpec`."""
     shapes = ShapeEnv(duck_shape=False)
@@ -238,7 +231,7 @@ def compile_variant(kernel: Kernel, arguments: tuple[Any, ...]) -> list[Resource
 
     with (
         torch.no_grad(),
-        config.patch(inductor_options(kernel) | WITHOUT_DEVICE),
+        config.patch(inductor_options() | WITHOUT_DEVICE),
         mock.patch.object(CachingAutotuner, "precompile", compile_without_loading),
     ):
         inputs = [*symbols, *tensors]
