@@ -17,11 +17,11 @@ from mnlaunch.training.sampler import LoaderPlan, shard_loader
 # The trainer's plan for the loader that is being prepared. The argument says whether it is for training.
 PlanLoader = Callable[[bool], LoaderPlan]
 
-GatherMode = Literal["stock", "untrimmed", "local"]
+GatherMode = Literal["stock", "untrimmed", "local", "unpadded"]
 
 
 class MetricsAccelerator(Accelerator):
-    """An Accelerator whose gathers a trainer can change for the time of one call of TRL's loss."""
+    """An Accelerator whose gathers a trainer can change for the time of one loss or one evaluation."""
 
     _gather_mode: GatherMode = "stock"
 
@@ -33,6 +33,7 @@ class MetricsAccelerator(Accelerator):
             mode: With "untrimmed", `gather_for_metrics` keeps every rank's entry. It usually takes entries for rows,
                 and drops those that pad an epoch's last batch, which is wrong for each rank's sums.
                 With "local", neither gathers: both return their argument.
+                With "unpadded", they are as usual, and `pad_across_processes` returns its argument.
         """
         before = self._gather_mode
         self._gather_mode = mode
@@ -47,9 +48,14 @@ class MetricsAccelerator(Accelerator):
         return self._gather_from_ranks(tensor)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        if self._gather_mode == "stock":
+        if self._gather_mode in ("stock", "unpadded"):
             return super().gather_for_metrics(input_data, use_gather_object)
         return self.gather(input_data)
+
+    def pad_across_processes(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._gather_mode == "unpadded":
+            return tensor
+        return super().pad_across_processes(tensor, *args, **kwargs)
 
     def _gather_from_ranks(self, tensor: Any) -> Any:
         return super().gather(tensor)

@@ -83,6 +83,11 @@ class Mesh:
         all_gather_single(everyone, mine)
         return everyone.view(self.world_size, -1).tolist()
 
+    def sum_over_loss_axis(self, numbers: Sequence[float]) -> list[float]:
+        """A collective of the world that adds up numbers which the ranks of each TP group have alike."""
+        rows = self.exchange(numbers)[:: self.tp.size]
+        return [sum(column) for column in zip(*rows, strict=True)]
+
     def gather(self, value: object) -> list[Any]:
         """A collective of the world that returns every rank's value, by rank.
 

@@ -1,22 +1,29 @@
 """Deals the batches of one process to the data-parallel ranks, so that a step has the same rows on every layout.
 
-Every rank must run the same number of micro-batches. When an epoch's rows run out in the middle of a step, the gap is
-filled with padding samples: repeated rows that count in no loss.
+Every rank must run the same number of micro-batches. When an epoch's rows run out in the middle of a round, the gap is
+filled with padding samples, which repeat real rows. There are two ways to do that:
+
+- An *exact* loader gives out the very batches that one process has, the short last one too. A rank that is left without
+  a batch gets one padding sample as its batch. Each batch says how many real rows it has, under `REAL_ROWS`.
+- A *uniform* loader fills every batch up to the same size, as accelerate does. Code that gathers a value for each row
+  needs that, so it is what a script gets when it asks for a loader, or computes its own loss.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import islice
+from operator import invert
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from accelerate.data_loader import DataLoaderShard, IterableDatasetShard, SeedableRandomSampler
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 from transformers.trainer_utils import seed_worker
 
-from mnlaunch.training.mesh import Mesh
+from mnlaunch.training.mesh import Axis, Mesh
 
-REAL_ROWS = "real_rows"  # the key under which a batch says how many of its rows are not padding samples
+REAL_ROWS = "real_rows"
 IGNORED_LABEL = -100
 
 _KEPT_SETTINGS = (
@@ -28,6 +35,8 @@ _KEPT_SETTINGS = (
     "in_order",
 )
 
+Row = TypeVar("Row")
+
 
 @dataclass(frozen=True)
 class LoaderPlan:
@@ -36,19 +45,17 @@ class LoaderPlan:
     Attributes:
         seed: Of the loader's own generator, which seeds its workers.
         data_seed: Of the order of the rows.
-        micro_batches: In one step. For an evaluation it is 1.
-        masks_padding: Whether padding samples lose their labels. Only a loss that counts its tokens allows that.
-        keeps_short_batch: Whether an epoch's last batch stays as short as one process has it, for a loss over all
-            rows of a batch. Each rank that is left without a batch then gets a single padding sample.
-        counts_real_rows: Whether each batch has a `REAL_ROWS` entry.
+        micro_batches: In one step of training. None for an evaluation.
+        masks_padding: Whether a uniform loader's padding samples lose their labels. Only a loss that counts its
+            tokens allows that.
+        exact: Whether the loader is exact, and not uniform.
     """
 
     seed: int
     data_seed: int
-    micro_batches: int
+    micro_batches: int | None
     masks_padding: bool
-    keeps_short_batch: bool = False
-    counts_real_rows: bool = False
+    exact: bool = False
 
 
 def shard_loader(loader: DataLoader, mesh: Mesh, plan: LoaderPlan, non_blocking: bool) -> DataLoader:
@@ -57,22 +64,59 @@ def shard_loader(loader: DataLoader, mesh: Mesh, plan: LoaderPlan, non_blocking:
     assert batch_size is not None, "a loader with a batch sampler cannot be sharded under TP"
     settings = {name: getattr(loader, name) for name in _KEPT_SETTINGS}
     settings |= {"device": mesh.device, "_drop_last": loader.drop_last, "_non_blocking": non_blocking}
+    settings["collate_fn"] = partial(_collate, loader.collate_fn, plan)
     settings["worker_init_fn"] = partial(seed_worker, num_workers=loader.num_workers, rank=mesh.batch.rank)
     # A generator of its own: the global one is seeded for each step, and must not move when an epoch starts.
     settings["generator"] = torch.Generator().manual_seed(plan.seed)
+    multiple = _kept_multiple(batch_size, mesh.batch, plan) if loader.drop_last else 1
 
     if isinstance(loader.dataset, IterableDataset):
-        stream = IterableDatasetShard(loader.dataset, batch_size, loader.drop_last, mesh.batch.size, mesh.batch.rank)
-        return DataLoaderShard(stream, batch_size=batch_size, collate_fn=loader.collate_fn, **settings)
+        stream = ShardedStream(loader.dataset, batch_size, mesh.batch, multiple, plan.exact)
+        sharded = DataLoaderShard(stream, batch_size=batch_size, **settings)
+    else:
+        sampler = loader.sampler
+        if type(sampler) is RandomSampler and not sampler.replacement:
+            sampler = SeedableRandomSampler(sampler.data_source, data_seed=plan.data_seed)
+        batches = ShardedBatchSampler(sampler, batch_size, mesh.batch, plan.data_seed, multiple, plan.exact)
+        sharded = DataLoaderShard(_PaddedDataset(loader.dataset), batch_sampler=batches, **settings)
+    sharded.make_exact = cache(partial(shard_loader, loader, mesh, replace(plan, exact=True), non_blocking))
+    return sharded
 
-    sampler = loader.sampler
-    if type(sampler) is RandomSampler and not sampler.replacement:
-        sampler = SeedableRandomSampler(sampler.data_source, data_seed=plan.data_seed)
-    rows_of_a_step = batch_size * mesh.batch.size * plan.micro_batches
-    multiple = rows_of_a_step if loader.drop_last else 1
-    batches = ShardedBatchSampler(sampler, batch_size, mesh, plan.data_seed, multiple, plan.keeps_short_batch)
-    collate = partial(_collate, loader.collate_fn, plan)
-    return DataLoaderShard(_PaddedDataset(loader.dataset), batch_sampler=batches, collate_fn=collate, **settings)
+
+def exact_loader(loader: DataLoader) -> DataLoader | None:
+    """The exact twin of a loader that `shard_loader` made. None for any other loader."""
+    make_exact = getattr(loader, "make_exact", None)
+    return make_exact() if make_exact else None
+
+
+def _kept_multiple(batch_size: int, axis: Axis, plan: LoaderPlan) -> int:
+    """With `drop_last`, one process keeps a multiple of its batch, which in training is a step of all ranks."""
+    if plan.micro_batches is not None:
+        return batch_size * axis.size * plan.micro_batches
+    if plan.exact:
+        return batch_size
+    return batch_size * axis.size
+
+
+def _deal(
+    rows: list[Row], batch_size: int, axis: Axis, exact: bool, as_padding: Callable[[Row], Row]
+) -> list[list[Row]]:
+    """This rank's batches of `rows`. All ranks get the same number, with padding samples where the rows run out."""
+    rounds = len(range(0, len(rows), batch_size * axis.size))
+
+    def padding(count: int) -> list[Row]:
+        return [as_padding(rows[index % len(rows)]) for index in range(count)]
+
+    if exact:
+        batches = _chunks(rows, batch_size)
+        batches += _chunks(padding(rounds * axis.size - len(batches)), 1)
+    else:
+        batches = _chunks(rows + padding(rounds * axis.size * batch_size - len(rows)), batch_size)
+    return batches[axis.rank :: axis.size]
+
+
+def _chunks(rows: list[Row], size: int) -> list[list[Row]]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
 class ShardedBatchSampler:
@@ -81,25 +125,19 @@ class ShardedBatchSampler:
     Args:
         sampler: The order of all rows, as in one process.
         batch_size: The rows of one micro-batch.
-        mesh: Its `batch` axis shares the batches.
+        axis: The ranks that share the batches.
         seed: For a sampler that draws from torch's global generator.
         multiple: Rows past the last multiple of this number are dropped.
-        keeps_short: See `LoaderPlan.keeps_short_batch`.
-
-    Attributes:
-        padding_rows: The rows that the running epoch repeats, on all ranks together.
+        exact: Whether the batches are exact, and not uniform.
     """
 
-    def __init__(
-        self, sampler: Any, batch_size: int, mesh: Mesh, seed: int, multiple: int, keeps_short: bool = False
-    ) -> None:
+    def __init__(self, sampler: Any, batch_size: int, axis: Axis, seed: int, multiple: int, exact: bool) -> None:
         self.sampler = sampler
         self.batch_size = batch_size
-        self.num_processes = mesh.batch.size  # accelerate reads it, to trim padding samples from gathered predictions
-        self.padding_rows: list[int] = []
-        self._rank = mesh.batch.rank
+        self.num_processes = axis.size  # accelerate reads it, to trim padding samples from gathered predictions
+        self._axis = axis
         self._seed = seed
-        self._keeps_short = keeps_short
+        self._exact = exact
         self._rows = len(sampler) // multiple * multiple
         self._epoch = 0
 
@@ -110,41 +148,22 @@ class ShardedBatchSampler:
         return len(range(0, self._rows, self.batch_size * self.num_processes))
 
     def __iter__(self) -> Iterator[list[int]]:
-        order = self._order_of_rows()
-        batches_of_all_ranks = len(self) * self.num_processes
-        if self._keeps_short:
-            batches = _chunks(order, self.batch_size)
-            self.padding_rows = _first_rows(order, batches_of_all_ranks - len(batches))
-            batches += [[~row] for row in self.padding_rows]
-        else:
-            self.padding_rows = _first_rows(order, batches_of_all_ranks * self.batch_size - len(order))
-            batches = _chunks(order + [~row for row in self.padding_rows], self.batch_size)
-        yield from batches[self._rank :: self.num_processes]
-
-    def _order_of_rows(self) -> list[int]:
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(self._epoch)
         with torch.random.fork_rng(devices=[]):  # some samplers use the global generator, which differs between ranks
             torch.default_generator.manual_seed(self._seed + self._epoch)
-            return list(self.sampler)[: self._rows]
+            order = list(self.sampler)[: self._rows]
+        yield from _deal(order, self.batch_size, self._axis, self._exact, as_padding=invert)
 
 
-def _first_rows(order: list[int], count: int) -> list[int]:
-    """The first `count` rows, going round again if there are fewer."""
-    return [order[index % len(order)] for index in range(count)]
+class _PaddingSample(NamedTuple):
+    """Marks a repeated row on its way to the collator."""
 
-
-def _chunks(rows: list[int], size: int) -> list[list[int]]:
-    return [rows[start : start + size] for start in range(0, len(rows), size)]
-
-
-class _FetchedRows(NamedTuple):
-    rows: list[Any]
-    real: int  # how many are not padding samples, which come last
+    row: Any
 
 
 class _PaddedDataset:
-    """Fetches the rows that `ShardedBatchSampler` names, and tells the collator how many of them are real."""
+    """Fetches the rows that `ShardedBatchSampler` names."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
@@ -152,25 +171,56 @@ class _PaddedDataset:
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitems__(self, indices: list[int]) -> _FetchedRows:
-        real = [self.dataset[index] for index in indices if index >= 0]
-        padding = [self.dataset[~index] for index in indices if index < 0]
-        return _FetchedRows(real + padding, len(real))
+    def __getitem__(self, index: int) -> Any:
+        if index < 0:
+            return _PaddingSample(self.dataset[~index])
+        return self.dataset[index]
 
 
-def _collate(collate: Callable[..., Any], plan: LoaderPlan, fetched: _FetchedRows) -> Any:
-    """The trainer's own collator, followed by what the plan asks for padding samples."""
-    rows, real = fetched
-    batch = collate(rows)
-    if plan.counts_real_rows:
-        batch[REAL_ROWS] = torch.tensor(real)
-    has_padding = real < len(rows)
-    if plan.masks_padding and has_padding and "labels" in batch and batch["labels"].ndim == 2:
+class ShardedStream(IterableDatasetShard):
+    """One rank's rows of a stream. Every rank reads all of it. See `ShardedBatchSampler` for the arguments."""
+
+    def __init__(self, dataset: IterableDataset, batch_size: int, axis: Axis, multiple: int, exact: bool) -> None:
+        super().__init__(dataset, batch_size, num_processes=axis.size, process_index=axis.rank)
+        self.epoch = 0
+        self._axis = axis
+        self._multiple = multiple
+        self._exact = exact
+
+    def __len__(self) -> int:
+        """The rows of this rank's batches, if they were all full. Most streams have no length, and raise TypeError."""
+        kept = len(self.dataset) // self._multiple * self._multiple
+        return len(range(0, kept, self.batch_size * self._axis.size)) * self.batch_size
+
+    def __iter__(self) -> Iterator[Any]:
+        generator = getattr(self.dataset, "generator", None)
+        if isinstance(generator, torch.Generator) and not hasattr(self.dataset, "set_epoch"):
+            generator.manual_seed(self.epoch)  # transformers' convention for a stream that shuffles itself
+        stream = iter(self.dataset)
+        rows_at_a_time = max(self.batch_size * self._axis.size, self._multiple)
+        while rows := list(islice(stream, rows_at_a_time)):
+            kept = len(rows) // self._multiple * self._multiple
+            for batch in _deal(rows[:kept], self.batch_size, self._axis, self._exact, as_padding=_PaddingSample):
+                yield from batch
+
+
+def _collate(collate: Callable[..., Any], plan: LoaderPlan, fetched: list[Any]) -> Any:
+    """The trainer's own collator, followed by what the plan asks for padding samples, which come last in a batch."""
+    real = [row for row in fetched if not isinstance(row, _PaddingSample)]
+    padding = [sample.row for sample in fetched if isinstance(sample, _PaddingSample)]
+    batch = collate(real + padding)
+    if plan.exact:
+        batch[REAL_ROWS] = len(real)  # no tensor, so that it stays on the host
+    elif padding and plan.masks_padding and _has_token_labels(batch):
         labels = batch["labels"].clone()
-        if len(labels) == len(rows):
-            labels[real:] = IGNORED_LABEL
+        if len(labels) == len(fetched):
+            labels[len(real) :] = IGNORED_LABEL
         else:  # padding-free: the rows lie end to end
-            real_tokens = sum(len(row["input_ids"]) for row in rows[:real])
+            real_tokens = sum(len(row["input_ids"]) for row in real)
             labels[0, real_tokens:] = IGNORED_LABEL
         batch["labels"] = labels
     return batch
+
+
+def _has_token_labels(batch: Any) -> bool:
+    return "labels" in batch and batch["labels"].ndim == 2 and not batch["labels"].is_floating_point()

@@ -12,7 +12,7 @@ from mnlaunch.training import loss
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.tensor_parallel.splits import Split
 from mnlaunch.training.monitoring.metrics import lines_of
-from mnlaunch.training.sampler import ShardedBatchSampler
+from mnlaunch.training.sampler import ShardedBatchSampler, ShardedStream
 
 
 @given(st.integers(1, 40), st.integers(1, 8), st.integers(1, 3), st.integers(0, 1))
@@ -37,7 +37,7 @@ def test_each_rank_gets_its_heads_of_every_fused_tensor(heads, ranks, head_sizes
 @given(st.integers(1, 60), st.integers(1, 4), st.integers(1, 4), st.integers(1, 3), st.integers(1, 2))
 def test_each_step_gets_the_rows_of_one_process(rows, micro, dp, accumulation, tp):
     meshes = [Mesh(torch.device("cpu"), Layout(dp, tp, tp), rank) for rank in range(tp * dp)]
-    samplers = [ShardedBatchSampler(range(rows), micro, mesh, 0, 1) for mesh in meshes]
+    samplers = [ShardedBatchSampler(range(rows), micro, mesh.batch, 0, 1, exact=False) for mesh in meshes]
     shards = [list(sampler) for sampler in samplers]
     assert {len(batches) for batches in shards} == {len(samplers[0])}
     assert all(batches == shards[rank - rank % tp] for rank, batches in enumerate(shards))
@@ -48,12 +48,12 @@ def test_each_step_gets_the_rows_of_one_process(rows, micro, dp, accumulation, t
 
 
 @given(st.integers(1, 60), st.integers(1, 4), st.integers(1, 4))
-def test_with_an_auxiliary_loss_each_pass_gets_the_rows_of_one_process(rows, micro, dp):
+def test_an_exact_sampler_gives_the_batches_of_one_process(rows, micro, dp):
     meshes = [Mesh(torch.device("cpu"), Layout(dp, 1, 1), rank) for rank in range(dp)]
-    samplers = [ShardedBatchSampler(range(rows), micro, mesh, 0, 1, keeps_short=True) for mesh in meshes]
+    samplers = [ShardedBatchSampler(range(rows), micro, mesh.batch, 0, 1, exact=True) for mesh in meshes]
     passes = [batch for batches in zip(*samplers, strict=True) for batch in batches]
     expected = [list(range(rows))[start : start + micro] for start in range(0, rows, micro)]
-    assert passes == expected + [[~row] for row in samplers[0].padding_rows]
+    assert passes == expected + [[~(index % rows)] for index in range(-len(expected) % dp)]
     assert len(passes) == len(samplers[0]) * dp
 
 
@@ -147,3 +147,15 @@ def test_checkpointing_recomputes_a_layer_with_the_same_dropout_masks(monkeypatc
         return [parameter.grad for parameter in adapted.parameters() if parameter.requires_grad]
 
     torch.testing.assert_close(gradients(True), gradients(False))
+
+
+@given(st.integers(1, 60), st.integers(1, 4), st.integers(1, 4), st.sampled_from([None, 0, 1, 3]), st.booleans())
+def test_a_stream_is_dealt_like_a_table(rows, micro, dp, dropped_rounds, exact):
+    multiple = 1 if dropped_rounds is None else micro * max(dp * dropped_rounds, 1)
+    for rank in range(dp):
+        axis = Mesh(torch.device("cpu"), Layout(dp, 1, 1), rank).batch
+        stream = ShardedStream(range(rows), micro, axis, multiple, exact)
+        batches = list(ShardedBatchSampler(range(rows), micro, axis, 0, multiple, exact))
+        expected = [row if row >= 0 else "padding" for batch in batches for row in batch]
+        assert [row if isinstance(row, int) else "padding" for row in stream] == expected
+        assert len(stream) == len(batches) * micro

@@ -1,6 +1,5 @@
 """A user's unmodified script under TP trains correctly, or is stopped before step 1 at the line to change."""
 
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,25 +10,9 @@ from mnlaunch.validation.validate import validate
 from mnlaunch.verify.parity import read_metrics, read_weights
 from tests.support.families import workload_of
 from tests.support.preferences import Preferences
+from tests.support.scripts import SCRIPTS, as_script
 
-SCRIPTS = Path(__file__).parent / "scripts"
 EXAMPLES = Path(__file__).parents[2] / "sft/scripts"
-
-
-def as_script(argv, path):
-    """What a rank does for `script:`, undone afterwards because the pool's ranks live on."""
-    from deepspeed import DeepSpeedEngine
-    from transformers import Trainer
-
-    from mnlaunch.training import user_script
-
-    partition, before = DeepSpeedEngine._apply_autotp_partitioning, (sys.argv, list(sys.path))
-    try:
-        user_script.run(path, argv)
-    finally:
-        Trainer.__new__ = staticmethod(lambda kind, *_, **__: object.__new__(kind))
-        DeepSpeedEngine._apply_autotp_partitioning = partition
-        sys.argv, sys.path = before
 
 
 @pytest.mark.parametrize(("script", "tp", "stage"), [("trl_sft", 2, 3), ("hf_trainer", 2, 3), ("hf_trainer", 1, 2)])

@@ -5,6 +5,17 @@ from typing import Any
 
 # A subclass that replaces one of these runs the steps its own way.
 LOOP_METHODS = ("train", "_inner_training_loop", "_run_epoch", "_maybe_log_save_evaluate")
+# One that replaces one of these makes, counts or scores the batches its own way.
+STEP_METHODS = (
+    "compute_loss",
+    "_compute_loss",
+    "training_step",
+    "prediction_step",
+    "get_train_dataloader",
+    "get_batch_samples",
+    "_inner_training_loop",
+    "_run_epoch",
+)
 # One that replaces one of these may read split weights, or shard batches, as if there were no TP.
 NOT_UNDER_TP = (
     "compute_loss",

@@ -1,27 +1,25 @@
-"""Trainer hands any forward with **kwargs the step's token count, and trusts it to divide by that.
+"""Trainer hands any forward with **kwargs the step's label count, and trusts it to divide by that.
 
-T5 and other older models ignore it and return their batch's mean, which Trainer then adds up over a step.
+Classifiers, and T5 and other older language models, ignore it and return their batch's mean. Trainer then adds those
+means up, so that the loss and the gradient grow with the number of micro-batches and of ranks.
 """
 
 import inspect
 from collections.abc import Callable
 from functools import cache
 
-import torch
+from torch import nn
+from transformers import GenerationMixin
 
 
-def ignores_count(model: torch.nn.Module) -> bool:
-    """Whether the model's loss is its batch's mean, whatever token count it is given."""
-    kind = type(model)
-    return kind.__module__.startswith("transformers.") and _has_own_cross_entropy(kind.forward)
+def may_ignore_count(model: nn.Module) -> bool:
+    """Whether the model is one of transformers' whose loss must be asked for as a mean, without the count."""
+    forward = type(model).forward
+    if not forward.__module__.startswith("transformers."):
+        return False
+    return not isinstance(model, GenerationMixin) or _has_own_cross_entropy(forward)
 
 
 @cache
 def _has_own_cross_entropy(forward: Callable[..., object]) -> bool:
     return "CrossEntropyLoss(" in inspect.getsource(forward)
-
-
-def as_share(mean: torch.Tensor, labels: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
-    """Turns a batch's `mean` loss into its part of the mean over the step's `count` tokens."""
-    own = labels.ne(-100).sum()
-    return torch.where(own > 0, mean, 0) * own / count

@@ -42,6 +42,8 @@ Target(f"{_TRAINER}._finalize_training", uses="_load_best_model")
 Target(f"{_TRAINER}.get_batch_samples", "epoch_iterator num_batches device", uses="_get_num_items_in_batch")
 Target(f"{_TRAINER}.training_step", "model inputs num_items_in_batch", uses="compute_loss")
 Target(f"{_TRAINER}.compute_loss", "model inputs return_outputs num_items_in_batch")
+Target(f"{_TRAINER}.evaluation_loop", "dataloader description", uses="gather_function pad_across_processes")
+Target(f"{_TRAINER}.prediction_step", uses="_get_num_items_in_batch")
 Target(f"{_TRAINER}.save_model", "output_dir _internal_call")
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mnlaunch.job.layout import shares
 from mnlaunch.training.mesh import Mesh
-from mnlaunch.training.sampler import IGNORED_LABEL, REAL_ROWS
+from mnlaunch.training.sampler import IGNORED_LABEL
 
 
 def expert_blocks(model: nn.Module) -> list[nn.Module]:
@@ -46,14 +46,13 @@ class ExpertLoad:
             block.get_submodule("experts").register_forward_pre_hook(partial(self._count, counts))
 
     @contextmanager
-    def counting(self, batch: Mapping[str, Tensor]) -> Iterator[None]:
+    def counting(self, batch: Mapping[str, Tensor], is_padding: bool = False) -> Iterator[None]:
         """Inside, the tokens of this micro-batch are counted."""
-        if self._counts and "input_ids" in batch:
+        if self._counts and "input_ids" in batch and not is_padding:
             ids = batch["input_ids"]
             mask = batch.get("attention_mask")
             is_token = mask if mask is not None and mask.shape == ids.shape else torch.ones_like(ids)
-            is_trained = (batch.get("labels", ids) != IGNORED_LABEL).any()  # and not a padding sample
-            is_trained &= bool(batch.get(REAL_ROWS, True))
+            is_trained = (batch.get("labels", ids) != IGNORED_LABEL).any()  # and not only padding samples
             self._is_token = (is_token * is_trained).flatten().to(self._mesh.device, torch.int64)
         try:
             yield

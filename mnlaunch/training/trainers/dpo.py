@@ -1,8 +1,6 @@
 """TRL's DPOTrainer on any layout, with its reference model."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +11,17 @@ from datasets import Dataset
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from mnlaunch.compat.transformers.loop import own_method
 from mnlaunch.compat.trl import dpo as patches
+from mnlaunch.compat.trl.metrics import diverting_metrics, record_metrics
 from mnlaunch.compat.trl.sft import score_heads_with
 from mnlaunch.data.splits import Rows
 from mnlaunch.data.training_data import check_trls_rows
 from mnlaunch.methods.dpo import DPO
 from mnlaunch.training.loss import token_scores
 from mnlaunch.training.model.tensor_parallel.splits import split_of
-from mnlaunch.training.sampler import REAL_ROWS, LoaderPlan
 from mnlaunch.training.trainers import reference
+from mnlaunch.training.trainers.metric_means import MetricMeans
 from mnlaunch.training.trainers.mixin import ParallelTrainer
-from mnlaunch.training.trainers.pair_weights import PairWeights
 from mnlaunch.training.trainers.trl_inputs import TRLInputs, data_options
 
 _REFERENCE_COLUMNS = ("ref_chosen_logps", "ref_rejected_logps")
@@ -33,8 +30,8 @@ _REFERENCE_COLUMNS = ("ref_chosen_logps", "ref_rejected_logps")
 class DPOTrainer(trl.DPOTrainer, ParallelTrainer):
     """Takes the arguments of TRL's class, and `prepares_data`: whether mnlaunch tokenizes the rows in place of TRL.
 
-    It adds two things. A step's loss and metrics are means over its pairs, however the ranks share them: see
-    `PairWeights`. And under DeepSpeed or FSDP2, the reference is split and sharded like the policy.
+    It adds two things. A step's loss and metrics are means over its pairs, however the ranks share them.
+    And under DeepSpeed or FSDP2, the reference is split and sharded like the policy.
     """
 
     method_spec = DPO
@@ -53,7 +50,6 @@ class DPOTrainer(trl.DPOTrainer, ParallelTrainer):
         self._reference = reference.ReferenceModel()
         self._trl_inputs: TRLInputs | None = None
         self._can_run_policy = False  # under DeepSpeed or FSDP2, it cannot before the engine has started
-        self._counts_real_rows = False  # for the loader that is being made
         with ExitStack() as loading:
             if isinstance(args, trl.DPOConfig):
                 context = self.create_context(args)
@@ -70,11 +66,9 @@ class DPOTrainer(trl.DPOTrainer, ParallelTrainer):
         if self.mesh.tp.size > 1:
             score_heads_with(token_scores, applies_to=split_of)
 
-        # A script's own loss or loop keeps TRL's full batches, and TRL's way of gathering the metrics.
-        self._pair_weights: PairWeights | None = None
-        if not any(own_method(type(self), name) for name in patches.STEP_METHODS):
-            has_batch_loss = self.aux_loss_enabled or DPO.has_batch_loss({"loss_type": list(self.loss_types)})
-            self._pair_weights = PairWeights(self.mesh, has_batch_loss)
+        self._has_batch_loss = self.aux_loss_enabled or DPO.has_batch_loss({"loss_type": list(self.loss_types)})
+        self._means = {"train": MetricMeans(self.mesh), "eval": MetricMeans(self.mesh)}
+        self._own_tokens = 0  # that this rank has trained on in the running step
 
     # The rows
 
@@ -88,30 +82,6 @@ class DPOTrainer(trl.DPOTrainer, ParallelTrainer):
                 dataset, prepared, processor, options, args.process_index, renders=True, evaluation=name != "train"
             )
         return prepared
-
-    def get_train_dataloader(self) -> DataLoader:
-        with self._counting_real_rows():
-            return super().get_train_dataloader()
-
-    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> DataLoader:
-        if self.compute_metrics:  # the logits that it gets are gathered, in batches of one size
-            return super().get_eval_dataloader(*args, **kwargs)
-        with self._counting_real_rows():
-            return super().get_eval_dataloader(*args, **kwargs)
-
-    @contextmanager
-    def _counting_real_rows(self) -> Iterator[None]:
-        self._counts_real_rows = self._pair_weights is not None
-        try:
-            yield
-        finally:
-            self._counts_real_rows = False
-
-    def plan_loader(self, for_training: bool) -> LoaderPlan:
-        plan = super().plan_loader(for_training)
-        if self._counts_real_rows:  # DPO's loss is over all pairs of a batch, so a padding sample cannot be masked
-            return replace(plan, keeps_short_batch=True, counts_real_rows=True)
-        return plan
 
     # The reference
 
@@ -148,7 +118,7 @@ class DPOTrainer(trl.DPOTrainer, ParallelTrainer):
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> tuple[nn.Module, DataLoader]:
         model, loader = super()._prepare_for_training(*args, **kwargs)
         if self.checkpoint_manager and self.precompute_ref_logps:  # the rows have gained the reference's columns
-            loader = self.get_train_dataloader()
+            loader = self.loader_for_the_loop(self.get_train_dataloader())
         return model, loader
 
     def _precompute_all_sets(self) -> None:
@@ -201,43 +171,66 @@ class DPOTrainer(trl.DPOTrainer, ParallelTrainer):
 
     # One step
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Tensor | None]:
-        batches, count = super().get_batch_samples(*args, **kwargs)
-        if self._pair_weights and batches:
-            self._pair_weights.begin_step(batches)
-        return batches, count
+    def mean_loss_weights(self, batches: list[Any]) -> list[int] | None:
+        if not self.has_stock_steps:  # a script's own loss or loop keeps TRL's meaning
+            return None
+        counts = zip(batches, self.real_rows.of_step, strict=True)
+        return [self._weight(batch, real_pairs, training=True) for batch, real_pairs in counts]
+
+    def _weight(self, batch: dict[str, Tensor], real_pairs: int | None, training: bool) -> int:
+        """How much a micro-batch counts: by its pairs, where one process would have them all in one batch.
+
+        In an evaluation, and for a loss over the pairs of a micro-batch together, all count alike except padding.
+        """
+        pairs = len(batch["input_ids"]) // 2 if real_pairs is None else real_pairs
+        if training and not self._has_batch_loss:
+            return pairs
+        return min(pairs, 1)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().training_step(*args, **kwargs)
-        if self._pair_weights and self.accelerator.sync_gradients:  # the step's last micro-batch
-            tokens = self._pair_weights.take_tokens()
-            patches.record_metrics(self, "train", self._pair_weights.take_metrics("train"), tokens)
+        if self.has_stock_steps and self.accelerator.sync_gradients:  # the step's last micro-batch
+            (tokens,) = self.mesh.sum_over_loss_axis([self._own_tokens])
+            self._own_tokens = 0
+            record_metrics(self, "train", self._means["train"].take(), round(tokens))
         return loss
 
-    def compute_loss(
-        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        trl_inputs = {name: value for name, value in inputs.items() if name != REAL_ROWS}
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if self.precompute_ref_logps and self.checkpoint_manager and not self._can_run_policy:
             # `evaluate` comes before `train`, so the rows lack the reference's columns.
-            log_probs = self.compute_ref_log_probs(self.ref_model or model, trl_inputs)
-            trl_inputs.update(zip(_REFERENCE_COLUMNS, log_probs, strict=True))
-        if self._pair_weights is None:
-            return super().compute_loss(model, trl_inputs, return_outputs, num_items_in_batch)
+            log_probs = self.compute_ref_log_probs(self.ref_model or model, inputs)
+            inputs = {**inputs, **dict(zip(_REFERENCE_COLUMNS, log_probs, strict=True))}
+        if not self.has_stock_steps:
+            return super().compute_loss(model, inputs, *args, **kwargs)
 
-        with self.accelerator.gathering("local"), patches.diverting_metrics(self) as metrics:
-            result = super().compute_loss(model, trl_inputs, return_outputs, num_items_in_batch)
-        if not (self.model.training and self.is_in_train):
-            self._pair_weights.add_metrics("eval", inputs, metrics)
-            return result
-        self._pair_weights.add_metrics("train", inputs, metrics)
-        factor = self._pair_weights.loss_factor(inputs)
-        if return_outputs:
-            loss, outputs = result
-            return loss * factor, outputs
-        return result * factor
+        with self.accelerator.gathering("local"), diverting_metrics(self) as metrics:
+            result = super().compute_loss(model, inputs, *args, **kwargs)
+        training = self.model.training and self.is_in_train
+        self._add_metrics(metrics, inputs, training)
+        return self.real_rows.weighted(result)
+
+    def _add_metrics(self, metrics: dict[str, float], batch: dict[str, Tensor], training: bool) -> None:
+        weight = self._weight(batch, self.real_rows.current, training)
+        tokens = metrics.pop("num_tokens")
+        by_token = None
+        if weight and training:
+            self._own_tokens += int(tokens)
+            if not self._has_batch_loss:
+                by_token = _token_weights(batch["completion_mask"])
+        self._means["train" if training else "eval"].add(metrics, weight, by_token)
 
     def log(self, *args: Any, **kwargs: Any) -> None:
-        if self._pair_weights and not self.model.training and self._pair_weights.has_metrics("eval"):
-            patches.record_metrics(self, "eval", self._pair_weights.take_metrics("eval"))
+        if not self.model.training and not self._means["eval"].is_empty:
+            record_metrics(self, "eval", self._means["eval"].take())
         super().log(*args, **kwargs)
+
+
+def _token_weights(completion_mask: Tensor) -> dict[str, int]:
+    """The weights of the metrics that are means over tokens. The first half of a batch has the chosen completions."""
+    chosen, rejected = (int(half.sum()) for half in completion_mask[:, 1:].chunk(2))
+    return {
+        "entropy": chosen + rejected,
+        "mean_token_accuracy": chosen,
+        "logits/chosen": chosen,
+        "logits/rejected": rejected,
+    }

@@ -6,6 +6,7 @@ each of them, so that a release of transformers that changes one is refused at s
 
 import math
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,12 +15,12 @@ from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainingArguments
-from transformers.trainer_utils import has_length
+from transformers.trainer_utils import EvalLoopOutput, has_length
 
 from mnlaunch.artifacts import results
 from mnlaunch.compat import startup
 from mnlaunch.compat.transformers import mean_loss
-from mnlaunch.compat.transformers.loop import LOOP_METHODS, own_method
+from mnlaunch.compat.transformers.loop import LOOP_METHODS, STEP_METHODS, own_method
 from mnlaunch.findings import Failure
 from mnlaunch.methods import MethodSpec
 from mnlaunch.supervision.rank.progress import SupervisedCallback
@@ -39,7 +40,8 @@ from mnlaunch.training.monitoring.layer_debug import LayerWatch
 from mnlaunch.training.monitoring.metrics import MetricsFile
 from mnlaunch.training.monitoring.speed import SpeedMeter
 from mnlaunch.training.process import this_rank
-from mnlaunch.training.sampler import LoaderPlan
+from mnlaunch.training.real_rows import EvaluationLoader, RealRows, scale_loss
+from mnlaunch.training.sampler import LoaderPlan, exact_loader
 from mnlaunch.validation.options import optimizer_finding
 
 
@@ -56,6 +58,8 @@ class ParallelTrainer(Trainer):
         rank_context: The config, the mesh and the engine.
         checkpoint_manager: None without DeepSpeed or FSDP2, where Trainer writes its own checkpoints.
         guard: Stops all ranks when a step has gone wrong.
+        has_stock_steps: Whether no script has replaced a method that makes, counts or scores the batches.
+        real_rows: How many rows of each micro-batch are not padding samples.
     """
 
     method_spec: ClassVar[MethodSpec | None] = None
@@ -82,6 +86,8 @@ class ParallelTrainer(Trainer):
         if isinstance(context.engine, ShardingEngine):
             self.checkpoint_manager = CheckpointManager(context.config, context.engine, self.args)
         self._stream_position: StreamPosition | None = None
+        self.has_stock_steps = not any(own_method(type(self), name) for name in STEP_METHODS)
+        self.real_rows = RealRows(mesh)
         self._micro_batch = 0  # its number in the running step
         self._add_monitors()
 
@@ -183,11 +189,18 @@ class ParallelTrainer(Trainer):
         return LoaderPlan(
             seed=args.seed,
             data_seed=args.seed if args.data_seed is None else args.data_seed,
-            micro_batches=args.gradient_accumulation_steps if for_training else 1,
+            micro_batches=args.gradient_accumulation_steps if for_training else None,
             masks_padding=self.model_accepts_loss_kwargs,
-            # A router's auxiliary loss is over all rows of a batch, with labels or without.
-            keeps_short_batch=for_training and getattr(self, "aux_loss_enabled", False),
         )
+
+    def loader_for_the_loop(self, loader: DataLoader) -> DataLoader:
+        """The exact twin of a training loader, unless a script's own steps may need batches of one size."""
+        # A router's auxiliary loss is over all rows of a batch, with labels or without, so it cannot be masked.
+        if self.has_stock_steps or getattr(self, "aux_loss_enabled", False):
+            exact = exact_loader(loader)
+            if exact is not None:
+                return exact
+        return loader
 
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: DataLoader, resume_from_checkpoint: str | None, **kwargs: Any
@@ -204,7 +217,7 @@ class ParallelTrainer(Trainer):
         if self.rank_context.config.debug_layers:
             self._layer_watch = LayerWatch(self.model, self.mesh)
         self._call_supervision_last()  # a resume may have restored other callbacks
-        return model, loader
+        return model, self.loader_for_the_loop(loader)
 
     def _start_engine_and_resume(self, manager: CheckpointManager, checkpoint: Path | None, is_stream: bool) -> None:
         run = TrainingRun(
@@ -244,19 +257,46 @@ class ParallelTrainer(Trainer):
 
     # One step
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Tensor | None]:
-        """Fetches the step's micro-batches, and counts the labelled tokens of all ranks."""
-        batches, token_count = super().get_batch_samples(*args, **kwargs)
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], Tensor | None]:
+        """Fetches the step's micro-batches, and counts the labels of all ranks."""
+        batches, label_count = super().get_batch_samples(
+            self.real_rows.noting_step(epoch_iterator), num_batches, device
+        )
         self.guard.check_batches(batches, self.state.global_step + 1)
         self._micro_batch = 0
-        return batches, token_count
+        weights = self.mean_loss_weights(batches) if label_count is None else None
+        if weights:
+            self.real_rows.weigh_means(weights)
+        return batches, label_count
 
-    def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Tensor | None:
-        count = super()._get_num_items_in_batch(*args, **kwargs)
+    def mean_loss_weights(self, batches: list[Any]) -> list[int] | None:
+        """How much each of this rank's micro-batches counts, where its loss is a mean. None if all count alike."""
+        counts = [count for count in self.real_rows.of_step if count is not None]
+        return counts or None
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Tensor | None:
+        """The number of labels that a summed loss is divided by, before it is multiplied by the number of DP ranks."""
+        if self.real_rows.is_evaluating:
+            # As in one process, each batch's loss is its own mean.
+            count = self._count_own_labels(batch_samples)
+            return None if count is None else count * self._ranks_sharing_the_count()
+        return self._count_labels(self.real_rows.without_padding_labels(batch_samples))
+
+    def _count_labels(self, batches: list[Any]) -> Tensor | None:
+        count = super()._get_num_items_in_batch(batches, self.args.device)
         if count is None or self.mesh.tp.size == 1:
             return count
         # Stock has divided by tp, for duplicates that MeshAccelerator.gather had already left out.
         return (count * self.mesh.tp.size).round()
+
+    def _count_own_labels(self, batches: list[Any]) -> Tensor | None:
+        with self.accelerator.gathering("local"):
+            return self._count_labels(batches)
+
+    def _ranks_sharing_the_count(self) -> int:
+        return self.mesh.loss.size if self.args.average_tokens_across_devices else 1
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         """The forward and backward pass of one micro-batch."""
@@ -264,9 +304,12 @@ class ParallelTrainer(Trainer):
             # Dropout is then alike in a TP group, unlike between DP ranks, and the same after a resume.
             place = (self.args.seed, self.state.global_step, self._micro_batch, self.mesh.batch.rank)
             torch.manual_seed(zlib.crc32(repr(place).encode()))
-        self._micro_batch += 1
-        with self._expert_load.counting(inputs):
+        with (
+            self.real_rows.training_on(self._micro_batch),
+            self._expert_load.counting(inputs, self.real_rows.is_padding),
+        ):
             loss = super().training_step(model, inputs, *args, **kwargs)
+        self._micro_batch += 1
         self.guard.add_loss(loss)
         if self._layer_watch:
             self._layer_watch.check(self.state.global_step + 1)
@@ -275,15 +318,17 @@ class ParallelTrainer(Trainer):
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Tensor | None = None
     ) -> Any:
-        """Trainer's loss, corrected for models that return a batch's mean. TRL's trainers do not come here."""
-        result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        """Trainer's loss, corrected for padding samples and for models that return a mean. TRL's never come here."""
         is_models_own = self.label_smoother is None and self.compute_loss_func is None
-        if num_items_in_batch is None or not is_models_own or not mean_loss.ignores_count(unwrapped(self.model)):
-            return result
-        if return_outputs:
-            loss, outputs = result
-            return mean_loss.as_share(loss, inputs["labels"], num_items_in_batch), outputs
-        return mean_loss.as_share(result, inputs["labels"], num_items_in_batch)
+        if num_items_in_batch is None or not is_models_own or not mean_loss.may_ignore_count(unwrapped(self.model)):
+            return self.real_rows.weighted(super().compute_loss(model, inputs, return_outputs, num_items_in_batch))
+
+        # The batch's mean becomes its share of the mean over all labels of the step.
+        own_labels = self._count_own_labels([inputs])
+        assert own_labels is not None, "they were counted for the step"
+        result = super().compute_loss(model, inputs, return_outputs, None)
+        share = own_labels / num_items_in_batch * self._ranks_sharing_the_count()
+        return self.real_rows.weighted(scale_loss(result, share))
 
     def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Tensor | float | None:
         if self.accelerator.optimizer_step_was_skipped:  # DeepSpeed still holds the norm of an earlier step, or none
@@ -308,6 +353,22 @@ class ParallelTrainer(Trainer):
             logs.update(self._expert_load.report())
             logs.update(self._speed_meter.report(self.args, self.state))
         super().log(logs, *args, **kwargs)
+
+    # Evaluation
+
+    def evaluation_loop(self, dataloader: DataLoader, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+        """Trainer's loop for `evaluate` and `predict`, on the batches of one process and without padding samples."""
+        can_be_exact = self.has_stock_steps and not self.args.eval_use_gather_object
+        exact = exact_loader(dataloader) if can_be_exact else None
+        if exact is None:
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+
+        loader = EvaluationLoader(exact, self.args.eval_batch_size, self.real_rows, self.mesh)
+        self.gather_function = loader.gather  # the loop sets it back
+        with self.accelerator.gathering("unpadded"):
+            output = super().evaluation_loop(loader, *args, **kwargs)
+        self.callback_handler.eval_dataloader = dataloader  # which gives ordinary batches
+        return output
 
     # Saving
 

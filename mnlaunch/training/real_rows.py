@@ -1,0 +1,168 @@
+"""Keeps the padding samples of an exact loader out of losses, metrics and predictions. See `sampler` for the terms."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate.utils import recursively_apply
+from torch import Tensor
+from torch.utils.data import DataLoader
+from transformers.trainer_utils import has_length
+
+from mnlaunch.training.mesh import Mesh
+from mnlaunch.training.model.tensor_parallel.collectives import all_gather
+from mnlaunch.training.model.tensor_parallel.splits import Split
+from mnlaunch.training.sampler import IGNORED_LABEL, REAL_ROWS
+
+
+class RealRows:
+    """Remembers how many real rows each micro-batch has, so that the model and the loss see ordinary batches.
+
+    A count is None for a batch of any other loader, all of whose rows are taken for real.
+
+    Attributes:
+        of_step: The counts of this rank's micro-batches in the running step.
+        padding_batches: Those micro-batches that are only a padding sample.
+        current: The count of the micro-batch that is being trained on or evaluated.
+        is_evaluating: Whether that one comes from an `EvaluationLoader`.
+    """
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.of_step: list[int | None] = []
+        self.padding_batches: list[Any] = []
+        self.current: int | None = None
+        self.is_evaluating = False
+        self._mesh = mesh
+        self._factors: list[float] = []  # for the losses of the step's micro-batches
+        self._current_factor = 1.0
+
+    @property
+    def is_padding(self) -> bool:
+        """Whether the current micro-batch is only a padding sample."""
+        return self.current == 0
+
+    def noting_step(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """Passes on the micro-batches of a step, which are all fetched before the first is trained on."""
+        self.of_step = []
+        self.padding_batches = []
+        self._factors = []
+        for batch in batches:
+            count = _take_count(batch)
+            self.of_step.append(count)
+            self._factors.append(0.0 if count == 0 else 1.0)
+            if count == 0:
+                self.padding_batches.append(batch)
+            yield batch
+
+    def without_padding_labels(self, batches: list[Any]) -> list[Any]:
+        """The batches as their labels are to be counted."""
+        padding = set(map(id, self.padding_batches))
+        return [without_labels(batch) if id(batch) in padding else batch for batch in batches]
+
+    def weigh_means(self, weights: Sequence[int]) -> None:
+        """A collective, for a step in which each micro-batch's loss is a mean.
+
+        Trainer takes the plain mean of those means over the micro-batches, and the engine over the ranks. Afterwards,
+        `weighted` turns that into a mean in which each of this rank's micro-batches counts by its entry of `weights`.
+        """
+        (total,) = self._mesh.sum_over_loss_axis([sum(weights)])
+        self._factors = [weight * len(weights) * self._mesh.loss.size / total for weight in weights]
+
+    @contextmanager
+    def training_on(self, index: int) -> Iterator[None]:
+        """Inside, the step's micro-batch `index` is the current one."""
+        if index < len(self.of_step):  # a script's own loop may not have fetched it through `noting_step`
+            self.current = self.of_step[index]
+            self._current_factor = self._factors[index]
+        try:
+            yield
+        finally:
+            self.current = None
+            self._current_factor = 1.0
+
+    def weighted(self, result: Any) -> Any:
+        """What `compute_loss` has returned for the current micro-batch, with its weight. Padding has a weight of 0."""
+        return result if self._current_factor == 1.0 else scale_loss(result, self._current_factor)
+
+    def noting_evaluation(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """Passes on the batches of an evaluation, each of which is the current one until the next is fetched."""
+        self.is_evaluating = True
+        try:
+            for batch in batches:
+                self.current = _take_count(batch)
+                yield batch
+        finally:
+            self.current = None
+            self.is_evaluating = False
+
+
+def _take_count(batch: Any) -> int | None:
+    return batch.pop(REAL_ROWS) if hasattr(batch, "keys") and REAL_ROWS in batch else None
+
+
+def without_labels(batch: Any) -> dict[str, Any]:
+    """A copy of a batch in which no label counts."""
+    masked = dict(batch)
+    for name in ("labels", "shift_labels"):
+        if isinstance(masked.get(name), Tensor):
+            masked[name] = torch.full_like(masked[name], IGNORED_LABEL)
+    return masked
+
+
+def scale_loss(result: Any, factor: Tensor | float) -> Any:
+    """Multiplies the loss in what `compute_loss` returns, which is a loss, or a loss and the model's outputs."""
+    if isinstance(result, tuple):
+        loss, outputs = result
+        return scale_loss(loss, factor), outputs
+    if isinstance(factor, Tensor):  # it is 0 for a batch with no label, whose mean is NaN
+        return torch.where(factor > 0, result, 0) * factor
+    return result * factor
+
+
+class EvaluationLoader:
+    """An exact loader as Trainer's evaluation loop gets it, with the gather that keeps only real rows.
+
+    The loop then sees the batches of one process, in order, and so computes the same loss and metrics.
+    """
+
+    def __init__(self, loader: DataLoader, batch_size: int, real_rows: RealRows, mesh: Mesh) -> None:
+        self.dataset = loader.dataset
+        self.batch_size = batch_size
+        self._loader = loader
+        self._real_rows = real_rows
+        self._mesh = mesh
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._real_rows.noting_evaluation(self._loader)
+
+    def gather(self, values: Any) -> Any:
+        """A collective that joins all ranks' losses, logits or labels of the current batches."""
+        return recursively_apply(self._gather_tensor, values)
+
+    def _gather_tensor(self, own: Tensor) -> Tensor:
+        own = self._trimmed(torch.atleast_1d(own))
+        axis = self._mesh.batch
+        shapes = self._mesh.exchange(own.shape)[:: self._mesh.tp.size]
+        rows = tuple(int(shape[0]) for shape in shapes)
+        if own.ndim > 1:  # each batch is as wide as its longest row
+            width = max(int(shape[1]) for shape in shapes if shape[0])
+            widened = own.new_full((len(own), width, *own.shape[2:]), IGNORED_LABEL)
+            if len(own):
+                widened[:, : own.shape[1]] = own
+            own = widened
+        return all_gather(own, Split(0, rows), axis.group)
+
+    def _trimmed(self, tensor: Tensor) -> Tensor:
+        """The loop repeats a batch's loss once for each row of a full batch.
+
+        One process trims that to a short batch's rows, unless the data set is a stream, whose length it does not know.
+        """
+        count = self._real_rows.current
+        if count == 0:
+            return tensor[:0]
+        is_trimmed = count is not None and count < self.batch_size and has_length(self.dataset)
+        return tensor[:count] if is_trimmed else tensor

@@ -1,0 +1,75 @@
+"""Trains and evaluates one of several ordinary set-ups, and writes its log and its predictions to the output folder."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import datasets
+import numpy as np
+import transformers as hf
+import trl
+
+
+@dataclass
+class Setup:
+    model_name_or_path: str
+    dataset_name: str
+    kind: str
+    streams: bool = False
+
+
+LABELS = {
+    "classes": lambda text: len(text) % 3,
+    "regression": lambda text: len(text) / 50,
+    "several-labels": lambda text: [float(len(text) % 2), float(len(text) % 3 == 0), 1.0],
+}
+
+
+def summary(prediction):
+    predictions = prediction.predictions
+    return {"rows": len(prediction.label_ids), "sum": float(predictions[predictions != -100].mean())}
+
+
+setup, args = hf.HfArgumentParser((Setup, trl.SFTConfig)).parse_args_into_dataclasses()
+name = setup.model_name_or_path
+hf.set_seed(0)
+tokenizer = hf.AutoTokenizer.from_pretrained(name)
+data = datasets.load_dataset(setup.dataset_name, streaming=setup.streams)
+args.accelerator_config.dispatch_batches = False if setup.streams else None
+
+
+def tokenized(label=None):
+    def tokenize(row):
+        tokens = dict(tokenizer(row["text"]))
+        return tokens | {"labels": label(row["text"], tokens["input_ids"])} if label else tokens
+
+    return {f"{split}_dataset": data[key].map(tokenize, remove_columns=["text"]) for split, key in SPLITS.items()}
+
+
+SPLITS = {"train": "train", "eval": "test"}
+if setup.kind == "sft":
+    trainer = trl.SFTTrainer(name, args, train_dataset=data["train"], eval_dataset=data["test"])
+elif setup.kind == "language":
+    model = hf.AutoModelForCausalLM.from_pretrained(name)
+    collator = hf.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    trainer = hf.Trainer(model, args, collator, **tokenized(), compute_metrics=summary)
+    trainer.preprocess_logits_for_metrics = lambda logits, _labels: logits.amax(-1)
+elif setup.kind == "tokens":
+    config = hf.AutoConfig.from_pretrained(name, num_labels=3)
+    config.classifier_dropout = 0.0
+    model = hf.AutoModelForTokenClassification.from_pretrained(name, config=config)
+    rows = tokenized(lambda _text, ids: [token % 3 for token in ids])
+    trainer = hf.Trainer(model, args, hf.DataCollatorForTokenClassification(tokenizer), **rows, compute_metrics=summary)
+else:
+    outputs = 1 if setup.kind == "regression" else 3
+    model = hf.AutoModelForSequenceClassification.from_pretrained(name, num_labels=outputs)
+    model.accepts_loss_kwargs = setup.kind != "regression"  # both ways in which Trainer treats a mean
+    rows = tokenized(lambda text, _ids: LABELS[setup.kind](text))
+    trainer = hf.Trainer(model, args, hf.DataCollatorWithPadding(tokenizer), **rows, compute_metrics=summary)
+
+trainer.train()
+predicted = None if setup.kind == "sft" else trainer.predict(trainer.eval_dataset)
+if trainer.is_world_process_zero():
+    Path(args.output_dir, "history.json").write_text(json.dumps(trainer.state.log_history))
+    if predicted:
+        np.save(Path(args.output_dir, "predictions.npy"), predicted.predictions)
