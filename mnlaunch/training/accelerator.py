@@ -91,4 +91,4 @@ class MeshAccelerator(MetricsAccelerator):
         """Whether the script or its options have chosen another way to deal the batches."""
         has_batch_sampler = loader.batch_size is None
         is_dispatched_stream = isinstance(loader.dataset, IterableDataset) and self.dispatch_batches is not False
-        return has_batch_sampler or self.split_batches or is_dispatched_stream
+        return has_batch_sampler or is_dispatched_stream

@@ -20,6 +20,17 @@ QUANTIZED_WITHOUT_TP = Finding(
     "set parallel.engine to deepspeed, or parallel.tp to 2 or more, which splits them.",
 )
 
+SPLIT_BATCHES = Finding(
+    "contradiction",
+    "accelerator_config's split_batches would divide each micro-batch among the ranks, and so shrink the global batch.",
+    "remove it. batch.global sets the rows of a step on any number of ranks.",
+)
+BEST_WITHOUT_STATE = Finding(
+    "contradiction",
+    "load_best_model_at_end reads the engine's shards from a checkpoint, and save_only_model leaves those out.",
+    "remove one of the two. `mnlaunch export` turns any checkpoint into a model.",
+)
+
 
 def placed(job: Job, key: str, finding: Finding) -> Finding:
     """A refusal that the ranks also give, at the line that sets `key`."""
@@ -122,6 +133,17 @@ def trainer_findings(job: Job) -> list[Finding]:
     if job.train.get("packing") and job.train.get("max_length", 1024) is None:
         message = "train.packing fills rows up to train.max_length, which is null."
         findings.append(job.finding("contradiction", "train.max_length", message, "set train.max_length."))
+    return findings
+
+
+def training_argument_findings(job: Job) -> list[Finding]:
+    """Options of transformers' Trainer that would not give one process's result, in a script too."""
+    findings = []
+    accelerator = job.train.get("accelerator_config")
+    if isinstance(accelerator, dict) and as_bool(accelerator.get("split_batches")):
+        findings.append(placed(job, "train.accelerator_config", SPLIT_BATCHES))
+    if as_bool(job.train.get("save_only_model")) and as_bool(job.train.get("load_best_model_at_end")):
+        findings.append(placed(job, "train.save_only_model", BEST_WITHOUT_STATE))
     return findings
 
 

@@ -41,6 +41,7 @@ def job_findings(
     One that is not on this machine is passed over: the job may be meant for another.
     """
     findings = section_findings(job) + (_slurm_findings(job) + _kubernetes_findings(job) if slurm else [])
+    findings += options.training_argument_findings(job)
     read_script = files and os.path.isfile(job.script or "")
     try:
         config = config or (local_config(job) if files else None)

@@ -268,3 +268,15 @@ def test_a_tower_that_bitsandbytes_cannot_quantize_by_rows_is_refused(tmp_path):
     config = {**MISTRAL3, "vision_config": {"intermediate_size": 4304}}
     train = {**LORA, "load_in_4bit": True}
     assert_refused(tmp_path, "tp-unsupported", "rows of 4304", config=config, train=train, parallel={"tp": 2})
+
+
+@pytest.mark.parametrize("script", [None, "train.py"])
+@pytest.mark.parametrize(
+    ("train", "words"),
+    [
+        ({"accelerator_config": {"split_batches": True}}, "split_batches would divide"),
+        ({"save_only_model": True, "load_best_model_at_end": True}, "save_only_model leaves those out"),
+    ],
+)
+def test_options_that_would_depend_on_the_layout_are_refused(tmp_path, script, train, words):
+    assert_refused(tmp_path, "contradiction", words, train=train, script=script)

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mnlaunch.artifacts.manifest import Manifest
+from mnlaunch.findings import Failure
 from mnlaunch.training.accelerator import PlanLoader
 from mnlaunch.training.checkpoint.store import Storage
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.towers import is_in_adapter
+from mnlaunch.validation.options import optimizer_finding
 
 
 class Engine(ABC):
@@ -40,6 +42,12 @@ class Engine(ABC):
         Such a model is best loaded memory-mapped. Afterwards, its parameters are not the full weights.
         """
         return self.mesh.tp.size > 1
+
+    def check_optimizer(self, name: str) -> None:
+        """Refuses an optimizer that looks at a full weight matrix, if each rank would show it only a part."""
+        refusal = optimizer_finding(name)
+        if refusal and (self.mesh.tp.size > 1 or self.zero_stage > 0):
+            raise Failure(refusal)
 
     @abstractmethod
     def adapt_accelerator(self, accelerator: Accelerator, plan_loader: PlanLoader) -> None:

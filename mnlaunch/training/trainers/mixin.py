@@ -21,7 +21,6 @@ from mnlaunch.artifacts import results
 from mnlaunch.compat import startup
 from mnlaunch.compat.transformers import mean_loss
 from mnlaunch.compat.transformers.loop import LOOP_METHODS, STEP_METHODS, own_method
-from mnlaunch.findings import Failure
 from mnlaunch.methods import MethodSpec
 from mnlaunch.supervision.rank.progress import SupervisedCallback
 from mnlaunch.training import inputs, script_checks
@@ -42,7 +41,6 @@ from mnlaunch.training.monitoring.speed import SpeedMeter
 from mnlaunch.training.process import this_rank
 from mnlaunch.training.real_rows import EvaluationLoader, RealRows, scale_loss
 from mnlaunch.training.sampler import LoaderPlan, exact_loader
-from mnlaunch.validation.options import optimizer_finding
 
 
 class ParallelTrainer(Trainer):
@@ -95,10 +93,6 @@ class ParallelTrainer(Trainer):
         """Builds `rank_context`, unless a subclass has already needed it to load the model."""
         if not hasattr(self, "rank_context"):
             self.rank_context = RankContext.create(args)
-            engine = self.rank_context.engine
-            refusal = optimizer_finding(engine.optimizer_name)
-            if refusal and (engine.mesh.tp.size > 1 or engine.zero_stage > 0):
-                raise Failure(refusal)
         return self.rank_context
 
     def create_accelerator_and_postprocess(self) -> None:
