@@ -3,10 +3,11 @@
 import importlib
 import logging
 import os
+import pkgutil
 import sys
 from functools import cache
 
-from mnlaunch.compat import versions
+from mnlaunch.compat import trl, versions
 from mnlaunch.compat.targets import DECLARED
 from mnlaunch.findings import Failure
 
@@ -31,10 +32,8 @@ MODULES = {
     "transformers.trainer": "transformers",
     "accelerate.accelerator": "accelerate",
     "deepspeed.engine": "deepspeed",
-    "trl.dpo": "trl",
-    "trl.loading": "trl",
-    "trl.sft": "trl",
 }
+MODULES |= {f"trl.{module.name}": "trl" for module in pkgutil.iter_modules(trl.__path__)}  # a method may add its own
 
 
 def check() -> None:

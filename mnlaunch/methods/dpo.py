@@ -99,6 +99,7 @@ DPO = MethodSpec(
     config_class="trl:DPOConfig",
     stock_trainer="trl:DPOTrainer",
     trainer="mnlaunch.training.trainers.dpo:DPOTrainer",
+    text_collator="trl.trainer.dpo_trainer:DataCollatorForPreference",
     row_form="pair",
     option_problems=_option_problems,
     runs_reference=_runs_reference,

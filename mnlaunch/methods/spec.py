@@ -37,6 +37,7 @@ class MethodSpec:
         config_class: TRL's dataclass of the method's options.
         stock_trainer: TRL's trainer. `mnlaunch verify` compares a layout with one process of it.
         trainer: mnlaunch's subclass of that trainer.
+        text_collator: TRL's collator for rows of text. With it, a multimodal model's other towers are frozen.
         encoder_decoder_trainer: The subclass for a model such as T5, or None if the method refuses one.
         row_form: Whether a row is one example, or a prompt with a chosen and a rejected completion.
         option_problems: What TRL would refuse only once the weights have loaded, or in the first step.
@@ -53,6 +54,7 @@ class MethodSpec:
     config_class: str
     stock_trainer: str
     trainer: str
+    text_collator: str
     encoder_decoder_trainer: str | None = None
     row_form: Literal["example", "pair"] = "example"
     option_problems: Callable[[TrainOptions], Iterable[OptionProblem]] = _no_problems

@@ -12,6 +12,7 @@ import yaml
 
 from mnlaunch.configs.accelerate import built_in_flag
 from mnlaunch.findings import Finding, UsageError
+from mnlaunch.job.train import RENAMED
 
 
 def with_config_file(argv: list[str]) -> list[str]:
@@ -38,7 +39,7 @@ def _flags_in(path: str) -> list[str]:
     for name, value in options.items():
         if value is False and str(name).endswith("_strategy"):  # YAML reads `save_strategy: no` as false
             value = "no"
-        flags += built_in_flag(name, value)
+        flags += built_in_flag(RENAMED.get(name, name), value)
     return flags
 
 

@@ -33,8 +33,12 @@ class JobArguments:
 
     def rank_settings(self) -> dict[str, Any]:
         """The fields of `RankConfig` that were given as flags."""
-        settings = {"sequence_parallel": self.sequence_parallel, "mlp_tiles": self.mlp_tiles}
-        return {name: value for name, value in settings.items() if value is not None}
+        settings: dict[str, Any] = {}
+        if self.sequence_parallel is not None:
+            settings["sequence_parallel"] = self.sequence_parallel
+        if self.mlp_tiles is not None:
+            settings["mlp_tiles"] = max(self.mlp_tiles, 1)  # 0 means no tiling too
+        return settings
 
 
 @dataclass

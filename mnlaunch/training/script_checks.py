@@ -27,10 +27,15 @@ def check_arguments(config: RankConfig, settings: EngineSettings, args: "Trainin
             raise refusal(message, "read the arguments from the command line with HfArgumentParser, or change `batch`.")
 
 
-def check_under_tp(trainer: "Trainer") -> None:
-    """Refuses a Trainer with code of its own that may take a slice of a weight for all of it."""
-    if trainer.model_init is not None or trainer.args.train_sampling_strategy == "batch_rebalance":
-        raise refusal("model_init and batch_rebalance do not work under TP.", "remove it, or set parallel.tp to 1.")
+def check_trainer(trainer: "Trainer", config: RankConfig) -> None:
+    """Refuses a Trainer that would escape the sharding, or whose own code may take a slice for the full weight."""
+    if trainer.model_init is not None and (config.tp > 1 or config.engine == "fsdp2"):
+        message = "model_init makes a new model when training starts, which TP and FSDP2 would not have sharded."
+        raise refusal(message, "give the Trainer a model, or use the deepspeed engine at tp 1.")
+    if config.tp == 1:
+        return
+    if trainer.args.train_sampling_strategy == "batch_rebalance":
+        raise refusal("batch_rebalance does not work under TP.", "remove it, or set parallel.tp to 1.")
     for name in NOT_UNDER_TP:
         if method := own_method(type(trainer), name):
             message = f"{method.__qualname__} is not known to be right when each rank holds a part of each weight."

@@ -1,4 +1,4 @@
-"""`validate(job)`: the one list of reasons to refuse a job. It needs no training library and no network."""
+"""`validate(job)`: the reasons to refuse a job that has loaded. It needs no training library and no network."""
 
 import os
 from pathlib import Path

@@ -46,7 +46,8 @@ def test_the_installed_libraries_have_every_target():
 def test_each_module_that_declares_a_target_is_checked():
     files = [path for path in (PACKAGE / "compat").rglob("*.py") if "Target(" in path.read_text()]
     declaring = {".".join(path.relative_to(PACKAGE / "compat").with_suffix("").parts) for path in files}
-    assert declaring == set(startup.MODULES)
+    assert declaring <= set(startup.MODULES)
+    assert all(name.startswith("trl.") for name in set(startup.MODULES) - declaring)
 
 
 def test_each_target_is_missed_when_it_is_gone(monkeypatch):

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shutil
 
 import pytest
 import yaml
@@ -100,7 +101,7 @@ def test_a_config_file_chooses_the_method(preferences, tmp_path, spelling):
 
 def test_a_config_file_sets_variables_and_keeps_text(tmp_path, monkeypatch):
     monkeypatch.setenv("A_VARIABLE", "before")
-    text = "env: {A_VARIABLE: 1}\r\nrun_name: 2025-01-31\r\nreport_to: [wandb]\r\nmax_length: null\r\n"
+    text = "env: {A_VARIABLE: 1}\r\nrun_name: 2025-01-31\r\nreport_to: [wandb]\r\nmax_seq_length: null\r\n"
     (tmp_path / "recipe.yaml").write_text(text, encoding="utf-8-sig")
     flags = with_config_file(["--config", str(tmp_path / "recipe.yaml")])
     assert flags == ["--run_name=2025-01-31", '--report_to=["wandb"]', "--max_length=null"]
@@ -147,3 +148,11 @@ def train_as_a_later_release(argv):
 
     with mock.patch.object(resuming, "SHARDS_VERSION", resuming.SHARDS_VERSION + 1):
         train(argv)
+
+
+def test_the_tokenizer_comes_from_the_models_subfolder(workload, tmp_path):
+    shutil.copytree(workload.model, tmp_path / "repository/inner")
+    shutil.copy(workload.model / "config.json", tmp_path / "repository")  # TRL looks there for the model's class
+    location = [f"--model_name_or_path={tmp_path}/repository", '--model_init_kwargs={"subfolder": "inner"}']
+    trainer = sft.prepare([*flags_of(workload, tmp_path), *location])
+    assert trainer.processing_class.decode(trainer.train_dataset[0]["input_ids"]).startswith("w")

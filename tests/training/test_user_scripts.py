@@ -113,3 +113,14 @@ def test_is_stopped_at_the_line(pool, workload, tmp_path, edit, message):
     assert message in finding.message
     assert path.read_text().splitlines()[finding.line - 1].endswith("# here")
     assert not (tmp_path / "out/metrics.jsonl").exists()
+
+
+def test_model_init_is_stopped_under_fsdp2(pool, workload, tmp_path):
+    path = tmp_path / "mine.py"
+    script = (SCRIPTS / "hf_trainer.py").read_text()
+    path.write_text(
+        script.replace("Trainer(model,", "Trainer(None,").replace(", rows)", ", rows, model_init=lambda: model)")
+    )
+    job = workload.data_of_job(tmp_path, script=str(path), parallel={"engine": "fsdp2"})
+    with pytest.raises(Failure, match="model_init makes a new model"):
+        pool.run(job, as_script, path=str(path))

@@ -12,6 +12,7 @@ _TRAINER = "transformers.trainer:Trainer"
 Target(f"{_TRAINER}._move_model_to_device", "model device")
 Target(f"{_TRAINER}._load_from_checkpoint", "resume_from_checkpoint model")
 Target(f"{_TRAINER}._prepare_for_training", "max_steps train_dataloader resume_from_checkpoint")
+Target(f"{_TRAINER}._prepare_for_training", uses="create_optimizer create_scheduler _created_lr_scheduler")
 Target(
     f"{_TRAINER}._run_epoch",
     "model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial ignore_keys_for_eval start_time "

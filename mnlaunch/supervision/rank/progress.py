@@ -4,7 +4,14 @@ import sys
 import threading
 from typing import Any
 
-from transformers.trainer_callback import TrainerCallback, TrainerControl, TrainerState
+from transformers.trainer_callback import (
+    CallbackHandler,
+    PrinterCallback,
+    ProgressCallback,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+)
 
 from mnlaunch.supervision.messages import Metrics, Saved, Step
 from mnlaunch.supervision.rank.heartbeat import Heartbeat
@@ -23,6 +30,15 @@ class SupervisedCallback(TrainerCallback):
         if self._timer:
             self._timer.remove()
             self._timer = None
+
+    def move_to_end(self, handler: CallbackHandler) -> None:
+        """Makes this a Trainer's last callback, in place of its progress bar.
+
+        It then sees what the other callbacks decided, and they all see a checkpoint before it stops the run.
+        """
+        replaced = (SupervisedCallback, ProgressCallback, PrinterCallback)
+        others = [callback for callback in handler.callbacks if type(callback) not in replaced]
+        handler.callbacks = [*others, self]
 
     def _enter(self, phase: str | None = None) -> None:
         """Counts a sign of life, and moves to `phase` if one is given."""

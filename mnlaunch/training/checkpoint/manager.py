@@ -123,6 +123,7 @@ class CheckpointManager:
         self._run = run
         storage = self.store.storage
         self._engine.start(run.wrapped_model, run.optimizer, storage)
+        self._engine.check_optimizer(type(self._engine.optimizer).__name__)  # a script may have made its own
         if not storage.is_shared:
             models.save_on_any_rank(unwrapped(run.model))
         if checkpoint:

@@ -23,7 +23,7 @@ from mnlaunch.validation.options import optimizer_finding
 class Engine(ABC):
     """What every trainer has, with or without sharding.
 
-    Every method is a collective: all ranks must call it, in the same order.
+    Every method but `local_shard` is a collective: all ranks must call it, in the same order.
 
     Attributes:
         mesh: This rank's place, with the process groups that the engine has made.

@@ -2,12 +2,9 @@
 
 from torch import nn
 from transformers import PreTrainedModel
-from trl.trainer.dpo_trainer import DataCollatorForPreference
-from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from mnlaunch.families.catalog import family_named
-
-_TEXT_COLLATORS = (DataCollatorForLanguageModeling, DataCollatorForPreference)
+from mnlaunch.methods import METHODS
 
 
 def tower_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
@@ -28,7 +25,9 @@ def freeze_on_text(model: nn.Module, collator: object) -> None:
 
     One process leaves a weight without a gradient alone. ZeRO would keep Adam's state for it, and decay it.
     """
-    if isinstance(model, PreTrainedModel) and type(collator) in _TEXT_COLLATORS:
+    name = f"{type(collator).__module__}:{type(collator).__name__}"
+    gives_only_text = any(name == method.text_collator for method in METHODS.values())
+    if isinstance(model, PreTrainedModel) and gives_only_text:
         for parameter in tower_parameters(model):
             vars(parameter)["frozen_tower"] = parameter.requires_grad
             parameter.requires_grad_(False)

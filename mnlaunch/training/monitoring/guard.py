@@ -179,7 +179,7 @@ class Guard:
 
 
 class GuardAudit(TrainerCallback):
-    """Sees, from Trainer's public events, that the guard has run in each step. The guard hangs on private methods.
+    """Sees, from Trainer's public events, that the guard has run in each step. It relies on private methods.
 
     Args:
         guard: The trainer's.

@@ -1,6 +1,7 @@
 """TRL's DPOTrainer on any layout, with its reference model."""
 
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,9 @@ from torch.utils.data import DataLoader
 
 from mnlaunch.compat.trl import dpo as patches
 from mnlaunch.compat.trl.metrics import diverting_metrics, record_metrics
-from mnlaunch.compat.trl.sft import score_heads_with
 from mnlaunch.data.splits import Rows
 from mnlaunch.data.training_data import check_trls_rows
 from mnlaunch.methods.dpo import DPO
-from mnlaunch.training.loss import token_scores
-from mnlaunch.training.model.tensor_parallel.splits import split_of
 from mnlaunch.training.trainers import reference
 from mnlaunch.training.trainers.metric_means import MetricMeans
 from mnlaunch.training.trainers.mixin import ParallelTrainer
@@ -47,7 +45,6 @@ class DPOTrainer(trl.DPOTrainer, ParallelTrainer):
         prepares_data: bool = False,
         **kwargs: Any,
     ) -> None:
-        self._reference = reference.ReferenceModel()
         self._trl_inputs: TRLInputs | None = None
         self._can_run_policy = False  # under DeepSpeed or FSDP2, it cannot before the engine has started
         with ExitStack() as loading:
@@ -63,8 +60,6 @@ class DPOTrainer(trl.DPOTrainer, ParallelTrainer):
             self._reference.shard_on_first_use(self.rank_context, self.args)
             if self.args.sync_ref_model:
                 self.add_callback(reference.SyncReference(self._reference, self.model))
-        if self.mesh.tp.size > 1:
-            score_heads_with(token_scores, applies_to=split_of)
 
         self._has_batch_loss = self.aux_loss_enabled or DPO.has_batch_loss({"loss_type": list(self.loss_types)})
         self._means = {"train": MetricMeans(self.mesh), "eval": MetricMeans(self.mesh)}
@@ -84,6 +79,10 @@ class DPOTrainer(trl.DPOTrainer, ParallelTrainer):
         return prepared
 
     # The reference
+
+    @cached_property
+    def _reference(self) -> reference.ReferenceModel:
+        return reference.ReferenceModel()
 
     @property
     def ref_model(self) -> nn.Module | None:

@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import is_peft_model
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, has_length
 
 from mnlaunch.artifacts import results
@@ -28,10 +31,12 @@ from mnlaunch.training.checkpoint.manager import CheckpointManager, TrainingRun
 from mnlaunch.training.checkpoint.resuming import StreamPosition, place_in_stream, recorded_options
 from mnlaunch.training.context import RankContext
 from mnlaunch.training.engines.base import Engine, ShardingEngine
+from mnlaunch.training.loss import token_scores
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.kernels.setup import adapt_options
 from mnlaunch.training.model.prepare import prepare_model
 from mnlaunch.training.model.tensor_parallel.plan import unwrapped
+from mnlaunch.training.model.tensor_parallel.splits import split_of
 from mnlaunch.training.model.towers import freeze_on_text
 from mnlaunch.training.monitoring.expert_load import ExpertLoad
 from mnlaunch.training.monitoring.guard import Guard, GuardAudit
@@ -62,6 +67,11 @@ class ParallelTrainer(Trainer):
 
     method_spec: ClassVar[MethodSpec | None] = None
     rank_context: RankContext
+    checkpoint_manager: CheckpointManager | None = None
+    optimizer: Any
+    lr_scheduler: Any
+    _scripts_scheduler: LRScheduler | None = None
+    _scripts_optimizer: Optimizer | None = None
     _supervision: SupervisedCallback | None = None
 
     # Construction
@@ -73,14 +83,17 @@ class ParallelTrainer(Trainer):
         mesh = context.mesh
         if mesh.tp.size > 1:
             self.args.eval_use_gather_object = False  # it would gather each row once per TP rank
-            if this_rank.script:
-                script_checks.check_under_tp(self)
+        if this_rank.script:
+            script_checks.check_trainer(self, context.config)
 
         freeze_on_text(unwrapped(self.model), self.data_collator)
         self._expert_load = ExpertLoad(self.model, mesh)  # it counts the experts before TP splits them
         prepare_model(self.model, context, self.args)
+        if self.method_spec and mesh.tp.size > 1:
+            from mnlaunch.compat.trl.sft import score_heads_with  # a script need not import TRL
 
-        self.checkpoint_manager: CheckpointManager | None = None
+            score_heads_with(token_scores, applies_to=split_of)
+
         if isinstance(context.engine, ShardingEngine):
             self.checkpoint_manager = CheckpointManager(context.config, context.engine, self.args)
         self._stream_position: StreamPosition | None = None
@@ -126,15 +139,8 @@ class ParallelTrainer(Trainer):
         self._call_supervision_last()
 
     def _call_supervision_last(self) -> None:
-        """Under `mnlaunch run`, supervision's callback takes the place of the progress bar.
-
-        Called last, it sees what the other callbacks decided, and they all see a checkpoint before it stops the run.
-        """
         if self._supervision:
-            handler = self.callback_handler
-            replaced = (SupervisedCallback, ProgressCallback, PrinterCallback)
-            others = [callback for callback in handler.callbacks if type(callback) not in replaced]
-            handler.callbacks = [*others, self._supervision]
+            self._supervision.move_to_end(self.callback_handler)
 
     @property
     def mesh(self) -> Mesh:
@@ -150,8 +156,8 @@ class ParallelTrainer(Trainer):
         return super().get_tp_size()
 
     def count_tokens(self) -> int:
-        """The tokens that all ranks have trained on. Trainer counts them only with include_num_input_tokens_seen."""
-        return int(getattr(self, "_total_train_tokens", self.state.num_input_tokens_seen))
+        """The tokens that all ranks have trained on. TRL's trainers keep one of these two counts."""
+        return int(getattr(self, "_total_train_tokens", 0) or self.state.num_input_tokens_seen)
 
     # The start of training
 
@@ -202,6 +208,9 @@ class ParallelTrainer(Trainer):
         """Here Trainer makes the optimizer and the scheduler, and accelerate wraps them and the model."""
         manager = self.checkpoint_manager
         stock_resume = resume_from_checkpoint if manager is None else None
+        is_second_training = isinstance(self.optimizer, AcceleratedOptimizer)
+        self._scripts_optimizer = None if is_second_training else self.optimizer
+        self._scripts_scheduler = None if self._created_lr_scheduler else self.lr_scheduler
         model, loader = super()._prepare_for_training(max_steps, train_dataloader, stock_resume, **kwargs)
         if manager:
             checkpoint = Path(resume_from_checkpoint) if resume_from_checkpoint else None
@@ -212,6 +221,18 @@ class ParallelTrainer(Trainer):
             self._layer_watch = LayerWatch(self.model, self.mesh)
         self._call_supervision_last()  # a resume may have restored other callbacks
         return model, self.loader_for_the_loop(loader)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
+        """Under DeepSpeed, Trainer has just dropped any optimizer that the script gave it. This puts it back."""
+        if self.optimizer is None:
+            self.optimizer = self._scripts_optimizer
+        return super().create_optimizer(*args, **kwargs)
+
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> LRScheduler:
+        """The same for a script's schedule."""
+        if self.lr_scheduler is None:
+            self.lr_scheduler = self._scripts_scheduler
+        return super().create_scheduler(*args, **kwargs)
 
     def _start_engine_and_resume(self, manager: CheckpointManager, checkpoint: Path | None, is_stream: bool) -> None:
         run = TrainingRun(

@@ -68,8 +68,9 @@ class TRLInputs:
         skeleton = check_model(config, self._options, self._context)
         if prepares_data:
             self._prepare_rows(model)
-        if "vision_config" in config.sub_configs and self._arguments.get("processing_class") is None:
-            # TRL would ask for the image processor's files and libraries, for text too.
+        # TRL would forget a subfolder or a cache_dir, and ask for an image processor's libraries for text too.
+        has_location = hub_options(self._options).keys() - {"trust_remote_code"}
+        if self._arguments.get("processing_class") is None and (has_location or "vision_config" in config.sub_configs):
             self._arguments["processing_class"] = load_processor(model, config, hub_options(self._options))
 
         # DoRA's magnitudes are computed from the weights as they are loaded, so those cannot wait to be cast.

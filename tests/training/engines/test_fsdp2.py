@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from mnlaunch.findings import Failure
 from mnlaunch.verify import tiny
 from mnlaunch.verify.parity import read_metrics, read_weights
 from tests.support import experts, families, quantized
@@ -151,3 +152,20 @@ def test_fp16_skips_steps_until_the_scale_fits(pool, workload, tmp_path):
     assert {(each["optimizer_steps"], each["loss_scale"]) for each in manifests} == {
         (10 - skipped, 2 ** (21 - skipped))
     }
+
+
+def train_on_a_broken_model(argv):
+    from unittest import mock
+
+    from mnlaunch.training import sft
+    from mnlaunch.training.engines.fsdp2 import optimizer
+
+    trainer = sft.prepare(argv)
+    trainer.model.model.norm.register_forward_hook(lambda _module, _inputs, output: output * float("nan"))
+    with mock.patch.object(optimizer, "FIRST_LOSS_SCALE", 2.0):
+        trainer.train()
+
+
+def test_fp16_stops_when_no_loss_scale_fits(pool, workload, tmp_path):
+    with pytest.raises(Failure, match="even at a loss scale of 1"):
+        pool.run(workload.data_of_job(tmp_path, parallel=fsdp2(1), precision="fp16"), train_on_a_broken_model)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
 
+from mnlaunch.findings import Failure, Finding
 from mnlaunch.training.engines.fsdp2.sharding import local
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.tensor_parallel.splits import split_of
@@ -100,8 +101,11 @@ class ShardOptimizer(AcceleratedOptimizer):
             return
         if not self._is_clipped:
             self.clip(math.inf)
+        if self._overflowed and self.loss_scale <= 1:  # every rank has the same norm, and so stops here too
+            message = "In fp16, the gradients are not finite even at a loss scale of 1, so every step would be skipped."
+            raise Failure(Finding("non-finite-loss", message, "set precision to bf16, or lower the learning rate."))
         if self._overflowed:
-            self.loss_scale = max(self.loss_scale / 2, 1.0)
+            self.loss_scale /= 2
         else:
             self.optimizer.step(closure)
             self.steps += 1

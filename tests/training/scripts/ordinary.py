@@ -6,6 +6,7 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import torch
 import transformers as hf
 import trl
 
@@ -16,6 +17,7 @@ class Setup:
     dataset_name: str
     kind: str
     streams: bool = False
+    own_optimizer: str = ""
 
 
 LABELS = {
@@ -66,6 +68,12 @@ else:
     model.accepts_loss_kwargs = setup.kind != "regression"  # both ways in which Trainer treats a mean
     rows = tokenized(lambda text, _ids: LABELS[setup.kind](text))
     trainer = hf.Trainer(model, args, hf.DataCollatorWithPadding(tokenizer), **rows, compute_metrics=summary)
+
+if setup.own_optimizer:
+    parameters = list(trainer.model.parameters())
+    groups = [{"params": parameters[:3], "lr": 1e-2}, {"params": parameters[3:], "lr": 1e-3, "weight_decay": 0.3}]
+    trainer.optimizer = getattr(torch.optim, setup.own_optimizer)(groups)
+    trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, lambda step: 1 / (1 + step))
 
 trainer.train()
 predicted = None if setup.kind == "sft" else trainer.predict(trainer.eval_dataset)

@@ -8,10 +8,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from mnlaunch.findings import Failure
 from tests.support.scripts import SCRIPTS, as_script
 from tests.support.workload import GLOBAL_BATCH, Workload
 
-SCRIPT = str(SCRIPTS / "evaluating.py")
+SCRIPT = str(SCRIPTS / "ordinary.py")
 # Times; and two of TRL's training metrics, which are means over micro-batches in one process too.
 NOT_COMPARED = ("runtime", "second", "flos", "preparation_time", "epoch")
 BY_MICRO_BATCH = ("entropy", "mean_token_accuracy")
@@ -29,6 +30,9 @@ CASES = {
     "regression": ("regression", FSDP2, {}),
     "several-labels": ("several-labels", DP4, {}),
     "tokens": ("tokens", FSDP2, {}),
+    "own-sgd-zero2": ("sft", DP4, {"own_optimizer": "SGD"}),
+    "own-adam-tp-zero3": ("sft", TP2, {"own_optimizer": "AdamW"}),
+    "own-adam-fsdp2": ("sft", TP2 | FSDP2, {"own_optimizer": "AdamW"}),
     "classes": ("classes", DP4, {}),
 }
 
@@ -68,3 +72,12 @@ def test_matches_one_process(pool, short_epochs, tmp_path, kind, parallel, train
     if kind != "sft":
         stock, predicted = (np.load(tmp_path / folder / "predictions.npy") for folder in ("stock", "out"))
         np.testing.assert_allclose(predicted, stock, atol=1e-4)
+
+
+@pytest.mark.parametrize("parallel", [DP4, FSDP2], ids=["deepspeed", "fsdp2"])
+def test_an_optimizer_of_full_matrices_is_refused_as_an_object_too(pool, short_epochs, tmp_path, parallel):
+    train = {"kind": "sft", "own_optimizer": "Adafactor"}
+    job = short_epochs.data_of_job(tmp_path, script=SCRIPT, parallel=parallel, train=train)
+    with pytest.raises(Failure, match="optimizer-unsupported"):
+        pool.run(job, as_script, path=SCRIPT)
+    assert not (tmp_path / "out/metrics.jsonl").exists()
