@@ -9,6 +9,7 @@ from tests.support import experts, families, quantized
 from tests.support.families import ALL_LINEAR
 from tests.support.interruptions import stop_after
 from tests.support.preferences import Preferences
+from tests.support.scripts import assert_ordinary_script_matches, short_epochs_in
 from tests.support.workload import Workload
 
 pytestmark = pytest.mark.gpu
@@ -93,7 +94,20 @@ def job_of(work, ranks, folder, parallel, **sections):
 def test_matches_one_cpu_process(ranks, tmp_path, make_workload, parallel, sections):
     work = make_workload(tmp_path)
     ranks.run(job_of(work, ranks, tmp_path, parallel, **sections))
+    assert "kernels-fallback" not in ranks.log
     work.assert_matches(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("train", "parallel"),
+    [
+        pytest.param({"kind": "language"}, {"tp": 2}, id="language", marks=pytest.mark.gpu_sample),
+        pytest.param({"kind": "sft", "streams": True, "own_optimizer": "AdamW"}, {"zero_stage": 2}, id="stream"),
+    ],
+)
+def test_a_script_evaluates_and_predicts_as_one_cpu_process(ranks, tmp_path, train, parallel):
+    work = short_epochs_in(tmp_path)
+    assert_ordinary_script_matches(ranks, work, tmp_path, train, cluster=ranks.machine.cluster(4), parallel=parallel)
 
 
 def test_activation_offloading(ranks, workload, tmp_path):

@@ -1,9 +1,20 @@
-"""Runs a user's script on the pool's ranks."""
+"""Runs a user's script on the pool's ranks, and compares it with one process."""
 
+import json
+import runpy
 import sys
 from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from tests.support.workload import GLOBAL_BATCH, Workload
 
 SCRIPTS = Path(__file__).parents[1] / "training/scripts"
+ORDINARY = str(SCRIPTS / "ordinary.py")
+# Times; and two of TRL's training metrics, which are means over micro-batches in one process too.
+NOT_COMPARED = ("runtime", "second", "flos", "preparation_time", "epoch")
+BY_MICRO_BATCH = ("entropy", "mean_token_accuracy")
 
 
 def as_script(argv, path):
@@ -20,3 +31,40 @@ def as_script(argv, path):
         Trainer.__new__ = staticmethod(lambda kind, *_, **__: object.__new__(kind))
         DeepSpeedEngine._apply_autotp_partitioning = partition
         sys.argv, sys.path = before
+
+
+def short_epochs_in(folder):
+    """An epoch's second step has 3 rows: at dp 4, one full micro-batch, a short one, and two ranks with none."""
+    return Workload(folder, rows=11, max_steps=3, warmup_steps=0)
+
+
+def run_in_one_process(options, folder):
+    options = options | {"per_device_train_batch_size": GLOBAL_BATCH, "use_cpu": True, "bf16": False}
+    flags = [f"--{name}={value}" for name, value in (options | {"output_dir": folder}).items()]
+    with mock.patch.object(sys, "argv", [ORDINARY, *flags]):
+        runpy.run_path(ORDINARY, run_name="__main__")
+
+
+def logged(folder):
+    values = {}
+    for line in json.loads((folder / "history.json").read_text()):
+        for name, value in line.items():
+            if name not in BY_MICRO_BATCH and not any(word in name for word in NOT_COMPARED):
+                values[name, line["step"]] = value
+    return values
+
+
+def assert_ordinary_script_matches(pool, work, folder, train, **sections):
+    """Everything that ordinary.py logs and predicts."""
+    import numpy as np
+
+    train = {"eval_strategy": "steps", "eval_steps": 1, "per_device_eval_batch_size": 3, "save_strategy": "no", **train}
+    run_in_one_process(work.train | train, folder / "stock")
+    pool.run(work.data_of_job(folder, script=ORDINARY, train=train, **sections), as_script, path=ORDINARY)
+
+    expected, ours = logged(folder / "stock"), logged(folder / "out")
+    assert {("loss", 2), ("eval_loss", 3)} <= expected.keys()
+    assert {key: ours.get(key) for key in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
+    if train["kind"] != "sft":
+        stock, predicted = (np.load(folder / name / "predictions.npy") for name in ("stock", "out"))
+        np.testing.assert_allclose(predicted, stock, atol=1e-4)

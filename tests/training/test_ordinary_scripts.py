@@ -1,21 +1,9 @@
 """A script's losses, evaluation metrics and predictions are those of one process, also where the rows run out."""
 
-import json
-import runpy
-import sys
-from unittest import mock
-
-import numpy as np
 import pytest
 
 from mnlaunch.findings import Failure
-from tests.support.scripts import SCRIPTS, as_script
-from tests.support.workload import GLOBAL_BATCH, Workload
-
-SCRIPT = str(SCRIPTS / "ordinary.py")
-# Times; and two of TRL's training metrics, which are means over micro-batches in one process too.
-NOT_COMPARED = ("runtime", "second", "flos", "preparation_time", "epoch")
-BY_MICRO_BATCH = ("entropy", "mean_token_accuracy")
+from tests.support.scripts import ORDINARY, as_script, assert_ordinary_script_matches, short_epochs_in
 
 DP4 = {"zero_stage": 2}
 TP2 = {"tp": 2}
@@ -39,45 +27,18 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def short_epochs(tmp_path_factory):
-    """An epoch's second step has 3 rows: at dp 4, one full micro-batch, a short one, and two ranks with none."""
-    return Workload(tmp_path_factory.mktemp("short-epochs"), rows=11, max_steps=3, warmup_steps=0)
-
-
-def run_in_one_process(options, folder):
-    options = options | {"per_device_train_batch_size": GLOBAL_BATCH, "use_cpu": True, "bf16": False}
-    flags = [f"--{name}={value}" for name, value in (options | {"output_dir": folder}).items()]
-    with mock.patch.object(sys, "argv", [SCRIPT, *flags]):
-        runpy.run_path(SCRIPT, run_name="__main__")
-
-
-def logged(folder):
-    values = {}
-    for line in json.loads((folder / "history.json").read_text()):
-        for name, value in line.items():
-            if name not in BY_MICRO_BATCH and not any(word in name for word in NOT_COMPARED):
-                values[name, line["step"]] = value
-    return values
+    return short_epochs_in(tmp_path_factory.mktemp("short-epochs"))
 
 
 @pytest.mark.parametrize(("kind", "parallel", "train"), CASES.values(), ids=CASES)
 def test_matches_one_process(pool, short_epochs, tmp_path, kind, parallel, train):
-    evaluation = {"eval_strategy": "steps", "eval_steps": 1, "per_device_eval_batch_size": 3, "save_strategy": "no"}
-    train = {"kind": kind, **evaluation, **train}
-    run_in_one_process(short_epochs.train | train, tmp_path / "stock")
-    pool.run(short_epochs.data_of_job(tmp_path, script=SCRIPT, parallel=parallel, train=train), as_script, path=SCRIPT)
-
-    expected, ours = logged(tmp_path / "stock"), logged(tmp_path / "out")
-    assert {("loss", 2), ("eval_loss", 3)} <= expected.keys()
-    assert {key: ours.get(key) for key in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
-    if kind != "sft":
-        stock, predicted = (np.load(tmp_path / folder / "predictions.npy") for folder in ("stock", "out"))
-        np.testing.assert_allclose(predicted, stock, atol=1e-4)
+    assert_ordinary_script_matches(pool, short_epochs, tmp_path, {"kind": kind, **train}, parallel=parallel)
 
 
 @pytest.mark.parametrize("parallel", [DP4, FSDP2], ids=["deepspeed", "fsdp2"])
 def test_an_optimizer_of_full_matrices_is_refused_as_an_object_too(pool, short_epochs, tmp_path, parallel):
     train = {"kind": "sft", "own_optimizer": "Adafactor"}
-    job = short_epochs.data_of_job(tmp_path, script=SCRIPT, parallel=parallel, train=train)
+    job = short_epochs.data_of_job(tmp_path, script=ORDINARY, parallel=parallel, train=train)
     with pytest.raises(Failure, match="optimizer-unsupported"):
-        pool.run(job, as_script, path=SCRIPT)
+        pool.run(job, as_script, path=ORDINARY)
     assert not (tmp_path / "out/metrics.jsonl").exists()

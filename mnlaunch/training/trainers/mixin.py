@@ -196,7 +196,8 @@ class ParallelTrainer(Trainer):
     def loader_for_the_loop(self, loader: DataLoader) -> DataLoader:
         """The exact twin of a training loader, unless a script's own steps may need batches of one size."""
         # A router's auxiliary loss is over all rows of a batch, with labels or without, so it cannot be masked.
-        if self.has_stock_steps or getattr(self, "aux_loss_enabled", False):
+        has_router_loss = self.method_spec is not None and self.aux_loss_enabled
+        if self.has_stock_steps or has_router_loss:
             exact = exact_loader(loader)
             if exact is not None:
                 return exact
@@ -208,9 +209,9 @@ class ParallelTrainer(Trainer):
         """Here Trainer makes the optimizer and the scheduler, and accelerate wraps them and the model."""
         manager = self.checkpoint_manager
         stock_resume = resume_from_checkpoint if manager is None else None
-        is_second_training = isinstance(self.optimizer, AcceleratedOptimizer)
+        is_second_training = isinstance(self.optimizer, AcceleratedOptimizer)  # they are then the first one's
         self._scripts_optimizer = None if is_second_training else self.optimizer
-        self._scripts_scheduler = None if self._created_lr_scheduler else self.lr_scheduler
+        self._scripts_scheduler = None if is_second_training or self._created_lr_scheduler else self.lr_scheduler
         model, loader = super()._prepare_for_training(max_steps, train_dataloader, stock_resume, **kwargs)
         if manager:
             checkpoint = Path(resume_from_checkpoint) if resume_from_checkpoint else None
