@@ -1,6 +1,7 @@
 """`mnlaunch verify`."""
 
 import contextlib
+import logging
 import math
 import os
 import sys
@@ -50,6 +51,8 @@ def verify(
         if not cpu and job.cluster.device != "cpu":
             gpu = emptiest_gpu(os.environ)
         os.environ.update(_ENVIRONMENT)
+        # DeepSpeed would warn that it sees no GPU, which is true only of this process.
+        logging.getLogger("DeepSpeed").addFilter(lambda record: "accelerator to CPU" not in record.getMessage())
         with contextlib.redirect_stdout(sys.stderr):  # the libraries print
             trial = _train(job, keep.absolute() if keep else Path(scratch), gpu)
         _report(job, trial, warnings, as_json)

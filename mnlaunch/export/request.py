@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mnlaunch.artifacts import results
-from mnlaunch.artifacts.manifest import MANIFEST, checkpoints_in, damage, damage_text
+from mnlaunch.artifacts.manifest import FORMAT, MANIFEST, checkpoints_in, damage, damage_text, manifest_of
 from mnlaunch.findings import Failure, Finding, UsageError
 from mnlaunch.hub import HubModel
 from mnlaunch.job.load import load_job
@@ -91,6 +91,10 @@ def _weights_in(folder: Path) -> tuple[Path, list[Finding]]:
         candidates = list(checkpoints_in(folder).values())
     faults = []
     for candidate in candidates:
+        manifest = manifest_of(candidate)
+        if manifest and manifest.format > FORMAT:  # its checksums cannot be read
+            message = f"{candidate} was written by a newer mnlaunch."
+            raise Failure(Finding("checkpoint-mismatch", message, "upgrade mnlaunch."))
         damaged = damage(candidate, only=_is_exported)
         if damaged:
             faults.append(damage_text(candidate, damaged))

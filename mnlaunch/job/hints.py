@@ -54,6 +54,8 @@ def meant(path: KeyPath, options: list[str]) -> str | None:
 
 def fix_for(path: KeyPath, options: list[str]) -> str | None:
     """The fix for an unknown key, or None if there is no guess. The arguments are those of `meant`."""
+    if path == ("train", "use_kernels"):  # it is spelt like use_liger_kernel, which is another feature
+        return "for kernels from the hub, write `model_init_kwargs: {use_kernels: true}`."
     key = meant(path, options)
     if key is None:
         return None

@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 
 from mnlaunch.configs.kubernetes.manifests import Manifests
+from mnlaunch.configs.rank import RankConfig
 from mnlaunch.configs.sbatch_options import requested_size, sbatch_options
 from mnlaunch.families.config import ModelConfig, local_config
-from mnlaunch.findings import Finding, UsageError, ok
+from mnlaunch.findings import Failure, Finding, UsageError, ok
 from mnlaunch.job.layout import ARITHMETIC_CODES
 from mnlaunch.job.load import layout_of
 from mnlaunch.job.schema import Job
@@ -41,7 +42,7 @@ def job_findings(
     One that is not on this machine is passed over: the job may be meant for another.
     """
     findings = section_findings(job) + (_slurm_findings(job) + _kubernetes_findings(job) if slurm else [])
-    findings += options.training_argument_findings(job)
+    findings += options.training_argument_findings(job) + _variable_findings(job)
     read_script = files and os.path.isfile(job.script or "")
     try:
         config = config or (local_config(job) if files else None)
@@ -51,6 +52,15 @@ def job_findings(
         return findings + parallel_findings(job, config, read_script)
     except UsageError as invalid_config:
         return findings + invalid_config.findings + parallel_findings(job, None, read_script)
+
+
+def _variable_findings(job: Job) -> list[Finding]:
+    """A value under `env` that the ranks would refuse for one of mnlaunch's own variables."""
+    try:
+        RankConfig().with_variables(job.env)
+    except Failure as failure:
+        return [options.placed(job, "env", finding) for finding in failure.findings]
+    return []
 
 
 def _built_in_trainer_findings(job: Job, config: ModelConfig | None) -> list[Finding]:

@@ -270,3 +270,10 @@ def test_memory_follows_the_shard_and_not_the_model(tmp_path):
     assert result.returncode == 0, result.output
     assert int(result.stdout.split()[-1]) < size / 2
     shutil.rmtree(tmp_path)
+
+
+def test_a_checkpoint_in_a_newer_format_is_refused(tmp_path, base):
+    write_checkpoint(tmp_path / "checkpoint-2", base, format=2)
+    result = CliRunner().invoke(app, ["export", str(tmp_path / "checkpoint-2"), f"--out={tmp_path / 'out'}"])
+    assert result.exit_code == 1 and "written by a newer mnlaunch" in result.output
+    assert not (tmp_path / "out").exists()

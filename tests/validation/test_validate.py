@@ -280,3 +280,11 @@ def test_a_tower_that_bitsandbytes_cannot_quantize_by_rows_is_refused(tmp_path):
 )
 def test_options_that_would_depend_on_the_layout_are_refused(tmp_path, script, train, words):
     assert_refused(tmp_path, "contradiction", words, train=train, script=script)
+
+
+def test_a_bad_value_for_one_of_our_variables_is_refused(tmp_path):
+    assert_refused(tmp_path, "invalid-value", "MNLAUNCH_SAVES is 'sometimes'", env={"MNLAUNCH_SAVES": "sometimes"})
+
+
+def test_use_kernels_is_not_taken_for_ligers_option(tmp_path):
+    assert_refused(tmp_path, "unknown-key", "model_init_kwargs: {use_kernels: true}", train={"use_kernels": True})
