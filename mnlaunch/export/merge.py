@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from mnlaunch.artifacts.fingerprints import ADAPTER_WEIGHTS
+from mnlaunch.export.skeleton import skeleton
 from mnlaunch.export.weights import StoredWeights
 from mnlaunch.findings import Failure, Finding
 
@@ -59,7 +60,7 @@ class Merger:
         self._stored = stored
         self.config_changes: dict[str, object] = {}
         saved = StoredWeights(adapter, ADAPTER_WEIGHTS)
-        self._model = _skeleton(base)
+        self._model = skeleton(base)
         self._fit_vocabulary(saved)
         parameters = dict(self._model.named_parameters(remove_duplicate=False))
         self._shapes = {name: parameter.shape for name, parameter in parameters.items()}
@@ -245,21 +246,6 @@ def _lora_config(settings: Mapping[str, Any]) -> peft.PeftConfig:
         raise _refusal("This adapter's init_lora_weights or layer_replication changed the base model too.")
     config.base_model_name_or_path = None
     return config
-
-
-def _skeleton(folder: Path) -> transformers.PreTrainedModel:
-    """The base model on the meta device."""
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        if getattr(config, "quantization_config", None):
-            raise _refusal("The base model is quantized.", "give its unquantized original with --base.")
-        auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-        architecture = config.architectures[0] if config.architectures else ""
-        build = getattr(transformers, architecture, auto.from_config)
-        with torch.device("meta"):
-            return build(config).float()
-    except (OSError, ValueError) as problem:
-        raise _refusal(f"Cannot build the base model in {folder}: {str(problem).splitlines()[0]}") from None
 
 
 def _stored_parts(model: nn.Module, name: str) -> list[str]:

@@ -18,6 +18,7 @@ from mnlaunch.artifacts import results
 from mnlaunch.artifacts.fingerprints import ADAPTER_WEIGHTS, Fingerprint, weight_files
 from mnlaunch.artifacts.manifest import checkpoints_in, manifest_of
 from mnlaunch.export.request import Request
+from mnlaunch.export.skeleton import check_sizes
 from mnlaunch.export.weights import StoredWeights, write_shards
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.hub import HubModel, is_hub_name
@@ -77,6 +78,7 @@ def _write(request: Request, folder: Path, say: Say) -> ExportReport:
 
 def _write_adapter(request: Request, folder: Path, say: Say) -> ExportReport:
     stored = StoredWeights(request.source, ADAPTER_WEIGHTS)
+    check_sizes(stored, request.source)
     dtype = _dtype_name(request, stored)
     size = write_shards(_cast(stored.tensors(), stored, dtype), folder, "adapter_model", math.inf, say)
     _copy(request.source, ("adapter_config.json", *_TOKENIZER), folder)
@@ -94,6 +96,9 @@ def _write_full_model(request: Request, folder: Path, say: Say, merges: bool) ->
         message = f"{base} is quantized, so nothing can be merged into it, and it has no other dtype."
         raise Failure(Finding("export-failed", message, "give its unquantized original with --base, or drop --dtype."))
 
+    if not is_quantized:  # whose tensors are packed, and some of them empty
+        check_sizes(stored, base)
+
     report = ExportReport(merged=merges)
     tensors = stored.tensors()
     config_changes: dict[str, object] = {}
@@ -101,6 +106,7 @@ def _write_full_model(request: Request, folder: Path, say: Say, merges: bool) ->
         from mnlaunch.export.merge import Merger  # PEFT takes seconds to import
 
         report.findings += _check_base(request, base)
+        check_sizes(StoredWeights(source, ADAPTER_WEIGHTS), source)
         merger = Merger(source, _read_json(source / "adapter_config.json"), base, stored)
         tensors = merger.tensors()
         config_changes = merger.config_changes  # it fills as the tensors are written

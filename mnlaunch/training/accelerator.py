@@ -17,6 +17,9 @@ from mnlaunch.training.sampler import LoaderPlan, shard_loader
 # The trainer's plan for the loader that is being prepared. The argument says whether it is for training.
 PlanLoader = Callable[[bool], LoaderPlan]
 
+# A collective that gives a model's full weights on the ranks that save, and an empty dict on the others.
+GatherStateDict = Callable[[torch.nn.Module], dict[str, torch.Tensor]]
+
 GatherMode = Literal["stock", "untrimmed", "local", "unpadded"]
 
 
@@ -64,11 +67,17 @@ class MetricsAccelerator(Accelerator):
 class MeshAccelerator(MetricsAccelerator):
     """accelerate takes every process for a data-parallel rank. Here the ranks of a TP group count as one.
 
-    The engine sets both attributes.
+    The engine sets the attributes.
     """
 
     mesh: Mesh
     plan_loader: PlanLoader
+    full_state_dict: GatherStateDict | None
+
+    def get_state_dict(self, model: torch.nn.Module, unwrap: bool = True) -> Any:
+        if self.full_state_dict is None:
+            return super().get_state_dict(model, unwrap)
+        return self.full_state_dict(self.unwrap_model(model, keep_torch_compile=False))
 
     def _gather_from_ranks(self, tensor: Any) -> Any:
         if self.mesh.tp.size == 1:

@@ -6,8 +6,10 @@ This module imports no training library.
 """
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from mnlaunch.cluster.compile_caches import compile_cache_environment
@@ -27,6 +29,8 @@ class RankProcess:
         heartbeat: The connection to the node's agent, under `mnlaunch run`.
         flag_settings: The fields of `RankConfig` that `parse_options` found among the flags.
         input_options: The options that name the model and the data, once `parse_options` has read them.
+        trainings: How many trainings the script has begun in each output_dir.
+        has_stepped: Whether any training of the script has run a step.
     """
 
     job_config: RankConfig | None = None
@@ -34,6 +38,8 @@ class RankProcess:
     heartbeat: Heartbeat | None = None
     flag_settings: Mapping[str, Any] = field(default_factory=dict)
     input_options: Mapping[str, Any] = field(default_factory=dict)
+    trainings: Counter[Path] = field(default_factory=Counter)
+    has_stepped: bool = False
 
 
 this_rank = RankProcess()

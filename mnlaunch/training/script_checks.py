@@ -12,6 +12,7 @@ from mnlaunch.training.launch import EngineSettings
 from mnlaunch.training.process import this_rank
 
 if TYPE_CHECKING:  # a script need not use transformers
+    from torch import nn
     from transformers import Trainer, TrainingArguments
 
 
@@ -32,6 +33,8 @@ def check_trainer(trainer: "Trainer", config: RankConfig) -> None:
     if trainer.model_init is not None and (config.tp > 1 or config.engine == "fsdp2"):
         message = "model_init makes a new model when training starts, which TP and FSDP2 would not have sharded."
         raise refusal(message, "give the Trainer a model, or use the deepspeed engine at tp 1.")
+    _check_not_sharded_yet(trainer.model)
+    check_gradient_hooks(trainer.model, config, is_sharded=False)
     if config.tp == 1:
         return
     if trainer.args.train_sampling_strategy == "batch_rebalance":
@@ -41,6 +44,42 @@ def check_trainer(trainer: "Trainer", config: RankConfig) -> None:
             message = f"{method.__qualname__} is not known to be right when each rank holds a part of each weight."
             fix = f"use SFTTrainer's, DPOTrainer's or Trainer's own {name}, or set parallel.tp to 1."
             raise refusal(message, fix, method)
+
+
+def _check_not_sharded_yet(model: "nn.Module") -> None:
+    from torch.distributed.tensor import DTensor
+
+    from mnlaunch.training.model.tensor_parallel.splits import split_of
+
+    if any(isinstance(parameter, DTensor) or split_of(parameter) for parameter in model.parameters()):
+        message = "An earlier Trainer has sharded this model, and TP and FSDP2 cannot shard it a second time."
+        raise refusal(message, "save it with that Trainer's save_model, and load it again with from_pretrained.")
+
+
+def check_gradient_hooks(model: "nn.Module", config: RankConfig, is_sharded: bool) -> None:
+    """Refuses a hook on a parameter that would get a part of the gradient under TP, or under FSDP2 never be called.
+
+    Args:
+        is_sharded: Whether the engine has the model already. FSDP2 keeps the hooks that were there before.
+    """
+    from mnlaunch.compat.torch.fsdp import gradient_hooks
+    from mnlaunch.training.model.tensor_parallel.collectives import all_reduce
+
+    if config.tp > 1:
+        problem = "would get only this rank's part of the gradient"
+        fix = "remove the hook, or set parallel.tp to 1."
+    elif config.engine == "fsdp2" and is_sharded:
+        problem = "would never be called, since FSDP2 computes with a gathered copy"
+        fix = "register it before you make the Trainer."
+    else:
+        return
+    for name, parameter in model.named_parameters():
+        for hook in gradient_hooks(parameter):
+            is_tps_own = getattr(hook, "func", None) is all_reduce
+            if not is_tps_own:
+                raise refusal(
+                    f"The gradient hook on {name} {problem}.", fix, hook if inspect.isfunction(hook) else None
+                )
 
 
 def refusal(message: str, fix: str, method: Callable[..., Any] | None = None) -> Failure:

@@ -277,3 +277,27 @@ def test_a_checkpoint_in_a_newer_format_is_refused(tmp_path, base):
     result = CliRunner().invoke(app, ["export", str(tmp_path / "checkpoint-2"), f"--out={tmp_path / 'out'}"])
     assert result.exit_code == 1 and "written by a newer mnlaunch" in result.output
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("rows", [0, 8])
+def test_a_model_with_one_ranks_shard_is_refused(tmp_path, base, rows):
+    weights = load_file(base / "model.safetensors")
+    weights["lm_head.weight"] = weights["lm_head.weight"][:rows].clone()
+    save_file(weights, base / "new", {"format": "pt"})
+    (base / "new").rename(base / "model.safetensors")
+
+    (finding,) = export(base, "--out", tmp_path / "out", status=1)["findings"]
+
+    assert finding["code"] == "export-failed" and f"lm_head.weight has the shape ({rows}, " in finding["message"]
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-merge"]])
+def test_an_adapter_with_empty_tensors_is_refused(tmp_path, base, flags):
+    write_adapter(load(base), tmp_path / "adapter")
+    file = tmp_path / "adapter/adapter_model.safetensors"
+    save_file({name: torch.empty(0) for name in load_file(file)}, file, {"format": "pt"})
+
+    (finding,) = export(tmp_path / "adapter", "--out", tmp_path / "out", *flags, status=1)["findings"]
+
+    assert "has the shape (0,)" in finding["message"]

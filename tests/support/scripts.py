@@ -38,11 +38,11 @@ def short_epochs_in(folder):
     return Workload(folder, rows=11, max_steps=3, warmup_steps=0)
 
 
-def run_in_one_process(options, folder):
+def run_in_one_process(options, folder, script=ORDINARY):
     options = options | {"per_device_train_batch_size": GLOBAL_BATCH, "use_cpu": True, "bf16": False}
     flags = [f"--{name}={value}" for name, value in (options | {"output_dir": folder}).items()]
-    with mock.patch.object(sys, "argv", [ORDINARY, *flags]):
-        runpy.run_path(ORDINARY, run_name="__main__")
+    with mock.patch.object(sys, "argv", [script, *flags]):
+        runpy.run_path(script, run_name="__main__")
 
 
 def logged(folder):

@@ -10,14 +10,15 @@ TP2 = {"tp": 2}
 FSDP2 = {"engine": "fsdp2"}
 CASES = {
     "sft-stream": ("sft", TP2 | FSDP2, {"streams": True}),
-    "sft": ("sft", DP4, {}),
+    "sft-evaluated-first": ("sft", DP4, {"evaluates_first": True}),
+    "evaluated-first-zero3": ("sft", {"zero_stage": 3}, {"evaluates_first": True}),
     "sft-drop-last": ("sft", DP4, {"dataloader_drop_last": True}),
     "sft-stream-drop-last": ("sft", TP2, {"streams": True, "dataloader_drop_last": True}),
-    "smoothing": ("language", TP2, {"label_smoothing_factor": 0.1}),
+    "smoothing": ("language", TP2, {"label_smoothing_factor": 0.1, "evaluates_first": True}),
     "language-stream": ("language", DP4, {"streams": True}),
     "regression": ("regression", FSDP2, {}),
     "several-labels": ("several-labels", DP4, {}),
-    "tokens": ("tokens", FSDP2, {}),
+    "tokens": ("tokens", FSDP2, {"evaluates_first": True}),
     "own-sgd-zero2": ("sft", DP4, {"own_optimizer": "SGD"}),
     "own-adam-tp-zero3": ("sft", TP2, {"own_optimizer": "AdamW"}),
     "own-adam-fsdp2": ("sft", TP2 | FSDP2, {"own_optimizer": "AdamW"}),

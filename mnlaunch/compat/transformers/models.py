@@ -1,7 +1,5 @@
 """Patches and private names of transformers' models."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from mnlaunch.compat.accelerate import environment
@@ -45,11 +43,6 @@ def kept_in_fp32(model: "PreTrainedModel") -> list[str]:
 def save_on_any_rank(model: "PreTrainedModel") -> None:
     """transformers lets only rank 0 write a model, whatever save_on_each_node says."""
     model.should_save_on_this_rank = bool
-
-
-def wrap_save_pretrained(model: Any, wrapper: Callable[..., None]) -> None:
-    """From now on, `model.save_pretrained(...)` calls `wrapper(stock_method, ...)`."""
-    model.save_pretrained = partial(wrapper, model.save_pretrained)
 
 
 def commit_of(config: object) -> str | None:

@@ -28,6 +28,7 @@ from mnlaunch.training.engines.base import ShardingEngine
 from mnlaunch.training.inputs import Inputs
 from mnlaunch.training.model.tensor_parallel.plan import unwrapped
 from mnlaunch.training.precision import precision_of
+from mnlaunch.training.process import this_rank
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,12 @@ class CheckpointManager:
         self._may_resume = False
         self._is_saving_to_memory = False
 
+    def follow_output_dir(self) -> None:
+        """Forgets the store and the saver of an earlier training, if output_dir has changed since."""
+        if "store" in vars(self) and self.store.folder != Path(self._args.output_dir):
+            vars(self).pop("store")
+            vars(self).pop("saver", None)
+
     @cached_property
     def store(self) -> CheckpointStore:
         """The folders in output_dir. Its first use is a collective, which finds out what storage the nodes share."""
@@ -97,7 +104,9 @@ class CheckpointManager:
         self._started_from = str(requested) if requested and requested is not True else None
         self._may_resume = requested is True or self._config.resumes_by_default
         named = Path(self._started_from) if self._started_from else None
-        newest = self.store.newest() if self._may_resume and requested is not False else None
+        # Once a script's earlier training has run a step, the checkpoints of its later ones may not follow from it.
+        is_stale = this_rank.has_stepped and requested is not True
+        newest = self.store.newest() if self._may_resume and requested is not False and not is_stale else None
 
         checkpoint = newest or named
         if checkpoint is None:

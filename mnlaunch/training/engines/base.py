@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,11 @@ from accelerate import Accelerator
 from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from transformers import Trainer, TrainingArguments
 
 from mnlaunch.artifacts.manifest import Manifest
 from mnlaunch.findings import Failure
-from mnlaunch.training.accelerator import PlanLoader
+from mnlaunch.training.accelerator import GatherStateDict, PlanLoader
 from mnlaunch.training.checkpoint.store import Storage
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.towers import is_in_adapter
@@ -57,6 +59,10 @@ class Engine(ABC):
     def shard(self, model: nn.Module) -> None:
         """Takes over the model to train. TP has split it, and it has no optimizer yet."""
 
+    def evaluating(self, trainer: Trainer) -> AbstractContextManager[None]:
+        """Inside, the trainer's model can run forward, even before its training has started."""
+        return nullcontext()
+
     def local_shard(self, parameter: nn.Parameter) -> Tensor:
         """What this rank keeps of a parameter between steps."""
         return parameter
@@ -98,14 +104,23 @@ class ShardingEngine(Engine):
             shard.lerp_(self.local_shard(trained).detach().to(shard), share)
 
     @abstractmethod
-    def full_weights(self, model: nn.Module, keep: bool, spill_to: Path | None = None) -> dict[str, Tensor]:
+    def full_weights(
+        self, model: nn.Module, keep: bool, spill_to: Path | None = None, with_base: bool = False
+    ) -> dict[str, Tensor]:
         """Gathers the unsharded weights, or the adapter, for `save_pretrained`. It works before `start` too.
 
         Args:
             model: The trained model, or one that `shard_frozen` was given.
             keep: Whether this rank wants them, on the CPU. The other ranks get an empty dict.
             spill_to: A folder in whose files the engine may hold them, to spare host memory.
+            with_base: Whether to gather a PEFT model's frozen weights too.
         """
+
+    def state_dict_gatherer(self, args: TrainingArguments) -> GatherStateDict | None:
+        """What `accelerator.get_state_dict` is to call. None where accelerate's own gives the full weights."""
+        if not self.places_weights:
+            return None
+        return lambda model: self.full_weights(model, args.should_save, Path(args.output_dir), with_base=True)
 
     @abstractmethod
     def start(self, model: nn.Module, optimizer: Optimizer, storage: Storage) -> None:
@@ -137,19 +152,24 @@ class ShardingEngine(Engine):
         """Reads what `save` wrote on another layout."""
 
 
-def gather_state_dict(model: nn.Module, gather: Callable[[Tensor], Tensor | None]) -> dict[str, Tensor]:
-    """The tensors that `save_pretrained` needs: all of a model's, or a PEFT model's adapter.
+def saved_tensors(model: nn.Module, with_base: bool = False) -> dict[str, Tensor]:
+    """The tensors that `save_pretrained` needs, as this rank has them: all of a model's, or a PEFT model's adapter."""
+    tensors = model.state_dict(keep_vars=True)
+    if with_base or not is_peft_model(model):
+        return tensors
+    return {name: each for name, each in tensors.items() if not isinstance(each, nn.Parameter) or is_in_adapter(each)}
+
+
+def gather_state_dict(tensors: dict[str, Tensor], gather: Callable[[Tensor], Tensor | None]) -> dict[str, Tensor]:
+    """The full weights, from this rank's shards.
 
     Args:
-        model: A sharded model.
+        tensors: What `saved_tensors` gives for a sharded model.
         gather: A collective that returns one full tensor, or None on a rank that keeps none.
     """
-    only_adapter = is_peft_model(model)
     state: dict[str, Tensor] = {}
     gathered: dict[int, Tensor | None] = {}
-    for name, value in model.state_dict(keep_vars=True).items():
-        if only_adapter and isinstance(value, nn.Parameter) and not is_in_adapter(value):
-            continue
+    for name, value in tensors.items():
         if id(value) not in gathered:  # tied weights stay one tensor
             gathered[id(value)] = gather(value)
         full = gathered[id(value)]

@@ -1,19 +1,14 @@
 """`prepare_model`: the steps that turn a loaded model into this rank's part of it."""
 
-from functools import partial
-from pathlib import Path
-from typing import Any
-
 from torch import nn
 from transformers import TrainingArguments
 
-from mnlaunch.compat.transformers import models
 from mnlaunch.compat.transformers.experts import align_grouped_products
 from mnlaunch.training.context import RankContext
 from mnlaunch.training.engines.base import ShardingEngine
+from mnlaunch.training.model.full_model import FullModel
 from mnlaunch.training.model.kernels.setup import use_kernels
 from mnlaunch.training.model.tensor_parallel.parallelize import parallelize
-from mnlaunch.training.model.tensor_parallel.plan import unwrapped
 from mnlaunch.training.model.tiled_mlp import tile_mlps
 
 
@@ -41,18 +36,7 @@ def prepare_model(model: nn.Module, context: RankContext, args: TrainingArgument
         return engine.shard_frozen(model)
 
     tile_mlps(model, config.mlp_tiles)
-    if isinstance(engine, ShardingEngine) and engine.places_weights:
-        # A script's own `model.save_pretrained(folder)` would save one rank's slices.
-        for saved in {model, unwrapped(model)}:
-            models.wrap_save_pretrained(saved, partial(_save_full_weights, engine, args, saved))
+    if isinstance(engine, ShardingEngine):
+        FullModel(engine, args).attach(model)
     engine.shard(model)
     return model
-
-
-def _save_full_weights(
-    engine: ShardingEngine, training: TrainingArguments, model: nn.Module, save: Any, /, *args: Any, **kwargs: Any
-) -> None:
-    if kwargs.get("state_dict") is None:
-        kwargs["state_dict"] = engine.full_weights(model, training.should_save, spill_to=Path(training.output_dir))
-    if training.should_save:
-        save(*args, **kwargs)

@@ -43,6 +43,12 @@ def has_frozen_towers(model: nn.Module) -> bool:
     return any(is_frozen_tower(parameter) for parameter in model.parameters())
 
 
+def save_with_adapter(layer: nn.Module) -> None:
+    """Has a frozen layer's weights gathered with the adapter, for PEFT to save if it needs them."""
+    for parameter in layer.parameters():
+        vars(parameter)["saved_with_adapter"] = True
+
+
 def is_in_adapter(parameter: nn.Parameter) -> bool:
     """Whether a PEFT model's parameter is saved with the adapter: it is trained, or part of an adapter on a tower."""
-    return parameter.requires_grad or is_frozen_tower(parameter)
+    return parameter.requires_grad or is_frozen_tower(parameter) or hasattr(parameter, "saved_with_adapter")

@@ -29,6 +29,7 @@ from mnlaunch.supervision.rank.progress import SupervisedCallback
 from mnlaunch.training import inputs, script_checks
 from mnlaunch.training.checkpoint.manager import CheckpointManager, TrainingRun
 from mnlaunch.training.checkpoint.resuming import StreamPosition, place_in_stream, recorded_options
+from mnlaunch.training.checkpoint.several_trainings import own_output_dir
 from mnlaunch.training.context import RankContext
 from mnlaunch.training.engines.base import Engine, ShardingEngine
 from mnlaunch.training.loss import token_scores
@@ -166,18 +167,24 @@ class ParallelTrainer(Trainer):
         manager = self.checkpoint_manager
         if manager is None:
             return super().train(resume_from_checkpoint, *args, **kwargs)
+        if this_rank.script:
+            script_checks.check_gradient_hooks(self.model, self.rank_context.config, is_sharded=True)
 
+        with own_output_dir(self.args, self.rank_context, continues=resume_from_checkpoint is True):
+            checkpoint = self._choose_checkpoint(manager, resume_from_checkpoint)
+            store = manager.store
+            self.remove_callback(MetricsFile)
+            self.add_callback(MetricsFile(store.folder / results.METRICS if store.is_writer else None))
+            output = super().train(str(checkpoint) if checkpoint else None, *args, **kwargs)
+            manager.saver.finish()
+        return output
+
+    def _choose_checkpoint(self, manager: CheckpointManager, requested: str | bool | None) -> Path | None:
+        manager.follow_output_dir()
         options = recorded_options(self.args, self.model, self.method_spec)
         model_config = getattr(self.model, "config", None)
         found = inputs.of_run(model_config, self.processing_class, self.train_dataset, options, self.mesh)
-        checkpoint = manager.choose(resume_from_checkpoint, found)
-
-        store = manager.store
-        self.remove_callback(MetricsFile)
-        self.add_callback(MetricsFile(store.folder / results.METRICS if store.is_writer else None))
-        output = super().train(str(checkpoint) if checkpoint else None, *args, **kwargs)
-        manager.saver.finish()
-        return output
+        return manager.choose(requested, found)
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         if self.checkpoint_manager is None:  # an engine loads its own shards, once it has started
@@ -326,6 +333,7 @@ class ParallelTrainer(Trainer):
         ):
             loss = super().training_step(model, inputs, *args, **kwargs)
         self._micro_batch += 1
+        this_rank.has_stepped = this_rank.script is not None
         self.guard.add_loss(loss)
         if self._layer_watch:
             self._layer_watch.check(self.state.global_step + 1)
@@ -377,11 +385,12 @@ class ParallelTrainer(Trainer):
         can_be_exact = self.has_stock_steps and not self.args.eval_use_gather_object
         exact = exact_loader(dataloader) if can_be_exact else None
         if exact is None:
-            return super().evaluation_loop(dataloader, *args, **kwargs)
+            with self.engine.evaluating(self):
+                return super().evaluation_loop(dataloader, *args, **kwargs)
 
         loader = EvaluationLoader(exact, self.args.eval_batch_size, self.real_rows, self.mesh)
         self.gather_function = loader.gather  # the loop sets it back
-        with self.accelerator.gathering("unpadded"):
+        with self.engine.evaluating(self), self.accelerator.gathering("unpadded"):
             output = super().evaluation_loop(loader, *args, **kwargs)
         self.callback_handler.eval_dataloader = dataloader  # which gives ordinary batches
         return output

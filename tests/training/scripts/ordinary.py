@@ -18,6 +18,7 @@ class Setup:
     kind: str
     streams: bool = False
     own_optimizer: str = ""
+    evaluates_first: bool = False
 
 
 LABELS = {
@@ -75,9 +76,10 @@ if setup.own_optimizer:
     trainer.optimizer = getattr(torch.optim, setup.own_optimizer)(groups)
     trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, lambda step: 1 / (1 + step))
 
+before = trainer.evaluate(metric_key_prefix="before") if setup.evaluates_first else {}
 trainer.train()
 predicted = None if setup.kind == "sft" else trainer.predict(trainer.eval_dataset)
 if trainer.is_world_process_zero():
-    Path(args.output_dir, "history.json").write_text(json.dumps(trainer.state.log_history))
+    Path(args.output_dir, "history.json").write_text(json.dumps([before | {"step": 0}, *trainer.state.log_history]))
     if predicted:
         np.save(Path(args.output_dir, "predictions.npy"), predicted.predictions)

@@ -1,5 +1,7 @@
 """DeepSpeed behind the engine interface."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,18 +13,18 @@ from deepspeed import DeepSpeedEngine
 from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
 
 from mnlaunch.artifacts.manifest import Manifest
 from mnlaunch.compat import cpu
-from mnlaunch.compat.accelerate.accelerator import change_class
+from mnlaunch.compat.accelerate.accelerator import as_prepared, change_class, forget_deepspeed_plugin
 from mnlaunch.compat.deepspeed import engine as patches
 from mnlaunch.compat.torch import distributed
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.layout import Layout
 from mnlaunch.training.accelerator import MeshAccelerator, PlanLoader
 from mnlaunch.training.checkpoint.store import Storage
-from mnlaunch.training.engines.base import OptimizerSummary, ShardingEngine, gather_state_dict
+from mnlaunch.training.engines.base import OptimizerSummary, ShardingEngine, gather_state_dict, saved_tensors
 from mnlaunch.training.engines.deepspeed import resharding, saved_state, zero
 from mnlaunch.training.launch import EngineSettings
 from mnlaunch.training.mesh import Mesh
@@ -37,6 +39,7 @@ class DeepSpeed(ShardingEngine):
     name = "deepspeed"
 
     def __init__(self, settings: EngineSettings, layout: Layout, args: TrainingArguments) -> None:
+        forget_deepspeed_plugin()
         groups = {}  # without TP, every axis but `tp` is the world
         if layout.tp > 1:
             tp_group, dp_group = patches.make_groups(layout.tp)
@@ -52,6 +55,7 @@ class DeepSpeed(ShardingEngine):
         accelerator = change_class(accelerator, MeshAccelerator)
         accelerator.mesh = self.mesh
         accelerator.plan_loader = plan_loader
+        accelerator.full_state_dict = self.state_dict_gatherer(self._args)
 
     def shard(self, model: nn.Module) -> None:
         config = self._args.deepspeed_plugin.hf_ds_config
@@ -67,6 +71,28 @@ class DeepSpeed(ShardingEngine):
 
     def shard_frozen(self, model: nn.Module) -> nn.Module:
         self.shard(model)
+        return self._forward_only_engine(model)
+
+    @contextmanager
+    def evaluating(self, trainer: Trainer) -> Iterator[None]:
+        """Before training, an engine without an optimizer serves one evaluation.
+
+        Trainer would start one that it cannot train with afterwards, and only at stage 3.
+        """
+        if trainer.deepspeed is not None:
+            yield
+            return
+        engine = self._forward_only_engine(trainer.model)
+        trainer.deepspeed = engine
+        try:
+            with as_prepared(trainer.accelerator, engine):
+                yield
+        finally:
+            trainer.deepspeed = None
+        engine.empty_partition_cache()
+        engine.destroy()
+
+    def _forward_only_engine(self, model: nn.Module) -> DeepSpeedEngine:
         config = zero.forward_only(self._args.deepspeed_plugin.deepspeed_config)
         engine, *_ = deepspeed.initialize(model=model, config=config)
         if self.mesh.tp.size > 1:
@@ -81,9 +107,11 @@ class DeepSpeed(ShardingEngine):
     def local_shard(self, parameter: nn.Parameter) -> Tensor:
         return getattr(parameter, "ds_tensor", parameter)
 
-    def full_weights(self, model: nn.Module, keep: bool, spill_to: Path | None = None) -> dict[str, Tensor]:
+    def full_weights(
+        self, model: nn.Module, keep: bool, spill_to: Path | None = None, with_base: bool = False
+    ) -> dict[str, Tensor]:
         with zero.no_gather_in_flight(self._engine):
-            return gather_state_dict(model, partial(zero.gather_full, self.mesh, keep))
+            return gather_state_dict(saved_tensors(model, with_base), partial(zero.gather_full, self.mesh, keep))
 
     def start(self, model: DeepSpeedEngine, optimizer: Optimizer, storage: Storage) -> None:
         engine = self._engine = model  # accelerate has wrapped the model and the optimizer in one object

@@ -19,7 +19,7 @@ from mnlaunch.findings import Failure
 from mnlaunch.job.layout import Layout
 from mnlaunch.training.accelerator import PlanLoader
 from mnlaunch.training.checkpoint.store import Storage
-from mnlaunch.training.engines.base import OptimizerSummary, ShardingEngine, gather_state_dict
+from mnlaunch.training.engines.base import OptimizerSummary, ShardingEngine, gather_state_dict, saved_tensors
 from mnlaunch.training.engines.fsdp2.accelerator import FSDPAccelerator
 from mnlaunch.training.engines.fsdp2.checkpoint import TrainingState
 from mnlaunch.training.engines.fsdp2.gathering import gather_full
@@ -45,7 +45,7 @@ class FSDP2(ShardingEngine):
         self.mesh = Mesh(args.device, layout, args.process_index, by_axis)
         self.zero_stage = settings.zero_stage
         self.optimizer_name = str(args.optim.value)
-        self._fp16 = args.fp16
+        self._args = args
         self._sharder = Sharder(
             groups, args.device, compute_dtype(args), reshards=settings.zero_stage == 3, offloads=settings.offloads
         )
@@ -59,8 +59,9 @@ class FSDP2(ShardingEngine):
         self._accelerator = change_class(accelerator, FSDPAccelerator)
         self._accelerator.mesh = self.mesh
         self._accelerator.plan_loader = plan_loader
+        self._accelerator.full_state_dict = self.state_dict_gatherer(self._args)
         self._accelerator.keeps_gathered = self.zero_stage == 2
-        self._accelerator.scales_loss = self._fp16
+        self._accelerator.scales_loss = self._args.fp16
         fsdp.leave_precision_to_fsdp(accelerator)
 
     def shard(self, model: nn.Module) -> None:
@@ -87,10 +88,12 @@ class FSDP2(ShardingEngine):
     def local_shard(self, parameter: nn.Parameter) -> Tensor:
         return local(parameter)
 
-    def full_weights(self, model: nn.Module, keep: bool, spill_to: Path | None = None) -> dict[str, Tensor]:
+    def full_weights(
+        self, model: nn.Module, keep: bool, spill_to: Path | None = None, with_base: bool = False
+    ) -> dict[str, Tensor]:
         reshard(self._model)  # which may be the adapter around `model`
         reshard(model)
-        return gather_state_dict(model, partial(gather_full, self._sharder, keep, spill_to))
+        return gather_state_dict(saved_tensors(model, with_base), partial(gather_full, self._sharder, keep, spill_to))
 
     def start(self, model: nn.Module, optimizer: Optimizer, storage: Storage) -> None:
         assert isinstance(optimizer, ShardOptimizer), "FSDPAccelerator has wrapped it"
@@ -130,7 +133,7 @@ class FSDP2(ShardingEngine):
         else:
             self._state.load_per_rank(checkpoint)
         self._optimizer.steps = manifest.optimizer_steps
-        if manifest.precision == "fp16" and self._fp16:
+        if manifest.precision == "fp16" and self._args.fp16:
             self._optimizer.loss_scale = manifest.loss_scale
 
     def load_resharded(self, checkpoint: Path, manifest: Manifest) -> None:
