@@ -9,7 +9,12 @@ from tests.support import experts, families, quantized
 from tests.support.families import ALL_LINEAR
 from tests.support.interruptions import stop_after
 from tests.support.preferences import Preferences
-from tests.support.scripts import assert_ordinary_script_matches, short_epochs_in
+from tests.support.scripts import (
+    assert_ordinary_script_matches,
+    assert_saved_as_one_process,
+    run_saving_script,
+    short_epochs_in,
+)
 from tests.support.workload import Workload
 
 pytestmark = pytest.mark.gpu
@@ -107,7 +112,15 @@ def test_matches_one_cpu_process(ranks, tmp_path, make_workload, parallel, secti
 )
 def test_a_script_evaluates_and_predicts_as_one_cpu_process(ranks, tmp_path, train, parallel):
     work = short_epochs_in(tmp_path)
+    train = train | {"evaluates_first": True}
     assert_ordinary_script_matches(ranks, work, tmp_path, train, cluster=ranks.machine.cluster(4), parallel=parallel)
+
+
+@pytest.mark.gpu_sample
+def test_a_script_saves_and_merges_as_one_cpu_process(ranks, tmp_path):
+    work = short_epochs_in(tmp_path)
+    run_saving_script(ranks, work, tmp_path, "resized", cluster=ranks.machine.cluster(4), parallel={"tp": 2})
+    assert_saved_as_one_process(work, tmp_path, "resized")
 
 
 def test_activation_offloading(ranks, workload, tmp_path):

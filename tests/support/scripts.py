@@ -12,6 +12,7 @@ from tests.support.workload import GLOBAL_BATCH, Workload
 
 SCRIPTS = Path(__file__).parents[1] / "training/scripts"
 ORDINARY = str(SCRIPTS / "ordinary.py")
+SAVING = str(SCRIPTS / "saving.py")
 # Times; and two of TRL's training metrics, which are means over micro-batches in one process too.
 NOT_COMPARED = ("runtime", "second", "flos", "preparation_time", "epoch")
 BY_MICRO_BATCH = ("entropy", "mean_token_accuracy")
@@ -68,3 +69,22 @@ def assert_ordinary_script_matches(pool, work, folder, train, **sections):
     if train["kind"] != "sft":
         stock, predicted = (np.load(folder / name / "predictions.npy") for name in ("stock", "out"))
         np.testing.assert_allclose(predicted, stock, atol=1e-4)
+
+
+def run_saving_script(pool, work, folder, kind, **sections):
+    train = {"kind": kind, "save_strategy": "steps", "save_steps": 2}
+    pool.run(work.data_of_job(folder, script=SAVING, train=train, **sections), as_script, path=SAVING)
+
+
+def assert_saved_as_one_process(work, folder, kind):
+    """Every file of weights that saving.py writes."""
+    import torch
+    from safetensors.torch import load_file
+
+    stock = folder / "stock"
+    run_in_one_process(work.train | {"kind": kind, "save_strategy": "no"}, stock, SAVING)
+    files = [file.relative_to(stock) for file in stock.rglob("*.safetensors")]
+    assert len(files) == (6 if kind in ("lora", "resized") else 4)
+    expected = {str(file): load_file(stock / file) for file in files}
+    ours = {str(file): load_file(folder / "out" / file) for file in files}
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)

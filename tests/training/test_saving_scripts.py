@@ -4,13 +4,10 @@ import json
 import shutil
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
 from mnlaunch.findings import Failure
-from tests.support.scripts import SCRIPTS, as_script, run_in_one_process, short_epochs_in
+from tests.support.scripts import SAVING, assert_saved_as_one_process, run_saving_script, short_epochs_in
 
-SAVING = str(SCRIPTS / "saving.py")
 ZERO3 = {"zero_stage": 3}
 TP2 = {"tp": 2}
 FSDP2 = {"engine": "fsdp2"}
@@ -30,42 +27,26 @@ def work(tmp_path_factory):
     return short_epochs_in(tmp_path_factory.mktemp("saving"))
 
 
-def run(pool, work, folder, kind, parallel):
-    train = {"kind": kind, "save_strategy": "steps", "save_steps": 2}
-    pool.run(work.data_of_job(folder, script=SAVING, train=train, parallel=parallel), as_script, path=SAVING)
-
-
-def assert_saved_as_one_process(work, folder, kind):
-    stock = folder / "stock"
-    if not stock.exists():
-        run_in_one_process(work.train | {"kind": kind, "save_strategy": "no"}, stock, SAVING)
-    files = [file.relative_to(stock) for file in stock.rglob("*.safetensors")]
-    assert len(files) == (6 if kind in ("lora", "resized") else 4)
-    for file in files:
-        ours, expected = load_file(folder / "out" / file), load_file(stock / file)
-        torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0, msg=lambda text, file=file: f"{file}: {text}")
-
-
 @pytest.mark.parametrize(("kind", "parallel"), CASES.values(), ids=CASES)
 def test_every_saved_file_matches(pool, work, tmp_path, kind, parallel):
-    run(pool, work, tmp_path, kind, parallel)
+    run_saving_script(pool, work, tmp_path, kind, parallel=parallel)
     assert_saved_as_one_process(work, tmp_path, kind)
 
 
 def test_a_restart_resumes_each_training_from_its_own_checkpoint(pool, work, tmp_path):
     first, second = tmp_path / "out", tmp_path / "out/training-2"
-    run(pool, work, tmp_path, "second-model", FSDP2)
+    run_saving_script(pool, work, tmp_path, "second-model", parallel=FSDP2)
     shutil.rmtree(second / "checkpoint-3")
     written = (second / "checkpoint-2").stat().st_ino
 
-    run(pool, work, tmp_path, "second-model", FSDP2)
+    run_saving_script(pool, work, tmp_path, "second-model", parallel=FSDP2)
 
     assert_saved_as_one_process(work, tmp_path, "second-model")
     assert (second / "checkpoint-2").stat().st_ino == written
     assert json.loads((second / "checkpoint-3/trainer_state.json").read_text())["global_step"] == 3
 
     shutil.rmtree(first / "checkpoint-3")  # the first training now runs a step, so the second must start again
-    run(pool, work, tmp_path, "second-model", FSDP2)
+    run_saving_script(pool, work, tmp_path, "second-model", parallel=FSDP2)
     assert (second / "checkpoint-2").stat().st_ino != written
 
 
@@ -79,5 +60,5 @@ def test_a_restart_resumes_each_training_from_its_own_checkpoint(pool, work, tmp
 )
 def test_code_that_would_meet_a_shard_is_stopped_at_its_line(pool, work, tmp_path, kind, parallel, words):
     with pytest.raises(Failure, match=words) as failure:
-        run(pool, work, tmp_path, kind, parallel)
+        run_saving_script(pool, work, tmp_path, kind, parallel=parallel)
     assert failure.value.findings[0].file == SAVING and failure.value.findings[0].line
