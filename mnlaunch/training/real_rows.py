@@ -124,9 +124,13 @@ class EvaluationLoader:
     """An exact loader as Trainer's evaluation loop gets it, with the gather that keeps only real rows.
 
     The loop then sees the batches of one process, in order, and so computes the same loss and metrics.
+
+    Args:
+        trims: Whether the trainer gathers with `gather_for_metrics`. Seq2SeqTrainer uses plain `gather`.
     """
 
-    def __init__(self, loader: DataLoader, batch_size: int, real_rows: RealRows, mesh: Mesh) -> None:
+    def __init__(self, loader: DataLoader, batch_size: int, real_rows: RealRows, mesh: Mesh, trims: bool) -> None:
+        self._trims = trims and has_length(loader.dataset)
         self.dataset = loader.dataset
         self.batch_size = batch_size
         self._loader = loader
@@ -159,10 +163,11 @@ class EvaluationLoader:
     def _trimmed(self, tensor: Tensor) -> Tensor:
         """The loop repeats a batch's loss once for each row of a full batch.
 
-        One process trims that to a short batch's rows, unless the data set is a stream, whose length it does not know.
+        One process trims that to a short batch's rows, unless it uses plain `gather`, or the data set is a stream,
+        whose length it does not know.
         """
         count = self._real_rows.current
         if count == 0:
             return tensor[:0]
-        is_trimmed = count is not None and count < self.batch_size and has_length(self.dataset)
+        is_trimmed = count is not None and count < self.batch_size and self._trims
         return tensor[:count] if is_trimmed else tensor

@@ -16,6 +16,7 @@ CASES = {
     "sft-stream-drop-last": ("sft", TP2, {"streams": True, "dataloader_drop_last": True}),
     "smoothing": ("language", TP2, {"label_smoothing_factor": 0.1, "evaluates_first": True}),
     "language-stream": ("language", DP4, {"streams": True}),
+    "seq2seq-trainer": ("seq2seq-trainer", TP2, {}),
     "regression": ("regression", FSDP2, {}),
     "several-labels": ("several-labels", DP4, {}),
     "tokens": ("tokens", FSDP2, {"evaluates_first": True}),

@@ -388,7 +388,8 @@ class ParallelTrainer(Trainer):
             with self.engine.evaluating(self):
                 return super().evaluation_loop(dataloader, *args, **kwargs)
 
-        loader = EvaluationLoader(exact, self.args.eval_batch_size, self.real_rows, self.mesh)
+        trims = self.gather_function != self.accelerator.gather
+        loader = EvaluationLoader(exact, self.args.eval_batch_size, self.real_rows, self.mesh, trims)
         self.gather_function = loader.gather  # the loop sets it back
         with self.engine.evaluating(self), self.accelerator.gathering("unpadded"):
             output = super().evaluation_loop(loader, *args, **kwargs)

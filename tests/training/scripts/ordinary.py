@@ -52,10 +52,13 @@ def tokenized(label=None):
 SPLITS = {"train": "train", "eval": "test"}
 if setup.kind == "sft":
     trainer = trl.SFTTrainer(name, args, train_dataset=data["train"], eval_dataset=data["test"])
-elif setup.kind == "language":
+elif setup.kind in ("language", "seq2seq-trainer"):
+    vars(args).update(generation_config=None, generation_max_length=None, generation_num_beams=None)
+    args.predict_with_generate = False
+    trainer_class = hf.Trainer if setup.kind == "language" else hf.Seq2SeqTrainer
     model = hf.AutoModelForCausalLM.from_pretrained(name)
     collator = hf.DataCollatorForLanguageModeling(tokenizer, mlm=False)
-    trainer = hf.Trainer(model, args, collator, **tokenized(), compute_metrics=summary)
+    trainer = trainer_class(model, args, collator, **tokenized(), compute_metrics=summary)
     trainer.preprocess_logits_for_metrics = lambda logits, _labels: logits.amax(-1)
 elif setup.kind == "tokens":
     config = hf.AutoConfig.from_pretrained(name, num_labels=3)
