@@ -33,8 +33,9 @@ def check_trainer(trainer: "Trainer", config: RankConfig) -> None:
     if trainer.model_init is not None and (config.tp > 1 or config.engine == "fsdp2"):
         message = "model_init makes a new model when training starts, which TP and FSDP2 would not have sharded."
         raise refusal(message, "give the Trainer a model, or use the deepspeed engine at tp 1.")
-    _check_not_sharded_yet(trainer.model)
-    check_gradient_hooks(trainer.model, config, is_sharded=False)
+    if config.engine:
+        _check_not_sharded_yet(trainer.model)
+    _check_gradient_hooks(trainer.model, config, is_sharded=False)
     if config.tp == 1:
         return
     if trainer.args.train_sampling_strategy == "batch_rebalance":
@@ -44,6 +45,14 @@ def check_trainer(trainer: "Trainer", config: RankConfig) -> None:
             message = f"{method.__qualname__} is not known to be right when each rank holds a part of each weight."
             fix = f"use SFTTrainer's, DPOTrainer's or Trainer's own {name}, or set parallel.tp to 1."
             raise refusal(message, fix, method)
+
+
+def check_training(trainer: "Trainer", config: RankConfig) -> None:
+    """Refuses what a script has done between making its Trainer and this call of `train`."""
+    _check_gradient_hooks(trainer.model, config, is_sharded=True)
+    if trainer.deepspeed is not None and trainer.model_init is None:
+        message = "Under DeepSpeed, one Trainer cannot train a second time: it has discarded its optimizer's state."
+        raise refusal(message, "make a new Trainer, or set parallel.engine to fsdp2.")
 
 
 def _check_not_sharded_yet(model: "nn.Module") -> None:
@@ -56,7 +65,7 @@ def _check_not_sharded_yet(model: "nn.Module") -> None:
         raise refusal(message, "save it with that Trainer's save_model, and load it again with from_pretrained.")
 
 
-def check_gradient_hooks(model: "nn.Module", config: RankConfig, is_sharded: bool) -> None:
+def _check_gradient_hooks(model: "nn.Module", config: RankConfig, is_sharded: bool) -> None:
     """Refuses a hook on a parameter that would get a part of the gradient under TP, or under FSDP2 never be called.
 
     Args:

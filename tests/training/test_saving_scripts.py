@@ -18,6 +18,9 @@ CASES = {
     "resized-tp-fsdp2": ("resized", TP2 | FSDP2),
     "lora-zero3": ("lora", ZERO3),
     "hook-fsdp2": ("hook", FSDP2),
+    "same-model-zero2": ("same-model", {"zero_stage": 2}),
+    "same-model-zero3": ("same-model", ZERO3),
+    "same-trainer-fsdp2": ("same-trainer", FSDP2),
     "second-model-tp": ("second-model", TP2),
 }
 
@@ -55,6 +58,7 @@ def test_a_restart_resumes_each_training_from_its_own_checkpoint(pool, work, tmp
     [
         ("hook", TP2, "only this rank's part of the gradient"),
         ("late-hook", FSDP2, "never be called"),
+        ("same-trainer", ZERO3, "cannot train a second time"),
         ("same-model", TP2, "An earlier Trainer has sharded"),
     ],
 )

@@ -27,8 +27,8 @@ Method = Callable[..., Any]
 class FullModel:
     """Stands in for the methods of a model that would take this rank's shards for its weights.
 
-    Each of them gathers, so all ranks must call it. Where the weights are full anyway, as under ZeRO-2 or inside
-    DeepSpeed's `GatheredParameters`, the stock method runs.
+    Each of them gathers, so all ranks must call it. Where the weights are full anyway, as inside DeepSpeed's
+    `GatheredParameters`, the stock method runs.
     """
 
     def __init__(self, engine: ShardingEngine, args: TrainingArguments) -> None:
@@ -49,7 +49,7 @@ class FullModel:
         tuner = model.base_model  # a PeftModel hands these calls on to it
         for name in ("merge_and_unload", "unload"):
             if hasattr(tuner, name):
-                setattr(tuner, name, partial(self._unload, model, getattr(tuner, name)))
+                setattr(tuner, name, partial(self._unload, model, name, getattr(tuner, name)))
         if this_rank.script and _peft_may_save_embeddings(base):
             for layer in (base.get_input_embeddings(), base.get_output_embeddings()):
                 if layer is not None:
@@ -80,17 +80,17 @@ class FullModel:
             return self._engine.full_weights(model, keep=True, with_base=True)
         return stock(*args, **kwargs)
 
-    def _unload(self, model: Any, stock: Method, /, *args: Any, **kwargs: Any) -> nn.Module:
+    def _unload(self, model: Any, name: str, stock: Method, /, *args: Any, **kwargs: Any) -> nn.Module:
         """PEFT's `merge_and_unload` or `unload`, on an ordinary copy of the model. The sharded one stays as it is."""
         base = unwrapped(model)
         if not _has_shards(model.state_dict(keep_vars=True)):
             return stock(*args, **kwargs)
         if getattr(base, "is_quantized", False):
-            message = f"{stock.__name__} cannot rebuild a quantized model from its shards."
+            message = f"{name} cannot rebuild a quantized model from its shards."
             raise refusal(message, "save the adapter, and merge it with `mnlaunch export --base UNQUANTIZED`.")
 
         weights = self._engine.full_weights(model, keep=True, with_base=True)
-        unloaded = getattr(_ordinary_copy(model, weights), stock.__name__)(*args, **kwargs)
+        unloaded = getattr(_ordinary_copy(model, weights), name)(*args, **kwargs)
         base.save_pretrained = unloaded.save_pretrained  # in one process, the two are the same object
         return unloaded
 

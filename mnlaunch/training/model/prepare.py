@@ -36,7 +36,7 @@ def prepare_model(model: nn.Module, context: RankContext, args: TrainingArgument
         return engine.shard_frozen(model)
 
     tile_mlps(model, config.mlp_tiles)
-    if isinstance(engine, ShardingEngine):
+    if isinstance(engine, ShardingEngine) and (engine.places_weights or engine.zero_stage == 3):
         FullModel(engine, args).attach(model)
     engine.shard(model)
     return model

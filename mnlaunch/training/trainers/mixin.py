@@ -168,7 +168,7 @@ class ParallelTrainer(Trainer):
         if manager is None:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         if this_rank.script:
-            script_checks.check_gradient_hooks(self.model, self.rank_context.config, is_sharded=True)
+            script_checks.check_training(self, self.rank_context.config)
 
         with own_output_dir(self.args, self.rank_context, continues=resume_from_checkpoint is True):
             checkpoint = self._choose_checkpoint(manager, resume_from_checkpoint)

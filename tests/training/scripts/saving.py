@@ -57,6 +57,7 @@ if setup.kind == "second-model":
     model = load()
 if setup.kind in ("second-model", "same-model"):
     trainer = new_trainer(model)
+if setup.kind in ("second-model", "same-model", "same-trainer"):
     trainer.train()
 
 trainer.save_model(str(out / "by-trainer"))

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 import deepspeed
 from accelerate import Accelerator
@@ -31,6 +32,8 @@ from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.monitoring.expert_load import expert_blocks
 
 _ADAM_CLASSES = ("Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam")
+# The engine that last trained each model. A script may hand the model on to another Trainer.
+_ENGINE_OF: WeakKeyDictionary[nn.Module, ref[DeepSpeedEngine]] = WeakKeyDictionary()
 
 
 class DeepSpeed(ShardingEngine):
@@ -58,6 +61,7 @@ class DeepSpeed(ShardingEngine):
         accelerator.full_state_dict = self.state_dict_gatherer(self._args)
 
     def shard(self, model: nn.Module) -> None:
+        _end_earlier_engine(model)
         config = self._args.deepspeed_plugin.hf_ds_config
         zero.fill_sizes(config.config, model, self.mesh.tp.size)
         # ZeRO-3 gathers a module's weights for its own forward, and adapters on experts are used outside theirs.
@@ -115,6 +119,7 @@ class DeepSpeed(ShardingEngine):
 
     def start(self, model: DeepSpeedEngine, optimizer: Optimizer, storage: Storage) -> None:
         engine = self._engine = model  # accelerate has wrapped the model and the optimizer in one object
+        _ENGINE_OF[engine.module] = ref(engine)
         mesh = self.mesh
         # transformers gives its time-out to the world alone, and NCCL's default for the other groups is 10 minutes.
         for group in {engine.data_parallel_group, mesh.tp.group}:
@@ -172,3 +177,15 @@ class DeepSpeed(ShardingEngine):
     def _loss_scaler(self) -> Any:
         optimizer = self._engine.optimizer
         return optimizer.loss_scaler if self.zero_stage else optimizer.loss_scale_config
+
+
+def _end_earlier_engine(model: nn.Module) -> None:
+    """Its hooks would take the gradients of the next training. The model may have gained or lost an adapter since."""
+    parameters = set(model.parameters())
+    for trained in list(_ENGINE_OF):
+        if parameters.isdisjoint(trained.parameters()):
+            continue
+        engine = _ENGINE_OF.pop(trained)()
+        if engine is not None:
+            engine.empty_partition_cache()
+            engine.destroy()
