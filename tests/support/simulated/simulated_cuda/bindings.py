@@ -107,6 +107,8 @@ def _install_driver():
     properties = SimpleNamespace(
         name=device["name"], total_memory=device["total"], uuid="0", major=9, minor=0, multi_processor_count=132
     )
+    properties.memory_clock_rate = 2_619_000  # kHz. transformers chooses the experts' product by the bandwidth
+    properties.memory_bus_width = 5120
     _bind(
         init=_initialise,
         getDeviceCount=_driver_device_count,
