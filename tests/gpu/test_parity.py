@@ -72,7 +72,8 @@ CASES = [
     case("tp4", dense("llama"), {"tp": 4}),
     case("offload", dense("llama"), {"tp": 2, "offload": "all"}),
     case("sequence-lora", dense("mistral", **ALL_LINEAR), {"tp": 2, "sequence_parallel": True}),
-    case("gpt2", dense("gpt2-small-vocabulary"), {"tp": 2, "zero_stage": 1}),
+    # On an H100, TRL would pad each batch to 128 tokens, and this model has 64 positions.
+    case("gpt2", dense("gpt2-small-vocabulary", pad_to_multiple_of=8), {"tp": 2, "zero_stage": 1}),
     case("t5", dense("t5"), {"tp": 2}),
     case("fsdp2-tp2", dense("llama"), fsdp2(tp=2)),
     case("fsdp2-hybrid-lora", dense("llama", **ALL_LINEAR), fsdp2(shard_nodes=2)),

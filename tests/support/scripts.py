@@ -23,9 +23,10 @@ def as_script(argv, path):
     from deepspeed import DeepSpeedEngine
     from transformers import Trainer
 
-    from mnlaunch.training import user_script
+    from mnlaunch.training import hub_access, user_script
 
     partition, before = DeepSpeedEngine._apply_autotp_partitioning, (sys.argv, list(sys.path))
+    hub_access.make_kernels_opt_in()
     try:
         user_script.run(path, argv)
     finally:
