@@ -65,9 +65,9 @@ def status(
 
 
 def _curves(run: "RunStatus") -> "Curves":
-    """The losses and one measure of speed, as far as they have been logged."""
+    """The losses, any reward and one measure of speed, as far as they have been logged."""
     speed = "tokens_per_second" if run.curve("tokens_per_second") else "step_time"
-    curves = {name: run.curve(name) for name in ("loss", "eval_loss", speed)}
+    curves = {name: run.curve(name) for name in ("reward", "eval_reward", "loss", "eval_loss", speed)}
     return {name: curve for name, curve in curves.items() if curve}
 
 

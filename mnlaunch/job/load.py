@@ -14,8 +14,10 @@ from mnlaunch.job.document import Document, parse
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.overrides import apply_override
 from mnlaunch.job.schema import Job
+from mnlaunch.job.script import TRL_SCRIPTS
 from mnlaunch.job.secrets import redacted
 from mnlaunch.job.text import read_job_text
+from mnlaunch.methods import METHODS
 
 # A key that gives away each kind of file that is mistaken for a job.
 _OTHER_FILES = {"distributed_type": "an accelerate config", "zero_optimization": "a DeepSpeed config"}
@@ -56,6 +58,8 @@ def job_of(document: Document, overrides: Iterable[str] = (), *, trains: bool = 
     data = keys.as_typed(data, document)
     if document.file:
         data.setdefault("name", re.sub(r"[^\w.-]+", "-", Path(document.file).stem))
+    if data.get("script") in [TRL_SCRIPTS + method for method in METHODS]:
+        data.setdefault("method", data["script"].removeprefix(TRL_SCRIPTS))
 
     job, rejected = keys.validate(data, locator, findings)
     job._source = document

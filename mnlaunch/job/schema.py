@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
 
 from mnlaunch.findings import Finding, Severity
 from mnlaunch.job.document import Document, KeyPath
+from mnlaunch.job.script import file_of
 from mnlaunch.methods import DEFAULT_METHOD, METHODS
 
 LOWEST_STAGE = {"none": 0, "optimizer": 1, "all": 3}  # the ZeRO stage that each offload needs
@@ -191,6 +192,11 @@ class Job(Section):
     def output_dir(self) -> str:
         """The folder of the run's checkpoints, logs and final model."""
         return str(self.train.get("output_dir") or f"runs/{self.name}")
+
+    @property
+    def script_file(self) -> str | None:
+        """The file that `script` stands for. For a module that this machine lacks, no file has that path."""
+        return self.script and file_of(self.script, self.env.get("PYTHONPATH", ""))
 
     @property
     def for_kubernetes(self) -> bool:

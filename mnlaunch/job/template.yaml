@@ -37,7 +37,7 @@ train:                     # TRL's own option names, passed through
   logging_steps: 10
   save_steps: 500
 
-script: null               # null: the built-in trainer; or your own script, which gets `train` as flags
+script: null               # null: the built-in trainer; or a script's path or module, which gets `train` as flags
 # script_args: []          # words that your script gets as they are
 # trainer_flags: true      # false: it gets no --output_dir, batch or precision flags
 

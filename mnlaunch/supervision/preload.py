@@ -1,6 +1,7 @@
 """What a node's fork server imports, and whether a user's script behaves the same in a fork of it."""
 
 import ast
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 from mnlaunch.compat.versions import TRAINING_LIBRARIES
 from mnlaunch.job.schema import Job
+from mnlaunch.job.script import TRL_SCRIPTS, file_of, is_module
 from mnlaunch.runtime.forks import FIRST_FORK
 
 COLD_VARIABLE = "MNLAUNCH_COLD_START"
@@ -49,28 +51,34 @@ def imports_for(job: Job, environ: Mapping[str, str]) -> list[str]:
     """
     if environ.get(COLD_VARIABLE) == "1":
         return [*LAUNCHER_IMPORTS, _DEEPSPEED]
-    trainer = read_script(job.script).libraries if job.script else ["mnlaunch.training.sft"]
+    trainer = read_script(job.script, job.env).libraries if job.script else ["mnlaunch.training.sft"]
     return [*LAUNCHER_IMPORTS, "mnlaunch.training.rank", *trainer, _DEEPSPEED]
 
 
-def read_script(script: str) -> ScriptImports:
+def read_script(script: str, env: Mapping[str, str] = os.environ) -> ScriptImports:
     """Finds a script's top-level imports of the training libraries, without running it.
 
     They cannot be made early if the script may prepare for them: libraries read variables as they are imported, and
     some packages patch them, or must come before them.
+
+    Args:
+        script: A path or a module's name.
+        env: The ranks' variables, whose PYTHONPATH may hold that module.
     """
     try:
-        with open(script, "rb") as file:
+        with open(file_of(script, env.get("PYTHONPATH", "")), "rb") as file:
             tree = ast.parse(file.read(_MOST_SCRIPT_BYTES))
             if file.read(1):
                 return ScriptImports(obstacle=f"{script} is too long to examine")
         change = next(filter(_changes_state, ast.walk(tree)), None)
     except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):  # the rank will say what is wrong
         return ScriptImports(obstacle=f"{script} cannot be examined")
+    imports = _imports_in(tree)
+    if script.startswith(TRL_SCRIPTS) and is_module(script):  # they import inside `main`, and prepare nothing
+        return ScriptImports(tuple(one.name for one in imports if one.package in _LIBRARIES))
     if isinstance(change, ast.expr):
         return ScriptImports(obstacle=f"{script}:{change.lineno} changes the environment or the import path")
 
-    imports = _imports_in(tree)
     top_level_lines = {node.lineno for node in tree.body}
     libraries = [one for one in imports if one.line in top_level_lines and one.package in _LIBRARIES]
     known_packages = _LIBRARIES | _HARMLESS | sys.stdlib_module_names
@@ -106,7 +114,7 @@ def obstacle_to_forks(script: str | None) -> str | None:
     It is called in a fork of the server, for each attempt, since the script may have been edited.
     """
     folders = [str(Path.cwd())]
-    if script:
+    if script and not is_module(script):
         folders.append(str(Path(script).resolve().parent))
     for name, module in list(sys.modules.items()):
         if "." in name or name.startswith("_") or name in sys.stdlib_module_names:

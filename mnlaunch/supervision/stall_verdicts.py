@@ -17,7 +17,7 @@ _FRAMES_SHOWN = 8
 _PLACES_SHOWN = 4
 _PROCESS_WORDS = {"stopped": "stopped (SIGSTOP, or a debugger)", "silent": "not responding"}
 _STUCK_FIX = "fix what blocks it there. If it only needs longer, raise supervise.stall_timeout."
-_STARTER = re.compile(r"runpy|mnlaunch/training/(rank|user_script)\.py")
+_STARTER = re.compile(r"runpy|mnlaunch/(training/rank|training/user_script|job/script)\.py")
 _LIBRARY_FOLDERS = (f"{Path(__file__).parents[1]}/", f"{sysconfig.get_path('stdlib')}/", "<")
 _COLLECTIVE = re.compile(r"/torch/distributed/distributed_c10d\.py:\d+ in ([a-z]\w*)")
 

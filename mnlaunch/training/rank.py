@@ -1,4 +1,4 @@
-"""The entry point of a rank: `python -m mnlaunch.training.rank [--rank_config=PATH] [--script=PATH] FLAGS`.
+"""The entry point of a rank: `python -m mnlaunch.training.rank [--rank_config=PATH] [--script=PATH|MODULE] FLAGS`.
 
 It runs the built-in trainer, or the user's script. Under `mnlaunch run` it first connects to its node's agent.
 """
@@ -45,7 +45,7 @@ def main(argv: list[str]) -> None:
     except (Exception, KeyboardInterrupt) as error:
         if not heartbeat:
             raise
-        agent_link.report_exception(heartbeat, error, _place_of(error, script))
+        agent_link.report_exception(heartbeat, error, _place_of(error, this_rank.script))
         sys.exit(1)
 
 

@@ -13,6 +13,7 @@ from mnlaunch.check.sources import YAML_SUFFIXES, Setting, SourceFile
 from mnlaunch.findings import listed
 from mnlaunch.job import train
 from mnlaunch.job.document import scalar
+from mnlaunch.job.script import is_module
 from mnlaunch.job.secrets import holds_secret, is_secret
 from mnlaunch.methods import METHODS
 
@@ -84,7 +85,9 @@ def _carry_built_in(draft: Draft, setup: LaunchSetup, options: dict[str, Setting
 def _carry_user_script(
     draft: Draft, setup: LaunchSetup, launch: LaunchCommand, script: str, options: dict[str, Setting]
 ) -> None:
-    if is_known(script) and script.endswith(".py") and not script.startswith("trl/scripts/"):
+    if script.startswith("trl/scripts/"):  # `trl grpo`, or a path in TRL's repository
+        script = script.removesuffix(".py").replace("/", ".")
+    if is_known(script) and (script.endswith(".py") or ("." in script and is_module(script))):
         draft.set("script", script, launch.at)
     else:
         draft.assume("script", "train.py", "the path of the training script cannot be told from the files")
