@@ -36,11 +36,14 @@ def data(
 ) -> None:
     """Check every row of the job's data, show what is trained on, and fill the cache that the ranks read."""
     from mnlaunch.job.load import load_job
+    from mnlaunch.validation.trl_trainers import unchecked_data
     from mnlaunch.validation.validate import validate
 
     with reporting(as_json):
         job = load_job(job_file, overrides or ())
         findings = validate(job)
+        if unchecked := unchecked_data(job):
+            conclude([*findings, unchecked], as_json, splits={}, examples=[])
         global_batch = _global_batch(job)
         with _as_on_a_rank(job):
             from mnlaunch.data.preview import histogram, preview

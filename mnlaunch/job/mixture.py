@@ -34,6 +34,7 @@ _EXPECTED = {
     "columns": "a list of column names",
     "fraction": "a number from 0 upwards, such as 0.3",
     "rename": "old and new column names, as in {question: prompt}",
+    "revision": "a branch, a tag or a commit of the data set on the hub",
 }
 
 
@@ -74,6 +75,7 @@ class DataSource:
         columns: The columns to keep, or None for all.
         fraction: Its share of a mixture's rows.
         rename: The new name of each column that is renamed.
+        revision: A branch, tag or commit of a data set on the hub.
     """
 
     path: Annotated[_Text, AfterValidator(lambda path: os.path.expanduser(path))]
@@ -84,6 +86,7 @@ class DataSource:
     columns: _Names | None = None
     fraction: _Fraction | None = None
     rename: dict[_Key, _Name] = field(default_factory=dict)
+    revision: _Text | None = None
 
     @property
     def is_local(self) -> bool:
