@@ -100,6 +100,12 @@ def method_in(argv: list[str]) -> MethodSpec:
     return METHODS.get(name, DEFAULT_METHOD)
 
 
+def is_given(name: str, argv: list[str]) -> bool:
+    """Whether the flags set this option, under its present name or an old one."""
+    names = [flag.spelling.removeprefix("--").replace("-", "_") for flag in _split_into_flags(argv)]
+    return name in (RENAMED.get(given, given) for given in names)
+
+
 def _split_into_flags(argv: list[str]) -> list[Flag]:
     flags: list[Flag] = []
     for word in argv:

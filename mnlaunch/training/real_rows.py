@@ -1,6 +1,6 @@
 """Keeps the padding samples of an exact loader out of losses, metrics and predictions. See `sampler` for the terms."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ from transformers.trainer_utils import has_length
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.tensor_parallel.collectives import all_gather
 from mnlaunch.training.model.tensor_parallel.splits import Split
-from mnlaunch.training.sampler import IGNORED_LABEL, REAL_ROWS
+from mnlaunch.training.sampler import IGNORED_LABEL, counted
 
 
 class RealRows:
@@ -47,8 +47,7 @@ class RealRows:
         self.of_step = []
         self.padding_batches = []
         self._factors = []
-        for batch in batches:
-            count = _take_count(batch)
+        for batch, count in map(counted, batches):
             self.of_step.append(count)
             self._factors.append(0.0 if count == 0 else 1.0)
             if count == 0:
@@ -89,20 +88,18 @@ class RealRows:
         """Passes on the batches of an evaluation, each of which is the current one until the next is fetched."""
         self.is_evaluating = True
         try:
-            for batch in batches:
-                self.current = _take_count(batch)
+            for batch, count in map(counted, batches):
+                self.current = count
                 yield batch
         finally:
             self.current = None
             self.is_evaluating = False
 
 
-def _take_count(batch: Any) -> int | None:
-    return batch.pop(REAL_ROWS) if hasattr(batch, "keys") and REAL_ROWS in batch else None
-
-
-def without_labels(batch: Any) -> dict[str, Any]:
+def without_labels(batch: Any) -> Any:
     """A copy of a batch in which no label counts."""
+    if not isinstance(batch, Mapping):  # such as the list of prompts that GRPO gets
+        return batch
     masked = dict(batch)
     for name in ("labels", "shift_labels"):
         if isinstance(masked.get(name), Tensor):

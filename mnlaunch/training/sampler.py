@@ -4,12 +4,12 @@ Every rank must run the same number of micro-batches. When an epoch's rows run o
 filled with padding samples, which repeat real rows. There are two ways to do that:
 
 - An *exact* loader gives out the very batches that one process has, the short last one too. A rank that is left without
-  a batch gets one padding sample as its batch. Each batch says how many real rows it has, under `REAL_ROWS`.
+  a batch gets one padding sample as its batch. Each batch comes with its number of real rows: see `counted`.
 - A *uniform* loader fills every batch up to the same size, as accelerate does. Code that gathers a value for each row
   needs that, so it is what a script gets when it asks for a loader, or computes its own loss.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
@@ -22,9 +22,13 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 from transformers.trainer_utils import seed_worker
 
 from mnlaunch.training.mesh import Axis, Mesh
+from mnlaunch.training.script_checks import refusal
 
-REAL_ROWS = "real_rows"
 IGNORED_LABEL = -100
+
+# The keys of the dict in which an exact loader gives out a batch. Pinning and moving to the device keep a dict.
+_BATCH = "batch"
+_REAL_ROWS = "real_rows"
 
 _KEPT_SETTINGS = (
     "num_workers",
@@ -60,17 +64,22 @@ class LoaderPlan:
 
 def shard_loader(loader: DataLoader, mesh: Mesh, plan: LoaderPlan, non_blocking: bool) -> DataLoader:
     """This rank's share of a loader that was made for one process. Its batches arrive on the rank's device."""
+    if loader.batch_sampler is None:
+        message = "This loader has no batch_size, so mnlaunch cannot give the ranks of a TP group the same rows."
+        raise refusal(message, "give it a batch_size or a batch_sampler, or set parallel.tp to 1.")
     batch_size = loader.batch_size
-    assert batch_size is not None, "a loader with a batch sampler cannot be sharded under TP"
     settings = {name: getattr(loader, name) for name in _KEPT_SETTINGS}
     settings |= {"device": mesh.device, "_drop_last": loader.drop_last, "_non_blocking": non_blocking}
     settings["collate_fn"] = partial(_collate, loader.collate_fn, plan)
     settings["worker_init_fn"] = partial(seed_worker, num_workers=loader.num_workers, rank=mesh.batch.rank)
     # A generator of its own: the global one is seeded for each step, and must not move when an epoch starts.
     settings["generator"] = torch.Generator().manual_seed(plan.seed)
-    multiple = _kept_multiple(batch_size, mesh.batch, plan) if loader.drop_last else 1
+    multiple = _kept_multiple(batch_size, mesh.batch, plan) if batch_size and loader.drop_last else 1
 
-    if isinstance(loader.dataset, IterableDataset):
+    if batch_size is None:
+        dealt = DealtBatches(loader.batch_sampler, mesh.batch, plan.data_seed)
+        sharded = DataLoaderShard(_PaddedDataset(loader.dataset), batch_sampler=dealt, **settings)
+    elif isinstance(loader.dataset, IterableDataset):
         stream = ShardedStream(loader.dataset, batch_size, mesh.batch, multiple, plan.exact)
         sharded = DataLoaderShard(stream, batch_size=batch_size, **settings)
     else:
@@ -87,6 +96,13 @@ def exact_loader(loader: DataLoader) -> DataLoader | None:
     """The exact twin of a loader that `shard_loader` made. None for any other loader."""
     make_exact = getattr(loader, "make_exact", None)
     return make_exact() if make_exact else None
+
+
+def counted(item: Any) -> tuple[Any, int | None]:
+    """A loader's item as the collator's batch and its number of real rows, which only an exact loader knows."""
+    if isinstance(item, dict) and item.keys() == {_BATCH, _REAL_ROWS}:
+        return item[_BATCH], item[_REAL_ROWS]
+    return item, None
 
 
 def _kept_multiple(batch_size: int, axis: Axis, plan: LoaderPlan) -> int:
@@ -148,12 +164,44 @@ class ShardedBatchSampler:
         return len(range(0, self._rows, self.batch_size * self.num_processes))
 
     def __iter__(self) -> Iterator[list[int]]:
-        if hasattr(self.sampler, "set_epoch"):
-            self.sampler.set_epoch(self._epoch)
-        with torch.random.fork_rng(devices=[]):  # some samplers use the global generator, which differs between ranks
-            torch.default_generator.manual_seed(self._seed + self._epoch)
-            order = list(self.sampler)[: self._rows]
+        order = _drawn(self.sampler, self._seed, self._epoch)[: self._rows]
         yield from _deal(order, self.batch_size, self._axis, self._exact, as_padding=invert)
+
+
+class DealtBatches:
+    """One rank's batches of a script's own batch sampler. They go to the ranks in turn, as accelerate deals them.
+
+    A rank that is left without a batch gets the first one again, as padding samples.
+    """
+
+    def __init__(self, batches: Any, axis: Axis, seed: int) -> None:
+        self.batch_size = getattr(batches, "batch_size", None)  # accelerate reads these two
+        self.num_processes = axis.size
+        self._batches = batches
+        self._axis = axis
+        self._seed = seed
+        self._epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __len__(self) -> int:
+        return len(range(0, len(self._batches), self._axis.size))
+
+    def __iter__(self) -> Iterator[list[int]]:
+        batches = _drawn(self._batches, self._seed, self._epoch)
+        while len(batches) % self._axis.size:
+            batches.append([~row for row in batches[0]])
+        yield from batches[self._axis.rank :: self._axis.size]
+
+
+def _drawn(sampler: Any, seed: int, epoch: int) -> list[Any]:
+    """What a sampler gives in this epoch, which is the same on all ranks."""
+    if hasattr(sampler, "set_epoch"):
+        sampler.set_epoch(epoch)
+    with torch.random.fork_rng(devices=[]):  # some samplers use the global generator, which differs between ranks
+        torch.default_generator.manual_seed(seed + epoch)
+        return list(sampler)
 
 
 class _PaddingSample(NamedTuple):
@@ -210,8 +258,8 @@ def _collate(collate: Callable[..., Any], plan: LoaderPlan, fetched: list[Any]) 
     padding = [sample.row for sample in fetched if isinstance(sample, _PaddingSample)]
     batch = collate(real + padding)
     if plan.exact:
-        batch[REAL_ROWS] = len(real)  # no tensor, so that it stays on the host
-    elif padding and plan.masks_padding and _has_token_labels(batch):
+        return {_BATCH: batch, _REAL_ROWS: len(real)}  # no tensor, so that the count stays on the host
+    if padding and plan.masks_padding and _has_token_labels(batch):
         labels = batch["labels"].clone()
         if len(labels) == len(fetched):
             labels[len(real) :] = IGNORED_LABEL
@@ -223,4 +271,5 @@ def _collate(collate: Callable[..., Any], plan: LoaderPlan, fetched: list[Any]) 
 
 
 def _has_token_labels(batch: Any) -> bool:
-    return "labels" in batch and batch["labels"].ndim == 2 and not batch["labels"].is_floating_point()
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    return isinstance(labels, torch.Tensor) and labels.ndim == 2 and not labels.is_floating_point()

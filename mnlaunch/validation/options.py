@@ -130,9 +130,6 @@ def trainer_findings(job: Job) -> list[Finding]:
         message = "TRL's loss reads the head's weight itself, so TRL refuses an adapter on lm_head."
         fix = "remove it from lora_target_modules. To train the head, add it to lora_modules_to_save."
         findings.append(job.finding("invalid-value", "train.lora_target_modules", message, fix))
-    if job.train.get("packing") and job.train.get("max_length", 1024) is None:
-        message = "train.packing fills rows up to train.max_length, which is null."
-        findings.append(job.finding("contradiction", "train.max_length", message, "set train.max_length."))
     return findings
 
 
@@ -164,6 +161,21 @@ def engine_findings(job: Job, config: ModelConfig | None) -> list[Finding]:
     if job.parallel.engine == "fsdp2" and job.parallel.tp == 1 and quantization(job, config):
         return [placed(job, "parallel.engine", QUANTIZED_WITHOUT_TP)]
     return []
+
+
+def generation_findings(job: Job) -> list[Finding]:
+    """The refusal of ways to generate, in a script's GRPO or RLOO, that would take a shard for the full weight."""
+    findings = []
+    has_tp = job.parallel.tp > 1
+    if as_bool(job.train.get("use_vllm")) and (has_tp or job.parallel.engine == "fsdp2"):
+        message = "With use_vllm, TRL would send vLLM this rank's shards in place of the full weights."
+        fix = "remove it, or use the deepspeed engine at tp 1."
+        findings.append(job.finding("script-unsupported", "train.use_vllm", message, fix))
+    key = "use_transformers_continuous_batching"
+    if as_bool(job.train.get(key)) and has_tp:
+        message = f"{key} does not work under TP."
+        findings.append(job.finding("tp-unsupported", f"train.{key}", message, "remove it, or set parallel.tp to 1."))
+    return findings
 
 
 def tp_findings(job: Job, config: ModelConfig | None) -> list[Finding]:

@@ -82,6 +82,7 @@ def parallel_findings(job: Job, config: ModelConfig | None, read_script: bool = 
     parallel = job.parallel
     findings = options.sharding_findings(job) if parallel.tp > 1 or parallel.zero_stage else []
     findings += options.engine_findings(job, config)
+    findings += options.generation_findings(job)
     if parallel.tp > 1:
         findings += options.tp_findings(job, config)
         findings += model.tp_findings(job, config) if config else []

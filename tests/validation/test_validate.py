@@ -172,7 +172,6 @@ def test_the_record_only_warns_under_a_newer_transformers(tmp_path, monkeypatch,
     [
         ("unknown-key", {"deepspeed": {"zero_optimization": {"overlap_com": True}}}),
         ("invalid-value", {"train": {"use_peft": True, "lora_target_modules": ["q_proj", "lm_head"]}}),
-        ("contradiction", {"train": {"packing": True, "max_length": None}}),
         ("model-unsupported", {"config": {**LLAMA, "model_type": "bart"}}),
         ("syntax-error", {"config": '{"model_type": "llama",}'}),
     ],
