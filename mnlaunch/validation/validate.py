@@ -12,7 +12,7 @@ from mnlaunch.job.layout import ARITHMETIC_CODES
 from mnlaunch.job.load import layout_of
 from mnlaunch.job.schema import Job
 from mnlaunch.methods import METHODS, needs_decoder
-from mnlaunch.validation import long_sequences, model, options, script
+from mnlaunch.validation import long_sequences, model, options, script, trl_trainers
 from mnlaunch.validation.known_keys import section_findings
 
 # The refusals that another engine, tp, ZeRO stage or micro batch would lift.
@@ -43,7 +43,9 @@ def job_findings(
     """
     findings = section_findings(job) + (_slurm_findings(job) + _kubernetes_findings(job) if slurm else [])
     findings += options.training_argument_findings(job) + _variable_findings(job)
-    read_script = files and os.path.isfile(job.script or "")
+    if files:
+        findings += trl_trainers.name_findings(job)
+    read_script = files and os.path.isfile(job.script_file or "")
     try:
         config = config or (local_config(job) if files else None)
         if not job.script:
@@ -86,7 +88,7 @@ def parallel_findings(job: Job, config: ModelConfig | None, read_script: bool = 
     if parallel.tp > 1:
         findings += options.tp_findings(job, config)
         findings += model.tp_findings(job, config) if config else []
-        findings += script.tp_findings(job.script) if job.script and read_script else []
+        findings += script.tp_findings(job.script_file) if job.script_file and read_script else []
     return findings
 
 
