@@ -7,6 +7,8 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
+from mnlaunch.findings import Failure, Finding
+
 TRL_SCRIPTS = "trl.scripts."
 
 
@@ -29,7 +31,8 @@ def file_of(script: str, python_path: str = "") -> str:
     if not is_module(script):
         return script
     package, *inner_names = script.split(".")
-    spec = _top_level_spec(package, [os.getcwd(), *filter(None, python_path.split(os.pathsep))])
+    first_folders = [os.path.abspath(folder) for folder in (".", *python_path.split(os.pathsep))]
+    spec = _top_level_spec(package, first_folders)
     for name in inner_names:
         spec = _spec_inside(spec, name)
     if spec and spec.submodule_search_locations:
@@ -37,6 +40,17 @@ def file_of(script: str, python_path: str = "") -> str:
     if spec and spec.origin and spec.has_location:
         return spec.origin
     return script
+
+
+def existing_file_of(script: str, python_path: str = "") -> str:
+    """As `file_of`, but raises a Failure if there is no such file."""
+    path = file_of(script, python_path)
+    if os.path.isfile(path):
+        return path
+    if is_module(script):
+        message = "There is no such file, and no such module in the working directory or among those installed."
+        raise Failure(Finding("path-missing", message, "correct `script`, or install its package.", file=script))
+    raise Failure(Finding("path-missing", "The script does not exist.", "correct `script`.", file=script))
 
 
 def _top_level_spec(name: str, first_folders: list[str]) -> ModuleSpec | None:

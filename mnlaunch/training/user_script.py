@@ -1,35 +1,27 @@
 """Runs a user's script unmodified, and gives each Trainer that it makes mnlaunch's mixin."""
 
-import os
 import pkgutil
-import runpy
-import sys
 from functools import cache
-from pathlib import Path
 from types import ModuleType
 
 from wrapt import register_post_import_hook
 
-from mnlaunch.findings import Failure, Finding
+from mnlaunch.job.script import existing_file_of, run_as_main
 from mnlaunch.methods import METHODS
 from mnlaunch.training import script_checks
 from mnlaunch.training.process import this_rank
 
 
-def run(path: str, argv: list[str]) -> None:
-    """Runs the script at `path` as `python path *argv` would."""
-    if not os.path.isfile(path):
-        raise Failure(Finding("path-missing", "The script does not exist.", "correct `script`.", file=path))
-    this_rank.script = path
+def run(script: str, argv: list[str]) -> None:
+    """Runs a script, which is a path or a module's name, as Python would with these arguments."""
+    this_rank.script = existing_file_of(script)
     # Each library is patched when the script imports it, so that a script pays only for what it uses.
     register_post_import_hook(_start_gloo_on_cpu, "accelerate")
     register_post_import_hook(_allow_bf16_on_cpu, "transformers.training_args")
     register_post_import_hook(_load_models_unsharded, "transformers.modeling_utils")
     register_post_import_hook(_extend_trainers, "transformers.trainer")
     register_post_import_hook(_refuse_autotp, "deepspeed")
-    sys.argv = [path, *argv]
-    sys.path.insert(0, str(Path(path).resolve().parent))
-    runpy.run_path(path, run_name="__main__")
+    run_as_main(script, argv)
 
 
 def _start_gloo_on_cpu(_accelerate: ModuleType) -> None:

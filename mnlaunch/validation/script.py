@@ -16,21 +16,19 @@ def _class_names(*references: str | None) -> list[str]:
     return [reference.rpartition(":")[2] for reference in references if reference]
 
 
-_TRL_TRAINERS = _class_names(*(method.stock_trainer for method in METHODS.values()))
 _OWN_TRAINERS = _class_names(
     *(method.trainer for method in METHODS.values()),
     *(method.encoder_decoder_trainer for method in METHODS.values()),
 )
-# By library, the classes and functions with which a script trains correctly under TP.
+# By library, the classes and functions with which a script trains correctly under TP. All of TRL's trainers do.
 _TP_SAFE_TRAINERS = {
     "transformers": ["Trainer", "Seq2SeqTrainer"],
-    "trl": _TRL_TRAINERS,
     "mnlaunch": ["make_trainer", "prepare", "main", *_OWN_TRAINERS],
 }
 # Bounds on the walk through a script's own classes.
 _MAX_SUBCLASSES = 6
 _MAX_BASES = 4
-_USE_A_TRAINER = f"train with transformers' Trainer or TRL's {' or '.join(_TRL_TRAINERS)}, or set parallel.tp to 1."
+_USE_A_TRAINER = "train with transformers' Trainer or one of TRL's, or set parallel.tp to 1."
 
 
 @dataclass(frozen=True)
@@ -90,7 +88,7 @@ class _Script:
                 module = "." * node.level + (node.module or "")
                 for alias in node.names:
                     self._imports[alias.asname or alias.name] = f"{module}.{alias.name}"
-                if node.names[0].name == "*" and module in _TP_SAFE_TRAINERS:
+                if node.names[0].name == "*" and module in ("trl", *_TP_SAFE_TRAINERS):
                     self._star_module = module
 
     def trainers(self) -> Iterator[_Trainer]:
@@ -121,14 +119,11 @@ class _Script:
         name = self._dotted(node)
         module, _, attribute = name.rpartition(".")
         library = module.partition(".")[0] or self._star_module
-        if attribute in _TP_SAFE_TRAINERS.get(library, ()) and ".experimental." not in name:
+        if attribute in _TP_SAFE_TRAINERS.get(library, ()):
             return _Trainer()
         if not attribute.endswith("Trainer"):
             return None
-        if library != "trl":
-            return _Trainer(known=False)
-        message = f"TRL's {attribute} is not known to be right when each rank holds a shard of each weight."
-        return self._refused(node, message, _USE_A_TRAINER)
+        return _Trainer(known=library == "trl")
 
     def _subclass(self, node: ast.ClassDef, subclasses: tuple[str, ...]) -> _Trainer | None:
         """One of the script's classes: it is its first trainer base, unless it overrides a method that TP needs."""
@@ -140,8 +135,7 @@ class _Script:
             if isinstance(method, ast.FunctionDef) and method.name in NOT_UNDER_TP:
                 name = f"{node.name}.{method.name}"
                 message = f"{name} is not known to be right when each rank holds a shard of each weight."
-                owners = ", ".join(f"{trainer}'s" for trainer in _TRL_TRAINERS)
-                fix = f"use {owners} or Trainer's own {method.name}, or set parallel.tp to 1."
+                fix = f"use Trainer's own {method.name}, or set parallel.tp to 1."
                 return self._refused(method, message, fix)
         return inherited
 

@@ -1,18 +1,12 @@
 """A user's unmodified script under TP trains correctly, or is stopped before step 1 at the line to change."""
 
-from pathlib import Path
-
 import pytest
 
-from mnlaunch.findings import Failure, UsageError
-from mnlaunch.job.load import job_from
-from mnlaunch.validation.validate import validate
+from mnlaunch.findings import Failure
 from mnlaunch.verify.parity import read_metrics, read_weights
 from tests.support.families import workload_of
 from tests.support.preferences import Preferences
 from tests.support.scripts import SCRIPTS, as_script
-
-EXAMPLES = Path(__file__).parents[2] / "sft/scripts"
 
 
 @pytest.mark.parametrize(("script", "tp", "stage"), [("trl_sft", 2, 3), ("hf_trainer", 2, 3), ("hf_trainer", 1, 2)])
@@ -30,15 +24,15 @@ def test_a_t5_script_trains_correctly(pool, tmp_path):
     work.assert_matches(tmp_path / "out")
 
 
-def run_example(pool, work, folder, name, parallel, train):
-    path = str(EXAMPLES / f"{name}.py")
+def run_trls_script(pool, work, folder, name, parallel, train):
+    path = f"trl.scripts.{name}"
     pool.run(work.data_of_job(folder, script=path, parallel=parallel, train=train), as_script, path=path)
     return read_metrics(folder / "out")
 
 
 @pytest.mark.slow
 def test_a_dpo_script_trains_correctly(pool, preferences, tmp_path):
-    run_example(pool, preferences, tmp_path, "dpo", {"tp": 2}, {})
+    run_trls_script(pool, preferences, tmp_path, "dpo", {"tp": 2}, {})
     preferences.assert_matches(tmp_path / "out")
 
 
@@ -55,7 +49,7 @@ def test_a_dpo_script_with_its_own_models_trains_correctly(pool, preferences, tm
 def test_the_examples_for_pairs_learn_them_at_tp_1(pool, tmp_path, name):
     """Each step is an epoch, or for KTO's unpaired rows a half."""
     work = Preferences(tmp_path, rows=8, max_steps=4, warmup_steps=0)
-    first, *_, last = run_example(pool, work, tmp_path, name, {"zero_stage": 3}, {})
+    first, *_, last = run_trls_script(pool, work, tmp_path, name, {"zero_stage": 3}, {})
     assert last["loss"] < 0.95 * first["loss"]
     assert read_weights(tmp_path / "out").keys() >= {"model.norm.weight"}
 
@@ -63,28 +57,12 @@ def test_the_examples_for_pairs_learn_them_at_tp_1(pool, tmp_path, name):
 @pytest.mark.slow
 def test_the_grpo_example_trains_at_tp_1(pool, preferences, tmp_path):
     train = {"max_steps": 2, "warmup_steps": 0, "num_generations": 4, "max_completion_length": 16}
-    lines = run_example(pool, preferences, tmp_path, "grpo", {"zero_stage": 2}, train)
+    lines = run_trls_script(pool, preferences, tmp_path, "grpo", {"zero_stage": 2}, train)
     assert [0 < line["reward"] <= 1 and line["grad_norm"] > 0 for line in lines] == [True, True]
     before, after = (read_weights(folder)["lm_head.weight"] for folder in (preferences.model, tmp_path / "out"))
     assert before.shape == after.shape and not before.equal(after)
 
 
-@pytest.mark.parametrize("name", ["grpo", "kto", "reward"])
-def test_those_examples_are_refused_under_tp_before_the_queue(name):
-    path = EXAMPLES / f"{name}.py"
-    assert validate(job_from({"script": str(path)})) == []
-    with pytest.raises(UsageError) as refusal:
-        validate(job_from({"script": str(path), "parallel": {"tp": 2}}))
-    (finding,) = refusal.value.findings
-    assert (finding.code, "parallel.tp to 1" in finding.fix) == ("script-unsupported", True)
-    assert path.read_text().splitlines()[finding.line - 1].startswith("trainer = ")
-
-
-OWN_LOSS = """
-class Mine(SFTTrainer):
-    def compute_loss(self, model, inputs, **kwargs):  # here
-        return model.lm_head.weight.square().sum()
-trainer = Mine("""
 OWN_LOOP = """
 import accelerate, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(model_args.model_name_or_path)
@@ -96,11 +74,10 @@ trainer = SFTTrainer("""
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (OWN_LOSS, "Mine.compute_loss is not known to be right"),
         ("args.gradient_accumulation_steps = 7\ntrainer = SFTTrainer(  # here", "gradient_accumulation_steps=7"),
         (OWN_LOOP, "outside a Trainer"),
     ],
-    ids=["own-loss", "own-batch", "own-loop"],
+    ids=["own-batch", "own-loop"],
 )
 def test_is_stopped_at_the_line(pool, workload, tmp_path, edit, message):
     path = tmp_path / "mine.py"

@@ -7,7 +7,7 @@ import pytest
 from mnlaunch.validation.script import tp_findings
 
 ROOT = Path(__file__).parents[2]
-OWN_LOSS = "import trl\nclass Mine(trl.SFTTrainer):\n    def compute_loss(self): ...\n"
+OWN_STEPS = "import trl\nclass Mine(trl.SFTTrainer):\n    def get_batch_samples(self): ...\n"
 
 
 def findings_of(folder, text, encoding="utf-8"):
@@ -18,17 +18,12 @@ def findings_of(folder, text, encoding="utf-8"):
 @pytest.mark.parametrize(
     ("text", "line"),
     [
-        ("from trl import KTOTrainer\n\nKTOTrainer(model).train()", 3),
-        ("import trl as t\ndef main():\n    trainer = t.GRPOTrainer(model)", 3),
-        ("from trl.trainer.reward_trainer import RewardTrainer as T\nT()", 2),
-        ("from trl import *\nKTOTrainer()", 2),
-        ("from trl.experimental.gkd import GKDTrainer\nGKDTrainer()", 2),
-        ("from trl import KTOTrainer, SFTTrainer\ndef f(t: SFTTrainer): ...\nKTOTrainer()", 3),
-        ("from trl import KTOTrainer\nclass Mine(KTOTrainer): ...\nMine()", 2),
-        (f"{OWN_LOSS}Mine()", 3),
-        ("import trl\nclass Mine(trl.DPOTrainer):\n    def _compute_loss(self): ...\nMine()", 3),
-        (f"{OWN_LOSS}class Other(Mine): ...\nOther()", 3),
-        ("from transformers import Trainer\nclass Trainer(Trainer):\n    def save_model(self): ...\nTrainer()", 3),
+        ("import trl as t\ndef main():\n    trainer = t.GRPOTrainer(model_init=make)", 3),
+        ("from trl.trainer.reward_trainer import RewardTrainer as T\nT(model_init=make)", 2),
+        ("from trl import *\nKTOTrainer(model_init=make)", 2),
+        (f"{OWN_STEPS}def f(t: trl.SFTTrainer): ...\nMine()", 3),
+        (f"{OWN_STEPS}class Other(Mine): ...\nOther()", 3),
+        ("from transformers import Trainer\nclass Trainer(Trainer):\n    def get_batch_samples(s): ...\nTrainer()", 3),
         ("from transformers import Trainer\nTrainer(model_init=make)", 2),
         ("import deepspeed\nengine, *_ = deepspeed.initialize(model=model)", 2),
         ("from accelerate import Accelerator\na = Accelerator()\nmodel = a.prepare(model)", 3),
@@ -44,8 +39,8 @@ def test_a_script_that_the_ranks_would_stop_is_refused_at_the_line(tmp_path, tex
         *(path.read_text() for path in [ROOT / "sft/sft.py", *sorted((ROOT / "tests/training/scripts").glob("*.py"))]),
         "from trl import KTOTrainer, SFTTrainer\n# KTOTrainer()\nSFTTrainer(model_init=None, name='KTOTrainer()')",
         "import trl\nkind = trl.DPOTrainer if dpo else trl.SFTTrainer",
-        (ROOT / "sft/scripts/dpo.py").read_text(),
-        f"{OWN_LOSS}trl.SFTTrainer()",
+        "from trl import KTOTrainer\nclass Mine(KTOTrainer): ...\nMine()",
+        f"{OWN_STEPS}trl.SFTTrainer()",
         "import trl\nclass Mine(trl.SFTTrainer):\n    def log(self): ...\nMine()",
         "import trl, accelerate\nloader = accelerate.Accelerator().prepare(loader)\ntrl.SFTTrainer()\nx = '\\d'",
     ],
@@ -57,8 +52,8 @@ def test_a_script_that_works_has_no_finding(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "code"),
     [
-        ("from trl import KTOTrainer, SFTTrainer\nkind = KTOTrainer if kto else SFTTrainer", "script-unsupported"),
-        ("import trl\nkinds = {'kto': trl.KTOTrainer, 'sft': trl.SFTTrainer}", "script-unsupported"),
+        (f"{OWN_STEPS}kind = Mine if mine else trl.SFTTrainer", "script-unsupported"),
+        (OWN_STEPS + "kinds = {'mine': Mine, 'sft': trl.SFTTrainer}", "script-unsupported"),
         ("import trl\ntrainer = trl.SFTTrainer(model_init=f) if search else trl.SFTTrainer(m)", "script-unsupported"),
         ("from mine import KTOTrainer\nKTOTrainer()", "tp-unchecked"),
         ("from .mine import run\nrun()", "tp-unchecked"),
@@ -75,7 +70,7 @@ def test_what_only_running_it_would_show_is_a_warning(tmp_path, text, code):
 
 
 def test_reads_a_script_as_python_does(tmp_path):
-    text = "from trl import KTOTrainer\r\nKTOTrainer('é')\r\n"
+    text = "from trl import KTOTrainer\r\nKTOTrainer(model_init='é')\r\n"
     assert findings_of(tmp_path, text, "utf-8-sig") == [("script-unsupported", "error", 2)]
     assert findings_of(tmp_path, f"# coding: latin-1\n{text}", "latin-1") == [("script-unsupported", "error", 3)]
     assert [finding.code for finding in tp_findings(str(tmp_path / "absent.py"))] == ["tp-unchecked"]

@@ -22,7 +22,7 @@ GPTQ = {"quant_method": "gptq", "bits": 4}
 MIXTRAL, GPT_OSS = {"model_type": "mixtral"}, {"model_type": "gpt_oss", "num_hidden_layers": 2}
 LORA = {"use_peft": True, "lora_dropout": 0}
 DORA = {"use_peft": True, "use_dora": True, "lora_target_modules": "all-linear"}
-KTO = "from trl import KTOTrainer\n\nKTOTrainer().train()\n"
+KTO = "from trl import KTOTrainer\n\nKTOTrainer(model_init=make).train()\n"
 
 
 def command(folder, name, *flags, train=(), config=LLAMA, **sections):
