@@ -57,13 +57,6 @@ class DataArguments(ScriptArguments):
     dataset_skip_invalid: int = field(
         default=0, metadata={"help": "Leave out up to this many bad rows, and list them."}
     )
-    dataset_sampling: str | None = field(
-        default=None,
-        metadata={
-            "help": "Which rows a `fraction` takes: a sample by `seed` (the default), or the first, as TRL does.",
-            "choices": ["random", "first"],
-        },
-    )
     dataset_overlong: str | None = field(
         default=None,
         metadata={"help": "What to do with a row that is longer than max_length.", "choices": ["cut", "drop", "error"]},
