@@ -1,0 +1,59 @@
+"""The order of the rows under `train_sampling_strategy: group_by_length`, which is one process's on every layout."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import Sampler
+from transformers import Trainer
+from transformers.trainer_pt_utils import LengthGroupedSampler, get_length_grouped_indices
+
+
+def for_all_ranks(sampler: Any, trainer: Trainer) -> Any:
+    """What takes the place of Trainer's sampler of the training rows. Only one that groups by length is replaced."""
+    if type(sampler) is not LengthGroupedSampler:
+        return sampler
+    return LengthGroups(sampler.lengths, trainer)
+
+
+class LengthGroups(Sampler[int]):
+    """Groups the rows as the stock sampler does in one process.
+
+    That sampler sizes its groups by one rank's share of a step, and shuffles with torch's global generator. This one
+    takes the step of all ranks, and repeats on a generator of its own what one process draws from the global one:
+    a seed for each loader that starts, to train or to evaluate, and a permutation for each epoch.
+    """
+
+    def __init__(self, lengths: Any, trainer: Trainer) -> None:
+        self._lengths = list(lengths)  # a data set's column is slow to index
+        self._trainer = trainer
+        self._epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def __iter__(self) -> Iterator[int]:
+        args = self._trainer.args
+        generator = torch.Generator().manual_seed(args.seed)
+        started = 0
+        for epoch in range(self._epoch + 1):
+            loaders = epoch + 1 + self._evaluations_before(epoch)
+            for _ in range(loaders - started):
+                torch.empty((), dtype=torch.int64).random_(generator=generator)
+            started = loaders
+            if epoch < self._epoch:
+                torch.randperm(len(self), generator=generator)
+        global_batch = self._trainer.get_total_train_batch_size(args)
+        return iter(get_length_grouped_indices(self._lengths, global_batch, generator=generator))
+
+    def _evaluations_before(self, epoch: int) -> int:
+        """They are counted in the log, which a checkpoint holds too."""
+        count = 0
+        for entry in self._trainer.state.log_history:
+            is_evaluation = any(name.startswith("eval") and name.endswith("_runtime") for name in entry)
+            if is_evaluation and entry.get("epoch", 0) <= epoch:
+                count += 1
+        return count
