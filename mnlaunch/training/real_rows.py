@@ -59,6 +59,12 @@ class RealRows:
         padding = set(map(id, self.padding_batches))
         return [without_labels(batch) if id(batch) in padding else batch for batch in batches]
 
+    def without_padding_tokens(self, batch: Any) -> Any:
+        """A micro-batch of the running step as its tokens are to be counted. A padding sample has none."""
+        if not isinstance(batch, Mapping) or not any(batch is padding for padding in self.padding_batches):
+            return batch
+        return {name: value[:0] for name, value in batch.items() if isinstance(value, Tensor) and value.ndim}
+
     def weigh_means(self, weights: Sequence[int]) -> None:
         """A collective, for a step in which each micro-batch's loss is a mean.
 
@@ -83,6 +89,16 @@ class RealRows:
     def weighted(self, result: Any) -> Any:
         """What `compute_loss` has returned for the current micro-batch, with its weight. Padding has a weight of 0."""
         return result if self._current_factor == 1.0 else scale_loss(result, self._current_factor)
+
+    @contextmanager
+    def weighing_later(self) -> Iterator[None]:
+        """Inside, `weighted` changes nothing. It is for a `compute_loss` that calls another, and is weighted itself."""
+        factor = self._current_factor
+        self._current_factor = 1.0
+        try:
+            yield
+        finally:
+            self._current_factor = factor
 
     def noting_evaluation(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Passes on the batches of an evaluation, each of which is the current one until the next is fetched."""
@@ -117,6 +133,12 @@ def scale_loss(result: Any, factor: Tensor | float) -> Any:
     return result * factor
 
 
+def _holds_tensors(values: list[Any]) -> bool:
+    tensors: list[Tensor] = []
+    recursively_apply(tensors.append, values)
+    return bool(tensors)
+
+
 class EvaluationLoader:
     """An exact loader as Trainer's evaluation loop gets it, with the gather that keeps only real rows.
 
@@ -142,7 +164,14 @@ class EvaluationLoader:
 
     def gather(self, values: Any) -> Any:
         """A collective that joins all ranks' losses, logits or labels of the current batches."""
+        if isinstance(values, list) and not _holds_tensors(values):
+            return self._gather_objects(values)
         return recursively_apply(self._gather_tensor, values)
+
+    def _gather_objects(self, own: list[Any]) -> list[Any]:
+        """A list with an entry for each row, such as a text. Stock needs `eval_use_gather_object` for it."""
+        by_rank = self._mesh.gather([] if self._real_rows.is_padding else own)
+        return [entry for entries in by_rank[:: self._mesh.tp.size] for entry in entries]
 
     def _gather_tensor(self, own: Tensor) -> Tensor:
         own = self._trimmed(torch.atleast_1d(own))
