@@ -1,4 +1,4 @@
-"""Times the fingerprint of a 70B model and a checkpoint's checksums, and measures the memory of `export`.
+"""Times the hashing of a 70B model and a checkpoint's checksums, and measures the memory of `export`.
 
 python -m benchmarks.checkpoints [FOLDER]    # needs 6 GB of disk there
 """
@@ -13,7 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from mnlaunch.artifacts.fingerprints import Fingerprint, affordable
+from mnlaunch.artifacts.fingerprints import Fingerprint, full_hash
+from mnlaunch.artifacts.known_hashes import FileVersion, KnownHashes
 from mnlaunch.artifacts.manifest import describe
 
 # Llama 3 70B.
@@ -58,20 +59,42 @@ def sparse_model(folder: Path) -> list[Path]:
     return files
 
 
-def time_fingerprints(folder: Path) -> None:
-    """Prints how long the model's fingerprint takes, and how much it reads."""
+def time_first_start(folder: Path) -> None:
+    """Prints how fast one thread hashes a real file, and how long the model would take it at that rate."""
+    file = folder / "weights"
+    block = os.urandom(1 << 24)
+    with file.open("wb") as written:
+        for _ in range(64):
+            written.write(block)
+        os.fsync(written.fileno())
+        os.posix_fadvise(written.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    for place in ("on disk", "in the page cache"):
+        began = time.perf_counter()
+        cpu_began = time.process_time()
+        full_hash(file)
+        gigabytes = file.stat().st_size / 1e9
+        rate = gigabytes / (time.perf_counter() - began)
+        cpu_rate = gigabytes / (time.process_time() - cpu_began)
+        print(f"hashing {place}: {rate:.2f} GB/s, {cpu_rate:.2f} GB a CPU second; 141 GB would take {141 / rate:.0f} s")
+    file.unlink()
+
+
+def time_restart(folder: Path) -> None:
+    """Prints how long the model's fingerprints take once its hashes are known, and how much they read."""
     files = sparse_model(folder)
-    sizes = {file.name: file.stat().st_size for file in files}
-    read_in_full = affordable(sizes)
+    memory = KnownHashes(folder / "hashes")
+    for file in files:
+        memory.put(FileVersion.of(file).identity, "the hash from a first start")
     before = psutil.Process().io_counters()
     began = time.perf_counter()
     for file in files:
-        Fingerprint.of_file(file, file.name in read_in_full)
+        Fingerprint.of_file(file, whole=False)
+        memory.hash(file)
     seconds = time.perf_counter() - began
     after = psutil.Process().io_counters()
     megabytes = (after.read_chars - before.read_chars) / 1e6
     print(
-        f"fingerprint of {sum(sizes.values()) / 1e9:.0f} GB in {len(files)} files: "
+        f"restart with {sum(file.stat().st_size for file in files) / 1e9:.0f} GB in {len(files)} files: "
         f"{seconds:.1f} s, {megabytes:.0f} MB, {after.read_count - before.read_count} reads"
     )
     for file in files:
@@ -105,5 +128,6 @@ def measure_export(folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else None) as scratch:
-        time_fingerprints(Path(scratch))
+        time_first_start(Path(scratch))
+        time_restart(Path(scratch))
         measure_export(Path(scratch))

@@ -6,7 +6,7 @@ huggingface_hub is imported only where it is used, since loading a job file need
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -109,18 +109,30 @@ class HubModel:
         return config.parent
 
     def remote_files(self) -> dict[str, int]:
-        """The files that training needs, with their sizes in bytes. This is one request."""
-        from huggingface_hub import HfApi
+        """The files that training needs, with their sizes in bytes. It also checks that we may download them."""
+        from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url
 
         api = HfApi(self.endpoint)
         info = self._ask(lambda: api.model_info(self.name, revision=self.revision, files_metadata=True))
         sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
         patterns = [*_SMALL_FILES, "additional_chat_templates/*"]
-        for weights in _WEIGHTS:
-            if self._path(weights) in sizes or self._path(f"{weights}.index.json") in sizes:
-                patterns.append(weights.replace(".", "*."))  # which matches its shards too
-                break
-        return {path: size for path, size in sizes.items() if self._matches(path, patterns)}
+        small = [path for path in sizes if self._matches(path, patterns)]
+        shards = self._remote_weights(sizes)
+        if shards:  # anyone may list a gated model's files
+            url = hf_hub_url(self.name, shards[0], revision=self.revision, endpoint=self.endpoint)
+            self._ask(lambda: get_hf_file_metadata(url))
+        return {path: sizes.get(path, 0) for path in small + shards}
+
+    def _remote_weights(self, present: Container[str]) -> list[str]:
+        """The paths of the weights that transformers would load. Shards may have any name, which their index gives."""
+        for name in _WEIGHTS:
+            if self._path(name) in present:
+                return [self._path(name)]
+            if self._path(f"{name}.index.json") in present:
+                index = self.fetch_file(f"{name}.index.json")
+                _index, *shards = weight_files(index.parent, [index.name])
+                return [self._path(os.path.relpath(shard, index.parent)) for shard in shards]
+        return []
 
     def fetch_file(self, file: str) -> Path:
         """A small file, from the cache if it is there."""

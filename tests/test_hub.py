@@ -95,6 +95,19 @@ def test_preflight_names_a_model_that_cannot_be_fetched(hub, tmp_path, name, ref
     assert error["code"] == "hub-unavailable" and reason in error["message"] and error["nodes"]
 
 
+def test_preflight_names_a_gated_model_whose_files_anyone_may_list(hub, tmp_path):
+    hub.is_gated = True
+    (error,) = preflight_errors(hub, tmp_path)
+    assert error["code"] == "hub-unavailable" and "it is gated" in error["message"]
+
+
+def test_shards_are_those_that_the_index_names(hub):
+    (hub.folder / "model.safetensors").rename(hub.folder / "part-1.safetensors")
+    (hub.folder / "model.safetensors.index.json").write_text('{"weight_map": {"x": "part-1.safetensors"}}')
+    assert goes_offline(start_rank(hub))
+    assert [name for name in hub.downloads() if name.endswith((".safetensors", ".bin"))] == ["part-1.safetensors"]
+
+
 @pytest.mark.parametrize(("status", "reason"), [(403, "refused access (status 403)"), (451, "with status 451")])
 def test_a_hub_that_refuses_a_file_is_not_called_silent(hub, tmp_path, status, reason):
     hub.refusal = status, ""

@@ -1,9 +1,10 @@
-"""Hashes files. A `Fingerprint` tells them apart by content, in a time that hardly grows with their size."""
+"""Hashes files, and finds those that decide a model or a tokenizer."""
 
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -15,8 +16,9 @@ BLOCK = 16 << 10
 BYTES_PER_BLOCK = 32 << 20
 MAX_BLOCKS = 256
 MAX_HEADER = 100_000_000  # safetensors' own limit
+PIECE_BYTES = 2 << 30  # a larger file is hashed in pieces, which several threads and ranks can read at once
 
-WHOLE_BUDGET = 2 << 30  # the bytes that are hashed in full, for each of the model and the data
+THREADS = 4
 _BUFFER = 4 << 20
 
 # In the order in which transformers looks for them.
@@ -37,8 +39,8 @@ class Fingerprint:
 
     Attributes:
         size: Its bytes.
-        sample: A hash of blocks from all over it, and from each tensor of a safetensors file.
-        whole: A hash of every byte, where that was affordable.
+        sample: A hash of blocks from all over it, and from each tensor of a safetensors file. It is ready at once.
+        whole: A hash of every byte. None until it has been read, and for large files in checkpoints of release 0.1.
     """
 
     size: int
@@ -57,7 +59,7 @@ class Fingerprint:
             for start in sorted(set(starts)):
                 file.seek(start)
                 sample.update(file.read(BLOCK))
-        return cls(size, sample.hexdigest(), checksum(path, 0, size) if whole else None)
+        return cls(size, sample.hexdigest(), full_hash(path) if whole else None)
 
     @classmethod
     def of_bytes(cls, content: bytes) -> "Fingerprint":
@@ -75,8 +77,8 @@ class Fingerprint:
 def checksum(path: Path, start: int, length: int) -> str:
     """The XXH3 hash of `length` bytes of a file from `start` on, or of those up to its end."""
     digest = xxhash.xxh3_64()
-    buffer = memoryview(bytearray(min(length, _BUFFER)))
     with path.open("rb", buffering=0) as file:
+        buffer = memoryview(bytearray(min(length, _BUFFER, os.fstat(file.fileno()).st_size + 1)))
         file.seek(start)
         while length:
             count = file.readinto(buffer[:length])
@@ -87,31 +89,35 @@ def checksum(path: Path, start: int, length: int) -> str:
     return digest.hexdigest()
 
 
-def sha256_of(path: str | Path, advance: Callable[[int], None] | None = None) -> str:
-    """The SHA-256 of a file's content, in hexadecimal.
+def piece_starts(size: int) -> range:
+    """The offset of each piece of a file of this size. An empty file has one piece."""
+    return range(0, max(size, 1), PIECE_BYTES)
 
-    Args:
-        path: The file.
-        advance: Told of each further amount of bytes read, for a progress bar.
-    """
-    digest = hashlib.sha256()
+
+def piece_hash(path: Path, start: int) -> str:
+    return checksum(path, start, PIECE_BYTES)
+
+
+def joined(piece_hashes: Sequence[str]) -> str:
+    """The hash of a file from those of its pieces, in order."""
+    if len(piece_hashes) == 1:
+        return piece_hashes[0]
+    return xxhash.xxh3_64_hexdigest("".join(piece_hashes).encode())
+
+
+def full_hash(path: Path) -> str:
+    """The hash of every byte of a file."""
+    starts = piece_starts(path.stat().st_size)
+    if len(starts) == 1:
+        return piece_hash(path, 0)
+    with ThreadPoolExecutor(THREADS) as pool:
+        return joined(list(pool.map(lambda start: piece_hash(path, start), starts)))
+
+
+def sha256_of(path: str | Path) -> str:
+    """The SHA-256 of a file's content, in hexadecimal."""
     with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-            if advance:
-                advance(len(block))
-    return digest.hexdigest()
-
-
-def affordable(sizes: Mapping[str, int]) -> set[str]:
-    """Of files with these sizes, those to hash in full: the smallest, as far as WHOLE_BUDGET goes."""
-    chosen = set()
-    left = WHOLE_BUDGET
-    for name in sorted(sizes, key=lambda name: (sizes[name], name)):
-        left -= sizes[name]
-        if left >= 0:
-            chosen.add(name)
-    return chosen
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _spread(size: int) -> list[int]:

@@ -17,15 +17,19 @@ from pathlib import Path
 
 import datasets
 
-from mnlaunch.artifacts.fingerprints import sha256_of
-from mnlaunch.data.progress import LINE_SECONDS, progress
+from mnlaunch.artifacts.fingerprints import full_hash
+from mnlaunch.artifacts.known_hashes import FileVersion, KnownHashes
+from mnlaunch.artifacts.results import sync
+from mnlaunch.data import pruning
+from mnlaunch.data.progress import LINE_SECONDS
 from mnlaunch.findings import Failure, Finding
 
 logger = logging.getLogger("mnlaunch")
 
 IDLE_SECONDS = 600.0  # a process that writes nothing for this long is waited for no longer
-REMEMBERED_BYTES = 16 << 20  # a smaller file is hashed each time
 
+_CHECKSUMS = "checksums.json"  # in each entry: the hash of each of its other files
+_ANNOUNCED_BYTES = 2 << 30
 _POLL_SECONDS = 0.2
 
 
@@ -52,35 +56,70 @@ class Cache:
         """The one inside the cache of `datasets`, so that HF_DATASETS_CACHE moves both."""
         return cls(Path(datasets.config.HF_DATASETS_CACHE, "mnlaunch"))
 
+    @property
+    def hashes(self) -> KnownHashes:
+        """The hashes of the large files that processes with this cache have read."""
+        return KnownHashes(self.root / pruning.HASHES)
+
     def folder(self, name: str, fill: Callable[[Path], None]) -> Path:
-        """The folder of that name, which `fill` makes if no process has. It appears complete or not at all."""
+        """The folder of that name, with its files as `fill` wrote them. It is filled if it is absent or damaged."""
         folder = self.root / name
-        if folder.is_dir():
-            return folder
-        with self.lock(name):
-            if name not in os.listdir(self.root):  # listing it also makes NFS forget that it was absent
-                self._fill(folder, fill)
+        if not self._is_intact(folder):
+            with self.lock(name):
+                exists = name in os.listdir(self.root)  # listing it also makes NFS forget that it was absent
+                if not exists or not self._is_intact(folder):
+                    if exists:
+                        logger.info(f"{folder} has lost or damaged files, so it is made again.")
+                    pruning.prune(self.root)
+                    self._fill(folder, fill)
+        pruning.mark_in_use(folder)
         return folder
+
+    def _is_intact(self, folder: Path) -> bool:
+        try:
+            recorded = json.loads((folder / _CHECKSUMS).read_bytes())
+            return all(self.digest(folder / name) == value for name, value in recorded.items())
+        except (OSError, ValueError, AttributeError, Failure):
+            return False
 
     def _fill(self, folder: Path, fill: Callable[[Path], None]) -> None:
         """Fills a draft folder, and renames it once its files are on storage."""
         for old in self._drafts(folder.name):  # of a process that was killed
             if _are_idle([old]):
                 shutil.rmtree(old, ignore_errors=True)
-        draft = self.root / f"{folder.name}.partial-{secrets.token_hex(4)}"
+        draft = self._new_draft(folder)
+        damaged = self._new_draft(folder)
         try:
             draft.mkdir()
             fill(draft)
-            for path in draft.glob("[!.]*"):  # NFS keeps a deleted file that is still mapped as .nfs*
-                with open(path, "rb") as file:
-                    os.fsync(file.fileno())
-            with contextlib.suppress(OSError):  # where locks do not work, another process may have been quicker
+            self._seal(draft)
+            if self._is_intact(folder):  # where locks do not work, another process may have been quicker
+                return
+            with contextlib.suppress(FileNotFoundError):
+                folder.rename(damaged)
+            with contextlib.suppress(OSError):
                 draft.rename(folder)
             folder.stat()
         except OSError as problem:
             raise self._unwritable(problem) from None
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(damaged, ignore_errors=True)
+
+    def _new_draft(self, folder: Path) -> Path:
+        return self.root / f"{folder.name}.partial-{secrets.token_hex(4)}"
+
+    def _seal(self, draft: Path) -> None:
+        """Puts a draft's files on storage, with their checksums beside them."""
+        checksums = {}
+        for path in sorted(draft.glob("[!.]*")):  # NFS keeps a deleted file that is still mapped as .nfs*
+            sync(path)
+            file = FileVersion.of(path)
+            checksums[path.name] = full_hash(path)
+            if file.is_large:  # nothing else writes it, so it need not have settled
+                self.hashes.put(file.identity, checksums[path.name])
+        (draft / _CHECKSUMS).write_text(json.dumps(checksums))
+        sync(draft / _CHECKSUMS)
 
     @contextlib.contextmanager
     def lock(self, name: str) -> Iterator[None]:
@@ -94,6 +133,8 @@ class Cache:
         except OSError as problem:
             raise self._unwritable(problem) from None
         try:
+            with contextlib.suppress(OSError):
+                os.utime(descriptor)  # or an old lock file could be pruned while it is held
             self._acquire(descriptor, name)
             yield
         finally:
@@ -122,30 +163,23 @@ class Cache:
     def digest(self, path: Path) -> str:
         """The hash of a file's content. A large file is read once for each storage, and again when it was touched."""
         try:
-            stat = path.stat()
+            file = FileVersion.of(path)
+            if known := self.hashes.of_file(file):
+                return known
+            is_read_only = self.root.is_dir() and not os.access(self.root, os.W_OK)
+            if not file.is_large or not file.is_settled or is_read_only:  # no note will come to wait for
+                return full_hash(path)
+            with self.lock(f"hash-{file.identity}"):
+                if file.size > _ANNOUNCED_BYTES and not self.hashes.of_file(file):
+                    logger.info(f"Hashing {path}: {file.size / 1e9:.1f} GB.")
+                return self.hashes.hash(path)
         except OSError as problem:
             raise _unreadable(path, problem) from None
-        if stat.st_size < REMEMBERED_BYTES:
-            return _digest(path)
-        stamp = key_of(path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-
-        def fill(folder: Path) -> None:
-            (folder / "sha256").write_text(_digest(path))
-
-        return (self.folder(f"digest-{stamp}", fill) / "sha256").read_text()
 
     def _unwritable(self, problem: OSError) -> Failure:
         message = f"Cannot write the data cache in {self.root}: {problem.strerror or problem}."
         fix = "free some space there, or set HF_DATASETS_CACHE under `env` to a large, writable folder."
         return Failure(Finding("data-cache-unwritable", message, fix))
-
-
-def _digest(path: Path) -> str:
-    try:
-        with progress("Hashing the data", path.stat().st_size) as advance:
-            return sha256_of(path, advance)
-    except OSError as problem:
-        raise _unreadable(path, problem) from None
 
 
 def _unreadable(path: Path, problem: OSError) -> Failure:

@@ -2,14 +2,14 @@
 
 import json
 import os
+import time
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from mnlaunch.artifacts import fingerprints
-from mnlaunch.artifacts.fingerprints import Fingerprint, affordable, model_files
+from mnlaunch.artifacts import fingerprints, known_hashes
+from mnlaunch.artifacts.fingerprints import Fingerprint, model_files
+from mnlaunch.artifacts.known_hashes import KnownHashes
 
 TENSORS = {"small": 16_384, "large": 3 << 30, "odd": 123_457, "last": 2 << 30}
 
@@ -65,12 +65,43 @@ def test_a_broken_header_is_only_bytes(tmp_path, header):
     assert Fingerprint.of_file(path, whole=False).size == 8 + len(header)
 
 
-@given(st.dictionaries(st.text(max_size=3), st.integers(0, 3 << 30)))
-def test_the_smallest_files_are_read_whole_within_the_budget(sizes):
-    chosen = affordable(sizes)
-    spent = sum(sizes[name] for name in chosen)
-    assert spent <= fingerprints.WHOLE_BUDGET
-    assert all(spent + size > fingerprints.WHOLE_BUDGET for name, size in sizes.items() if name not in chosen)
+@pytest.mark.parametrize("place", [0, 99_999, 100_000, 250_000])
+def test_one_byte_shows_in_any_piece(tmp_path, monkeypatch, place):
+    monkeypatch.setattr(fingerprints, "PIECE_BYTES", 100_000)
+    content = bytearray(250_001)
+    (tmp_path / "a").write_bytes(content)
+    content[place] = 1
+    (tmp_path / "b").write_bytes(content)
+    assert fingerprints.full_hash(tmp_path / "a") != fingerprints.full_hash(tmp_path / "b")
+
+
+def test_a_file_is_read_once_until_it_is_written_to(tmp_path, monkeypatch):
+    monkeypatch.setattr(known_hashes, "SETTLED_SECONDS", 0)
+    path = tmp_path / "weights"
+    path.write_bytes(bytes(4 << 20))
+    os.utime(path, (0, 0))
+    first = KnownHashes(tmp_path / "hashes").hash(path)
+
+    before = bytes_read()
+    assert KnownHashes(tmp_path / "hashes").hash(path) == first
+    assert bytes_read() - before < 1 << 20
+
+    (note,) = (tmp_path / "hashes").iterdir()
+    note.write_text(note.read_text().replace(first, "0" * 16))
+    assert KnownHashes(tmp_path / "hashes").hash(path) == first
+
+    time.sleep(0.02)  # a tick of the file system's clock
+    with path.open("r+b") as file:
+        file.write(b"x")
+    os.utime(path, (0, 0))
+    assert KnownHashes(tmp_path / "hashes").hash(path) != first
+
+
+def test_a_file_that_could_still_change_within_its_timestamp_is_not_remembered(tmp_path, monkeypatch):
+    monkeypatch.setattr(known_hashes, "SETTLED_SECONDS", 600)
+    (tmp_path / "weights").write_bytes(bytes(2 << 20))
+    KnownHashes(tmp_path / "hashes").hash(tmp_path / "weights")
+    assert not (tmp_path / "hashes").exists()
 
 
 def test_only_the_weights_that_would_be_loaded_count(tmp_path):

@@ -1,4 +1,4 @@
-"""One process fills a folder of the cache, and no other waits in vain."""
+"""One process fills a folder of the cache, and no other waits in vain. What is damaged is made again."""
 
 import errno
 import fcntl
@@ -8,9 +8,11 @@ import time
 
 import pytest
 
+from mnlaunch.artifacts import known_hashes
 from mnlaunch.data import cache as cache_module
 from mnlaunch.data.cache import Cache
 from mnlaunch.findings import Failure
+from tests.support.data import chat
 
 FORK = multiprocessing.get_context("fork")
 
@@ -75,7 +77,8 @@ def test_a_cache_that_cannot_be_written(tmp_path):
 
 
 def test_a_remembered_digest_follows_an_edit_that_keeps_size_and_date(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache_module, "REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(known_hashes, "REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(known_hashes, "SETTLED_SECONDS", 0)
     digests = set()
     for text in ("one", "two"):
         time.sleep(0.02)  # a tick of the file system's clock
@@ -83,3 +86,70 @@ def test_a_remembered_digest_follows_an_edit_that_keeps_size_and_date(tmp_path, 
         os.utime(tmp_path / "data", (0, 0))
         digests.add(Cache(tmp_path / "cache").digest(tmp_path / "data"))
     assert len(digests) == 2
+
+
+def zero_a_block(files):
+    time.sleep(0.02)  # a tick of the file system's clock
+    for path in files:
+        with path.open("r+b") as file:
+            file.seek(path.stat().st_size // 2)
+            file.write(bytes(min(16 << 10, path.stat().st_size // 4)))
+
+
+def remove(files):
+    for path in files:
+        path.unlink()
+
+
+@pytest.mark.parametrize(
+    ("harm", "pattern"),
+    [
+        (zero_a_block, "tokens-*/tokens.arrow"),
+        (zero_a_block, "*/*"),
+        (remove, "*/*"),
+        (remove, "tokens-*/report.json"),
+    ],
+)
+def test_a_damaged_or_purged_cache_is_filled_again(data, data_cache, monkeypatch, harm, pattern):
+    monkeypatch.setattr(known_hashes, "REMEMBERED_BYTES", 1000)
+    rows = [chat(number) for number in range(50)]
+
+    def tokens():
+        return [prepared.rows.to_dict() for prepared in data.preview(rows).splits.values()]
+
+    expected = tokens()
+    files = list(data_cache.glob(pattern))
+    assert files
+    harm(files)
+    assert tokens() == expected
+
+
+def test_what_has_not_been_used_for_a_month_is_pruned(tmp_path):
+    def use(names, using, done):
+        for name in names:
+            Cache(tmp_path).folder(name, write)
+        using.set()
+        done.wait(60)
+
+    using, done, at_once = FORK.Event(), FORK.Event(), FORK.Event()
+    at_once.set()
+    ended = FORK.Process(target=use, args=(["unused", "used-again"], FORK.Event(), at_once))
+    ended.start()
+    ended.join(60)
+    running = FORK.Process(target=use, args=(["of-a-long-job"], using, done))
+    running.start()
+    try:
+        assert using.wait(60)
+        Cache(tmp_path).hashes.put("old", "hash")
+        for path in tmp_path.rglob("*"):
+            os.utime(path, (0, time.time() - 31 * 24 * 3600))
+        ended = FORK.Process(target=use, args=(["used-again"], FORK.Event(), at_once))
+        ended.start()
+        ended.join(60)
+        Cache(tmp_path).folder("new", write)
+    finally:
+        done.set()
+        running.join(60)
+
+    assert sorted(os.listdir(tmp_path)) == ["hashes", "new", "new.lock", "of-a-long-job", "used-again"]
+    assert not os.listdir(tmp_path / "hashes")

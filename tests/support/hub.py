@@ -25,6 +25,7 @@ class Hub:
         self.folder, self.requests = folder, []
         self.kernels = {}  # the source of each kernel repository, by name
         self.refusal = None  # a status and the hub's error code
+        self.is_gated = False  # its files are then listed, and not served
         self.silent, self._closing = False, threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
@@ -64,6 +65,8 @@ class Hub:
         if path.startswith(f"/api/models/{NAME}"):
             siblings = [{"rfilename": name, "size": file.stat().st_size} for name, file in files.items()]
             return 200, {}, json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode()
+        if self.is_gated:
+            return 401, {"X-Error-Code": "GatedRepo"}, b"{}"
         if path.startswith(f"/{NAME}/resolve/") and (file := files.get(path.split("/", 5)[5])):
             return _file_answer(file.read_bytes())
         return 404, {"X-Error-Code": "EntryNotFound" if NAME in path else "RepoNotFound"}, b"{}"

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedConfig, TrainingArguments
 
-from mnlaunch.artifacts.fingerprints import Fingerprint
+from mnlaunch.artifacts.inputs import CHAT_TEMPLATE, ROWS, Inputs, RunInput, changed_since
 from mnlaunch.training.inputs import files
-from mnlaunch.training.inputs.comparing import ROWS, Inputs, RunInput, compare_between_ranks, fingerprint_files
+from mnlaunch.training.inputs.comparing import compare_between_ranks, compare_samples, fingerprint_files
 from mnlaunch.training.inputs.files import SCRIPT
+from mnlaunch.training.inputs.hashing import Hashing
 from mnlaunch.training.inputs.rows import of_rows
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.process import this_rank
@@ -31,12 +32,17 @@ def input_options(data: "ScriptArguments", args: TrainingArguments, model: "Mode
 
 
 def compare_files_between_nodes(options: Mapping[str, Any], mesh: Mesh) -> None:
-    """A collective that stops the built-in trainer, before anything is loaded, if the nodes' local files differ."""
-    if mesh.layout.nodes == 1:
-        return
+    """A collective that stops the built-in trainer, before anything is loaded, if the nodes' local files differ.
+
+    The data is compared in full, since the data cache needs its hashes next. Of the model only samples are compared
+    yet: it is hashed while the data is prepared and the model loads, and `of_run` waits for that.
+    """
     name = os.path.expanduser(options.get("model_name_or_path") or "")
-    folder = files.folder_of(name, options) if os.path.isdir(name) else None  # a hub model may not be fetched yet
-    fingerprint_files(files.of_model(folder) | files.of_data(options), mesh)
+    model_files = files.of_model(files.folder_of(name, options))
+    if mesh.layout.nodes > 1:
+        compare_samples(model_files if os.path.isdir(name) else {}, mesh)  # a hub model may not be fetched yet
+    fingerprint_files(files.of_data(options), mesh)
+    Hashing(model_files, mesh)
 
 
 def of_run(
@@ -53,34 +59,15 @@ def of_run(
     """
     options = this_rank.input_options
     tokenizer = getattr(processor, "tokenizer", processor)
-    data_files = files.of_data(options)
-    paths = files.of_loaded_model(config, tokenizer, options) | data_files | files.of_script()
+    script = files.of_script()
+    paths = files.of_loaded_model(config, tokenizer, options) | files.of_data(options) | script
     found_files = fingerprint_files(paths, mesh)
 
-    # A script's own stream may not start twice, and its rows may come from files that are not known.
-    loaded = of_rows(train_dataset, peek=bool(options), thorough=not data_files)
+    rows_follow_from_files = not script and files.has_only_local_data(options)
+    # A script's own stream may not start twice.
+    loaded = of_rows(train_dataset, peek=bool(options), thorough=not rows_follow_from_files)
     if template := getattr(tokenizer, "chat_template", None):
-        loaded["chat template"] = RunInput.of_value("The chat template", template)
+        loaded[CHAT_TEMPLATE] = RunInput.of_value("The chat template", template)
     compared = {f"option/{name}": RunInput.of_value(f"The option {name}", value) for name, value in settings.items()}
     compare_between_ranks(compared | loaded, mesh)
     return found_files | loaded
-
-
-def changed_since(recorded: Mapping[str, Any], inputs: Inputs) -> dict[str, str]:
-    """A sentence for each input that differs from what a manifest has `recorded`. A renamed file does not."""
-    was = {name: Fingerprint(**fields) for name, fields in recorded.items()}
-    gone = [name for name in was if name not in inputs and not name.startswith(ROWS)]
-    changes = {}
-    for name, now in inputs.items():
-        if name in was:
-            if not now.fingerprint.matches(was[name]):
-                changes[name] = f"{now.label} has changed."
-            continue
-        old_names = [old for old in gone if was[old].matches(now.fingerprint)]
-        if old_names:
-            gone.remove(old_names[0])
-        elif not name.startswith(ROWS):
-            changes[name] = f"{now.label} is new."
-    for name in gone:
-        changes[name] = f"{name} is gone."
-    return changes

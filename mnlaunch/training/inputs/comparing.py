@@ -1,60 +1,61 @@
 """Fingerprints inputs on every rank, and stops them all if the fingerprints differ."""
 
-import json
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 from functools import lru_cache
 from pathlib import Path
 
-from mnlaunch.artifacts.fingerprints import Fingerprint, affordable
+from mnlaunch.artifacts.fingerprints import Fingerprint
+from mnlaunch.artifacts.inputs import ROWS, Inputs, RunInput
 from mnlaunch.cluster.names import host_label
 from mnlaunch.findings import Failure, Finding, listed
+from mnlaunch.training.inputs.hashing import Hashing
 from mnlaunch.training.mesh import Mesh
-
-ROWS = "rows/"  # what the name of each column of the training rows starts with
 
 _THREADS = 8
 _SHOWN = 5  # findings, versions of an input in a finding, and places in a line
 
 
-@dataclass(frozen=True)
-class RunInput:
-    """One file or value that a run depends on. `label` is for messages: a file's path, or words."""
-
-    label: str
-    fingerprint: Fingerprint
-
-    @classmethod
-    def of_value(cls, label: str, value: object) -> "RunInput":
-        return cls(label, Fingerprint.of_bytes(json.dumps(value, sort_keys=True).encode()))
-
-
-Inputs = dict[str, RunInput]  # by a name that is the same on every node, such as model/config.json
+def compare_samples(paths: dict[str, Path], mesh: Mesh) -> None:
+    """A collective that stops every rank at once if the nodes' files differ in their sizes or their samples."""
+    _compare_nodes(*_samples_by_node(paths, mesh))
 
 
 def fingerprint_files(paths: dict[str, Path], mesh: Mesh) -> Inputs:
-    """A collective that returns the fingerprints of this node's files, if all nodes have the same.
+    """A collective that returns the full fingerprints of this node's files, if all nodes have the same."""
+    hosts, sampled = _samples_by_node(paths, mesh)
+    hashes_by_node = Hashing(paths, mesh).result()
+    by_node = []
+    for samples, hashes in zip(sampled, hashes_by_node, strict=True):
+        complete = {}
+        for name, found in samples.items():
+            if name in hashes:
+                complete[name] = RunInput(found.label, replace(found.fingerprint, whole=hashes[name]))
+        by_node.append(complete)
+    _compare_nodes(hosts, by_node)
+    return by_node[mesh.node]
 
-    A node's ranks each read a share of its files.
-    """
-    sizes = {name: path.stat().st_size for name, path in paths.items() if os.path.isfile(path)}
-    read_in_full = _affordable_of_each_kind(sizes)
+
+def _samples_by_node(paths: dict[str, Path], mesh: Mesh) -> tuple[list[str], list[Inputs]]:
+    """Each node's host, and the samples of its files. A node's ranks each read a share of them."""
     ranks_per_node = mesh.layout.procs_per_node
-    by_size = sorted(sizes, key=lambda name: (sizes[name], name))
-    own_names = by_size[mesh.rank % ranks_per_node :: ranks_per_node]
+    own_names = sorted(paths)[mesh.rank % ranks_per_node :: ranks_per_node]
     with ThreadPoolExecutor(_THREADS) as pool:
-        results = list(pool.map(lambda name: _read(paths[name], name in read_in_full), own_names))
+        results = list(pool.map(lambda name: _sample(paths[name]), own_names))
     own = {name: result for name, result in zip(own_names, results, strict=True) if result}
 
     hosts, by_rank = _gather(own, mesh)
     by_node: list[Inputs] = [{} for _ in range(mesh.layout.nodes)]
     for rank, found in enumerate(by_rank):
         by_node[rank // ranks_per_node] |= found
+    return hosts[::ranks_per_node], by_node
+
+
+def _compare_nodes(hosts: list[str], by_node: list[Inputs]) -> None:
     fix = "copy the right file to every node, or put it on storage that they share."
-    _compare(by_node, hosts[::ranks_per_node], "node", lambda _name: fix)
-    return by_node[mesh.node]
+    _compare(by_node, hosts, "node", lambda _name: fix)
 
 
 def compare_between_ranks(own: Inputs, mesh: Mesh) -> None:
@@ -69,27 +70,21 @@ def compare_between_ranks(own: Inputs, mesh: Mesh) -> None:
     _compare(by_rank, hosts, "rank", fix_for)
 
 
-def _affordable_of_each_kind(sizes: dict[str, int]) -> set[str]:
-    """The files to read in full. The model, the tokenizer and the data each have a budget, and the rest is sampled."""
-    chosen: set[str] = set()
-    for kind in {name.partition("/")[0] for name in sizes}:
-        chosen.update(affordable({name: size for name, size in sizes.items() if name.startswith(kind)}))
-    return chosen
-
-
-def _read(path: Path, in_full: bool) -> RunInput | None:
+def _sample(path: Path) -> RunInput | None:
+    if not os.path.isfile(path):
+        return None
     try:
         status = path.stat()
-        fingerprint = _cached_fingerprint(path, in_full, status.st_ino, status.st_size, status.st_ctime_ns)
+        fingerprint = _cached_sample(path, status.st_ino, status.st_size, status.st_ctime_ns)
     except OSError:
         return None
     return RunInput(str(path), fingerprint)
 
 
 @lru_cache(maxsize=1 << 16)
-def _cached_fingerprint(path: Path, in_full: bool, *_version: int) -> Fingerprint:
+def _cached_sample(path: Path, *_version: int) -> Fingerprint:
     """Files are compared before the model loads, and again when training starts. `_version` changes with the file."""
-    return Fingerprint.of_file(path, in_full)
+    return Fingerprint.of_file(path, whole=False)
 
 
 def _gather(own: Inputs, mesh: Mesh) -> tuple[list[str], list[Inputs]]:

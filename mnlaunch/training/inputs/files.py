@@ -20,6 +20,7 @@ from mnlaunch.compat.transformers import models
 from mnlaunch.data.paths import local_files
 from mnlaunch.findings import Failure
 from mnlaunch.hub import HubModel
+from mnlaunch.job.mixture import sources_of
 
 SCRIPT = "script"
 
@@ -73,6 +74,12 @@ def of_data(options: Mapping[str, Any]) -> dict[str, Path]:
         return _named("data", local_files(options))
     except Failure:  # other nodes may have them; if none has, loading them says so
         return {}
+
+
+def has_only_local_data(options: Mapping[str, Any]) -> bool:
+    """Whether `of_data` gives every file that the rows are read from."""
+    sources = sources_of(options)
+    return bool(sources) and all(source.is_local for source in sources)
 
 
 def of_script() -> dict[str, Path]:

@@ -1,27 +1,32 @@
 """Fingerprints the training rows as they are trained on, column by column."""
 
+import json
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import islice
+from pathlib import Path
 
 import datasets
 import pyarrow as pa
 import pyarrow.compute
 import xxhash
+from datasets.fingerprint import Hasher
 from torch.utils.data import IterableDataset
 
 from mnlaunch.artifacts.fingerprints import Fingerprint
+from mnlaunch.artifacts.inputs import ROWS, Inputs, RunInput
+from mnlaunch.artifacts.known_hashes import FileVersion
+from mnlaunch.data.cache import Cache
 from mnlaunch.data.table import PAIR_COLUMNS
-from mnlaunch.training.inputs.comparing import ROWS, Inputs, RunInput
 
 # These decide which rows are read. Checkpoints hold the result, so they cannot change.
 _SAMPLED_RUNS = 32
 _ROWS_OF_A_RUN = 64
 _ROWS_AT_A_TIME = 1024
-_MOST_ROWS_IN_FULL = 100_000
-_MOST_BYTES_IN_FULL = 256 << 20
+
+_REMEMBERED_ROWS = 10_000  # a smaller set is hashed at every start
 
 # Other columns may hold what differs between nodes for good reasons, such as paths.
 _TOKEN_COLUMNS = re.compile(r".*_ids|labels?")
@@ -29,12 +34,12 @@ _TEXT_COLUMNS = re.compile(r"text|prompt|completion|messages|labels?")
 
 
 def of_rows(dataset: object, *, peek: bool = False, thorough: bool = False) -> Inputs:
-    """The fingerprints of a sample of the rows. There are none for a kind of data set that cannot be read twice alike.
+    """The fingerprints of the rows. There are none for a kind of data set that cannot be read twice alike.
 
     Args:
         dataset: The training set.
         peek: Whether a stream may be started, to read its first rows.
-        thorough: Whether a small set is also read in full, for data whose files are not known.
+        thorough: Whether every row of a table is read, and not only a sample. It is for data whose files are not known.
     """
     if isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom":  # a transform may be random
         return _of_table(dataset, thorough)
@@ -48,10 +53,34 @@ def _of_table(dataset: datasets.Dataset, thorough: bool) -> Inputs:
     count = len(dataset)
     stride = max(math.ceil(count / _SAMPLED_RUNS), _ROWS_OF_A_RUN)
     sampled = _checksums(table[start : start + _ROWS_OF_A_RUN] for start in range(0, count, stride))
-    full = {}
-    if thorough and count <= _MOST_ROWS_IN_FULL and dataset.data.nbytes <= _MOST_BYTES_IN_FULL:
-        full = _checksums(table[start : start + _ROWS_AT_A_TIME] for start in range(0, count, _ROWS_AT_A_TIME))
+    full = _remembered_checksums(dataset) if thorough else {}
     return _as_inputs(count, sampled, full)
+
+
+def _remembered_checksums(dataset: datasets.Dataset) -> dict[str, str]:
+    """The checksums of all rows. A large set is read again only if its files, or what was done to it, have changed."""
+    if len(dataset) < _REMEMBERED_ROWS or not dataset.cache_files:
+        return _full_checksums(dataset)
+    try:
+        versions = [FileVersion.of(Path(entry["filename"])) for entry in dataset.cache_files]
+    except OSError:  # a temporary file, which is still mapped
+        return _full_checksums(dataset)
+    # Hasher takes in the path of each mapped file, what was done to its table, and the content of any other table.
+    facts = [Hasher.hash(dataset), *(version.identity for version in versions)]
+    identity = xxhash.xxh3_128_hexdigest(" ".join(facts).encode())
+
+    memory = Cache.default().hashes
+    if remembered := memory.get(identity):
+        return dict(json.loads(remembered))
+    checksums = _full_checksums(dataset)
+    if all(version.is_settled for version in versions):
+        memory.put(identity, json.dumps(checksums))
+    return checksums
+
+
+def _full_checksums(dataset: datasets.Dataset) -> dict[str, str]:
+    table = dataset.with_format("arrow")
+    return _checksums(table[start : start + _ROWS_AT_A_TIME] for start in range(0, len(dataset), _ROWS_AT_A_TIME))
 
 
 def _of_stream(dataset: IterableDataset) -> Inputs:
