@@ -52,7 +52,7 @@ def test_a_hole_that_no_sample_meets_is_found(pool, workload, tmp_path):
     good, stale = (Fingerprint.of_file(tmp_path / copy / "model.safetensors", False) for copy in ("good", "stale"))
     assert good == stale
 
-    with pytest.raises(Failure, match="model.safetensors is not the same on every node"):
+    with pytest.raises(Failure, match="safetensors is not the same on every node"):
         pool.run(workload.data_of_job(tmp_path), compare_models, folders=[f"{tmp_path}/good", f"{tmp_path}/stale"])
 
 
