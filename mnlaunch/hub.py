@@ -239,6 +239,20 @@ def download_lock(name: str, cache_dir: str | None = None) -> Iterator[None]:
         yield
 
 
+def dataset_commit(name: str, revision: str | None) -> str | None:
+    """The commit that a data set's branch or tag has now. None if the hub does not tell."""
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import RevisionNotFoundError
+
+    try:
+        return _within(ANSWER_SECONDS, lambda: HfApi().dataset_info(name, revision=revision)).sha
+    except RevisionNotFoundError:
+        message = f"The data set {name} has no revision {revision}."
+        raise Failure(Finding("hub-unavailable", message, "correct `revision` in its entry of datasets.")) from None
+    except Exception:  # the client raises its HTTP library's errors as well as its own
+        return None
+
+
 def answers() -> bool:
     """Whether the hub can be reached from here. Compute nodes often cannot, and the client then retries for minutes."""
     from huggingface_hub import constants, get_session

@@ -1,28 +1,23 @@
 """Opens a data set, whether it is in files, in a saved folder or on the hub, and tells where each row is from."""
 
-import json
-import os
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import datasets
-import huggingface_hub
 import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets import Dataset, IterableDataset
 
-from mnlaunch import hub
-from mnlaunch.data.cache import Cache, key_of
+from mnlaunch.data import downloads
+from mnlaunch.data.cache import Cache
 from mnlaunch.data.files import read_rows
 from mnlaunch.data.paths import DataFiles, data_files, is_saved
 from mnlaunch.data.table import rows_of
 from mnlaunch.findings import Failure, Finding, listed
 from mnlaunch.job.mixture import DataSource
 
-FRESH_SECONDS = 600  # for this long, what one process learnt from the hub holds for the others
 IMAGE_COLUMNS = {"image", "images"}
 
 Rows: TypeAlias = Dataset | IterableDataset
@@ -159,54 +154,6 @@ def _open_with_datasets(source: DataSource, cache: Cache, streaming: bool) -> di
     if is_saved(Path(source.path)):
         saved = datasets.load_from_disk(source.path)
         return dict(saved) if isinstance(saved, dict) else {"train": saved}
-    if streaming or source.is_local:
-        return _load(source, streaming)
-    return _download_once(source, cache)
-
-
-def _load(source: DataSource, streaming: bool) -> dict[str, Rows]:
-    where: dict[str, object] = {}
-    if source.data_dir:
-        where["data_dir"] = source.data_dir
-    if source.data_files:
-        where["data_files"] = source.data_files
-    return dict(datasets.load_dataset(source.path, source.name, streaming=streaming, **where))
-
-
-def _download_once(source: DataSource, cache: Cache) -> dict[str, Rows]:
-    """One process asks the hub, and notes which files it got. The others, and nodes with no internet, open those."""
-    name = f"hub-{key_of([source.path, source.name, source.data_dir, source.data_files])}"
-    note = cache.root / f"{name}.json"
-    with cache.lock(name):
-        noted = _open_noted(note)
-        if noted:
-            return noted
-        splits = _load(source, streaming=False)
-        files = {}
-        for split, rows in splits.items():
-            files[split] = [entry["filename"] for entry in rows.cache_files]
-        draft = note.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps(files))
-        draft.replace(note)
-    return splits
-
-
-def _open_noted(note: Path) -> dict[str, Rows]:
-    """The splits in the files that a note lists. Empty if one is gone, or if the hub should be asked again."""
-    if not note.exists():
-        return {}
-    files = json.loads(note.read_text())
-    for paths in files.values():
-        if not paths or not all(map(os.path.exists, paths)):
-            return {}
-    is_fresh = time.time() - note.stat().st_mtime < FRESH_SECONDS
-    if not is_fresh and not _is_offline():
-        return {}
-    splits = {}
-    for split, paths in files.items():
-        splits[split] = datasets.concatenate_datasets([Dataset.from_file(path) for path in paths])
-    return splits
-
-
-def _is_offline() -> bool:
-    return huggingface_hub.is_offline_mode() or not hub.answers()
+    if streaming:
+        return dict(downloads.load_streams(source))
+    return dict(downloads.load_tables(source, cache))

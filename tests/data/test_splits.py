@@ -8,7 +8,6 @@ import datasets
 import pytest
 import trl
 
-from mnlaunch.data import sources
 from mnlaunch.data.paths import local_files
 from mnlaunch.data.splits import DataSplit, RowOrigin
 from mnlaunch.findings import Failure
@@ -80,26 +79,6 @@ def test_parquet_saved_and_hub_style_folders(tmp_path):
     assert column(load(tmp_path / "hub/data/train-00000-of-00001.parquet")[0]) == ["a0", "a1"]
     assert column(load(tmp_path / "hub")[0]) == ["a0", "a1"]
     assert [*map(column, load(tmp_path / "saved", evaluates=True))] == [["a0", "a1"], ["a1"]]
-
-
-def test_the_hub_is_asked_once_and_not_needed_with_a_warm_cache(tmp_path, monkeypatch):
-    datasets.Dataset.from_list([{"body": "a0"}, {"body": "a1"}]).save_to_disk(tmp_path / "downloaded")
-    asked = []
-
-    def hub(*args, **kwargs):
-        asked.append((args, kwargs))
-        return {"train": datasets.load_from_disk(tmp_path / "downloaded")}
-
-    monkeypatch.setattr(datasets, "load_dataset", hub)
-    entry = {"path": "trl-lib/Capybara", "name": "all", "split": "train[1:]", "rename": {"body": "text"}}
-    assert [column(load(datasets=[entry])[0]) for _ in range(2)] == [["a1"], ["a1"]]
-    assert asked == [(("trl-lib/Capybara", "all"), {"streaming": False})]
-
-    monkeypatch.setattr(sources, "FRESH_SECONDS", 0)
-    for offline, requests in ((True, 1), (False, 2)):
-        monkeypatch.setattr(sources, "_is_offline", lambda offline=offline: offline)
-        assert column(load(datasets=[entry])[0]) == ["a1"]
-        assert len(asked) == requests
 
 
 @pytest.mark.parametrize(("size", "stock_size"), [(None, 0.05), (0.3, 0.3), (7.0, 7)])

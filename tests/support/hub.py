@@ -98,14 +98,16 @@ def _kernel_answer(repository, source, request):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
         status, headers, body = self.server.hub.answer(self.command, urlsplit(self.path).path)
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        self.wfile.write(b"" if self.command == "HEAD" else body)
 
     do_HEAD = do_GET
+    do_POST = do_GET
 
     def log_message(self, *_):
         pass
