@@ -131,13 +131,13 @@ def test_plan_names_a_batch_that_only_a_refused_tp_could_take(tmp_path):
     assert (result.exit_code, "use a multiple of 32" in result.output) == (1, True)
 
 
-def test_a_kto_script_gets_no_tp(tmp_path):
+def test_a_script_with_model_init_gets_no_tp(tmp_path):
     script = tmp_path / "kto.py"
     script.write_text(KTO)
     assert_refused(tmp_path, "script-unsupported", f"{script}:3", script=str(script), parallel={"tp": 2})
     assert command(tmp_path, "check", script=str(script)).exit_code == 0
     assert planned(tmp_path, "tp", script=str(script)) == {(1,)}
-    script.write_text(KTO.replace("KTO", "SFT"))
+    script.write_text(KTO.replace("model_init=make", ""))
     assert (2,) in planned(tmp_path, "tp", script=str(script))
     script.unlink()
     assert command(tmp_path, "check", script=str(script), parallel={"tp": 2}).output.endswith("no warnings.\n")
