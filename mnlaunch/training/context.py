@@ -6,13 +6,12 @@ from transformers import TrainingArguments
 
 from mnlaunch.configs.rank import RANK_FILE, RankConfig
 from mnlaunch.findings import Failure, Finding
-from mnlaunch.training import script_checks
+from mnlaunch.training import option_checks, script_checks
 from mnlaunch.training.engines import make_engine
 from mnlaunch.training.engines.base import Engine
 from mnlaunch.training.launch import EngineSettings, launched_layout
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.process import rank_config, this_rank
-from mnlaunch.validation.options import BEST_WITHOUT_STATE, SPLIT_BATCHES
 
 
 @dataclass(frozen=True)
@@ -38,20 +37,13 @@ class RankContext:
             script_checks.check_arguments(config, settings, args)
         else:
             _check_generated_files_agree(config, settings)
+        if settings.name:
+            option_checks.check_arguments(args)
         layout = launched_layout(args, settings, config.world_size)
         engine = make_engine(settings, layout, args)
         if settings.name:
-            _check_options(args, engine)
+            engine.check_optimizer(engine.optimizer_name)
         return cls(config, engine.mesh, engine)
-
-
-def _check_options(args: TrainingArguments, engine: Engine) -> None:
-    """Repeats the job's refusals, for a plain launch and for a script that sets its own arguments."""
-    engine.check_optimizer(engine.optimizer_name)
-    if args.accelerator_config.split_batches:
-        raise Failure(SPLIT_BATCHES)
-    if args.save_only_model and args.load_best_model_at_end:
-        raise Failure(BEST_WITHOUT_STATE)
 
 
 def _check_generated_files_agree(config: RankConfig, settings: EngineSettings) -> None:

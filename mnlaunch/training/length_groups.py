@@ -1,4 +1,4 @@
-"""The order of the rows under `train_sampling_strategy: group_by_length`, which is one process's on every layout."""
+"""The two values of `train_sampling_strategy` that sort rows by length, with one process's steps on every layout."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,14 +6,38 @@ from typing import Any
 import torch
 from torch.utils.data import Sampler
 from transformers import Trainer
-from transformers.trainer_pt_utils import LengthGroupedSampler, get_length_grouped_indices
+from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler, get_length_grouped_indices
 
 
 def for_all_ranks(sampler: Any, trainer: Trainer) -> Any:
-    """What takes the place of Trainer's sampler of the training rows. Only one that groups by length is replaced."""
-    if type(sampler) is not LengthGroupedSampler:
-        return sampler
-    return LengthGroups(sampler.lengths, trainer)
+    """What takes the place of Trainer's sampler of the training rows. Only those two are replaced."""
+    if type(sampler) is LengthGroupedSampler:
+        return LengthGroups(sampler.lengths, trainer)
+    if type(sampler) is BatchRebalanceSampler:
+        global_batch = trainer.get_total_train_batch_size(trainer.args)
+        micro_batches = global_batch // trainer.args.per_device_train_batch_size
+        return BalancedBatches(
+            sampler.lengths, global_batch, dp_size=1, grad_accum=micro_batches, drop_last=sampler.drop_last
+        )
+    return sampler
+
+
+class BalancedBatches(BatchRebalanceSampler):
+    """The micro-batches of all ranks under `batch_rebalance`, each step's in the order of their cost.
+
+    Where the last step has fewer rows than micro-batches, the stock sampler repeats rows. This one leaves those out.
+    """
+
+    def __len__(self) -> int:
+        in_last_step = min(self.remainder, self.grad_accum) if self.has_tail else 0
+        return self.num_full_batches * self.grad_accum + in_last_step
+
+    def __iter__(self) -> Iterator[list[int]]:
+        seen: set[int] = set()
+        for batch in super().__iter__():
+            if seen.isdisjoint(batch):  # a repeated row is a micro-batch of its own
+                yield batch
+            seen.update(batch)
 
 
 class LengthGroups(Sampler[int]):

@@ -12,8 +12,9 @@ from trl import ModelConfig, ScriptArguments
 
 from mnlaunch.job.option_types import as_bool
 from mnlaunch.methods import DEFAULT_METHOD, METHODS, MethodSpec
+from mnlaunch.training import option_checks
 from mnlaunch.training.config_file import with_config_file
-from mnlaunch.training.flags import FlagParser, method_in, types_of
+from mnlaunch.training.flags import FlagParser, is_given, method_in, types_of
 
 
 @dataclass
@@ -82,6 +83,8 @@ def parse_flags(argv: list[str]) -> ParsedOptions:
     argv = with_config_file(argv)
     method = method_in(argv)
     parsed = ParsedOptions(*FlagParser((*groups_of(method), JobArguments), method).parse(argv))
+    given = {name: value for group in parsed for name, value in vars(group).items() if is_given(name, argv)}
+    option_checks.check_flags(method.name, given)
     resume = as_bool(parsed.training.resume_from_checkpoint)
     if resume is not None:  # and not a path
         parsed.training.resume_from_checkpoint = resume

@@ -7,28 +7,23 @@ from typing import Any
 from mnlaunch.families.blocks import Unsplittable
 from mnlaunch.families.config import ModelConfig
 from mnlaunch.families.quantization import ONLY_UNDER_LORA, check_blocks, check_quantized, method_of
-from mnlaunch.findings import Finding
+from mnlaunch.findings import Finding, UsageError
 from mnlaunch.job.option_types import as_bool
 from mnlaunch.job.schema import Job
+from mnlaunch.job.script import TRL_SCRIPTS
+from mnlaunch.job.text import read_bytes
+from mnlaunch.validation import option_rules
 
 # These optimizers look at a full weight matrix, so on its shards they would take other steps.
 _FULL_MATRIX_OPTIMIZERS = re.compile("adafactor|galore|apollo|lomo|muon|lamb|stable_adamw|grokadamw", re.I)
+_SWAPS_WEIGHTS = re.compile("schedule_?free", re.I)
+# A script imports TRL's function, and so means by the LoRA options what TRL does.
+_TRLS_ADAPTER = re.compile(rb"^from trl import (\([^)]*|.*)\bget_peft_config\b", re.M)
 VOCABULARY_LAYERS = {"lm_head", "embed_tokens", "wte", "shared", "embed_in", "embed_out", "word_embeddings"}
 QUANTIZED_WITHOUT_TP = Finding(
     "engine-unsupported",
     "FSDP2 cannot shard quantized weights.",
     "set parallel.engine to deepspeed, or parallel.tp to 2 or more, which splits them.",
-)
-
-SPLIT_BATCHES = Finding(
-    "contradiction",
-    "accelerator_config's split_batches would divide each micro-batch among the ranks, and so shrink the global batch.",
-    "remove it. batch.global sets the rows of a step on any number of ranks.",
-)
-BEST_WITHOUT_STATE = Finding(
-    "contradiction",
-    "load_best_model_at_end reads the engine's shards from a checkpoint, and save_only_model leaves those out.",
-    "remove one of the two. `mnlaunch export` turns any checkpoint into a model.",
 )
 
 
@@ -117,9 +112,12 @@ def _check_quantization(job: Job, config: ModelConfig | None = None) -> None:
 
 def optimizer_finding(name: str) -> Finding | None:
     """The refusal of this optimizer under TP or ZeRO, or None if it can take shards."""
-    if not _FULL_MATRIX_OPTIMIZERS.search(name):
+    if _FULL_MATRIX_OPTIMIZERS.search(name):
+        message = f"The {name:.80} optimizer needs full weight matrices, and TP and ZeRO hand it shards."
+    elif _SWAPS_WEIGHTS.search(name):
+        message = f"The {name:.80} optimizer swaps the weights to evaluate and save, which the engine would not follow."
+    else:
         return None
-    message = f"The {name:.80} optimizer needs full weight matrices, and TP and ZeRO hand it shards."
     return Finding("optimizer-unsupported", message, "use adamw_torch_fused, or tp 1 with ZeRO stage 0.")
 
 
@@ -133,15 +131,31 @@ def trainer_findings(job: Job) -> list[Finding]:
     return findings
 
 
-def training_argument_findings(job: Job) -> list[Finding]:
-    """Options of transformers' Trainer that would not give one process's result, in a script too."""
-    findings = []
-    accelerator = job.train.get("accelerator_config")
-    if isinstance(accelerator, dict) and as_bool(accelerator.get("split_batches")):
-        findings.append(placed(job, "train.accelerator_config", SPLIT_BATCHES))
-    if as_bool(job.train.get("save_only_model")) and as_bool(job.train.get("load_best_model_at_end")):
-        findings.append(placed(job, "train.save_only_model", BEST_WITHOUT_STATE))
-    return findings
+def rule_findings(job: Job, read_script: bool) -> list[Finding]:
+    """The options that are refused on every layout, and those that do nothing without another."""
+    if not job.trainer_flags:  # the script has flags of its own, which only look like the trainer's
+        return []
+    options = {**job.train, "bf16": job.precision == "bf16", "fp16": job.precision == "fp16"}
+    found = [*option_rules.refused(options), *option_rules.unmet(_needs(job, read_script), options)]
+    return [placed(job, f"train.{name}", finding) for name, finding in found]
+
+
+def _needs(job: Job, read_script: bool) -> tuple[option_rules.Need, ...]:
+    """A user's script may define flags of the same names, or set more in its code. Then only the ranks can tell."""
+    if not job.script:
+        return option_rules.built_in_needs(job.method)
+    if job.script_args:
+        return ()
+    if job.script.startswith(TRL_SCRIPTS):
+        return option_rules.built_in_needs(job.script.removeprefix(TRL_SCRIPTS))
+    if not read_script or not job.script_file:
+        return ()
+    try:
+        source = read_bytes(job.script_file)
+    except UsageError:
+        return ()
+    leaves_it_to_trl = _TRLS_ADAPTER.search(source) and b"use_peft" not in source and b"load_in_4bit" not in source
+    return option_rules.MODEL_NEEDS if leaves_it_to_trl else ()
 
 
 def sharding_findings(job: Job) -> list[Finding]:
@@ -187,8 +201,6 @@ def tp_findings(job: Job, config: ModelConfig | None) -> list[Finding]:
         _check_quantization(job, config)
     except Unsplittable as reason:
         reasons.append(f"This model cannot be split: {reason}.")
-    if job.script and job.train.get("train_sampling_strategy") == "batch_rebalance":
-        reasons.append("batch_rebalance does not work under TP.")
     findings = [job.finding("tp-unsupported", "parallel.tp", reason, "set parallel.tp to 1.") for reason in reasons]
     return findings + _kernel_findings(job)
 

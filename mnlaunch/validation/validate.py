@@ -42,10 +42,11 @@ def job_findings(
     One that is not on this machine is passed over: the job may be meant for another.
     """
     findings = section_findings(job) + (_slurm_findings(job) + _kubernetes_findings(job) if slurm else [])
-    findings += options.training_argument_findings(job) + _variable_findings(job)
+    findings += _variable_findings(job)
     if files:
         findings += trl_trainers.name_findings(job)
     read_script = files and os.path.isfile(job.script_file or "")
+    findings += options.rule_findings(job, read_script)
     try:
         config = config or (local_config(job) if files else None)
         if not job.script:

@@ -131,6 +131,7 @@ def test_mappings_lists_and_nulls_reach_the_options(tmp_path):
         "lr_scheduler_kwargs": {"min_lr": 1e-6},
     }
     more = {"output_dir": str(tmp_path), "lora_target_modules": "all-linear", "report_to": None}
+    more |= {"use_peft": True, "use_liger_kernel": True, "optim": "galore_adamw", "lr_scheduler_type": "polynomial"}
     _, args, model, _ = options.parse_flags(argv_of(job_with(values | more, precision="fp32")))
     assert {name: getattr(args, name) for name in values} == values
     assert (model.lora_target_modules, args.report_to) == ("all-linear", [])
