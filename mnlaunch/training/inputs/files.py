@@ -51,12 +51,17 @@ def of_model(folder: Path | None) -> dict[str, Path]:
     return _named("model", paths)
 
 
+def folder_of_model(config: PreTrainedConfig | None, options: Mapping[str, Any]) -> Path | None:
+    """The folder that a model was loaded from."""
+    if commit := models.commit_of(config):
+        options = {**options, "model_revision": commit}
+    return folder_of(getattr(config, "name_or_path", None) or "", options)
+
+
 def of_loaded_model(config: PreTrainedConfig | None, tokenizer: Any, options: Mapping[str, Any]) -> dict[str, Path]:
     """The files that a model and its tokenizer were loaded from."""
     model_name = getattr(config, "name_or_path", None)
-    if commit := models.commit_of(config):
-        options = {**options, "model_revision": commit}
-    model_folder = folder_of(model_name or "", options)
+    model_folder = folder_of_model(config, options)
 
     tokenizer_name = getattr(tokenizer, "name_or_path", "")
     tokenizer_folder = model_folder if tokenizer_name == model_name else folder_of(tokenizer_name, {})
