@@ -26,11 +26,14 @@ MODULES = {
     "transformers.experts": "transformers",
     "torch.fsdp": "transformers",
     "accelerate.fsdp": "transformers",
+    "transformers.generation": "transformers",
     "transformers.hub_kernels": "transformers",
     "transformers.layers": "transformers",
     "transformers.models": "transformers",
     "transformers.trainer": "transformers",
+    "transformers.world_size": "transformers",
     "accelerate.accelerator": "accelerate",
+    "accelerate.operations": "accelerate",
     "deepspeed.engine": "deepspeed",
 }
 MODULES |= {f"trl.{module.name}": "trl" for module in pkgutil.iter_modules(trl.__path__)}  # a method may add its own

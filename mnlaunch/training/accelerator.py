@@ -1,17 +1,16 @@
 """Subclasses of accelerate's Accelerator, through which a Trainer gets its batches and gathers its metrics."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, Literal
+from contextlib import contextmanager, nullcontext
+from typing import Any, Literal, Protocol
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import recursively_apply
-from torch.utils.data import DataLoader, IterableDataset
+from torch import nn
+from torch.utils.data import DataLoader
 
+from mnlaunch.training import workers
 from mnlaunch.training.mesh import Mesh
-from mnlaunch.training.model.tensor_parallel.collectives import all_gather
-from mnlaunch.training.model.tensor_parallel.splits import Split
 from mnlaunch.training.sampler import LoaderPlan, shard_loader
 
 # The trainer's plan for the loader that is being prepared. The argument says whether it is for training.
@@ -20,13 +19,36 @@ PlanLoader = Callable[[bool], LoaderPlan]
 # A collective that gives a model's full weights on the ranks that save, and an empty dict on the others.
 GatherStateDict = Callable[[torch.nn.Module], dict[str, torch.Tensor]]
 
-GatherMode = Literal["stock", "untrimmed", "local", "unpadded"]
+GatherMode = Literal["stock", "untrimmed", "local", "alone", "unpadded"]
+
+
+class SecondModels(Protocol):
+    """The trainer, as far as its Accelerator needs it for a teacher or a reward model."""
+
+    model: Any
+
+    def prepare_frozen(self, model: nn.Module) -> nn.Module: ...
 
 
 class MetricsAccelerator(Accelerator):
-    """An Accelerator whose gathers a trainer can change for the time of one loss or one evaluation."""
+    """An Accelerator that counts workers, and whose gathers a trainer can change for one loss or one evaluation.
 
+    Attributes:
+        second_models: Set by the trainer, under DeepSpeed or FSDP2.
+    """
+
+    second_models: SecondModels | None = None
     _gather_mode: GatherMode = "stock"
+
+    @property
+    def num_processes(self) -> int:
+        seen = workers.current()
+        return seen.size if seen else super().num_processes
+
+    @property
+    def process_index(self) -> int:
+        seen = workers.current()
+        return seen.rank if seen else super().process_index
 
     @contextmanager
     def gathering(self, mode: GatherMode) -> Iterator[None]:
@@ -36,19 +58,21 @@ class MetricsAccelerator(Accelerator):
             mode: With "untrimmed", `gather_for_metrics` keeps every rank's entry. It usually takes entries for rows,
                 and drops those that pad an epoch's last batch, which is wrong for each rank's sums.
                 With "local", neither gathers: both return their argument.
+                With "alone", this worker is the only one: see `workers.alone`.
                 With "unpadded", they are as usual, and `pad_across_processes` returns its argument.
         """
         before = self._gather_mode
         self._gather_mode = mode
         try:
-            yield
+            with workers.alone() if mode == "alone" else nullcontext():
+                yield
         finally:
             self._gather_mode = before
 
     def gather(self, tensor: Any) -> Any:
         if self._gather_mode == "local":
             return tensor
-        return self._gather_from_ranks(tensor)
+        return super().gather(tensor)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         if self._gather_mode in ("stock", "unpadded"):
@@ -60,12 +84,22 @@ class MetricsAccelerator(Accelerator):
             return tensor
         return super().pad_across_processes(tensor, *args, **kwargs)
 
-    def _gather_from_ranks(self, tensor: Any) -> Any:
-        return super().gather(tensor)
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        if evaluation_mode and self.second_models and self.is_second_model(model):
+            return self.second_models.prepare_frozen(model)
+        return super().prepare_model(model, device_placement, evaluation_mode)
+
+    def is_second_model(self, model: nn.Module) -> bool:
+        """Whether `prepare_model` would give it the layout of the model that is trained, of which it is no part."""
+        if self.second_models is None:
+            return False
+        return set(model.modules()).isdisjoint(self.second_models.model.modules())
 
 
 class MeshAccelerator(MetricsAccelerator):
-    """accelerate takes every process for a data-parallel rank. Here the ranks of a TP group count as one.
+    """Deals the batches along the mesh's batch axis, and gathers a model's full weights.
 
     The engine sets the attributes.
     """
@@ -79,25 +113,12 @@ class MeshAccelerator(MetricsAccelerator):
             return super().get_state_dict(model, unwrap)
         return self.full_state_dict(self.unwrap_model(model, keep_torch_compile=False))
 
-    def _gather_from_ranks(self, tensor: Any) -> Any:
-        if self.mesh.tp.size == 1:
-            return super()._gather_from_ranks(tensor)
-        axis = self.mesh.batch
-
-        def gather_one(own: torch.Tensor) -> torch.Tensor:
-            own = torch.atleast_1d(own)
-            return all_gather(own, Split(0, (len(own),) * axis.size), axis.group)
-
-        return recursively_apply(gather_one, tensor, error_on_other_type=True)
+    def _prepare_deepspeed(self, *args: Any) -> Any:
+        with workers.counting_ranks():  # DeepSpeed checks its batch against the ranks, before it knows of TP
+            return super()._prepare_deepspeed(*args)
 
     def prepare_data_loader(self, data_loader: DataLoader, *args: Any, **kwargs: Any) -> DataLoader:
-        if self.mesh.tp.size == 1 and self._is_left_to_accelerate(data_loader):
+        if self.mesh.tp.size == 1 and data_loader.batch_sampler is None:  # the data set makes its own batches
             return super().prepare_data_loader(data_loader, *args, **kwargs)
         is_for_training = data_loader.worker_init_fn is not None  # Trainer seeds only the training loader's workers
         return shard_loader(data_loader, self.mesh, self.plan_loader(is_for_training), self.non_blocking)
-
-    def _is_left_to_accelerate(self, loader: DataLoader) -> bool:
-        """Whether the script or its options have chosen another way to deal the batches."""
-        has_batch_sampler = loader.batch_size is None
-        is_dispatched_stream = isinstance(loader.dataset, IterableDataset) and self.dispatch_batches is not False
-        return has_batch_sampler or is_dispatched_stream

@@ -6,7 +6,7 @@ from transformers import TrainingArguments
 
 from mnlaunch.configs.rank import RANK_FILE, RankConfig
 from mnlaunch.findings import Failure, Finding
-from mnlaunch.training import option_checks, script_checks
+from mnlaunch.training import option_checks, script_checks, workers
 from mnlaunch.training.engines import make_engine
 from mnlaunch.training.engines.base import Engine
 from mnlaunch.training.launch import EngineSettings, launched_layout
@@ -43,6 +43,8 @@ class RankContext:
         engine = make_engine(settings, layout, args)
         if settings.name:
             engine.check_optimizer(engine.optimizer_name)
+        this_rank.mesh = engine.mesh
+        workers.count_in_accelerate()
         return cls(config, engine.mesh, engine)
 
 

@@ -106,7 +106,7 @@ def launched_layout(args: "TrainingArguments", engine: EngineSettings, expected_
         engine: It decides tp and hybrid sharding.
         expected_world: The job's number of ranks, if there is a job.
     """
-    world = args.world_size
+    world = args.distributed_state.num_processes if args.distributed_state else 1  # `world_size` counts workers
     nodes = int(os.environ.get("GROUP_WORLD_SIZE", 1))
     ranks_per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world))
 

@@ -29,8 +29,10 @@ _VECTOR = 16  # a kernel loads logits in vectors only if it knows that a row is 
 class Scores(NamedTuple):
     """What TRL needs of the logits, under its names and in its order. Each has one number for each token.
 
+    Only the first two have gradients.
+
     Attributes:
-        log_probs: The log-probability of the target. Only this has a gradient.
+        log_probs: The log-probability of the target.
         entropy: The entropy of the distribution.
         log_sum_sq_probs: The log of the sum of the squared probabilities.
         mean_logits: The mean over the vocabulary.
@@ -95,9 +97,9 @@ def token_scores(
         targets = targets - split.start(tp.rank)
     # The backward pass runs outside autocast, and needs its factors in the dtype of the logits that were kept.
     hidden = hidden.to(compute_dtype(hidden))
-    weight = weight.to(compute_dtype(weight))
+    weight = weight.to(hidden.dtype)
     if bias is not None:
-        bias = bias.to(compute_dtype(bias))
+        bias = bias.to(hidden.dtype)
     return Scores(*_Scores.apply(hidden, weight, bias, targets, scale, softcap, vocabulary, group))
 
 
@@ -156,6 +158,19 @@ def logit_gradients(
     gradients *= scale * upstream[:, None]
     if cap_slope is not None:
         gradients.mul_(cap_slope)
+    return gradients.to(logits.dtype)
+
+
+def _entropy_gradients(
+    logits: Tensor, log_z: Tensor, entropy: Tensor, upstream: Tensor, scale: float, softcap: float | None
+) -> Tensor:
+    """As `logit_gradients`, for the entropy's gradient. Only a loss with an entropy bonus needs it."""
+    values = _capped(logits, scale, softcap)
+    log_probabilities = values - log_z[:, None]
+    gradients = -log_probabilities.exp() * (log_probabilities + entropy[:, None])
+    gradients *= scale * upstream[:, None]
+    if softcap:
+        gradients *= 1 - (values / softcap).square()
     return gradients.to(logits.dtype)
 
 
@@ -246,7 +261,8 @@ class _Scores(torch.autograd.Function):
             merged = _merge_ranks(merged, group)
         summary = _Summary(*merged)
 
-        ctx.save_for_backward(hidden, targets, summary.log_z)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(hidden, targets, summary.log_z, summary.expected)
         ctx.head = (weight, bias)  # under ZeRO-3, the backward pass gathers these again
         ctx.options = (scale, softcap, group)
         scores = Scores(
@@ -257,12 +273,14 @@ class _Scores(torch.autograd.Function):
             # Of equal logits, argmax takes the first.
             is_top1=(summary.target >= summary.best) & (summary.target > summary.best_earlier),
         )
-        ctx.mark_non_differentiable(*scores[1:])
+        ctx.mark_non_differentiable(*scores[2:])
         return tuple(scores)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, targets, log_z = ctx.saved_tensors
+    def backward(ctx: Any, upstream: Tensor | None, d_entropy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        hidden, targets, log_z, expected = ctx.saved_tensors
+        if upstream is None:
+            upstream = torch.zeros_like(log_z)
         weight, bias = ctx.head
         scale, softcap, group = ctx.options
         with maybe_gather_lm_head_ctx(weight, bias):
@@ -276,6 +294,8 @@ class _Scores(torch.autograd.Function):
                 if logits is None:
                     logits = _logits(hidden, weight, bias, rows)
                 d_logits = logit_gradients(logits, targets - rows.start, log_z, upstream, scale, softcap)
+                if d_entropy is not None:
+                    d_logits += _entropy_gradients(logits, log_z, log_z - expected, d_entropy, scale, softcap)
                 _add_product(d_hidden, d_logits, weight[rows])
                 is_last = rows.stop >= len(weight)
                 if group is not None and is_last:  # the ranks' sum runs during the last product below

@@ -10,13 +10,16 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mnlaunch.cluster.compile_caches import compile_cache_environment
 from mnlaunch.cluster.gloo import gloo_environment
 from mnlaunch.configs.rank import RankConfig
 from mnlaunch.supervision.rank.heartbeat import Heartbeat
 from mnlaunch.training.launch import EngineSettings
+
+if TYPE_CHECKING:
+    from mnlaunch.training.mesh import Mesh
 
 
 @dataclass
@@ -29,6 +32,7 @@ class RankProcess:
         heartbeat: The connection to the node's agent, under `mnlaunch run`.
         flag_settings: The fields of `RankConfig` that `parse_options` found among the flags.
         input_options: The options that name the model and the data, once `parse_options` has read them.
+        mesh: The latest Trainer's, for the libraries' functions that are given no Trainer.
         trainings: How many trainings the script has begun in each output_dir.
         has_stepped: Whether any training of the script has run a step.
     """
@@ -38,6 +42,7 @@ class RankProcess:
     heartbeat: Heartbeat | None = None
     flag_settings: Mapping[str, Any] = field(default_factory=dict)
     input_options: Mapping[str, Any] = field(default_factory=dict)
+    mesh: "Mesh | None" = None
     trainings: Counter[Path] = field(default_factory=Counter)
     has_stepped: bool = False
 

@@ -3,6 +3,7 @@
 import inspect
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mnlaunch.compat.transformers.loop import NOT_UNDER_TP, own_method
@@ -36,15 +37,29 @@ def check_trainer(trainer: "Trainer", config: RankConfig) -> None:
     if config.engine:
         _check_not_sharded_yet(trainer.model)
     _check_gradient_hooks(trainer.model, config, is_sharded=False)
+    _check_trls_options(trainer, config)
     if config.tp == 1:
         return
     if trainer.args.train_sampling_strategy == "batch_rebalance":
         raise refusal("batch_rebalance does not work under TP.", "remove it, or set parallel.tp to 1.")
     for name in NOT_UNDER_TP:
         if method := own_method(type(trainer), name):
-            message = f"{method.__qualname__} is not known to be right when each rank holds a part of each weight."
-            fix = f"use SFTTrainer's, DPOTrainer's or Trainer's own {name}, or set parallel.tp to 1."
+            message = f"{method.__qualname__} goes around the check that the ranks of a TP group have the same rows."
+            fix = f"use Trainer's own {name}, or set parallel.tp to 1."
             raise refusal(message, fix, method)
+
+
+def _check_trls_options(trainer: "Trainer", config: RankConfig) -> None:
+    """Refuses the options with which TRL reads or writes weights in ways that know only of ZeRO."""
+    if config.tp == 1 and config.engine != "fsdp2":
+        return
+    unsupported = ["use_vllm", "use_transformers_continuous_batching"]
+    if not hasattr(trainer, "load_reference"):
+        unsupported.append("sync_ref_model")
+    for name in unsupported:
+        if getattr(trainer.args, name, False):
+            message = f"With {name}, this Trainer would take each rank's part of a weight for the full one."
+            raise refusal(message, "remove it, or use the deepspeed engine at tp 1.")
 
 
 def check_training(trainer: "Trainer", config: RankConfig) -> None:
@@ -89,6 +104,16 @@ def _check_gradient_hooks(model: "nn.Module", config: RankConfig, is_sharded: bo
                 raise refusal(
                     f"The gradient hook on {name} {problem}.", fix, hook if inspect.isfunction(hook) else None
                 )
+
+
+def is_scripts_file(path: str) -> bool:
+    """Whether the code in this file is the user's: the script, or a module beside it that is not installed."""
+    if this_rank.script is None:
+        return False
+    file = Path(path).resolve()
+    is_installed = "site-packages" in file.parts or "dist-packages" in file.parts
+    is_ours = file.is_relative_to(Path(__file__).resolve().parents[1])
+    return file.is_relative_to(Path(this_rank.script).resolve().parent) and not is_installed and not is_ours
 
 
 def refusal(message: str, fix: str, method: Callable[..., Any] | None = None) -> Failure:

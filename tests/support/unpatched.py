@@ -19,4 +19,4 @@ def with_trl_kernel(argv, guarded=False):
 
     trl.trainer.utils._ChunkedLogProbFunction = ChunkedLogProbFunction
     with contextlib.nullcontext() if guarded else mock.patch("mnlaunch.training.monitoring.guard.Guard.check_step"):
-        trained(argv, without="mnlaunch.compat.trl.sft.score_heads_with")
+        trained(argv, without="mnlaunch.compat.trl.scoring.score_heads_with")

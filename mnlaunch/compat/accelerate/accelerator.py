@@ -11,6 +11,8 @@ from mnlaunch.compat.targets import Target
 
 # These show that accelerate still calls the methods that the subclasses override.
 Target("accelerate:Accelerator._prepare_one", uses="prepare_data_loader")
+Target("accelerate:Accelerator.prepare", uses="_prepare_deepspeed")
+Target("accelerate:Accelerator._prepare_deepspeed", uses="num_processes")
 Target("accelerate:Accelerator.gather_for_metrics", uses="gather")
 Target("accelerate.data_loader:DataLoaderShard.__init__", uses="_drop_last _non_blocking")
 Target("accelerate:Accelerator.__init__", uses="_models _shared_state deepspeed_plugins")

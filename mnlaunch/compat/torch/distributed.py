@@ -1,6 +1,8 @@
 """torch's collectives and process groups, under one name on every release."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -16,6 +18,7 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.red
 _TIMEOUT_NAME = "set_timeout" if hasattr(dist, "set_timeout") else "_set_pg_timeout"
 _SET_TIMEOUT = Target(f"torch.distributed.distributed_c10d:{_TIMEOUT_NAME}", "timeout group")
 _NORMS = Target("torch:_foreach_norm")
+_DEFAULT_GROUP = Target("torch.distributed.distributed_c10d:_get_default_group", "")
 
 
 def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
@@ -25,3 +28,27 @@ def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
 def norms(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """Each tensor's norm, with one kernel for them all."""
     return torch.stack(_NORMS.get()(tensors))
+
+
+@contextmanager
+def watching_default_group(notice: Callable[[str, str], None]) -> Iterator[None]:
+    """Inside, each call of torch.distributed that names no group goes to `notice(function, calling file)` first."""
+    stock = _DEFAULT_GROUP.get()
+
+    def default_group() -> dist.ProcessGroup:
+        function = ""
+        frame = inspect.currentframe()
+        while frame and (frame := frame.f_back):
+            module = frame.f_globals.get("__name__", "")
+            if not module.startswith("torch."):
+                notice(function, frame.f_code.co_filename)
+                break
+            if module != "torch.distributed.c10d_logger":  # it wraps the collectives
+                function = frame.f_code.co_name
+        return stock()
+
+    _DEFAULT_GROUP.replace(default_group)
+    try:
+        yield
+    finally:
+        _DEFAULT_GROUP.replace(stock)

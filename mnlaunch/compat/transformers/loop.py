@@ -1,6 +1,6 @@
 """The Trainer methods that a script must take care in overriding. Imports no library."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 # A subclass that replaces one of these runs the steps its own way.
@@ -16,23 +16,19 @@ STEP_METHODS = (
     "_inner_training_loop",
     "_run_epoch",
 )
-# One that replaces one of these may read split weights, or shard batches, as if there were no TP.
-NOT_UNDER_TP = (
-    "compute_loss",
-    "_compute_loss",
-    "training_step",
-    "create_optimizer",
-    "create_optimizer_and_scheduler",
-    "get_train_dataloader",
-    "get_batch_samples",
-    "_inner_training_loop",
-    "save_model",
-    "_save",
-)
+# One that replaces one of these may multiply by the head's weight itself.
+LOSS_METHODS = ("compute_loss", "_compute_loss", "training_step", "prediction_step")
+# One that replaces one of these goes around the guard, which keeps TP peers on the same rows.
+NOT_UNDER_TP = ("get_batch_samples", "_inner_training_loop")
 
 
 def own_method(trainer_class: type, name: str) -> Callable[..., Any] | None:
     """The method `name` as a script, or a trainer that mnlaunch has no subclass of, defines it. None if none does."""
+    return next(own_methods(trainer_class, name), None)
+
+
+def own_methods(trainer_class: type, name: str) -> Iterator[Callable[..., Any]]:
+    """Every such definition of `name`, from the most derived class to the least."""
     known_modules = {"trl.trainer.base_trainer"}
     for base in trainer_class.__mro__:
         if base.__module__.startswith("mnlaunch.training.trainers."):
@@ -42,5 +38,9 @@ def own_method(trainer_class: type, name: str) -> Callable[..., Any] | None:
             continue
         method = getattr(base, name)
         if method.__module__ not in known_modules and not method.__module__.startswith("transformers."):
-            return method
-    return None
+            yield method
+
+
+def trl_bases(trainer_class: type) -> dict[str, type]:
+    """TRL's stable trainers that a class derives from, by name, with the nearest first."""
+    return {base.__name__: base for base in trainer_class.__mro__ if base.__module__.startswith("trl.trainer.")}

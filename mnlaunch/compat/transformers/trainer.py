@@ -20,6 +20,7 @@ Target(
     uses="get_batch_samples training_step _get_grad_norm _maybe_log_save_evaluate",
 )
 Target(f"{_TRAINER}._get_num_items_in_batch", "batch_samples device", uses="get_tp_size")
+Target(f"{_TRAINER}.get_total_train_batch_size", "args", uses="_train_batch_size")
 Target(f"{_TRAINER}._get_grad_norm", "model grad_norm")
 Target(
     f"{_TRAINER}._maybe_log_save_evaluate",
@@ -28,11 +29,16 @@ Target(
 )
 Target(f"{_TRAINER}._save_checkpoint", "model trial")
 Target(f"{_TRAINER}._save_optimizer_and_scheduler", "output_dir")
+Target(f"{_TRAINER}._load_optimizer_and_scheduler", "checkpoint")
+Target(f"{_TRAINER}._save_rng_state", "output_dir", uses="world_size")
+Target(f"{_TRAINER}._load_rng_state", "checkpoint", uses="world_size")
+Target(f"{_TRAINER}._get_train_sampler", "train_dataset")
+Target(f"{_TRAINER}._track_num_input_tokens", "inputs")
+Target(f"{_TRAINER}._prepare_inputs", "inputs")
 Target(f"{_TRAINER}._load_best_model", "")
 
 # Private methods that it only calls.
 Target(f"{_TRAINER}._save", "output_dir state_dict")
-Target(f"{_TRAINER}._save_rng_state", "output_dir")
 Target(f"{_TRAINER}._push_from_checkpoint", "checkpoint_folder")
 
 # Who calls the overrides, and the public methods whose overrides would do nothing if they were renamed.

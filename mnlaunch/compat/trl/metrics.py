@@ -24,9 +24,8 @@ def diverting_metrics(trainer: Any) -> Iterator[dict[str, float]]:
         diverted[name] = values[-1]
 
 
-def record_metrics(trainer: Any, mode: str, metrics: dict[str, float], new_tokens: int = 0) -> None:
+def record_metrics(trainer: Any, mode: str, metrics: dict[str, float], total_tokens: int) -> None:
     """Adds to what the trainer's next log of "train" or "eval" shows the mean of."""
     for name, value in metrics.items():
         trainer._metrics[mode][name].append(value)
-    trainer._total_train_tokens += new_tokens
-    trainer._metrics[mode]["num_tokens"] = [trainer._total_train_tokens]
+    trainer._metrics[mode]["num_tokens"] = [total_tokens]

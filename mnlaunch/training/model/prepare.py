@@ -4,15 +4,19 @@ from torch import nn
 from transformers import TrainingArguments
 
 from mnlaunch.compat.transformers.experts import align_grouped_products
+from mnlaunch.findings import Failure
 from mnlaunch.training.context import RankContext
 from mnlaunch.training.engines.base import ShardingEngine
 from mnlaunch.training.model.full_model import FullModel
 from mnlaunch.training.model.kernels.setup import use_kernels
-from mnlaunch.training.model.tensor_parallel.parallelize import parallelize
+from mnlaunch.training.model.tensor_parallel.parallelize import keep_from_autotp, parallelize
+from mnlaunch.training.model.tensor_parallel.plan import plan_split
 from mnlaunch.training.model.tiled_mlp import tile_mlps
 
 
-def prepare_model(model: nn.Module, context: RankContext, args: TrainingArguments, frozen: bool = False) -> nn.Module:
+def prepare_model(
+    model: nn.Module, context: RankContext, args: TrainingArguments, frozen: bool = False, splits_head: bool = True
+) -> nn.Module:
     """Splits a model for TP, gives it its kernels, and hands it to the engine. All ranks must call it.
 
     Args:
@@ -20,6 +24,7 @@ def prepare_model(model: nn.Module, context: RankContext, args: TrainingArgument
         context: This rank's.
         args: The trainer's, for the precision and the options that choose kernels.
         frozen: Whether it is a second model that only runs forward, such as DPO's reference.
+        splits_head: Whether TP splits the embeddings and the head too.
 
     Returns:
         The module to call for a forward pass. An engine may wrap a frozen model.
@@ -28,8 +33,10 @@ def prepare_model(model: nn.Module, context: RankContext, args: TrainingArgument
     align_grouped_products()
     if frozen:
         model.requires_grad_(False).eval()
-    if mesh.tp.size > 1:
-        parallelize(model, mesh, config.sequence_parallel)
+    if mesh.tp.size > 1 and frozen and not _can_split(model, context):
+        keep_from_autotp(model)  # a teacher or a reward model of any family runs on each TP rank in full
+    elif mesh.tp.size > 1:
+        parallelize(model, mesh, config.sequence_parallel, splits_head)
     use_kernels(model, args, mesh, config)
     if frozen:
         assert isinstance(engine, ShardingEngine), "otherwise TRL prepares its second models itself"
@@ -40,3 +47,11 @@ def prepare_model(model: nn.Module, context: RankContext, args: TrainingArgument
         FullModel(engine, args).attach(model)
     engine.shard(model)
     return model
+
+
+def _can_split(model: nn.Module, context: RankContext) -> bool:
+    try:
+        plan_split(model, context.mesh.layout, context.config.sequence_parallel)
+    except Failure:
+        return False
+    return True

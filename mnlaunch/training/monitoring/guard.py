@@ -22,6 +22,7 @@ from mnlaunch.training.engines.base import Engine
 from mnlaunch.training.model.tensor_parallel.splits import split_of
 
 DRIFT_EVERY = 10  # steps; the weights are also compared before every save
+_MOST_COMPARED = 1 << 20  # entries of one weight. A head that TP has not split may have a thousand times as many.
 _DEBUG_HINT = "set MNLAUNCH_DEBUG_LAYERS: 1 under `env` to find the first layer at fault"
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
 _MIXER = 6364136223846793005  # odd, and with no pattern in its bits
@@ -104,6 +105,19 @@ class Guard:
                 fix = "make the data set and the collator depend on the seed alone, not on the rank or the clock."
                 raise Failure(Finding("tp-batch-mismatch", message, fix))
 
+    def check_inputs(self, inputs: Any, step: int) -> None:
+        """Compares what a trainer has made of a batch, such as completions and their rewards, within the TP group."""
+        tp = self.mesh.tp
+        if tp.size == 1:
+            return
+        digest = _digest(inputs, self._loss.new_zeros((), dtype=torch.int64))
+        digests = digest.new_empty(tp.size)
+        distributed.all_gather_single(digests, digest[None], group=tp.group)
+        if len(set(digests.tolist())) > 1:
+            message = f"At step {step}, the ranks of a TP group have made different inputs of the same batch."
+            fix = "make the Trainer's own steps depend on the batch and on torch's seed alone, or set parallel.tp to 1."
+            raise Failure(Finding("tp-batch-mismatch", message, fix))
+
     def add_loss(self, loss: Tensor) -> None:
         """Takes the loss of one micro-batch."""
         self._loss += loss
@@ -174,7 +188,8 @@ class Guard:
         for parameter in self._replicated.values():
             shard = self._engine.local_shard(parameter)
             has_data = shard.numel() > 0  # one that is offloaded to NVMe has none here
-            tensors.append(shard.to(self.mesh.device) if has_data else self._loss.new_zeros(1))
+            sample = shard.flatten()[:: shard.numel() // _MOST_COMPARED + 1]
+            tensors.append(sample.to(self.mesh.device) if has_data else self._loss.new_zeros(1))
         return disagreement(tensors, self.mesh.tp.group, self._slack)
 
 

@@ -5,8 +5,9 @@ each of them, so that a release of transformers that changes one is refused at s
 """
 
 import math
+import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -23,10 +24,10 @@ from transformers.trainer_utils import EvalLoopOutput, has_length
 from mnlaunch.artifacts import results
 from mnlaunch.compat import startup
 from mnlaunch.compat.transformers import mean_loss
-from mnlaunch.compat.transformers.loop import LOOP_METHODS, STEP_METHODS, own_method
+from mnlaunch.compat.transformers.loop import LOOP_METHODS, LOSS_METHODS, STEP_METHODS, own_method
 from mnlaunch.methods import MethodSpec
 from mnlaunch.supervision.rank.progress import SupervisedCallback
-from mnlaunch.training import inputs, script_checks
+from mnlaunch.training import inputs, script_checks, workers
 from mnlaunch.training.checkpoint.manager import CheckpointManager, TrainingRun
 from mnlaunch.training.checkpoint.resuming import StreamPosition, place_in_stream, recorded_options
 from mnlaunch.training.checkpoint.several_trainings import own_output_dir
@@ -59,6 +60,8 @@ class ParallelTrainer(Trainer):
 
     Attributes:
         method_spec: The method that a subclass implements. None for any other Trainer of a script.
+        splits_head: Whether TP splits the head and the embeddings. By default it does, unless a script has its own
+            loss, which may read the head's weight.
         rank_context: The config, the mesh and the engine.
         checkpoint_manager: None without DeepSpeed or FSDP2, where Trainer writes its own checkpoints.
         guard: Stops all ranks when a step has gone wrong.
@@ -67,6 +70,7 @@ class ParallelTrainer(Trainer):
     """
 
     method_spec: ClassVar[MethodSpec | None] = None
+    splits_head: bool | None = None
     rank_context: RankContext
     checkpoint_manager: CheckpointManager | None = None
     optimizer: Any
@@ -82,26 +86,42 @@ class ParallelTrainer(Trainer):
         super().__init__(*args, **kwargs)  # which calls create_accelerator_and_postprocess
         context = self.rank_context
         mesh = context.mesh
-        if mesh.tp.size > 1:
-            self.args.eval_use_gather_object = False  # it would gather each row once per TP rank
         if this_rank.script:
             script_checks.check_trainer(self, context.config)
 
         freeze_on_text(unwrapped(self.model), self.data_collator)
         self._expert_load = ExpertLoad(self.model, mesh)  # it counts the experts before TP splits them
-        prepare_model(self.model, context, self.args)
-        if self.method_spec and mesh.tp.size > 1:
-            from mnlaunch.compat.trl.sft import score_heads_with  # a script need not import TRL
-
-            score_heads_with(token_scores, applies_to=split_of)
-
+        if self.splits_head is None:
+            self.splits_head = not any(own_method(type(self), name) for name in LOSS_METHODS)
+        prepare_model(self.model, context, self.args, splits_head=self.splits_head)
         if isinstance(context.engine, ShardingEngine):
             self.checkpoint_manager = CheckpointManager(context.config, context.engine, self.args)
+            self.accelerator.second_models = self
+        if "trl" in sys.modules:  # a script need not import it
+            self._adapt_trl()
         self._stream_position: StreamPosition | None = None
         self.has_stock_steps = not any(own_method(type(self), name) for name in STEP_METHODS)
         self.real_rows = RealRows(mesh)
         self._micro_batch = 0  # its number in the running step
+        self._is_in_micro_batch = False
         self._add_monitors()
+
+    def _adapt_trl(self) -> None:
+        from mnlaunch.compat.trl import modules, scoring
+
+        modules.prepare_second_models_by_accelerator()
+        if self.mesh.tp.size > 1:
+            scoring.score_heads_with(token_scores, applies_to=split_of)
+
+    @torch.enable_grad()  # the kernels' check needs gradients, and the first use may be in an evaluation
+    def prepare_frozen(self, model: nn.Module) -> nn.Module:
+        """Gives a reference, a teacher or a reward model the layout of the trained one. Returns the module to call."""
+        if "prepared_frozen" not in vars(model):  # an earlier Trainer may have had it
+            prepared = prepare_model(
+                model, self.rank_context, self.args, frozen=True, splits_head=bool(self.splits_head)
+            )
+            vars(model)["prepared_frozen"] = prepared
+        return vars(model)["prepared_frozen"]
 
     def create_context(self, args: TrainingArguments) -> RankContext:
         """Builds `rank_context`, unless a subclass has already needed it to load the model."""
@@ -151,10 +171,19 @@ class ParallelTrainer(Trainer):
     def engine(self) -> Engine:
         return self.rank_context.engine
 
+    @property
+    def adds_to_checkpoints(self) -> bool:
+        """Whether a subclass may write into a checkpoint's folder once it is saved, so that the save must block."""
+        return own_method(type(self), "_save_checkpoint") is not None
+
     def get_tp_size(self) -> int:
-        if self.mesh.tp.size > 1:
-            return self.mesh.tp.size
-        return super().get_tp_size()
+        """Trainer divides its counts of processes by this. Under our TP they count workers already."""
+        return 1 if self.mesh.tp.size > 1 else super().get_tp_size()
+
+    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
+        if self.mesh.tp.size == 1:
+            return super().get_total_train_batch_size(args)
+        return self._train_batch_size * args.gradient_accumulation_steps * self.mesh.batch.size
 
     def count_tokens(self) -> int:
         """The tokens that all ranks have trained on. TRL's trainers keep one of these two counts."""
@@ -258,11 +287,20 @@ class ParallelTrainer(Trainer):
         self._stream_position = None
         if checkpoint:
             manifest = manager.resume(checkpoint)
+            self._load_optimizer_and_scheduler(str(checkpoint))  # a subclass may load state of its own there
             if hasattr(self, "_total_train_tokens"):
                 self._total_train_tokens = manifest.num_tokens
             if is_stream and not self.args.ignore_data_skip:
                 self._stream_position = place_in_stream(checkpoint)
         manager.move_earlier_results_aside(resumed=checkpoint is not None)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if self.checkpoint_manager is None:
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        with workers.counting_ranks():
+            super()._load_rng_state(checkpoint)
 
     def prepare_second_models(self, checkpoint: Path | None) -> None:
         """For a subclass with a reference. The engine has started, and the model still has its first weights."""
@@ -305,24 +343,24 @@ class ParallelTrainer(Trainer):
             # As in one process, each batch's loss is its own mean.
             count = self._count_own_labels(batch_samples)
             return None if count is None else count * self._ranks_sharing_the_count()
-        return self._count_labels(self.real_rows.without_padding_labels(batch_samples))
-
-    def _count_labels(self, batches: list[Any]) -> Tensor | None:
-        count = super()._get_num_items_in_batch(batches, self.args.device)
-        if count is None or self.mesh.tp.size == 1:
-            return count
-        # Stock has divided by tp, for duplicates that MeshAccelerator.gather had already left out.
-        return (count * self.mesh.tp.size).round()
+        return super()._get_num_items_in_batch(self.real_rows.without_padding_labels(batch_samples), device)
 
     def _count_own_labels(self, batches: list[Any]) -> Tensor | None:
         with self.accelerator.gathering("local"):
-            return self._count_labels(batches)
+            return super()._get_num_items_in_batch(batches, self.args.device)
 
     def _ranks_sharing_the_count(self) -> int:
         return self.mesh.loss.size if self.args.average_tokens_across_devices else 1
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
-        """The forward and backward pass of one micro-batch."""
+        return self.run_micro_batch(super().training_step, model, inputs, *args, **kwargs)
+
+    def run_micro_batch(
+        self, step: Callable[..., Tensor], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """Calls `step`, which is a `training_step`, for the forward and backward pass of one micro-batch."""
+        if self._is_in_micro_batch:  # a subclass's step has called Trainer's
+            return step(model, inputs, *args, **kwargs)
         if isinstance(self.engine, ShardingEngine):
             # Dropout is then alike in a TP group, unlike between DP ranks, and the same after a resume.
             place = (self.args.seed, self.state.global_step, self._micro_batch, self.mesh.batch.rank)
@@ -331,7 +369,11 @@ class ParallelTrainer(Trainer):
             self.real_rows.training_on(self._micro_batch),
             self._expert_load.counting(inputs, self.real_rows.is_padding),
         ):
-            loss = super().training_step(model, inputs, *args, **kwargs)
+            self._is_in_micro_batch = True
+            try:
+                loss = step(model, inputs, *args, **kwargs)
+            finally:
+                self._is_in_micro_batch = False
         self._micro_batch += 1
         this_rank.has_stepped = this_rank.script is not None
         self.guard.add_loss(loss)
@@ -407,7 +449,8 @@ class ParallelTrainer(Trainer):
         stops_on_signal = self._supervision is not None and self._supervision.stops_run
         is_last = self.control.should_training_stop or stops_on_signal or not self.is_in_train
         callbacks = self.callback_handler.callbacks
-        checkpoint = manager.save(self._write_own_files, callbacks, self.control, self.count_tokens(), is_last)
+        must_block = is_last or self.adds_to_checkpoints
+        checkpoint = manager.save(self._write_own_files, callbacks, self.control, self.count_tokens(), must_block)
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(checkpoint))
 
@@ -417,6 +460,10 @@ class ParallelTrainer(Trainer):
         if not self.args.save_only_model:
             self._save_optimizer_and_scheduler(str(folder))
             self._save_rng_state(str(folder))
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        with workers.counting_ranks():
+            super()._save_rng_state(output_dir)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if self.checkpoint_manager is None:

@@ -40,11 +40,12 @@ Forward = Callable[..., Any]
 _INPUTS = ("hidden_states", "key_value_states")
 
 
-def parallelize(model: nn.Module, mesh: Mesh, sequence_parallel: bool) -> None:
+def parallelize(model: nn.Module, mesh: Mesh, sequence_parallel: bool, splits_head: bool = True) -> None:
     """Splits a model over the TP axis of `mesh`. Call it after PEFT has added adapters, and before an engine shards it.
 
     Args:
         sequence_parallel: Whether to split the activations between TP blocks too, by token.
+        splits_head: Whether to split the embeddings and the head. Otherwise every rank has all of both.
 
     Raises:
         Failure: If the model cannot be split. It is then unchanged.
@@ -52,7 +53,8 @@ def parallelize(model: nn.Module, mesh: Mesh, sequence_parallel: bool) -> None:
     family, plans = plan_split(model, mesh.layout, sequence_parallel)
     base = unwrapped(model)
     parallelizer = _Parallelizer(mesh, sequence_parallel)
-    parallelizer.split_vocabulary(base)
+    if splits_head:
+        parallelizer.split_vocabulary(base)
     for plan in plans:
         if isinstance(plan, ExpertsPlan):
             parallelizer.split_experts(plan)
@@ -66,7 +68,11 @@ def parallelize(model: nn.Module, mesh: Mesh, sequence_parallel: bool) -> None:
     hooks.pin_forwards(model, parallelizer.pinned)
     quantize_shards(model, mesh)
     parallelizer.sum_partial_gradients()
-    # DeepSpeed then builds the groups for its config's autotp_size, and splits nothing itself.
+    keep_from_autotp(model)
+
+
+def keep_from_autotp(model: nn.Module) -> None:
+    """DeepSpeed then builds the groups for its config's autotp_size, and splits nothing itself."""
     vars(model)["ds_autotp_parsed"] = True
 
 
