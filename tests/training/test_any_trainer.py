@@ -1,11 +1,14 @@
 """TRL's other trainers, and a subclass with its own loss, train and evaluate under TP as they do in one process."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
+from mnlaunch.findings import Failure
 from tests.support import any_trainer
 from tests.support.any_trainer import assert_matches_one_process, options_of, run_on
+from tests.support.scripts import as_script
 
 ZERO3 = {"tp": 2}
 ZERO1 = {"tp": 2, "zero_stage": 1}
@@ -74,3 +77,40 @@ def test_tp_peers_share_rewards_that_differ_from_call_to_call(pool, work, tmp_pa
     """Otherwise the guard would stop the run: it compares the advantages, and at the end the weights."""
     run_on(pool, work, tmp_path, options_of("grpo", random_rewards=True, eval_strategy="no"), parallel=ZERO1)
     assert any_trainer.logged(tmp_path / "out")["grad_norm", 3] > 0
+
+
+OVER_ALL_RANKS = "        torch.distributed.all_reduce(torch.ones(1))  # here\n        outputs = model(**inputs)\n"
+STOPPED = {
+    "collective": ("focal", "        outputs = model(**inputs)\n", OVER_ALL_RANKS, "all_reduce counts every rank"),
+    "vllm": (
+        "grpo",
+        "    trainer = kind(name, rewards",
+        "    args.use_vllm = True\n    trainer = kind(  # here\nname, rewards",
+        "use_vllm",
+    ),
+    "rollout": (
+        "grpo",
+        "kind(name, rewards, args,",
+        "kind(  # here\nname, rewards, args, rollout_func=print,",
+        "rollout_func",
+    ),
+}
+
+
+@pytest.mark.parametrize(("kind", "old", "new", "message"), STOPPED.values(), ids=STOPPED)
+def test_is_stopped_at_the_line_under_tp(pool, work, tmp_path, kind, old, new, message):
+    script = tmp_path / "mine.py"
+    script.write_text(Path(any_trainer.SCRIPT).read_text().replace(old, new))
+    job = work.data_of_job(tmp_path, script=str(script), train=options_of(kind), parallel=ZERO1)
+    with pytest.raises(Failure, match=message) as stop:
+        pool.run(job, as_script, path=str(script))
+    assert script.read_text().splitlines()[stop.value.findings[0].line - 1].endswith("# here")
+
+
+def test_tp_peers_with_different_inputs_are_stopped(pool, work, tmp_path):
+    noise = "    def _prepare_inputs(self, batch):\n        return {**batch, 'noise': torch.tensor(os.getpid())}\n\n"
+    script = tmp_path / "mine.py"
+    script.write_text(Path(any_trainer.SCRIPT).read_text().replace("    splits_head = True\n", noise))
+    job = work.data_of_job(tmp_path, script=str(script), train=options_of("scored"), parallel=ZERO1)
+    with pytest.raises(Failure, match="tp-batch-mismatch"):
+        pool.run(job, as_script, path=str(script))

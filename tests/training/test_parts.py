@@ -76,8 +76,13 @@ def test_chunked_scores_and_gradients_are_those_of_the_full_logits(monkeypatch, 
     torch.testing.assert_close(mean_logits, logits.mean(1))
     assert is_top1.equal(logits.argmax(1) == targets)
     leaves, upstream = [hidden, weight, bias][: 2 + biased], torch.randn(9)
-    gradients = (torch.autograd.grad(scores, leaves, upstream) for scores in (log_probs, expected))
-    torch.testing.assert_close(*gradients)
+    expected_entropy = torch.distributions.Categorical(logits=logits).entropy()
+    for pair in (
+        (log_probs, expected),
+        (entropy, expected_entropy),
+        (log_probs - entropy, expected - expected_entropy),
+    ):
+        torch.testing.assert_close(*(torch.autograd.grad(each, leaves, upstream, retain_graph=True) for each in pair))
 
 
 def test_scores_under_autocast_are_those_of_16_bit_factors(monkeypatch):

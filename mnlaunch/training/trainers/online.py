@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 import trl
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler
+from transformers.trainer_utils import EvalLoopOutput, has_length
 from trl.trainer.utils import RepeatSampler
 
 from mnlaunch.training import script_checks
@@ -53,10 +55,27 @@ class _Online(SamplesByRow, LoadsMapped, EvaluatesAlone):
     def loader_for_the_loop(self, loader: DataLoader) -> DataLoader:
         return loader
 
+    def evaluation_loop(self, dataloader: DataLoader, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+        self._evaluated_prompts = len(dataloader.dataset) if has_length(dataloader.dataset) else None  # type: ignore[arg-type]
+        self._batch_numbers = count(self.mesh.batch.rank, self.mesh.batch.size)  # as one process would count them
+        return super().evaluation_loop(dataloader, *args, **kwargs)
+
     def prediction_step(self, model: nn.Module, inputs: list[Any], *args: Any, **kwargs: Any) -> Any:
         if self.real_rows.is_padding:  # it is one row
             inputs = [dict(inputs[0]) for _ in range(self._completions_per_prompt)]
+        elif self.real_rows.is_evaluating:
+            self._weigh_as_one_process(next(self._batch_numbers))
         return super().prediction_step(model, inputs, *args, **kwargs)
+
+    def _weigh_as_one_process(self, batch_number: int) -> None:
+        """accelerate weighs the last batch's loss by the prompts that are left over, though it holds completions."""
+        prompts = self._evaluated_prompts
+        size = self.args.eval_batch_size
+        if prompts is None or self.args.dataloader_drop_last:
+            return
+        is_last = (batch_number + 1) * size >= prompts * self._completions_per_prompt
+        if is_last:
+            self.real_rows.current = prompts % size or size
 
 
 def _go_to_epoch(sampler: RepeatSampler, epoch: int) -> None:
