@@ -23,6 +23,7 @@ from mnlaunch.findings import Failure, Finding, first_lines
 from mnlaunch.methods import MethodSpec
 from mnlaunch.training import inputs
 from mnlaunch.training.model.towers import has_frozen_towers
+from mnlaunch.training.process import this_rank
 
 # Other entries of a group can be state, as for FusedAdam and the schedule-free optimizers.
 _HYPERPARAMETERS = ("lr", "initial_lr", "weight_decay", "betas", "eps", "momentum", "bias_correction")
@@ -33,6 +34,9 @@ def recorded_options(
 ) -> dict[str, Any]:
     """The options that decide what is learnt, in the form that a manifest holds them."""
     values = {name: getattr(args, name) for name in options.RECORDED if hasattr(args, name)}
+    for name in ("dataset_rules", "dataset_overlong"):  # mnlaunch's own, which the trainer's arguments lack
+        if name in this_rank.input_options:
+            values[name] = this_rank.input_options[name]
     if method:
         values["method"] = method.name
     adapter = next(iter(getattr(model, "peft_config", {}).values()), None)
