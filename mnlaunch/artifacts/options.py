@@ -89,6 +89,11 @@ def refusal(checkpoint: str, changes: Changes, options: Mapping[str, Any]) -> Fi
         options: The present options.
     """
     fixed = dict(FIXED)
+    # A stored job may have an option that has no effect, and that is refused today.
+    if not options.get("packing"):
+        del fixed["packing_strategy"]
+    if str(options.get("optim", "adamw_torch")).startswith("adamw_torch"):
+        del fixed["optim_args"]
     if options.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy"):
         fixed |= dict.fromkeys(SCHEDULE, "this schedule's rate follows from the evaluations so far")
     lines = [f"{change_text(name, *changes[name])}: {fixed[name]}." for name in changes if name in fixed]

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 Figures = dict[str, int | float | None]  # of one split, by their names in --json; None where one does not apply
 
-_LIBRARIES = ("torch", "transformers", "trl", "datasets")
+LIBRARIES = ("torch", "transformers", "trl", "datasets")
 _SPAN_CHARACTERS = 600
 _BAR_COLUMNS = 40
 
@@ -45,7 +45,7 @@ def data(
         if unchecked := unchecked_data(job):
             conclude([*findings, unchecked], as_json, splits={}, examples=[])
         global_batch = _global_batch(job)
-        with _as_on_a_rank(job):
+        with as_on_a_rank(job):
             from mnlaunch.data.preview import histogram, preview
 
             result = preview(job, rows)
@@ -100,9 +100,9 @@ def sample_findings(job: "Job") -> list[Finding]:
     for source in sources_of(job.train):
         if not is_here(source):
             return not_checked(f"{source.path} is not on this machine")
-    if missing := [name for name in _LIBRARIES if not find_spec(name)]:
+    if missing := [name for name in LIBRARIES if not find_spec(name)]:
         return not_checked(f"this Python lacks {', '.join(missing)}")
-    with _as_on_a_rank(job):
+    with as_on_a_rank(job):
         from mnlaunch.data import preview
 
         findings = preview.sample_findings(job)
@@ -112,7 +112,7 @@ def sample_findings(job: "Job") -> list[Finding]:
 
 
 @contextlib.contextmanager
-def _as_on_a_rank(job: "Job") -> Iterator[None]:
+def as_on_a_rank(job: "Job") -> Iterator[None]:
     """Give this process a rank's cache folders and no GPU, and send the libraries' output to stderr.
 
     The environment is restored afterwards, since `submit` hands its own on to the job.
@@ -163,12 +163,12 @@ def _is_packed_while_training(split: "Prepared") -> bool:
 
 def _figures(split: "Prepared") -> Figures:
     counts = split.report.counts
-    max_length = split.fitting.max_length
-    figures: Figures = {**asdict(counts), "packing_efficiency": None}
+    figures: Figures = {**asdict(counts), "pack_length": None, "packing_efficiency": None}
     if not split.fitting.packing:
         return figures
-    if counts.sequences and max_length and not _is_packed_while_training(split):
-        figures["packing_efficiency"] = counts.tokens / (counts.sequences * max_length)
+    figures["pack_length"] = split.sequence_length
+    if counts.sequences and not _is_packed_while_training(split):
+        figures["packing_efficiency"] = counts.tokens / (counts.sequences * split.sequence_length)
     else:
         figures["sequences"] = None
     return figures

@@ -48,6 +48,7 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """List the layouts with their memory and traffic, and recommend one."""
+    from mnlaunch.cli.data_length import with_length_of_data
     from mnlaunch.families.catalog import shape_of
     from mnlaunch.families.config import find_config, read_config
     from mnlaunch.planning import advice, hardware, table
@@ -65,11 +66,12 @@ def plan(
         cluster = _cluster_to_plan(job, from_flags, from_report)
         model = shape_of(read_config(model_config or find_config(job, download=True)))
         layout = starting_layout(job, cluster.nodes, cluster.procs_per_node)
-        result = advice.make_plan(TrainingSetup(job, layout, model, cluster.hardware.cuda), cluster.hardware)
+        sized_job, length_notes = with_length_of_data(job)
+        result = advice.make_plan(TrainingSetup(sized_job, layout, model, cluster.hardware.cuda), cluster.hardware)
 
         if not as_json:
             typer.echo(printable(table.render(result, [cluster.note], everything)))
-        findings = list(result.findings)
+        findings = [*result.findings, *length_notes]
         if write and result.recommended:
             findings.append(write_choice(job, result.recommended, overrides or ()))
         details = result.to_dict()

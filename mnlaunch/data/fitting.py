@@ -1,13 +1,17 @@
-"""Fits tokenized rows to max_length as TRL would, and counts what is cut, dropped and left to train on."""
+"""Fits tokenized rows to max_length and the model's context, and counts what is cut, dropped and left."""
 
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from datasets import Features, List, Value
+from transformers import PreTrainedConfig
 
+from mnlaunch.artifacts import row_rules
+from mnlaunch.data.context import Context, context_of
 from mnlaunch.data.formats import method_in
 from mnlaunch.data.report import DataReport, RowFault
 from mnlaunch.data.splits import Options
@@ -18,58 +22,135 @@ from mnlaunch.findings import Failure, Finding
 _EXAMPLE_COLUMNS = ("input_ids", "labels")
 _RAISE_MAX_LENGTH = "raise max_length; `mnlaunch data` shows the rows' lengths."
 
+# Without max_length, a pack is as long as the longest row, within these bounds. Longer plain text is split.
+SHORTEST_PACK = 1024
+LONGEST_PACK_OF_TEXT = 8192
+
+
+class Fitted(NamedTuple):
+    """What becomes of one row.
+
+    Attributes:
+        kept: The tokens that will be trained on. It has none if the row is left out for its length.
+        stored: The row that goes to the trainer or the packer, or None if it is dropped.
+        faults: What is wrong with its length.
+    """
+
+    kept: Tokens
+    stored: Row | None
+    faults: list[RowFault]
+
 
 @dataclass(frozen=True)
 class Fitting:
-    """How rows are fitted to max_length: by cutting, or by packing.
+    """How rows are fitted to max_length: by cutting, dropping or packing.
 
     Attributes:
-        max_length: The most tokens of a sequence, or None for no limit.
+        max_length: The most tokens of a sequence, or None if the job sets no limit.
+        context: The model's, or None if rows are not checked against it.
+        overlong: What happens to a row that is longer than max_length: "cut", "drop" or "error".
         keep_end: Whether a long row loses its start instead of its end.
         packing: TRL's packing strategy, or None if rows are not packed.
-        drops_unlabelled: Whether TRL drops a row that has no token to train on.
+        splits: Which long rows the packer spreads over several packs: "all", "text" or "none".
+        drops_unlabelled: Whether a row that has no token to train on is dropped.
         encoder_decoder: Whether the labels are a sequence of their own.
         pairs: Whether each row is a preference pair.
     """
 
     max_length: int | None
+    context: Context | None
+    overlong: str
     keep_end: bool
     packing: str | None
+    splits: str
     drops_unlabelled: bool
     encoder_decoder: bool
     pairs: bool
 
     @classmethod
-    def of(cls, options: Options, packs: bool, encoder_decoder: bool) -> "Fitting":
+    def of(cls, options: Options, packs: bool, config: PreTrainedConfig) -> "Fitting":
         """From TRL's options. `packs` is its `packing` or its `eval_packing`, whichever holds for the split."""
         limit = options["max_length"]
         if limit is not None and limit < 1:
             raise Failure(Finding("invalid-value", f"max_length is {limit}.", "give a number of tokens, or null."))
-        if encoder_decoder and (packs or options["padding_free"] or options["label_smoothing_factor"]):
+        if config.is_encoder_decoder and (packs or options["padding_free"] or options["label_smoothing_factor"]):
             message = "An encoder-decoder trains on `prompt` and `completion` text, unpacked and unsmoothed."
             fix = "leave packing, padding_free and label_smoothing_factor off."
             raise Failure(Finding("data-invalid", message, fix))
-        if packs and limit is None:
-            raise Failure(Finding("contradiction", "packing is set, and max_length is null.", "set max_length."))
-        cuts = limit is not None and not packs
+
+        first_rules = row_rules.are_first(options)
+        overlong = options.get("dataset_overlong")
+        packing = options["packing_strategy"] if packs else None
+        if packing is None or (overlong and limit):
+            splits = "none"
+        elif packing != "bfd":
+            splits = "all"
+        else:
+            splits = "none" if first_rules else "text"
+        # TRL drops such rows where it cuts. Under the first rules, the rows must be exactly those that it keeps.
+        drops_unlabelled = not packs and (limit is not None or not first_rules)
         return cls(
             max_length=limit,
+            context=None if first_rules else context_of(config),
+            overlong=overlong or "cut",
             keep_end=options["truncation_mode"] == "keep_end" and not packs,
-            packing=options["packing_strategy"] if packs else None,
-            drops_unlabelled=cuts or options.get("assistant_only_loss", False),
-            encoder_decoder=encoder_decoder,
+            packing=packing,
+            splits=splits,
+            drops_unlabelled=drops_unlabelled or options.get("assistant_only_loss", False),
+            encoder_decoder=config.is_encoder_decoder,
             pairs=method_in(options).row_form == "pair",
         )
 
     @property
     def features(self) -> Features:
-        """The columns of the rows that `stored` gives."""
+        """The columns of the rows that `fit` stores."""
         columns = PAIR_COLUMNS if self.pairs else _EXAMPLE_COLUMNS
         return Features(dict.fromkeys(columns, List(Value("int32"))))
 
+    @property
+    def packer(self) -> str | None:
+        """The strategy for TRL's `pack_dataset`. Rows that may not be split have been cut to fit before."""
+        return "bfd_split" if self.packing == "bfd" else self.packing
+
+    def pack_length(self, longest: int) -> int:
+        """The tokens of a full pack. `longest` is the greatest `needed_length` of the split's rows."""
+        if self.max_length:
+            return self.max_length
+        length = max(longest, SHORTEST_PACK)
+        return min(length, self.context.length) if self.context else length
+
+    def needed_length(self, kept: Tokens) -> int:
+        """The length of the longest sequence that a row's kept tokens call for."""
+        length = _length(kept)
+        if not self.may_split(kept):
+            return length
+        return min(length, self.max_length or self.pack_length(LONGEST_PACK_OF_TEXT))
+
+    def may_split(self, tokens: Tokens) -> bool:
+        return self.splits == "all" or (self.splits == "text" and tokens.is_text)
+
+    def fit(self, full: Tokens) -> Fitted:
+        """Fits one row."""
+        is_overlong = self._is_overlong(full)
+        if is_overlong and self.overlong != "cut":
+            fault = self.dropped_fault if self.overlong == "drop" else self._overlong_fault
+            return Fitted(Tokens([], []), None, [fault])
+
+        kept = self.cut(full)
+        faults = []
+        if is_overlong:
+            is_lost = not self.trained_tokens(kept) and self.trained_tokens(full) > 0
+            faults.append(self.dropped_fault if is_lost else self.cut_fault)
+        if self.context and self.needed_length(kept) > self.context.length:
+            faults.append(self._context_fault(self.context))
+        return Fitted(kept, self._stored(full, kept), faults)
+
+    def _is_overlong(self, tokens: Tokens) -> bool:
+        return self.max_length is not None and _length(tokens) > self.max_length and not self.may_split(tokens)
+
     def cut(self, tokens: Tokens) -> Tokens:
-        """What will be trained of the row. Of the packing strategies, only bfd loses a long row's end."""
-        if self.max_length is None or self.packing not in (None, "bfd"):
+        """The row, cut to max_length unless the packer splits it."""
+        if not self._is_overlong(tokens):
             return tokens
         rejected = self.cut(tokens.rejected) if tokens.rejected else None
         return Tokens(self._cut(tokens.input_ids), self._cut(tokens.labels), rejected=rejected)
@@ -80,21 +161,14 @@ class Fitting:
             return [*ids[: limit - 1], ids[-1]]
         return ids[-limit:] if self.keep_end else ids[:limit]
 
-    def stored(self, full: Tokens, cut: Tokens) -> Row | None:
-        """The row that goes to the trainer or the packer, or None if it is dropped.
-
-        Exactly the rows that TRL keeps are kept, so that their order is TRL's.
-
-        Args:
-            full: The row's tokens.
-            cut: What `cut` leaves of them.
-        """
+    def _stored(self, full: Tokens, kept: Tokens) -> Row | None:
+        """The rows that TRL keeps are kept, so that their order is TRL's. It judges a packed row before cutting it."""
         if full.rejected:
             return self._stored_pair(full, full.rejected)
-        tokens = full if self.packing else cut
-        if not tokens.input_ids or (self.drops_unlabelled and is_unlabelled(tokens.labels)):
+        judged = full if self.packing else kept
+        if not kept.input_ids or (self.drops_unlabelled and is_unlabelled(judged.labels)):
             return None
-        return {"input_ids": tokens.input_ids, "labels": tokens.labels}
+        return {"input_ids": kept.input_ids, "labels": kept.labels}
 
     def _stored_pair(self, chosen: Tokens, rejected: Tokens) -> Row | None:
         """A pair is stored uncut, since TRL's collator cuts it. It is dropped if its prompt fills max_length."""
@@ -122,9 +196,25 @@ class Fitting:
 
     @property
     def dropped_fault(self) -> RowFault:
-        """The fault of a row that loses all of its trained tokens."""
+        """The fault of a row that is dropped for its length."""
         what = f"max_length ({self.max_length}) leaves none of its trained tokens, so it is dropped"
+        if self.overlong == "drop":
+            what = f"it is longer than max_length ({self.max_length}), so it is dropped"
         return RowFault("data-rows-dropped", "warning", what, _RAISE_MAX_LENGTH)
+
+    @property
+    def _overlong_fault(self) -> RowFault:
+        what = f"it is longer than max_length ({self.max_length}), and dataset_overlong is error"
+        return RowFault("data-too-long", "error", what, f"set dataset_overlong to cut or drop, or {_RAISE_MAX_LENGTH}")
+
+    def _context_fault(self, context: Context) -> RowFault:
+        """A job may train past the context by setting max_length, if the model can run that."""
+        what = f"it is longer than the model's context of {context.length:,} tokens"
+        fix = (
+            f"set max_length to {context.length} or less, to cut such rows; with dataset_overlong: drop, to drop them."
+        )
+        is_chosen = self.max_length is not None and not context.is_table
+        return RowFault("data-too-long", "warning" if is_chosen else "error", what, fix)
 
 
 @dataclass(frozen=True)
@@ -150,38 +240,43 @@ def tokenize_rows(rows: Iterable[Row], first: int, tokenize: RowTokenizer, fitti
     kept = []
     for index, row in enumerate(rows, first):
         full = tokenize(row)
-        cut = fitting.cut(full)
-        stored = fitting.stored(full, cut)
-        trained = fitting.trained_tokens(cut)
-        is_cut = _size(cut) < _size(full) or len(cut.labels) < len(full.labels)
-        is_lost = is_cut and not trained and fitting.trained_tokens(full) > 0
-
-        for fault in full.faults:
+        fitted = fitting.fit(full)
+        for fault in (*full.faults, *fitted.faults):
             report.note(fault, [index])
-        if is_lost:
-            report.note(fitting.dropped_fault, [index])
-        elif is_cut:
-            report.note(fitting.cut_fault, [index])
+        is_lost = fitting.dropped_fault in fitted.faults
+        if fitting.cut_fault in fitted.faults:
             counts.rows_cut += 1
-        if is_lost or stored is None:
+        if is_lost or fitted.stored is None:
             counts.rows_dropped += 1
+        counts.tokens_lost += _size(full, fitting)
+        if not is_lost:
+            counts.tokens_lost -= _size(fitted.kept, fitting)
         counts.rows += 1
         report.has_chats |= full.is_chat
         if full.input_ids:
-            longest = max(len(sequence.input_ids) for sequence in full.sequences)
-            report.lengths[longest] += 1
+            report.lengths[_length(full)] += 1
 
         digests += _digest(full, fitting)
-        if stored:
-            kept.append(stored)
-            counts.tokens += _size(cut)
-            counts.trained_tokens += trained
+        if fitted.stored:
+            kept.append(fitted.stored)
+            counts.tokens += sum(len(sequence.input_ids) for sequence in fitted.kept.sequences)
+            counts.trained_tokens += fitting.trained_tokens(fitted.kept)
+            report.longest_sequence = max(report.longest_sequence, fitting.needed_length(fitted.kept))
+            report.has_unsplittable_rows |= not fitting.may_split(full)
     counts.sequences = len(kept)
     return TokenizedChunk(pa.RecordBatch.from_pylist(kept, fitting.features.arrow_schema), bytes(digests), report)
 
 
-def _size(tokens: Tokens) -> int:
+def _size(tokens: Tokens, fitting: Fitting) -> int:
+    """All tokens of a row: of both sequences of a pair, and of an encoder-decoder's target too."""
+    if fitting.encoder_decoder:
+        return len(tokens.input_ids) + len(tokens.labels)
     return sum(len(sequence.input_ids) for sequence in tokens.sequences)
+
+
+def _length(tokens: Tokens) -> int:
+    """The tokens of a row's longest sequence."""
+    return max(max(len(sequence.input_ids), len(sequence.labels)) for sequence in tokens.sequences)
 
 
 def _digest(tokens: Tokens, fitting: Fitting) -> bytes:

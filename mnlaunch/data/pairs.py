@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from mnlaunch.data.formats import Form, method_in
+from mnlaunch.data.formats import BadRow, Form, method_in
 from mnlaunch.data.report import RowFault
 from mnlaunch.data.splits import Options
 from mnlaunch.data.table import Row
 from mnlaunch.data.tokenizing import IGNORED, Model, RowTokenizer, Tokens
+from mnlaunch.data.turns import shared_start
 from mnlaunch.findings import Failure
 from mnlaunch.methods import needs_decoder
 
@@ -30,6 +31,8 @@ class PairTokenizer(RowTokenizer):
         super().__init__(model, {**options, "completion_only_loss": True})
 
     def tokenize_standard(self, form: Form, row: Row) -> Tokens:
+        if not self._first_rules and any(_has_masked_turn(row[name]) for name in ("chosen", "rejected")):
+            raise BadRow("a message of its chosen or its rejected is marked as not to be trained", "remove the mark.")
         chosen = super().tokenize_standard("prompt and completion", {**row, "completion": row["chosen"]})
         rejected = super().tokenize_standard("prompt and completion", {**row, "completion": row["rejected"]})
         faults = list(dict.fromkeys(chosen.faults + rejected.faults))
@@ -37,7 +40,12 @@ class PairTokenizer(RowTokenizer):
             faults.append(_ALIKE)
         # Tokens can merge across the border with one answer alone. Both then start there.
         start = min(chosen.labels.count(IGNORED), rejected.labels.count(IGNORED))
+        start = min(start, shared_start(chosen.input_ids, rejected.input_ids))  # the prompt is stored once
         return replace(_trained_from(start, chosen), rejected=_trained_from(start, rejected), faults=faults)
+
+
+def _has_masked_turn(answer: object) -> bool:
+    return isinstance(answer, list) and any(message.get("weight") == 0 for message in answer)
 
 
 def _trained_from(start: int, tokens: Tokens) -> Tokens:

@@ -18,6 +18,7 @@ import pyarrow as pa
 from datasets import Dataset, IterableDataset, concatenate_datasets
 from trl.data_utils import pack_dataset
 
+from mnlaunch.artifacts import row_rules
 from mnlaunch.data.cache import Cache, key_of
 from mnlaunch.data.fitting import Fitting, TokenizedChunk, tokenize_rows
 from mnlaunch.data.progress import progress
@@ -39,6 +40,12 @@ _PACKED_FILE = "packed.arrow"
 _DIGESTS_FILE = "digests"
 _REPORT_FILE = "report.json"
 _DIGESTS_AT_ONCE = 1 << 22  # of the training rows, when they are compared with the evaluation rows
+_FIRST_RULES = Finding(
+    "data-earlier-rules",
+    "This run was begun by an earlier release, so its rows are read, cut and labelled as they were then.",
+    "none, to finish it as it began. A run in a new output_dir gets today's rules.",
+    "info",
+)
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,12 @@ class Prepared:
     report: DataReport
     digests: np.ndarray
     is_sample: bool
+
+    @property
+    def sequence_length(self) -> int:
+        """The most tokens of a sequence that the trainer gets: a full pack's, or the longest row's."""
+        longest = self.report.longest_sequence
+        return self.fitting.pack_length(longest) if self.fitting.packing else longest
 
 
 def is_preparable(rows: object, options: Options) -> bool:
@@ -86,8 +99,7 @@ class Preparer:
         self.tokenize = tokenize
         self._options = options
         self._cache = cache
-        self._encoder_decoder: bool = tokenize.model.config.is_encoder_decoder
-        self._shuffles = options.get("shuffle_dataset") and not self._encoder_decoder
+        self._shuffles = options.get("shuffle_dataset") and not tokenize.model.config.is_encoder_decoder
 
     def prepare(self, split: DataSplit, *, evaluation: bool = False) -> Prepared:
         """Tokenizes a split, unless the cache has it. A bad row raises nothing here: see `findings`."""
@@ -104,12 +116,12 @@ class Preparer:
         folder = self._cache.folder(f"tokens-{key}", partial(self._fill, split.rows, fitting, packs_now))
 
         rows = _open_rows(folder)
+        report = DataReport.from_json((folder / _REPORT_FILE).read_text())
         if split.streaming:
             stream = rows.to_iterable_dataset()
-            rows = self._packed_stream(stream, fitting)
+            rows = self._packed_stream(stream, fitting, report)
         else:
             rows = self._shuffled(rows)
-        report = DataReport.from_json((folder / _REPORT_FILE).read_text())
         digests = np.empty(0, np.uint64)
         if len(split.rows):  # an empty file cannot be mapped
             digests = np.memmap(folder / _DIGESTS_FILE, np.uint64, "r")
@@ -120,6 +132,8 @@ class Preparer:
         findings = []
         if train:
             findings += _judged(train, "training rows")
+            if row_rules.are_first(self._options):
+                findings.append(_FIRST_RULES)
         for evaluation in evaluations:
             findings += _judged(evaluation, "evaluation rows")
             if train:
@@ -154,7 +168,7 @@ class Preparer:
             report = tokenize_rows(islice(given, SAMPLE_ROWS), 0, self.tokenize, fitting).report
             split = DataSplit.of(given)
             for fault, seen in report.faults.items():
-                if fault.code == "data-template-drops":
+                if fault.code == "data-template-drops" and fault.severity != "info":
                     warning = fault._replace(severity="warning", fix="use a chat template that renders that.")
                     findings.append(finding_of(warning, seen, split, report.counts.rows, f"{noun} in the sample"))
         return self._with_model_name(findings)
@@ -163,7 +177,7 @@ class Preparer:
         packs = self._options.get("packing")
         if evaluation and self._options.get("eval_packing") is not None:
             packs = self._options["eval_packing"]
-        return Fitting.of(self._options, bool(packs), self._encoder_decoder)
+        return Fitting.of(self._options, bool(packs), self.tokenize.model.config)
 
     def _fill(self, rows: Dataset, fitting: Fitting, packs: bool, folder: Path) -> None:
         """Writes the tokens, the digests and the report into a folder of the cache."""
@@ -183,10 +197,10 @@ class Preparer:
                 report.add(chunk.report)
                 advance(chunk.report.counts.rows)
         if packs and report.counts.sequences:
-            report.counts.sequences = self._pack(folder, fitting)
+            report.counts.sequences = self._pack(folder, fitting, report)
         (folder / _REPORT_FILE).write_text(report.to_json())
 
-    def _pack(self, folder: Path, fitting: Fitting) -> int:
+    def _pack(self, folder: Path, fitting: Fitting, report: DataReport) -> int:
         """Replaces the folder's tokens with packs of them, and returns the number of packs."""
         rows = self._shuffled(_open_rows(folder))
         map_options = {
@@ -194,24 +208,27 @@ class Preparer:
             "cache_file_name": str(folder / _PACKED_FILE),
             "desc": "Packing",
         }
-        packed = pack_dataset(rows, fitting.max_length, fitting.packing, map_options)
+        packed = pack_dataset(rows, fitting.pack_length(report.longest_sequence), fitting.packer, map_options)
         (folder / _TOKENS_FILE).unlink()
         return len(packed)
 
     def _prepare_stream(self, split: DataSplit, fitting: Fitting) -> Prepared:
         """A stream's first rows are checked now, and the others as the trainer reaches them."""
         sample = tokenize_rows(islice(split.rows, SAMPLE_ROWS), 0, self.tokenize, fitting)
+        is_sample = sample.report.counts.rows == SAMPLE_ROWS
+        if fitting.packing and not fitting.max_length and is_sample and sample.report.has_unsplittable_rows:
+            message = "A stream's longest row is not known beforehand, so packing it needs max_length."
+            raise Failure(Finding("missing-key", message, "set max_length.", file=split.first_file))
         tokenize = partial(_stream_row, self.tokenize, fitting, split.first_file, accepted(self._options))
         rows = split.rows.map(tokenize, with_indices=True).select_columns(list(fitting.features))
-        rows = self._packed_stream(rows.filter(_has_tokens), fitting)
+        rows = self._packed_stream(rows.filter(_has_tokens), fitting, sample.report)
         digests = np.frombuffer(sample.digests, np.uint64)
-        is_sample = sample.report.counts.rows == SAMPLE_ROWS
         return Prepared(split, fitting, rows, sample.report, digests, is_sample)
 
-    def _packed_stream(self, rows: IterableDataset, fitting: Fitting) -> IterableDataset:
+    def _packed_stream(self, rows: IterableDataset, fitting: Fitting, report: DataReport) -> IterableDataset:
         """As in TRL, the rows are shuffled before they are packed, and the packs again."""
         if fitting.packing:
-            rows = pack_dataset(self._shuffled(rows), fitting.max_length, fitting.packing)
+            rows = pack_dataset(self._shuffled(rows), fitting.pack_length(report.longest_sequence), fitting.packer)
         return self._shuffled(rows)
 
     def _shuffled(self, rows: Rows) -> Rows:
@@ -243,7 +260,8 @@ def _judged(prepared: Prepared, noun: str) -> list[Finding]:
         noun += " in the sample"
     findings = []
     for fault, seen in report.faults.items():
-        if is_complete and fault == fitting.dropped_fault and seen.count > total / 2:
+        is_unasked_drop = fault == fitting.dropped_fault and fitting.overlong != "drop"
+        if is_complete and is_unasked_drop and seen.count > total / 2:
             fix = f"{fault.fix} To go on with the rest, add {fault.code} to dataset_accept."
             fault = fault._replace(severity="error", fix=fix)
         elif is_complete and fault == NO_TURNS and seen.count == total:
@@ -280,12 +298,12 @@ def _stream_row(
 ) -> Row:
     """One row of a stream, for the trainer. A dropped row has empty columns, and a bad one stops the run."""
     full = tokenize(row)
-    for fault in full.faults:
+    fitted = fitting.fit(full)
+    for fault in (*full.faults, *fitted.faults):
         if fault.severity == "error" and fault.code not in accepted_codes:
             message = f"Row {index + 1}: {fault.what.replace(MODEL, tokenize.model.name)}."
             raise Failure(Finding(fault.code, message, fault.fix, file=file))
-    stored = fitting.stored(full, fitting.cut(full))
-    return stored or {name: [] for name in fitting.features}
+    return fitted.stored or {name: [] for name in fitting.features}
 
 
 def _has_tokens(row: Row) -> bool:

@@ -13,6 +13,7 @@ from datasets import Dataset
 from trl import ScriptArguments
 
 from mnlaunch import hub
+from mnlaunch.artifacts import row_rules
 from mnlaunch.data.cache import Cache
 from mnlaunch.data.pairs import tokenizer_of
 from mnlaunch.data.preparing import SAMPLE_ROWS, Prepared, Preparer, is_preparable
@@ -21,7 +22,7 @@ from mnlaunch.data.table import Row, rows_of
 from mnlaunch.data.tokenizing import IGNORED, TEMPLATE_SUFFIXES, Model, RowTokenizer, Tokens
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.schema import Job
-from mnlaunch.job.train import present_name
+from mnlaunch.job.train import present_name, row_rules_of
 from mnlaunch.methods import METHODS
 
 logger = logging.getLogger("mnlaunch")
@@ -73,6 +74,10 @@ def options_of(job: Job) -> Options:
     options: dict[str, object] = {"method": job.method}
     for field in (*dataclasses.fields(ScriptArguments), *dataclasses.fields(config_class)):
         options[field.name] = field.default
+    if not job.script:
+        options[row_rules.OPTION] = row_rules_of(job)
+        if not row_rules.are_first(options):
+            options["max_length"] = None
     for key, value in job.train.items():
         name = present_name(key)
         if value is not None or name == "max_length":  # for the others, null means the default
@@ -122,6 +127,26 @@ def sample_findings(job: Job) -> list[Finding]:
         return splits.findings + preparer.findings(train, evaluations)
 
 
+def sequence_length(job: Job, *, sample: bool) -> int | None:
+    """The most tokens of a sequence that the job trains or evaluates, without the network.
+
+    Args:
+        job: The job.
+        sample: Whether to measure only the first rows of each data set. Otherwise the tokens stay in the cache.
+
+    Returns:
+        None if the rows are left to TRL, or none can be used.
+    """
+    options = options_of(job)
+    with tempfile.TemporaryDirectory(prefix="mnlaunch-data-") as scratch:
+        cache = Cache(Path(scratch)) if sample else Cache.default()
+        splits = open_splits(options, cache, SAMPLE_ROWS if sample else None)
+        if not is_preparable(splits.train.rows, options):
+            return None
+        preparer = Preparer(tokenizer_of(_model(job, options, fetch=False), options), options, cache)
+        return max(split.sequence_length for split in _prepared(preparer, splits).values()) or None
+
+
 def _left_to_trl(job: Job) -> Finding:
     message = "These rows go to TRL as they are, since they have images, are packed, or skip_prepare_dataset is set."
     return job.finding("data-not-checked", "train", message, "", "info")
@@ -158,7 +183,7 @@ def _folder(model: hub.HubModel, fetch: bool) -> str:
 def _rendered(prepared: Prepared, tokenize: RowTokenizer, count: int) -> list[RenderedRow]:
     rendered = []
     for index, row in _spread(prepared.split.rows, count):
-        tokens = prepared.fitting.cut(tokenize(row))
+        tokens = prepared.fitting.fit(tokenize(row)).kept
         if not tokens.input_ids:
             continue
         rejected = _spans(tokens.rejected, tokenize.model) if tokens.rejected else None

@@ -38,8 +38,9 @@ class Counts:
 
     rows: int = 0
     rows_cut: int = 0  # by max_length, with something left to learn
-    rows_dropped: int = 0  # left with nothing to learn
+    rows_dropped: int = 0  # left with nothing to learn, or too long
     tokens: int = 0  # after cutting
+    tokens_lost: int = 0  # that max_length has cut off, or dropped with their rows
     trained_tokens: int = 0
     sequences: int = 0  # that the trainer draws its batches from: rows, or packs of rows
 
@@ -52,6 +53,8 @@ class DataReport:
     lengths: Counter[int] = field(default_factory=Counter)  # how many rows have each length, before cutting
     faults: dict[RowFault, Occurrences] = field(default_factory=dict)
     has_chats: bool = False  # whether any row went through the chat template
+    longest_sequence: int = 0  # that any row needs, after cutting and splitting
+    has_unsplittable_rows: bool = False  # whether any row must stay in one pack
 
     def note(self, fault: RowFault, rows: list[int], count: int = 1) -> None:
         """Records that `count` more rows have this fault. `rows` are the indices of the first of them."""
@@ -70,18 +73,21 @@ class DataReport:
             setattr(self.counts, name, getattr(self.counts, name) + count)
         self.lengths += later.lengths
         self.has_chats |= later.has_chats
+        self.longest_sequence = max(self.longest_sequence, later.longest_sequence)
+        self.has_unsplittable_rows |= later.has_unsplittable_rows
         for fault, seen in later.faults.items():
             self.note(fault, seen.first_rows, seen.count)
 
     def to_json(self) -> str:
         faults = [[fault, asdict(seen)] for fault, seen in self.faults.items()]
-        return json.dumps([asdict(self.counts), list(self.lengths.items()), faults, self.has_chats])
+        others = [self.has_chats, self.longest_sequence, self.has_unsplittable_rows]
+        return json.dumps([asdict(self.counts), list(self.lengths.items()), faults, *others])
 
     @classmethod
     def from_json(cls, text: str) -> "DataReport":
-        counts, lengths, faults, has_chats = json.loads(text)
+        counts, lengths, faults, *others = json.loads(text)
         occurrences = {RowFault(*fault): Occurrences(**seen) for fault, seen in faults}
-        return cls(Counts(**counts), Counter(dict(lengths)), occurrences, has_chats)
+        return cls(Counts(**counts), Counter(dict(lengths)), occurrences, *others)
 
 
 def finding_of(fault: RowFault, seen: Occurrences, split: DataSplit, total: int, noun: str) -> Finding:

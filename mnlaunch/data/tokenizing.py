@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 
 from transformers import (
@@ -17,6 +18,8 @@ from transformers import (
     ProcessorMixin,
 )
 
+from mnlaunch.artifacts import row_rules
+from mnlaunch.data.chat import Chat
 from mnlaunch.data.formats import (
     BadRow,
     Form,
@@ -28,10 +31,12 @@ from mnlaunch.data.formats import (
     unknown_roles,
     with_plain_content,
 )
+from mnlaunch.data.masks import ChatTokens, EndTokens, Mask
 from mnlaunch.data.report import RowFault
 from mnlaunch.data.splits import Options
 from mnlaunch.data.table import Row
-from mnlaunch.data.template import Chat, ChatTemplate, UnusableRow
+from mnlaunch.data.template import ChatTemplate, UnusableRow
+from mnlaunch.data.turns import shared_start
 from mnlaunch.findings import Failure, Finding
 
 IGNORED = -100  # the label of a token that is not trained
@@ -52,8 +57,8 @@ _NO_END = RowFault(
 _WEIGHT = RowFault(
     "data-weight-ignored",
     "warning",
-    "a message has `weight: 0`, and is trained like any other",
-    "put the turns that are not to be trained in `prompt`, and the last one in `completion`.",
+    "a message is marked as not to be trained, and this run, which an earlier release began, trains it",
+    "start a new run, in another output_dir, to have such turns masked.",
 )
 NO_TURNS = RowFault(
     "data-not-conversational",
@@ -72,6 +77,7 @@ class Tokens:
         labels: The same tokens, with IGNORED for those that are not trained. An encoder-decoder's are its target's.
         faults: What is wrong with the row.
         is_chat: Whether it went through the chat template.
+        is_text: Whether it is plain text that is trained throughout, so that packing may split it.
         rejected: A preference pair's rejected sequence. The other fields are then the chosen one's.
     """
 
@@ -79,6 +85,7 @@ class Tokens:
     labels: list[int]
     faults: list[RowFault] = field(default_factory=list)
     is_chat: bool = False
+    is_text: bool = False
     rejected: "Tokens | None" = None
 
     @property
@@ -221,11 +228,13 @@ class RowTokenizer:
         self._standard = Standardizer.of(options)
         self._assistant_only: bool = options.get("assistant_only_loss", False)
         self._completion_only: bool | None = options.get("completion_only_loss")  # None: wherever there is a prompt
-        self._template = ChatTemplate(tokenizer, masks=self._assistant_only, multimodal=model.multimodal)
-        # The tokens that can end a turn.
-        self._end_ids = set(tokenizer.added_tokens_decoder) - {tokenizer.unk_token_id}
-        self._end_ids.add(tokenizer.eos_token_id)
-        self.identity = [model.identity, self._standard, self._assistant_only, self._completion_only]
+        self._first_rules = row_rules.are_first(options)
+        self._template = ChatTemplate(
+            tokenizer, masks=self._assistant_only, multimodal=model.multimodal, first_rules=self._first_rules
+        )
+        self._end_tokens = EndTokens(tokenizer, self._template)
+        self._added_ids = set(tokenizer.added_tokens_decoder) - {tokenizer.unk_token_id}
+        self.identity = [model.identity, self._standard, self._assistant_only, self._completion_only, self._first_rules]
 
     def __call__(self, given: Row) -> Tokens:
         """Tokenizes a row as it was read. One that cannot be used has no tokens, and a fault that is an error."""
@@ -267,15 +276,33 @@ class RowTokenizer:
                     raise BadRow("its labels or masks are not as long as its input_ids")
         if labels is None:
             labels = _labels(ids, masks)
+        if row.get("attention_mask") is not None and not self._first_rules:
+            ids, labels = self._without_padding(ids, labels, row["attention_mask"])
 
         used = set(ids) | (set(labels) - {IGNORED})
         if used and (min(used) < 0 or max(used) >= self.model.vocabulary_size):
             reason = f"it has token ids outside the model's vocabulary of {self.model.vocabulary_size}"
             raise BadRow(reason, "tokenize it with this model's tokenizer, or give the text.")
         faults = [_NOTHING_TO_LEARN] if is_unlabelled(labels) else []
-        return Tokens(ids, labels, faults)
+        return Tokens(ids, labels, faults, is_text=labels == ids)
 
-    def _given_masks(self, row: Row) -> list[list[int]]:
+    def _without_padding(self, ids: list[int], labels: list[int], mask: list[int]) -> tuple[list[int], list[int]]:
+        """A pretokenized row's tokens and labels, without those that its attention mask hides."""
+        if len(mask) != len(ids):
+            raise BadRow("its attention_mask is not as long as its input_ids")
+        if not set(mask) <= {0, 1}:
+            reason = "its attention_mask has other values than 0 and 1, as one that numbers packed sequences does"
+            raise BadRow(reason, "give each sequence a row of its own, and set packing.")
+        if not self.model.config.is_encoder_decoder:
+            return list(compress(ids, mask)), list(compress(labels, mask))
+        # The mask is the encoder's. The target's padding has none.
+        padding = {IGNORED, self._tokenizer.pad_token_id} - {self._tokenizer.eos_token_id}
+        end = len(labels)
+        while end and labels[end - 1] in padding:
+            end -= 1
+        return list(compress(ids, mask)), labels[:end]
+
+    def _given_masks(self, row: Row) -> list[Mask]:
         """The masks of a pretokenized row that TRL would apply."""
         completion_only = self._completion_only
         if completion_only is None:
@@ -296,52 +323,100 @@ class RowTokenizer:
             faults.append(_NO_END)
         if self.model.config.is_encoder_decoder:
             encoded = self._tokenizer(prompt, text_target=target, verbose=False)
-            return Tokens(encoded["input_ids"], encoded["labels"], faults)
+            ids = self._without_repeated_ends(encoded["input_ids"], prompt or "")
+            return Tokens(ids, self._without_repeated_ends(encoded["labels"], target), faults)
 
-        ids = self._ids((prompt or "") + text + eos)
+        ids = self._ids((prompt or "") + target + ("" if self._is_ended(target) else eos))
         masks = []
         if prompt is not None and (self._completion_only is not False or self._assistant_only):
-            masks.append(_completion_mask(self._ids(prompt), ids))
-        return Tokens(ids, _labels(ids, masks), faults)
+            start = shared_start(self._ids(prompt), ids)  # tokens can merge across the border
+            masks.append([0] * start + [1] * (len(ids) - start))
+        return Tokens(ids, _labels(ids, masks), faults, is_text=prompt is None)
+
+    def _is_ended(self, text: str) -> bool:
+        """Whether the text has its end token already, as one that a chat template has rendered does."""
+        if self._first_rules:
+            return text.endswith(self._tokenizer.eos_token or "")
+        return text.rstrip().endswith(self._end_tokens.spellings)
 
     def _ids(self, text: str) -> list[int]:
-        return self._tokenizer(text=text, verbose=False, return_attention_mask=False)["input_ids"]
+        ids = self._tokenizer(text=text, verbose=False, return_attention_mask=False)["input_ids"]
+        return self._without_repeated_ends(ids, text)
+
+    def _without_repeated_ends(self, ids: list[int], text: str) -> list[int]:
+        """A text's tokens, without a start or end token that the tokenizer has added where the text has its own."""
+        if self._first_rules:
+            return ids
+        bos = self._tokenizer.bos_token
+        if self._end_tokens.tokenizer_adds_start and bos and text.lstrip().startswith(bos):
+            ids = ids[1:]
+        if self._end_tokens.tokenizer_adds_end and self._is_ended(text):
+            ids = ids[:-1]
+        return ids
 
     def _chat(self, row: Row, messages: list[Message], prompt_turns: int) -> Tokens:
         """A conversation, through the chat template. Its first `prompt_turns` messages are the row's prompt."""
-        messages = [with_plain_content(message) for message in messages]
+        masked_turns = {index for index, message in enumerate(messages) if message.get("weight") == 0}
+        messages = [_without_mark(with_plain_content(message)) for message in messages]
         given = Chat(messages, row.get("tools"), row.get("chat_template_kwargs") or {})
-        chat, template_faults = self._template.adapt(given)
-        ids, assistant_mask = self._template.ids_and_mask(chat)
-        masks = []
-        if assistant_mask is not None:
-            masks.append(assistant_mask)
-        if prompt_turns and self._completion_only is not False:
-            masks.append(_completion_mask(self._template.prompt_ids(chat, prompt_turns), ids))
-        labels = _labels(ids, masks)
-        faults = template_faults + self._chat_faults(messages, prompt_turns, labels)
-        return Tokens(ids, labels, faults, is_chat=True)
+        rendering = self._template.render(given)
+        end_tokens = None if self._first_rules else self._end_tokens
+        tokens = ChatTokens(self._tokenizer, self._template, rendering, end_tokens)
 
-    def _chat_faults(self, messages: list[Message], prompt_turns: int, labels: list[int]) -> list[RowFault]:
+        masks = []
+        if self._assistant_only:
+            masks.append(tokens.assistant_mask())
+            masked_turns = {index for index in masked_turns if messages[index]["role"] == "assistant"}
+        if prompt_turns and self._completion_only is not False:
+            masks.append(tokens.completion_mask(prompt_turns))
+            masked_turns -= set(range(prompt_turns))
+        faults = list(rendering.faults)
+        if masked_turns and self._first_rules:
+            faults.append(_WEIGHT)
+            masked_turns = set()
+        if masked_turns:
+            masks.append(tokens.mask_without(masked_turns))
+        labels = _labels(tokens.ids, masks)
+
+        trained_answers = []
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant" and index >= prompt_turns and index not in masked_turns:
+                trained_answers.append(message)
+        closing = self._missing_end(messages, trained_answers, labels)
+        labels += closing
+        faults += self._chat_faults(messages, trained_answers, labels)
+        return Tokens(tokens.ids + closing, labels, faults, is_chat=True)
+
+    def _missing_end(self, messages: list[Message], answers: list[Message], labels: list[int]) -> list[int]:
+        """Under assistant_only_loss, the last turn's end token, if the template writes it only between turns."""
+        token = self._end_tokens.between_turns
+        if token is None or not self._assistant_only or self._first_rules:
+            return []
+        ends_with_text = bool(answers) and messages[-1] is answers[-1] and "tool_calls" not in messages[-1]
+        return [token] if ends_with_text and not self._ends_turn(labels) else []
+
+    def _chat_faults(self, messages: list[Message], answers: list[Message], labels: list[int]) -> list[RowFault]:
+        """What is wrong with a conversation, of which `answers` are the assistant's messages that are trained."""
         faults = []
-        answers = [message for message in messages[prompt_turns:] if message["role"] == "assistant"]
         if not any(map(_says_something, answers)) or is_unlabelled(labels):
             faults.append(_NOTHING_TO_LEARN)
-        elif messages[-1]["role"] == "assistant" and not self._ends_turn(labels):
+        elif messages[-1] is answers[-1] and not self._ends_turn(labels):
             faults.append(_NO_END)
-        if any(message.get("weight") == 0 for message in answers):
-            faults.append(_WEIGHT)
         for role in unknown_roles(messages):
             what = f"a message has the role {role!r:.40}, which the model is unlikely to know"
             faults.append(RowFault("data-role-unknown", "warning", what, "use system, user, assistant or tool."))
         return faults
 
     def _ends_turn(self, labels: list[int]) -> bool:
-        """Whether the last trained token, blank ones aside, is one that ends a turn."""
+        """Whether the last trained token, blank ones aside, is one that can end a turn."""
         for label in reversed(labels):
-            if label != IGNORED and self._tokenizer.decode([label]).strip():
-                return label in self._end_ids
+            if label != IGNORED and not self._end_tokens.is_blank(label):
+                return label in self._added_ids or label in self._end_tokens.ids
         return False
+
+
+def _without_mark(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "weight"}
 
 
 def _says_something(message: Message) -> bool:
@@ -351,17 +426,7 @@ def _says_something(message: Message) -> bool:
     return bool(content or message.get("tool_calls"))
 
 
-def _completion_mask(prompt_ids: list[int], ids: list[int]) -> list[int]:
-    """1 for the completion's tokens. They start where the two differ, since tokens can merge across the border."""
-    start = 0
-    for prompt_id, token_id in zip(prompt_ids, ids, strict=False):
-        if prompt_id != token_id:
-            break
-        start += 1
-    return [0] * start + [1] * (len(ids) - start)
-
-
-def _labels(ids: list[int], masks: list[list[int]]) -> list[int]:
+def _labels(ids: list[int], masks: list[Mask]) -> list[int]:
     """The tokens, with IGNORED wherever one of the masks is 0."""
     labels = list(ids)
     for mask in masks:

@@ -33,7 +33,7 @@ train:                     # TRL's own option names, passed through
   output_dir: runs/smol-sft
   learning_rate: 2e-5
   num_train_epochs: 1
-  max_length: 1024
+  # max_length: 4096            # cuts longer rows; without it, none is cut
   logging_steps: 10
   save_steps: 500
 

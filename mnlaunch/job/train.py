@@ -5,10 +5,12 @@ import os
 import re
 from functools import cache
 from importlib.resources import files
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from mnlaunch.artifacts import row_rules
 from mnlaunch.findings import Finding
 from mnlaunch.job import hints, mixture, option_types
 from mnlaunch.job.document import scalar
@@ -121,6 +123,14 @@ def _unknown_option(job: Job, key: str) -> Finding:
         or "remove it, or set `script` to a script that takes it."
     )
     return job.finding("unknown-key", path, message, fix)
+
+
+def row_rules_of(job: Job) -> int:
+    """The version of the rules for the job's rows: that of the checkpoint here that it would resume from."""
+    resume_from = job.train.get("resume_from_checkpoint")
+    if as_bool(resume_from) is not None:  # and not a path
+        resume_from = as_bool(resume_from)
+    return row_rules.of_run(Path(job.output_dir), resume_from, resumes_by_default=True)
 
 
 class DecidedOption(NamedTuple):

@@ -11,6 +11,7 @@ from mnlaunch.job.layout import Layout, arithmetic_findings
 from mnlaunch.planning.hardware import GIB, Hardware
 from mnlaunch.planning.search import MAX_NODES, Choice, Estimate, estimates, objections, smallest_cluster
 from mnlaunch.planning.setup import TrainingSetup
+from mnlaunch.validation.trl_trainers import doubt_of_plan
 from mnlaunch.validation.validate import LAYOUT_CODES, job_findings
 
 
@@ -218,7 +219,7 @@ def _caveats(setup: TrainingSetup) -> list[Finding]:
     elif setup.quantized:
         doubts.append("Each DP replica is taken to hold the quantized weights. At tp 1, ZeRO-3 can shard some formats.")
     if job.script:
-        doubts.append("Your script is taken to train as the built-in SFT does, but to hold all its logits at once.")
+        doubts.append(doubt_of_plan(job))
     if job.train.get("attn_implementation") == "eager":
         doubts.append("Eager attention keeps its scores too, which are not counted. sdpa does not keep them.")
     return [Finding("estimate-rough", doubt, severity="info") for doubt in doubts]

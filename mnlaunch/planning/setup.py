@@ -31,6 +31,7 @@ from mnlaunch.validation.options import (
 )
 
 FP32 = 4  # bytes
+USUAL_LENGTH = 1024  # tokens: TRL's default in a script, and the guess for rows that have not been measured
 
 # A model's tensors, as (elements, copies): the same tensor in each layer is listed once.
 Tensors = list[tuple[int, int]]
@@ -181,7 +182,7 @@ class TrainingSetup:
     @cached_property
     def length(self) -> int:
         """The tokens of a sequence. Every one is taken to be as long as it may be."""
-        given = self.job.train.get("max_length", self.job.train.get("max_seq_length", 1024))
+        given = self.job.train.get("max_length", self.job.train.get("max_seq_length", USUAL_LENGTH))
         return _count(given, self.model.max_length or 512)
 
     @property

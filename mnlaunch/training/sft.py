@@ -13,6 +13,7 @@ import transformers
 from transformers import TrainingArguments
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
+from mnlaunch.artifacts import row_rules
 from mnlaunch.compat import cpu, startup
 from mnlaunch.compat.transformers import models
 from mnlaunch.data.splits import load_splits
@@ -20,12 +21,14 @@ from mnlaunch.findings import Failure, Finding, show
 from mnlaunch.methods import method_of, needs_decoder
 from mnlaunch.training import hub_access, inputs
 from mnlaunch.training.config_file import with_config_file
+from mnlaunch.training.flags import is_given
 from mnlaunch.training.launch import EngineSettings, launched_layout
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.loading import read_config
 from mnlaunch.training.options import DataArguments, parse_flags
 from mnlaunch.training.precision import compute_dtype
 from mnlaunch.training.process import rank_config, set_up_environment, this_rank
+from mnlaunch.training.row_settings import RecordRules, settle_rules
 from mnlaunch.training.trainers.mixin import ParallelTrainer
 
 __all__ = ["load_splits", "make_trainer", "parse_options", "reporting"]
@@ -47,15 +50,21 @@ def parse_options(argv: list[str] | None = None) -> tuple[DataArguments, Trainin
     models.load_unsharded_under_tp()
     hub_access.make_kernels_opt_in()
 
-    data, args, model, job = parse_flags(sys.argv[1:] if argv is None else argv)
+    argv = with_config_file(sys.argv[1:] if argv is None else argv)
+    data, args, model, job = parse_flags(argv)
     this_rank.flag_settings = job.rank_settings()
-    this_rank.input_options = inputs.input_options(data, args, model)
 
     # These take a moment, and loading the data may take minutes.
     startup.check()
     engine = EngineSettings.of_arguments(args)
-    layout = launched_layout(args, engine, rank_config(engine).world_size)
-    inputs.compare_files_between_nodes(this_rank.input_options, Mesh(args.device, layout, args.process_index))
+    config = rank_config(engine)
+    mesh = Mesh(args.device, launched_layout(args, engine, config.world_size), args.process_index)
+    rules = settle_rules(
+        args, mesh, resumes_by_default=config.resumes_by_default, has_max_length=is_given("max_length", argv)
+    )
+    setattr(data, row_rules.OPTION, rules)  # for `load_splits`. It is no flag, since only a checkpoint decides it.
+    this_rank.input_options = inputs.input_options(data, args, model)
+    inputs.compare_files_between_nodes(this_rank.input_options, mesh)
 
     args.log_on_each_node = False
     if args.local_process_index > 0:
@@ -87,7 +96,10 @@ def make_trainer(args: TrainingArguments, model_args: ModelConfig, **trainer_arg
             model_args.lora_task_type = "SEQ_2_SEQ_LM"
     trainer_arguments.setdefault("peft_config", get_peft_config(model_args))
     trainer_class = pkgutil.resolve_name(trainer_name)
-    return trainer_class(name, args=args, prepares_data=True, **trainer_arguments)
+    trainer = trainer_class(name, args=args, prepares_data=True, **trainer_arguments)
+    if trainer.checkpoint_manager is None:
+        trainer.add_callback(RecordRules(this_rank.input_options.get(row_rules.OPTION, row_rules.PRESENT)))
+    return trainer
 
 
 def _loading_options(args: TrainingArguments, model_args: ModelConfig) -> dict[str, Any]:

@@ -41,6 +41,7 @@ def test_json(data):
     assert [(finding["code"], finding["line"]) for finding in report["findings"]] == [("data-rows-dropped", 4)]
     assert sum(part["rows"] for part in report["splits"]["train"].pop("lengths")) == 4
     counts = {"rows": 4, "rows_cut": 0, "rows_dropped": 1, "tokens": 40, "trained_tokens": 12, "sequences": 3}
+    counts |= {"tokens_lost": 24, "pack_length": 16}
     assert report["splits"] == {"train": counts | {"packing_efficiency": 40 / 48, "steps_per_epoch": 1}}
     spans = [{"text": "pp", "trained": False}, {"text": "ccc<|end|>", "trained": True}]
     assert report["examples"] == [{"file": str(data.folder / "rows.jsonl"), "line": 1, "row": 1, "spans": spans}]
@@ -100,6 +101,6 @@ def test_submit_says_what_it_could_not_check(data, monkeypatch, absent, said):
     if absent == "data":
         Path(data.folder, "rows.jsonl").unlink()
     if absent == "library":
-        monkeypatch.setattr(command, "_LIBRARIES", ("not_installed",))
+        monkeypatch.setattr(command, "LIBRARIES", ("not_installed",))
     result = submit(job_file)
     assert (result.exit_code, "data-not-checked" in result.stderr, said in result.stderr) == (0, True, True)

@@ -41,7 +41,7 @@ def stock_tokens(model, given, tmp_path, dataset_streaming=False, **options):
         (TEXT, {"max_length": 20, "shuffle_dataset": True}),
         (TEXT, {"max_length": 20, "packing": True, "packing_strategy": "wrapped", "shuffle_dataset": True}),
         (TEXT, {"max_length": 20, "packing": True, "packing_strategy": "bfd_split"}),
-        (TEXT, {"max_length": 30, "packing": True, "shuffle_dataset": True, "dataset_streaming": True}),
+        (PAIRS, {"max_length": 30, "packing": True, "shuffle_dataset": True, "dataset_streaming": True}),
         (PAIRS, {"max_length": 50}),
         (PAIRS, {"max_length": 50, "packing": True}),
         (CHATS, {"max_length": 200, "packing": True, "dataset_num_proc": 2}),
@@ -107,7 +107,8 @@ def test_tool_calls_in_parquet_do_not_get_each_others_arguments(data, tmp_path):
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "deepseekv3", "gptoss"])
 def test_real_templates_that_render_tool_calls_are_not_blamed(data, tmp_path, name):
     (tmp_path / "t.jinja").write_text(getattr(chat_template_utils, f"{name}_chat_template"))
-    result = data.preview([tool_chat(1)], chat_template_path=str(tmp_path / "t.jinja"))
+    row = tool_chat(1) | {"tools": None} if name == "deepseekv3" else tool_chat(1)  # which has no place for them
+    result = data.preview([row], chat_template_path=str(tmp_path / "t.jinja"))
     assert [finding.message for finding in result.findings if finding.severity == "error"] == []
     assert '"b": 0.3' in "".join(span.text for span in result.rows[0].spans)
 
@@ -118,7 +119,8 @@ def test_a_template_that_ignores_tool_calls(data, content):
     errors = [finding for finding in data.preview(given, "smollm2").findings if finding.severity == "error"]
     assert [(error.code, error.file, error.line) for error in errors] == [
         ("data-template-drops", str(data.folder / "rows.jsonl"), 2)
-    ]
+    ] * 2
+    assert "leaves out its `tools`" in errors[1].message
     assert f"template of {data.models['smollm2']} leaves out its tool calls" in errors[0].message
     assert "2 of the 3 training rows: also line 3" in errors[0].message
     accepted = data.preview(given, "smollm2", dataset_accept=["data-template-drops"]).findings
@@ -140,7 +142,7 @@ def test_other_content_that_a_template_drops(data):
 
 def test_templates_that_cannot_do_what_is_asked(data):
     assert "data-no-end-of-turn" in with_template(data, "{% for m in messages %}{{ m.content }} {% endfor %}", CHATS)
-    counting = "{{ messages | length }}{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
+    counting = "{% for m in messages %}{{ loop.revindex }}{{ m.content | length }} {{ m.content }}<|end|>{% endfor %}"
     assert "chat-template-unmarked" in with_template(data, counting, CHATS, **ASSISTANT)
     refusal = with_template(data, "{{ raise_exception('Roles must alternate') }}", CHATS)["data-invalid"]
     assert (refusal.line, "Roles must alternate" in refusal.message) == (1, True)
@@ -185,7 +187,9 @@ def test_max_length_that_leaves_no_evaluation_rows_cannot_be_accepted(data, tmp_
 def test_counts(data):
     given = [{"prompt": "p" * length, "completion": "ccc"} for length in (2, 4, 8, 20)]
     report = data.preview(given, max_length=10).splits["train"].report
-    assert report.counts == Counts(rows=4, rows_cut=1, rows_dropped=1, tokens=24, trained_tokens=10, sequences=3)
+    assert report.counts == Counts(
+        rows=4, rows_cut=1, rows_dropped=1, tokens=24, tokens_lost=26, trained_tokens=10, sequences=3
+    )
     assert report.lengths == {6: 1, 8: 1, 12: 1, 24: 1}
 
 
@@ -194,7 +198,6 @@ def test_counts(data):
     [
         ([PAIRS[0], {"prompt": "Q", "completion": " "}], {}, "data-nothing-to-learn", "warning"),
         ([chat(0), {"messages": [user("Q")]}], ASSISTANT, "data-nothing-to-learn", "warning"),
-        ([chat(0), {"messages": [user("Q"), assistant("A") | {"weight": 0}]}], {}, "data-weight-ignored", "warning"),
         (
             [chat(0), {"messages": [{"role": "usr", "content": "Q"}, assistant("A")]}],
             {},

@@ -178,3 +178,40 @@ def test_an_encoder_decoder_gets_pairs_from_alpaca_and_is_not_packed(data, tmp_p
     assert trainer.evaluate(trainer.train_dataset)["eval_loss"] > 0
     with pytest.raises(Failure, match="unpacked"):
         trainer_of(tmp_path, train | {"packing": True})
+
+
+LONG = [{"prompt": "p", "completion": "c" * 1498}]
+
+
+@pytest.mark.parametrize(("train", "length"), [({}, 1500), ({"max_length": 1024}, 1024), ({"max_seq_length": 9}, 9)])
+def test_a_plain_launch_cuts_only_to_a_length_that_it_is_given(data, tmp_path, train, length):
+    assert len(trainer_of(tmp_path, data.train(LONG, **train)).train_dataset[0]["input_ids"]) == length
+
+
+def test_a_run_without_an_engine_resumes_with_the_rules_that_it_began_with(data, tmp_path):
+    train = data.train([chat(0)], max_steps=1, save_steps=1)
+    first = trainer_of(tmp_path, train)
+    first.train()
+    resuming = train | {"resume_from_checkpoint": True}
+    assert trainer_of(tmp_path, resuming).args.max_length is None
+    Path(first.args.output_dir, "checkpoint-1/mnlaunch-rows.json").unlink()  # as an earlier release left it
+    assert trainer_of(tmp_path, resuming).args.max_length == 1024
+
+
+def test_packed_text_from_a_formatting_function_keeps_its_tokens(data, tmp_path):
+    train = data.train([{"text": "a" * 1500}], packing=True)
+    packs = trainer_of(tmp_path, train, formatting_func=lambda row: row["text"]).train_dataset
+    assert sum(map(len, packs["input_ids"])) == 1501
+
+
+def test_automatic_padding_stays_within_a_table_of_positions(data, tmp_path):
+    from transformers import GPT2Config
+
+    from mnlaunch.training.sft import make_trainer
+    from mnlaunch.verify import tiny
+
+    tiny.write_model(GPT2Config(n_positions=40, n_embd=16, n_head=2, n_layer=1, vocab_size=32), tmp_path / "gpt2")
+    data_args, args, model_args = one_rank(tmp_path, data.train([{"input_ids": [7] * 39}], str(tmp_path / "gpt2")))
+    args.pad_to_multiple_of = "auto"  # as TRL leaves it on an H100
+    trainer = make_trainer(args, model_args, train_dataset=rows.load(data_args.dataset_name)[0])
+    assert next(iter(trainer.get_train_dataloader()))["input_ids"].shape[1] == 40

@@ -1,15 +1,19 @@
 """What every subclass of a TRL trainer does before TRL's `__init__`: check the model, and prepare the rows."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import TrainingArguments
+from transformers import PreTrainedConfig, TrainingArguments
 from trl.trainer.utils import create_model_from_path
 
+from mnlaunch.artifacts import row_rules
 from mnlaunch.compat.trl import loading as trl_loading
+from mnlaunch.data.context import context_of
+from mnlaunch.data.fitting import SHORTEST_PACK
 from mnlaunch.data.splits import Rows
 from mnlaunch.data.tokenizing import load_processor
 from mnlaunch.data.training_data import TrainingData
@@ -18,10 +22,14 @@ from mnlaunch.training.context import RankContext
 from mnlaunch.training.model.loading import check_model, hub_options, load_mapped, read_config, skeleton_of
 from mnlaunch.training.process import this_rank
 
+_OWN_DATA_OPTIONS = ("dataset_accept", "dataset_overlong", "dataset_skip_invalid", row_rules.OPTION)
+_AUTOMATIC_PADDING = 128  # what TRL makes of pad_to_multiple_of="auto" on a GPU whose attention is cuDNN's
+
 
 def data_options(args: TrainingArguments, method: MethodSpec) -> dict[str, Any]:
     """The options from which `mnlaunch.data` prepares and checks a trainer's rows."""
-    return {**vars(args), "method": method.name, "dataset_accept": this_rank.input_options.get("dataset_accept")}
+    own = {name: value for name, value in this_rank.input_options.items() if name in _OWN_DATA_OPTIONS}
+    return {**vars(args), "method": method.name, **own}
 
 
 class TRLInputs:
@@ -61,10 +69,12 @@ class TRLInputs:
         if not torch.accelerator.is_available():
             self._args.activation_offloading = False  # they are in host memory already, and TRL would crash
         if not isinstance(model, str):
+            self._pad_within_positions(model.config)
             yield
             return
 
         config = read_config(model, self._options)
+        self._pad_within_positions(config)
         skeleton = check_model(config, self._options, self._context)
         if prepares_data:
             self._prepare_rows(model)
@@ -85,12 +95,25 @@ class TRLInputs:
                 )
             yield
 
+    def _pad_within_positions(self, config: PreTrainedConfig) -> None:
+        """TRL's automatic padding would take a long row past the end of a table of positions."""
+        if getattr(self._args, "pad_to_multiple_of", None) != "auto":
+            return
+        context = context_of(config)
+        if context and context.is_table and context.length % _AUTOMATIC_PADDING:
+            self._args.pad_to_multiple_of = math.gcd(context.length, _AUTOMATIC_PADDING)
+
     def _prepare_rows(self, model: str) -> None:
         options = data_options(self._args, self._method)
         rank = self._context.mesh.rank
         self.data = TrainingData.of(model, options, hub_options(self._options), self._arguments, rank)
         if self.data:
             self._arguments["train_dataset"] = self.data.training_rows
+        elif (options.get("packing") or options.get("eval_packing")) and not row_rules.are_first(options):
+            # TRL packs these rows, which a formatting function makes plain text. It needs a length, and would cut.
+            self._args.max_length = self._args.max_length or SHORTEST_PACK
+            if self._args.packing_strategy == "bfd" and not options.get("dataset_overlong"):
+                self._args.packing_strategy = "bfd_split"
 
     def prepared(self, rows: Rows) -> Rows | None:
         """The tokenized form of rows that TRL is about to prepare. None if they are left to TRL."""
