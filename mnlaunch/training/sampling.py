@@ -1,13 +1,11 @@
 """Makes the completions that an online trainer samples depend on the seed, the step and the row, and not on the layout.
 
-Each row of the global batch has a generator of its own. The token is the argmax of the probabilities divided by
-exponential noise, which is a sample of them. Unlike a search in their cumulative sum, it hardly ever changes
-with rounding.
+The token is the argmax of the probabilities divided by exponential noise, which is a sample of them. Unlike a search in
+their cumulative sum, it hardly ever changes with rounding. The noise is a hash of the row, the position and the token's
+id, so it is the same on a CPU and on a GPU, whose generators differ.
 """
 
-import zlib
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,7 +13,10 @@ from torch import Tensor
 
 from mnlaunch.training.mesh import Axis
 
-_ONE_RANK = Axis(size=1, rank=0, group=None)
+# Odd, and with no pattern in their bits.
+_FIRST_FACTOR = 6364136223846793005
+_SECOND_FACTOR = 2685821657736338717
+
 ONLINE_TRAINERS = ("GRPOTrainer", "RLOOTrainer", "DistillationTrainer")
 
 
@@ -32,7 +33,7 @@ class RowSampler:
         self._seeds = seeds
         self._tp = tp
         self._samples = samples
-        self._generators: list[torch.Generator] = []
+        self._position = 0
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if self._samples:
@@ -43,64 +44,20 @@ class RowSampler:
         return torch.full_like(scores, -torch.inf).scatter_(1, tokens, 0.0)
 
     def _noise_like(self, scores: Tensor) -> Tensor:
-        if not self._generators:
-            self._generators = [torch.Generator(scores.device).manual_seed(seed) for seed in self._seeds]
-        noise = torch.empty_like(scores)
-        for row, generator in zip(noise, self._generators, strict=True):
-            row.exponential_(generator=generator)
-        return noise.clamp_(min=torch.finfo(noise.dtype).tiny)
+        if self._position == 0:
+            self._row_keys = _mixed(torch.tensor(self._seeds, device=scores.device) + 1)[:, None]
+            self._id_keys = _mixed(-1 - torch.arange(scores.shape[1], device=scores.device))
+        self._position += 1
+        bits = _mixed(_mixed(self._row_keys + self._position) ^ self._id_keys)
+        uniform = ((bits >> 24) + 2**39).float().add_(0.5).mul_(2**-40)  # the 40 highest bits, between 0 and 1
+        return uniform.clamp_(max=1 - 2**-24).neg_().log1p_().neg_()
 
 
-class SamplesByRow:
-    """Goes before one of TRL's `ONLINE_TRAINERS` among a class's bases. It needs nothing else of mnlaunch."""
-
-    args: Any
-    model: Any
-    state: Any
-    _counted_for: tuple[bool, int] | None = None  # whether training, and the step
-    _rows_before = 0  # that all workers have completed in that step, or in the running evaluation
-
-    def sampling_axes(self) -> tuple[Axis, Axis]:
-        """The ranks that share the rows, and those that share one model."""
-        return _ONE_RANK, _ONE_RANK
-
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        self._counted_for = None
-        return super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
-
-    def _generate(self, prompts: list[Any]) -> Any:
-        from mnlaunch.compat.transformers.generation import with_last_processor
-
-        seeds = self._next_seeds(len(prompts))
-        _, tp = self.sampling_axes()
-        with with_last_processor(lambda samples: RowSampler(seeds, tp, samples)):
-            return super()._generate(prompts)  # type: ignore[misc]
-
-    def _next_seeds(self, rows: int) -> list[int]:
-        workers, _ = self.sampling_axes()
-        moment = (self.model.training, self.state.global_step)
-        if moment != self._counted_for:
-            self._counted_for = moment
-            self._rows_before = 0
-        full_batch = rows if self.model.training else self.args.eval_batch_size
-        first = self._rows_before + workers.rank * full_batch
-        self._rows_before += workers.size * full_batch
-        return [zlib.crc32(repr((self.args.seed, moment, row)).encode()) for row in range(first, first + rows)]
-
-    def _prepare_inputs(self, *args: Any, **kwargs: Any) -> Any:
-        """Where one generation serves several steps, TRL would deal each worker's rows to them at random."""
-        from mnlaunch.compat.trl.online import ordering_rows
-
-        accumulation = self.args.gradient_accumulation_steps
-        steps, rest = divmod(getattr(self.args, "steps_per_generation", accumulation), accumulation)
-        if steps < 2 or rest:
-            return super()._prepare_inputs(*args, **kwargs)  # type: ignore[misc]
-
-        def in_turn(rows: int) -> list[int]:
-            return sorted(range(rows), key=lambda row: row % steps)
-
-        with ordering_rows(type(self), in_turn):
-            return super()._prepare_inputs(*args, **kwargs)  # type: ignore[misc]
+def _mixed(numbers: Tensor) -> Tensor:
+    """A hash of each 64-bit integer. Its arithmetic wraps around."""
+    numbers = numbers * _FIRST_FACTOR
+    numbers ^= numbers >> 32
+    return numbers.mul_(_SECOND_FACTOR)
 
 
 def sample_by_row() -> None:
@@ -111,6 +68,8 @@ def sample_by_row() -> None:
     def with_sampling(scripts_class: type) -> type:
         if trl_bases(scripts_class).keys().isdisjoint(ONLINE_TRAINERS):
             return scripts_class
+        from mnlaunch.training.trainers.by_row import SamplesByRow  # only now, since it imports TRL
+
         return type(scripts_class.__name__, (SamplesByRow, scripts_class), {"__module__": scripts_class.__module__})
 
     substitute_classes(with_sampling)

@@ -5,7 +5,7 @@ To add a path, add a line to CASES. `sample(...)` in place of `case(...)` also p
 
 import pytest
 
-from tests.support import experts, families, quantized
+from tests.support import any_trainer, experts, families, quantized
 from tests.support.families import ALL_LINEAR
 from tests.support.interruptions import stop_after
 from tests.support.preferences import Preferences
@@ -122,6 +122,26 @@ def test_a_script_saves_and_merges_as_one_cpu_process(ranks, tmp_path):
     work = short_epochs_in(tmp_path)
     run_saving_script(ranks, work, tmp_path, "resized", cluster=ranks.machine.cluster(4), parallel={"tp": 2})
     assert_saved_as_one_process(work, tmp_path, "resized")
+
+
+@pytest.mark.parametrize(
+    ("kind", "parallel", "train"),
+    [
+        pytest.param("grpo", {"tp": 2}, {"beta": 0.1}, id="grpo", marks=pytest.mark.gpu_sample),
+        pytest.param("rloo", fsdp2(tp=2), {"beta": 0.1, "reward_model": True, "lora": True}, id="rloo"),
+        pytest.param("distillation", fsdp2(tp=2), {}, id="distillation"),
+        pytest.param("kto", {"tp": 2, "zero_stage": 2}, {}, id="kto"),
+        pytest.param("reward", {"tp": 2}, {}, id="reward"),
+        pytest.param("scored", fsdp2(tp=2), {}, id="own-loss"),
+    ],
+)
+def test_any_trainer_matches_one_cpu_process(ranks, tmp_path, kind, parallel, train):
+    work = any_trainer.workload_with_second_models(tmp_path)
+    train = any_trainer.options_of(kind, **train)
+    if kind != "scored":
+        train["pad_to_multiple_of"] = 1  # and not 128, as TRL would on an H100
+    cluster = ranks.machine.cluster(4)
+    any_trainer.assert_matches_one_process(ranks, work, tmp_path, train, cluster=cluster, parallel=parallel)
 
 
 def test_activation_offloading(ranks, workload, tmp_path):

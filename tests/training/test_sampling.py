@@ -21,6 +21,19 @@ def test_tokens_follow_the_probabilities():
     torch.testing.assert_close(shares, probabilities, atol=0.015, rtol=0)  # four standard deviations
 
 
+def test_neighbouring_rows_and_positions_are_independent():
+    drawn = tokens(range(200), torch.zeros(4), positions=100)
+    for first, second in ((drawn[1:], drawn[:-1]), (drawn[:, 1:], drawn[:, :-1])):
+        shares = (4 * first + second).flatten().bincount() / first.numel()
+        torch.testing.assert_close(shares, torch.full((16,), 1 / 16), atol=0.007, rtol=0)
+
+
+def test_a_long_tail_gets_its_share():
+    probabilities = torch.cat([torch.tensor([0.8]), torch.full((2000,), 1e-4)])
+    drawn = tokens(range(100), probabilities.log(), positions=100)
+    assert abs((drawn > 0).float().mean() - 0.2) < 0.016
+
+
 def test_a_row_draws_the_same_in_any_batch():
     scores = torch.zeros(1000)
     together = tokens([5, 6, 7], scores, positions=8)

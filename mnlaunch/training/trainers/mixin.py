@@ -75,6 +75,7 @@ class ParallelTrainer(Trainer):
     checkpoint_manager: CheckpointManager | None = None
     optimizer: Any
     lr_scheduler: Any
+    gather_function: Callable[[Any], Any]
     _scripts_scheduler: LRScheduler | None = None
     _scripts_optimizer: Optimizer | None = None
     _supervision: SupervisedCallback | None = None

@@ -15,8 +15,8 @@ from trl.trainer.utils import RepeatSampler
 
 from mnlaunch.training import script_checks
 from mnlaunch.training.mesh import Axis
-from mnlaunch.training.sampling import SamplesByRow
 from mnlaunch.training.trainers.alone import EvaluatesAlone
+from mnlaunch.training.trainers.by_row import SamplesByRow
 from mnlaunch.training.trainers.mapped_loading import LoadsMapped
 from mnlaunch.training.trainers.mixin import ParallelTrainer
 from mnlaunch.training.trainers.reference import WithReference
