@@ -14,11 +14,11 @@ import typer
 
 from mnlaunch.cli.options import JobFile, Json, Overrides
 from mnlaunch.cli.output import conclude, reporting
-from mnlaunch.findings import Failure, Finding, ok, printable
+from mnlaunch.findings import Failure, Finding, listed, ok, printable
 
 if TYPE_CHECKING:
     from mnlaunch.data.preparing import Prepared
-    from mnlaunch.data.preview import Bin, RenderedRow, Span
+    from mnlaunch.data.preview import Bin, RenderedRow, SourceReading, Span
     from mnlaunch.job.schema import Job
 
 Figures = dict[str, int | float | None]  # of one split, by their names in --json; None where one does not apply
@@ -26,6 +26,7 @@ Figures = dict[str, int | float | None]  # of one split, by their names in --jso
 LIBRARIES = ("torch", "transformers", "trl", "datasets")
 _SPAN_CHARACTERS = 600
 _BAR_COLUMNS = 40
+_SHOWN_COLUMNS = 30
 
 
 def data(
@@ -43,13 +44,13 @@ def data(
         job = load_job(job_file, overrides or ())
         findings = validate(job)
         if unchecked := unchecked_data(job):
-            conclude([*findings, unchecked], as_json, splits={}, examples=[])
+            conclude([*findings, unchecked], as_json, splits={}, sources=[], examples=[])
         global_batch = _global_batch(job)
         with as_on_a_rank(job):
             from mnlaunch.data.preview import histogram, preview
 
             result = preview(job, rows)
-        findings += result.findings
+        findings += result.findings + result.notes
         findings += _limits_of_the_check(job, result.splits.get("train"))
 
         figures = {name: _figures(split) for name, split in result.splits.items()}
@@ -58,13 +59,15 @@ def data(
             figures["train"]["steps_per_epoch"] = _steps_per_epoch(job, result.splits["train"], global_batch)
 
         if not as_json:
+            _show_readings(result.readings)
             _show_rows(result.rows)
             if result.splits:
                 _show_histogram(bins["train"], result.splits["train"].fitting.max_length)
                 _show_figures(figures)
                 _show_success(findings)
         splits = {name: _split_json(figures[name], bins[name]) for name in result.splits}
-        conclude(findings, as_json, splits=splits, examples=[_row_json(row) for row in result.rows])
+        sources = [asdict(reading) for reading in result.readings]
+        conclude(findings, as_json, splits=splits, sources=sources, examples=[_row_json(row) for row in result.rows])
 
 
 def _split_json(figures: Figures, bins: list["Bin"]) -> dict[str, object]:
@@ -181,6 +184,17 @@ def _steps_per_epoch(job: "Job", train: "Prepared", global_batch: int | None) ->
     if job.train.get("dataloader_drop_last"):
         return sequences // global_batch
     return math.ceil(sequences / global_batch)
+
+
+def _show_readings(readings: list["SourceReading"]) -> None:
+    for reading in readings:
+        columns = f" ({listed(reading.columns, _SHOWN_COLUMNS)})" if reading.columns else ""
+        template = "applied" if reading.chat_template else "not applied"
+        typer.secho(printable(reading.file), bold=True)
+        typer.echo(printable(f"  Read as {reading.form}{columns}. The chat template is {template}."))
+        if reading.unused_columns:
+            typer.echo(printable(f"  Unused columns: {listed(reading.unused_columns, _SHOWN_COLUMNS)}."))
+        typer.echo()
 
 
 def _show_rows(rows: list["RenderedRow"]) -> None:

@@ -134,6 +134,7 @@ def _require_commit(source: DataSource, paths: list[str]) -> None:
 
 def _arguments(source: DataSource) -> dict[str, object]:
     given = {"data_dir": source.data_dir, "data_files": source.data_files, "revision": source.revision}
+    given["sample_by"] = source.sample_by
     return {name: value for name, value in given.items() if value}
 
 

@@ -1,34 +1,47 @@
-"""Brings a row into one of TRL's forms, from OpenAI's, ShareGPT's or Alpaca's. A row in TRL's form stays as it is."""
+"""The forms that a row may have, and how each becomes one of TRL's. A row in TRL's form stays as it is.
 
-import ast
-import json
-import math
-from collections.abc import Mapping
+To add a form, add a line to `_EXAMPLES` or `_PAIRS`. A row is read when it is stored and again when it is tokenized,
+so reading a standard row must not change it.
+"""
+
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
 
 from trl.data_utils import extract_prompt
 
+from mnlaunch.artifacts import row_rules
+from mnlaunch.data.cells import BadRow, as_text, parsed, plain_name, squeezed, texts_in
+from mnlaunch.data.messages import (
+    ANSWERS,
+    QUESTIONS,
+    Message,
+    as_function,
+    content_text,
+    first_of,
+    holds_messages,
+    is_message,
+    standard_messages,
+    unknown_roles,
+)
 from mnlaunch.data.table import Row
-from mnlaunch.job.option_types import as_list
 from mnlaunch.methods import DEFAULT_METHOD, METHODS, MethodSpec
 
-Message = dict[str, Any]
 Form = Literal["input_ids", "prompt and completion", "messages", "text", "preference text", "preference messages"]
 
-_TOKEN_COLUMNS = ("input_ids", "labels", "completion_mask", "assistant_masks")
-_COLUMNS = ("text", "prompt", "completion", "messages", "conversations", "tools", "input_ids")
-_ALPACA_COLUMNS = ("instruction", "input", "output", "system", "history")
-_ANSWERS = ("chosen", "rejected")
-_MESSAGE_KEYS = ("role", "content", "from", "value")
-# The standard role that each spelling stands for.
-_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
-_ROLES |= {"human": "user", "gpt": "assistant", "function": "tool"}
-_SHAREGPT_ROLES = _ROLES | dict.fromkeys(("chatgpt", "bard", "bing", "bot", "model"), "assistant")
-_SHAREGPT_ROLES |= {"observation": "tool", "function_response": "tool", "function_call": "function_call"}
-_PAYLOADS = ("content", "tool_calls", "tool_responses")  # a message needs one of these
+SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
+HISTORIES = ("history", "chat_history")
+CONTEXTS = ("input", "context")  # they follow the question in the user's turn
+CONVERSATIONS = ("messages", "conversations", "conversation", "dialog", "dialogue", "chat", "turns", "contents")
+TOOL_COLUMNS = ("tools", "functions", "chat_template_kwargs")
+
+_TOKEN_COLUMNS = ("input_ids", "labels", "completion_mask", "assistant_masks", "attention_mask")
+# These get their standard spelling. Other columns keep theirs.
+_TRL_COLUMNS = ("text", "prompt", "completion", "messages", "tools", "input_ids", "chosen", "rejected")
+_TEXT_FIELD = "<dataset_text_field>"  # stands for that column in the table of forms
 _FORMS_FIX = (
-    "give it `{text}`, `messages`, `conversations`, `prompt` and `completion`, or `instruction` and `output`. "
+    "give it `{text}`, `messages`, `conversations`, `prompt` and `completion`, or `question` and `answer`. "
     "Set dataset_text_field, or `rename` in an entry of `datasets`, for columns with other names. "
     "A CSV file's first line must name the columns."
 )
@@ -39,12 +52,298 @@ _PREFERENCE_FIX = (
 )
 
 
-class BadRow(ValueError):
-    """A row that has none of the forms. Its text is the reason, as in "it has no completion"."""
+class _Cells:
+    """A row's filled columns by their plain names. It notes which of them a form has read.
 
-    def __init__(self, reason: str, fix: str = "correct it there.") -> None:
-        super().__init__(reason)
-        self.fix = fix
+    Attributes:
+        read: The columns that were read, as the row spells them.
+        replaced: Those of them that the standard row holds in another shape, and so does not keep.
+    """
+
+    def __init__(self, row: Row, columns: Mapping[str, str]) -> None:
+        self._row = row
+        self._columns = columns
+        self.read: set[str] = set()
+        self.replaced: set[str] = set()
+
+    def first(self, names: tuple[str, ...]) -> str | None:
+        """The first of these columns that the row has."""
+        return first_of(names, self._columns)
+
+    def peek(self, name: str) -> Any:
+        return self._row[self._columns[name]]
+
+    def take(self, name: str) -> Any:
+        self.read.add(self._columns[name])
+        return self.peek(name)
+
+    def replace(self, name: str) -> Any:
+        self.replaced.add(self._columns[name])
+        return self.take(name)
+
+    def text_or_messages(self, name: str) -> str | list[Message]:
+        """A prompt or an answer. ShareGPT gives an answer as one message, in no list."""
+        value = self.take(name)
+        if is_message(parsed(value)) and (isinstance(value, dict) or name in ("chosen", "rejected")):
+            return standard_messages([parsed(self.replace(name))], name)
+        has_turns = isinstance(value, list) and not any(isinstance(item, str) for item in value)
+        if has_turns or holds_messages(value):
+            return standard_messages(self.replace(name), name)
+        return as_text(value, name)
+
+
+def _tokens(cells: _Cells, _ids: str) -> Row:
+    columns = {name: _token_list(cells, name) for name in _TOKEN_COLUMNS if cells.first((name,))}
+    if cells.first(("loss_mask",)) and "assistant_masks" not in columns and "labels" not in columns:
+        columns["assistant_masks"] = _token_list(cells, "loss_mask")
+    return columns
+
+
+def _token_list(cells: _Cells, name: str) -> list[int]:
+    values = parsed(cells.take(name))
+    if not isinstance(values, list) or not set(map(type, values)) <= {int, bool}:
+        raise BadRow(f"its {name} must be a list of whole numbers")
+    return values
+
+
+def _text(cells: _Cells, name: str) -> Row:
+    value = cells.take(name)
+    if holds_messages(value):
+        fix = "rename that column to messages, with `rename` in an entry of `datasets`."
+        raise BadRow("its text is a list of messages, which would be trained as it is printed", fix)
+    return {name: as_text(value, "text")}
+
+
+def _conversation(cells: _Cells, name: str) -> Row:
+    messages = standard_messages(cells.replace(name), name)
+    return {"messages": _with_system(cells, messages), **_tools(cells, are_bare=name != "messages")}
+
+
+def _prompt_and_completion(cells: _Cells, question: str, answer: str) -> Row:
+    """Two texts stay texts, as in TRL, unless the row has more to say, which only a conversation can hold."""
+    prompt = cells.text_or_messages(question)
+    completion = _answer_to(prompt, cells, answer)
+    if isinstance(prompt, str) and isinstance(completion, str) and not cells.first(SYSTEMS + HISTORIES):
+        return {"prompt": prompt, "completion": completion}
+    return {"prompt": _prompt_turns(cells, prompt), "completion": _answer_turns(completion), **_tools(cells)}
+
+
+def _question_and_answer(cells: _Cells, question: str, answer: str) -> Row:
+    prompt = _question(cells, question)
+    completion = _answer_to(prompt, cells, answer)
+    return {"prompt": _prompt_turns(cells, prompt), "completion": _answer_turns(completion), **_tools(cells)}
+
+
+def _answer_to(prompt: str | list[Message], cells: _Cells, name: str) -> str | list[Message]:
+    """The answer's column. Beside a prompt of text, it may well be text that spells out messages."""
+    if isinstance(prompt, str) and isinstance(cells.peek(name), str):
+        return cells.take(name)
+    return cells.text_or_messages(name)
+
+
+def _question(cells: _Cells, name: str) -> str | list[Message]:
+    """The question's column. If it is text, the row's `input` and `context` follow it, each after an empty line."""
+    question = cells.text_or_messages(name)
+    if isinstance(question, list):
+        return question
+    texts = [question]
+    for other in CONTEXTS:
+        if other == name or not cells.first((other,)):
+            continue
+        text = as_text(cells.take(other), other)
+        is_alpacas = (name, other) == ("instruction", "input")
+        if is_alpacas or text not in question:
+            texts.append(text)
+    return "\n\n".join(text for text in texts if text.strip())
+
+
+def _prompt_turns(cells: _Cells, prompt: str | list[Message]) -> list[Message]:
+    """A prompt as messages, after the row's system text. A prompt of text also comes after the row's history."""
+    if isinstance(prompt, list):
+        return _with_system(cells, prompt)
+    turns = []
+    name = cells.first(HISTORIES)
+    if name and parsed(cells.take(name)):
+        turns = standard_messages(cells.take(name), name)
+    return _with_system(cells, [*turns, {"role": "user", "content": prompt}])
+
+
+def _answer_turns(answer: str | list[Message]) -> list[Message]:
+    return answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
+
+
+def _with_system(cells: _Cells, messages: list[Message]) -> list[Message]:
+    """The messages after the row's system text, unless they have their own."""
+    name = cells.first(SYSTEMS)
+    if name is None or messages[0]["role"] in ("system", "developer"):
+        return messages
+    text = content_text(cells.take(name), name)
+    if not text:
+        return messages
+    return [{"role": "system", "content": text}, *messages]
+
+
+def _tools(cells: _Cells, are_bare: bool = False) -> Row:
+    """A conversation's `tools` and `chat_template_kwargs`, parsed. OpenAI's older `functions` become tools.
+
+    With `are_bare`, a tool may lack its `{"type": "function"}` wrapper, as in ShareGPT, and gets one.
+    """
+    columns: Row = {}
+    if not cells.first(TOOL_COLUMNS):
+        return columns
+    for name, kind, expected in (("tools", list, "a list"), ("chat_template_kwargs", dict, "a mapping")):
+        if cells.first((name,)):
+            columns[name] = parsed(cells.take(name)) or None
+            if not isinstance(columns[name], kind | None):
+                raise BadRow(f"its {name} is {columns[name]!r:.60}, and must be {expected}")
+    tools = columns.get("tools")
+    if not tools and cells.first(("functions",)) and isinstance(parsed(cells.peek("functions")), list):
+        tools = parsed(cells.take("functions"))
+        are_bare = True
+    if isinstance(tools, list) and (
+        are_bare or any(isinstance(tool, dict) and "input_schema" in tool for tool in tools)
+    ):
+        columns["tools"] = [as_function(tool) for tool in tools] or None
+    return columns
+
+
+def _pair(cells: _Cells, chosen: str, rejected: str) -> Row:
+    """`prompt`, `chosen` and `rejected`, all as text or all as messages."""
+    answers = {"chosen": cells.text_or_messages(chosen), "rejected": cells.text_or_messages(rejected)}
+    source = cells.first(("prompt", *CONVERSATIONS[:2], *QUESTIONS, *CONVERSATIONS))
+    if source is None or all(_repeats_prompt(answer) for answer in answers.values()):
+        pair = _with_common_prompt(answers)
+        _check_prompt_is_kept(cells, pair)
+        is_text = isinstance(pair["prompt"], str)
+    else:
+        prompt = cells.text_or_messages(source) if source == "prompt" else _pairs_prompt(cells, source)
+        pair = {"prompt": prompt, **answers}
+        has_only_text = all(isinstance(part, str) for part in pair.values())
+        is_text = has_only_text and source == "prompt" and not cells.first(SYSTEMS + HISTORIES)
+
+    if not is_text:
+        pair = {name: _answer_turns(pair[name]) for name in answers} | {"prompt": _prompt_turns(cells, pair["prompt"])}
+        pair |= _tools(cells, are_bare=source == "conversations")
+    # TRL would take a conversation beside the pair for the row's own form.
+    for name in CONVERSATIONS[:2]:
+        if cells.first((name,)) and name != source:
+            _check_is_in(pair, standard_messages(cells.replace(name), name), name)
+    return pair
+
+
+def _pairs_prompt(cells: _Cells, name: str) -> str | list[Message]:
+    if name in CONVERSATIONS:
+        return standard_messages(cells.replace(name), name)
+    return _question(cells, name)
+
+
+def _openai_pair(cells: _Cells, request: str, chosen: str, rejected: str) -> Row:
+    """OpenAI's preference format has the conversation and the tools inside `input`."""
+    inner = parsed(cells.replace(request))
+    if not isinstance(inner, dict) or "messages" not in inner:
+        raise BadRow('its input must be {"messages": [...]}', _PREFERENCE_FIX)
+    answers = {"chosen": cells.replace(chosen), "rejected": cells.replace(rejected)}
+    return _read(inner | answers, _PAIRS, "text").row
+
+
+def _pair_beside_conversation(cells: _Cells, conversation: str, rejected: str) -> Row:
+    """The conversation's last turn is the chosen answer, as in ms-swift."""
+    *prompt, chosen = _with_system(cells, standard_messages(cells.replace(conversation), conversation))
+    if not prompt or chosen["role"] != "assistant":
+        raise BadRow(f"its {conversation} must end with the chosen answer, after a prompt", _PREFERENCE_FIX)
+    answers = {"chosen": [chosen], "rejected": _answer_turns(cells.text_or_messages(rejected))}
+    return {"prompt": prompt, **answers, **_tools(cells)}
+
+
+def _repeats_prompt(answer: str | list[Message]) -> bool:
+    """Whether an answer is the full conversation, as in UltraFeedback."""
+    return isinstance(answer, list) and answer[0]["role"] in ("system", "developer", "user")
+
+
+def _with_common_prompt(answers: Row) -> Row:
+    """As in TRL, the prompt is what the two have in common."""
+    chosen, rejected = answers.values()
+    if type(chosen) is not type(rejected) or not chosen or not rejected or chosen[0] != rejected[0]:
+        raise BadRow("it has no prompt, and its chosen and its rejected do not start alike", _PREFERENCE_FIX)
+    pair = extract_prompt(answers)
+    if isinstance(chosen, list) and not pair["prompt"]:
+        raise BadRow("it has no prompt, and its chosen or its rejected is a single message", _PREFERENCE_FIX)
+    return dict(pair)
+
+
+def _check_prompt_is_kept(cells: _Cells, pair: Row) -> None:
+    """The row's own `prompt` gives way to the one that its two conversations share, so it must say nothing else."""
+    if cells.first(("prompt",)):
+        _check_is_in(pair, cells.text_or_messages("prompt"), "prompt")
+
+
+def _check_is_in(pair: Row, copy: str | list[Message], name: str) -> None:
+    kept = squeezed(" ".join(text for _, text in texts_in(pair)))
+    for key, text in texts_in(copy):
+        if key != "role" and squeezed(text) not in kept:
+            fix = f"correct it, or leave {name} out with `columns` in an entry of `datasets`."
+            raise BadRow(f"its {name} has text that is not in the conversations of its chosen and its rejected", fix)
+
+
+class _Convention(NamedTuple):
+    """One way to lay out a row.
+
+    Attributes:
+        name: What `mnlaunch data` calls it.
+        needs: The columns that it needs, each as the names that it may have.
+        convert: Gives TRL's columns. It is called with the cells, and the name of each needed column.
+    """
+
+    name: str
+    needs: tuple[tuple[str, ...], ...]
+    convert: Callable[..., Row]
+
+
+# A row is read by the first convention for which it has the columns.
+_EXAMPLES = (
+    _Convention("tokens", (("input_ids",),), _tokens),
+    _Convention("prompt and completion", (("prompt",), ("completion",)), _prompt_and_completion),
+    _Convention("messages", (("messages",),), _conversation),
+    _Convention("ShareGPT", (("conversations",),), _conversation),
+    _Convention("text", ((_TEXT_FIELD,),), _text),
+    _Convention("Alpaca", (("instruction",), ("output",)), _question_and_answer),
+    _Convention("question and answer", (QUESTIONS, ANSWERS), _question_and_answer),
+    _Convention("conversation", (CONVERSATIONS,), _conversation),
+)
+_CHOSEN = ("chosen_messages", "chosen_response", "response_chosen", "chosen_answer", "preferred", "response_j")
+_REJECTED = ("rejected_messages", "rejected_response", "response_rejected", "rejected_answer", "response_k", "rejected")
+_PAIRS = (
+    _Convention("preference pair", (("chosen",), ("rejected",)), _pair),
+    _Convention(
+        "OpenAI's preference pair", (("input",), ("preferred_output",), ("non_preferred_output",)), _openai_pair
+    ),
+    _Convention("preference pair", (_CHOSEN, _REJECTED), _pair),
+    _Convention("answer and rejected answer", (ANSWERS, ("rejected_response",)), _pair),
+    _Convention("conversation and rejected answer", (CONVERSATIONS, ("rejected_response",)), _pair_beside_conversation),
+)
+
+
+class Reading(NamedTuple):
+    """A row in a standard form, and how it was read.
+
+    Attributes:
+        form: Which of TRL's forms it now has.
+        row: That form's columns, and the row's other columns.
+        convention: The name of the form that it came in.
+        columns: The columns that were read, as the row spelt them.
+    """
+
+    form: Form
+    row: Row
+    convention: str
+    columns: set[str]
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether it is made of messages, and so is meant for a chat template."""
+        return self.form == "messages" or (
+            self.form not in ("text", "input_ids") and isinstance(self.row["prompt"], list)
+        )
 
 
 def method_in(options: Mapping[str, Any]) -> MethodSpec:
@@ -59,137 +358,129 @@ class Standardizer:
     Attributes:
         pairs: Whether the method trains on preference pairs.
         text_field: The column of a plain-text row.
+        is_of_first_rules: Whether the run resumes a checkpoint that was trained under the first `row_rules`.
     """
 
     pairs: bool
     text_field: str
+    is_of_first_rules: bool = False
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Standardizer":
-        return cls(method_in(options).row_form == "pair", options.get("dataset_text_field", "text"))
+        pairs = method_in(options).row_form == "pair"
+        return cls(pairs, options.get("dataset_text_field", "text"), row_rules.are_first(options))
 
     def __call__(self, row: object) -> tuple[Form, Row]:
         """Returns the row's form, and the row with that form's columns. Raises BadRow if it has no such form."""
-        if self.pairs:
-            return standard_pair(row)
-        return standard(row, self.text_field)
+        reading = self.read(row)
+        return reading.form, reading.row
+
+    def read(self, row: object) -> Reading:
+        """As calling it, but it also tells how the row was read."""
+        if isinstance(row, list) and holds_messages(row):
+            row = {"messages": row}
+        if not isinstance(row, dict):
+            example = '{"prompt": "...", "chosen": "...", "rejected": "..."}' if self.pairs else '{"text": "..."}'
+            raise BadRow(f"a row must be an object, such as {example}")
+        ignored = _ignored_by_first_rules(row, self) if self.is_of_first_rules else set()
+        return _read(row, _PAIRS if self.pairs else _EXAMPLES, self.text_field, ignored)
 
 
-def standard(row: object, text_field: str) -> tuple[Form, Row]:
-    """Brings one example into a form for supervised fine-tuning.
-
-    Args:
-        row: The row as it was read.
-        text_field: The column of a plain-text row.
-
-    Returns:
-        The first form for which the row has the columns, and the row with that form's columns.
-
-    Raises:
-        BadRow: It has none of the forms, or a column holds something else than the form needs.
-    """
-    if not isinstance(row, dict):
-        raise BadRow('a row must be an object, such as {"text": "..."}')
-    row = {key if key == text_field else _standard_name(key, _COLUMNS): value for key, value in row.items()}
-    given = {key for key, value in row.items() if value is not None}
-    if "input_ids" in given:
-        tokens = {key: _token_list(row, key) for key in _TOKEN_COLUMNS if key in given}
-        return "input_ids", row | tokens
-    if {"prompt", "completion"} <= given:
-        return "prompt and completion", _with_tools(row | _prompt_and_completion(row["prompt"], row["completion"]))
-    if given & {"messages", "conversations"}:
-        return "messages", _with_tools(_conversation(row))
-    if text_field in given:
-        return "text", row | {text_field: _text(row[text_field], text_field)}
-    alpaca = {_standard_name(key, _ALPACA_COLUMNS): value for key, value in row.items() if value is not None}
-    if {"instruction", "output"} <= alpaca.keys():
-        return "prompt and completion", _with_tools(row | _from_alpaca(alpaca))
-    raise _formless(given, text_field)
+def _ignored_by_first_rules(row: Row, standard: Standardizer) -> set[str]:
+    """The columns that did not reach the rows of such a checkpoint, and so must not when it is resumed."""
+    filled = {plain_name(name) for name, value in row.items() if value is not None}
+    is_trls = "prompt" in filled and (standard.pairs or "completion" in filled)
+    if is_trls or "messages" in filled:
+        read = {"prompt"}
+    elif "conversations" in filled:
+        read = {"system"}
+    else:
+        read = {"instruction", "input", "system", "history"}
+    ignored = {*QUESTIONS, *CONTEXTS, *SYSTEMS, *HISTORIES} - read
+    return {name for name in row if plain_name(name) in ignored and name != standard.text_field}
 
 
-def _formless(columns: set[str], text_field: str) -> BadRow:
-    """The error for an example whose filled columns make none of the forms."""
-    names = {_standard_name(column, (*_ALPACA_COLUMNS, *_ANSWERS)) for column in columns}
-    if set(_ANSWERS) <= names:
+def _read(given: Row, conventions: tuple[_Convention, ...], text_field: str, ignored: Container[str] = ()) -> Reading:
+    filled = tuple(name for name, value in given.items() if value is not None and name not in ignored)
+    columns = _by_plain_name(filled, text_field)
+    match = _match(filled, conventions, text_field)
+    if match is None:
+        raise _formless(filled, conventions, text_field)
+    convention, needed = match
+    cells = _Cells(given, columns)
+    converted = convention.convert(cells, *needed)
+
+    row = {}
+    for name, value in given.items():
+        standard_name = _standard_name(name, columns, text_field)
+        is_kept = name not in cells.replaced or standard_name in converted
+        if is_kept and (value is not None or standard_name not in row):
+            row[standard_name] = value
+    if _TEXT_FIELD in converted:
+        return Reading("text", row | {text_field: converted[_TEXT_FIELD]}, convention.name, cells.read)
+    return Reading(_form_of(converted), row | converted, convention.name, cells.read)
+
+
+def _standard_name(name: str, columns: Mapping[str, str], text_field: str) -> str:
+    """A column's name in the standard row. TRL's own columns get TRL's spelling, unless another column has it."""
+    plain = plain_name(name)
+    is_trls = plain in _TRL_COLUMNS or plain == text_field
+    if is_trls and name != text_field and columns.get(plain, name) == name:
+        return plain
+    return name
+
+
+def _form_of(converted: Row) -> Form:
+    if "chosen" in converted:
+        return "preference messages" if isinstance(converted["prompt"], list) else "preference text"
+    if "input_ids" in converted:
+        return "input_ids"
+    return "messages" if "messages" in converted else "prompt and completion"
+
+
+@lru_cache(maxsize=1024)
+def _by_plain_name(filled: tuple[str, ...], text_field: str) -> dict[str, str]:
+    """The columns by their plain names. Of `prompt` and `Prompt`, the one that is spelt plainly counts."""
+    columns: dict[str, str] = {}
+    for name in filled:
+        if name == plain_name(name) or plain_name(name) not in columns:
+            columns[plain_name(name)] = name
+    if text_field in filled:
+        columns[_TEXT_FIELD] = text_field
+    elif text_field in columns:
+        columns[_TEXT_FIELD] = columns[text_field]
+    return columns
+
+
+@lru_cache(maxsize=1024)
+def _match(
+    filled: tuple[str, ...], conventions: tuple[_Convention, ...], text_field: str
+) -> tuple[_Convention, list[str]] | None:
+    """The first convention for which a row has the columns, and their plain names."""
+    columns = _by_plain_name(filled, text_field)
+    for convention in conventions:
+        needed = [first_of(names, columns) or "" for names in convention.needs]
+        if all(needed):
+            return convention, needed
+    return None
+
+
+def _formless(filled: tuple[str, ...], conventions: tuple[_Convention, ...], text_field: str) -> BadRow:
+    """The error for a row whose filled columns make none of the forms."""
+    columns = _by_plain_name(filled, text_field)
+    present = ", ".join(sorted(filled))[:300] or "none"
+    if conventions is _PAIRS:
+        lacking = "rejected" if "chosen" in columns else "chosen"
+        return BadRow(f"it has no {lacking}, and has the columns: {present}", _PREFERENCE_FIX)
+    if _match(filled, _PAIRS, text_field):
         fix = f"set {_PAIR_METHODS}; or for SFT, rename chosen to completion or messages in an entry of `datasets`."
         return BadRow("it is a preference pair, with a chosen and a rejected", fix)
     fix = _FORMS_FIX.replace("{text}", text_field)
     for needed in ({"prompt", "completion"}, {"instruction", "output"}):
-        lacking = needed - names
-        if len(lacking) == 1:
-            return BadRow(f"it has no {lacking.pop()}, and has the columns: {_column_list(columns)}", fix)
-    return BadRow(f"it has the columns: {_column_list(columns)}", fix)
-
-
-def standard_pair(row: object) -> tuple[Form, Row]:
-    """Brings a preference pair into TRL's form: `prompt`, `chosen` and `rejected`, all as text or all as messages.
-
-    It returns and raises what `standard` does.
-    """
-    if not isinstance(row, dict):
-        raise BadRow('a row must be an object, such as {"prompt": "...", "chosen": "...", "rejected": "..."}')
-    row = {_standard_name(key, (*_COLUMNS, *_ALPACA_COLUMNS, *_ANSWERS)): value for key, value in row.items()}
-    given = {key: value for key, value in row.items() if value is not None}
-    for name in _ANSWERS:
-        if name not in given:
-            raise BadRow(f"it has no {name}, and has the columns: {_column_list(set(given))}", _PREFERENCE_FIX)
-
-    answers = {name: _text_or_messages(row[name], name) for name in _ANSWERS}
-    prompt = None
-    if not all(_repeats_prompt(answer) for answer in answers.values()):
-        prompt = _prompt_of(given)
-    if prompt is None:
-        pair = _with_common_prompt(answers)
-    elif any(isinstance(part, list) for part in (prompt, *answers.values())):
-        pair = {name: _as_turn(answer, "assistant") for name, answer in answers.items()}
-        pair["prompt"] = _as_turn(prompt, "user")
-    else:
-        pair = {"prompt": prompt, **answers}
-
-    # The columns that the prompt has replaced would be taken for the row's own form.
-    kept = {key: value for key, value in row.items() if key not in ("messages", "conversations")}
-    form: Form = "preference messages" if isinstance(pair["prompt"], list) else "preference text"
-    return form, _with_tools(kept | pair)
-
-
-def _text_or_messages(value: object, name: str) -> str | list[Message]:
-    turns = _parsed(value)
-    if isinstance(turns, dict):  # ShareGPT gives an answer as one message, in no list
-        turns = [turns]
-    if isinstance(value, list | dict) or _is_conversation(turns):
-        return _messages(turns, name)
-    return _text(value, name)
-
-
-def _repeats_prompt(answer: str | list[Message]) -> bool:
-    """Whether an answer is the full conversation, as in UltraFeedback."""
-    return isinstance(answer, list) and answer[0]["role"] in ("system", "developer", "user")
-
-
-def _prompt_of(row: Row) -> str | list[Message] | None:
-    """A pair's prompt, from TRL's, ShareGPT's or Alpaca's columns. None if it has none of them."""
-    if "prompt" in row:
-        return _text_or_messages(row["prompt"], "prompt")
-    if row.keys() & {"messages", "conversations"}:
-        return _conversation(dict(row))["messages"]
-    if "instruction" in row:
-        return _from_alpaca({**row, "output": ""})["prompt"]
-    return None
-
-
-def _as_turn(part: str | list[Message], role: str) -> list[Message]:
-    return part if isinstance(part, list) else [{"role": role, "content": part}]
-
-
-def _with_common_prompt(answers: Row) -> Row:
-    """As in TRL, the prompt is what the two have in common."""
-    chosen, rejected = answers.values()
-    if type(chosen) is not type(rejected) or not chosen or not rejected or chosen[0] != rejected[0]:
-        raise BadRow("it has no prompt, and its chosen and its rejected do not start alike", _PREFERENCE_FIX)
-    pair = extract_prompt(answers)
-    if isinstance(chosen, list) and not pair["prompt"]:
-        raise BadRow("it has no prompt, and its chosen or its rejected is a single message", _PREFERENCE_FIX)
-    return dict(pair)
+        missing = needed - columns.keys()
+        if len(missing) == 1:
+            return BadRow(f"it has no {missing.pop()}, and has the columns: {present}", fix)
+    return BadRow(f"it has the columns: {present}", fix)
 
 
 def messages_of(form: Form, row: Row) -> list[Message] | None:
@@ -201,22 +492,18 @@ def messages_of(form: Form, row: Row) -> list[Message] | None:
     return None
 
 
-def with_plain_content(message: Message) -> Message:
-    """The message with OpenAI's list of text parts as one text. Most templates would print the list as Python does."""
-    parts = message.get("content")
-    if isinstance(parts, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-        return message | {"content": "".join(part["text"] for part in parts)}
-    return message
-
-
-def unknown_roles(messages: list[Message]) -> list[str]:
-    """The roles in these messages that no chat template is expected to know."""
-    return sorted({message["role"] for message in messages} - {*_ROLES, "ipython"})
-
-
 def is_alpaca(row: Row) -> bool:
-    """Whether the row came with Alpaca's `instruction` and `output`."""
-    return {"instruction", "output"} <= {_standard_name(key, _ALPACA_COLUMNS) for key in row if row[key] is not None}
+    """Whether a standard row's messages were made of columns of text, such as Alpaca's.
+
+    A model without a chat template can take such a row under headings.
+    """
+    turns = [*row["prompt"], *row["completion"]]
+    if len(row["completion"]) != 1 or any(turn.keys() != {"role", "content"} for turn in turns):
+        return False
+    if unknown_roles(turns) or not all(isinstance(turn["content"], str) for turn in turns):
+        return False
+    sources = {*QUESTIONS, *ANSWERS, *SYSTEMS, *HISTORIES} - {"prompt", "completion"}
+    return any(value is not None and plain_name(name) in sources for name, value in row.items())
 
 
 def alpaca_as_text(prompt: list[Message]) -> str:
@@ -224,178 +511,3 @@ def alpaca_as_text(prompt: list[Message]) -> str:
     headings = {"user": "### Instruction:\n", "assistant": "### Response:\n"}
     turns = [headings.get(message["role"], "") + message["content"] for message in prompt]
     return "\n\n".join([*turns, headings["assistant"]])
-
-
-def _column_list(columns: set[str]) -> str:
-    text = ", ".join(sorted(columns)) or "none"
-    return text[:300]
-
-
-def _standard_name(word: str, known: tuple[str, ...] | dict[str, str]) -> str:
-    """The known name that a column, key or role stands for, as `Prompt:` does for `prompt`. Others stay as they are."""
-    plain = word.strip().rstrip(".:").lower()
-    if plain not in known:
-        return word
-    return known[plain] if isinstance(known, dict) else plain
-
-
-def _text(value: object, name: str) -> str:
-    """A column's value as text. A number is taken as JSON writes it."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, float) and not math.isfinite(value):
-        reason = f"its {name} is {json.dumps(value)}, which stands for a missing value"
-        raise BadRow(reason, "fill it in, or remove the row.")
-    if isinstance(value, int | float):
-        return json.dumps(value)
-    raise BadRow(f"its {name} is {value!r:.60}, and must be text")
-
-
-def _parsed(value: object) -> object:
-    """The list or mapping that a cell holds as JSON, or as pandas prints it. Other values stay as they are."""
-    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
-        return value
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            parsed = parse(value.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-        if isinstance(parsed, list | dict):
-            return parsed
-    return value
-
-
-def _token_list(row: Row, name: str) -> list[int]:
-    values = _parsed(row[name])
-    if not isinstance(values, list) or not set(map(type, values)) <= {int, bool}:
-        raise BadRow(f"its {name} must be a list of whole numbers")
-    return values
-
-
-def _is_conversation(value: object) -> bool:
-    """Whether it is a list that starts with a message."""
-    if not isinstance(value, list) or not value or not isinstance(value[0], dict):
-        return False
-    return any(_standard_name(str(key), _MESSAGE_KEYS) in ("role", "from") for key in value[0])
-
-
-def _prompt_and_completion(prompt: object, completion: object) -> Row:
-    """The two columns, both as text or both as messages."""
-    if not isinstance(prompt, list) and not isinstance(completion, list):
-        # A completion alone may well be text that spells out messages.
-        if not (_is_conversation(_parsed(prompt)) and _is_conversation(_parsed(completion))):
-            return {"prompt": _text(prompt, "prompt"), "completion": _text(completion, "completion")}
-        prompt, completion = _parsed(prompt), _parsed(completion)
-    if not isinstance(prompt, list):
-        prompt = [{"role": "user", "content": _text(prompt, "prompt")}]
-    if not isinstance(completion, list):
-        completion = [{"role": "assistant", "content": _text(completion, "completion")}]
-    return {"prompt": _messages(prompt, "prompt"), "completion": _messages(completion, "completion")}
-
-
-def _conversation(row: Row) -> Row:
-    """The row with standard `messages`, from its own or from ShareGPT's `conversations`, `system` and `tools`."""
-    if row.get("messages") is not None:
-        return row | {"messages": _messages(row["messages"], "messages")}
-    messages = _messages(row.pop("conversations"), "conversations")
-    if row.get("system") and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": _text(row["system"], "system")})
-    tools = _parsed(row.get("tools"))
-    if isinstance(tools, list):
-        row["tools"] = [_as_function(tool) for tool in tools]
-    return row | {"messages": messages}
-
-
-def _from_alpaca(row: Row) -> Row:
-    """A `prompt` and a `completion` of messages, from Alpaca's columns."""
-    prompt = []
-    if row.get("system"):
-        prompt.append({"role": "system", "content": _text(row["system"], "system")})
-    history = _parsed(row.get("history")) or []
-    if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
-        raise BadRow("its history must be a list of [instruction, response] pairs")
-    for question, answer in history:
-        prompt.append({"role": "user", "content": _text(question, "history")})
-        prompt.append({"role": "assistant", "content": _text(answer, "history")})
-    parts = [_text(row[key], key) for key in ("instruction", "input") if key in row]
-    prompt.append({"role": "user", "content": "\n\n".join(part for part in parts if part.strip())})
-    return {"prompt": prompt, "completion": [{"role": "assistant", "content": _text(row["output"], "output")}]}
-
-
-def _messages(value: object, name: str) -> list[Message]:
-    turns = _parsed(value)
-    if not isinstance(turns, list) or not turns:
-        fix = 'write it as [{"role": "user", "content": "..."}, ...].'
-        raise BadRow(f"its {name} is {value!r:.60}, and must be a list of messages", fix)
-    return [_message(turn) for turn in turns]
-
-
-def _message(turn: object) -> Message:
-    """One message with standard keys and a standard role.
-
-    A chat template prints `Assistant`, `gpt` or a missing text as it stands, and the model would learn that.
-    """
-    given = turn if isinstance(turn, dict) else {}
-    message = {_standard_name(str(key), _MESSAGE_KEYS): value for key, value in given.items() if value is not None}
-    roles = _ROLES if "role" in message else _SHAREGPT_ROLES
-    for sharegpt_key, key in (("from", "role"), ("value", "content")):
-        if sharegpt_key in message and key not in message:
-            message[key] = message.pop(sharegpt_key)
-    role = message.get("role")
-    if isinstance(role, str):
-        message["role"] = _standard_name(role, roles)
-
-    # ShareGPT gives a tool call a role of its own, and OpenAI's older format a key of its own.
-    if message.get("role") == "function_call":
-        message |= {"role": "assistant", "tool_calls": message.pop("content", None)}
-    if "function_call" in message:
-        message.setdefault("tool_calls", message.pop("function_call"))
-    if not message.get("tool_calls"):  # some templates take an empty list for a call
-        message.pop("tool_calls", None)
-
-    if not isinstance(role, str) or not any(key in message for key in _PAYLOADS):
-        raise BadRow("a message needs a role and a content, or a tool call")
-    if "tool_calls" in message:
-        calls = as_list(_parsed(message["tool_calls"]))
-        message["tool_calls"] = [_tool_call(call) for call in calls]
-    if "content" in message and not isinstance(message["content"], list | dict):
-        message["content"] = _text(message["content"], "message's content")
-    return message
-
-
-def _tool_call(given: object) -> dict[str, Any]:
-    """A tool call with its arguments as a mapping. OpenAI writes them as JSON text, which a template would quote."""
-    call = _as_function(given)
-    function = call.get("function") if isinstance(call, dict) else None
-    if not isinstance(call, dict) or not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRow("a tool call needs the name of a function")
-    arguments = _parsed(function.get("arguments") or {})
-    if isinstance(arguments, str) and arguments.lstrip().startswith("{"):
-        raise BadRow(f"the arguments of a tool call are not valid JSON: {arguments:.60}")
-    return call | {"function": function | {"arguments": arguments}}
-
-
-def _as_function(item: object) -> object:
-    """Wraps a bare `{"name": ...}` as `{"type": "function", "function": ...}`. Anything else stays as it is."""
-    if not isinstance(item, dict) or "name" not in item or "function" in item:
-        return item
-    function = {key: value for key, value in item.items() if key not in ("id", "type")}
-    wrapped = {"type": "function", "function": function}
-    if "id" in item:
-        return {"id": item["id"], **wrapped}
-    return wrapped
-
-
-def _with_tools(row: Row) -> Row:
-    """A conversation's row with `tools` and `chat_template_kwargs` parsed. OpenAI's older `functions` become tools."""
-    if not isinstance(row.get("messages") or row.get("prompt"), list):
-        return row
-    functions = _parsed(row.get("functions"))
-    if not row.get("tools") and isinstance(functions, list):
-        row["tools"] = [_as_function(function) for function in functions]
-    for name, kind, expected in (("tools", list, "a list"), ("chat_template_kwargs", dict, "a mapping")):
-        if row.get(name) is not None:
-            row[name] = _parsed(row[name]) or None
-            if not isinstance(row[name], kind | None):
-                raise BadRow(f"its {name} is {row[name]!r:.60}, and must be {expected}")
-    return row

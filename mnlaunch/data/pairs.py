@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from mnlaunch.data.formats import BadRow, Form, method_in
+from mnlaunch.data.cells import BadRow
+from mnlaunch.data.formats import Form, method_in
 from mnlaunch.data.report import RowFault
 from mnlaunch.data.splits import Options
 from mnlaunch.data.table import Row

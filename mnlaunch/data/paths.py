@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 
 from mnlaunch.findings import Failure, Finding
-from mnlaunch.job.mixture import ALL_BUILDERS, DATA_FILE, DataSource, sources_of
+from mnlaunch.job.mixture import ALL_BUILDERS, DATA_FILE, DataSource, is_data_file, sources_of
 
 EVALUATION_SPLITS = ("test", "validation", "eval", "valid", "val", "dev")
 
@@ -91,7 +91,7 @@ def data_files(source: DataSource) -> DataFiles | None:
         return None if is_saved(path) else _folder(path)
     files = _matches(str(path))
     for file in files:
-        if not DATA_FILE.fullmatch(file.name):
+        if not is_data_file(file.name):
             raise _missing(str(file))
     return DataFiles({"train": files})
 
@@ -118,7 +118,9 @@ def _matches(pattern: str) -> list[Path]:
 
 
 def _missing(name: str) -> Failure:
-    message = f"Cannot load the data set {name}: it is no folder, and no .jsonl, .json, .csv, .tsv or .parquet file."
+    message = (
+        f"Cannot load the data set {name}: it is no folder, and no .jsonl, .json, .csv, .tsv, .txt or .parquet file."
+    )
     fix = (
         "give a hub name, a folder, a file or a pattern; a relative path starts from the folder that mnlaunch runs in."
     )

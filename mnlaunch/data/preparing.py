@@ -19,10 +19,12 @@ from datasets import Dataset, IterableDataset, concatenate_datasets
 from trl.data_utils import pack_dataset
 
 from mnlaunch.artifacts import row_rules
+from mnlaunch.data import skipping
 from mnlaunch.data.cache import Cache, key_of
 from mnlaunch.data.fitting import Fitting, TokenizedChunk, tokenize_rows
 from mnlaunch.data.progress import progress
 from mnlaunch.data.report import LISTED_ROWS, DataReport, Occurrences, RowFault, finding_of
+from mnlaunch.data.skipping import SkippedRow
 from mnlaunch.data.sources import IMAGE_COLUMNS
 from mnlaunch.data.splits import DataSplit, Options, Rows, column_names
 from mnlaunch.data.table import Row, rows_of, rows_per_batch
@@ -129,7 +131,7 @@ class Preparer:
 
     def findings(self, train: Prepared | None, evaluations: Iterable[Prepared]) -> list[Finding]:
         """What is wrong with prepared splits, and which evaluation rows are trained on too."""
-        findings = []
+        train, evaluations, findings = _without_bad_rows(train, list(evaluations), skipping.allowance(self._options))
         if train:
             findings += _judged(train, "training rows")
             if row_rules.are_first(self._options):
@@ -248,6 +250,36 @@ def _open_rows(folder: Path) -> Dataset:
     """The packs in a folder of the cache, which has a file for each packing process, or else its tokens."""
     files = sorted(folder.glob("packed*.arrow")) or [folder / _TOKENS_FILE]
     return concatenate_datasets([Dataset.from_file(str(file)) for file in files])
+
+
+def _without_bad_rows(
+    train: Prepared | None, evaluations: list[Prepared], allowed: int
+) -> tuple[Prepared | None, list[Prepared], list[Finding]]:
+    """Applies `dataset_skip_invalid` to the rows that could be read, and not tokenized.
+
+    Returns:
+        The splits, without those rows' faults if no more than `allowed` rows are bad, and the findings on that.
+    """
+    splits = [train, *evaluations] if train else evaluations
+    if not allowed or not any(prepared.report.bad_rows for prepared in splits):
+        return train, evaluations, []
+    count = 0
+    first_rows = []
+    for prepared in splits:
+        report = prepared.report
+        count += prepared.split.count_distinct(report.bad_rows)
+        for index, reason in zip(report.bad_rows, report.bad_reasons, strict=False):
+            origin = prepared.split.origin(index)
+            first_rows.append(SkippedRow(origin.file, origin.line, origin.row, reason))
+    if count + sum(prepared.split.skipped for prepared in splits) > allowed:
+        return train, evaluations, [skipping.too_many(allowed)]
+
+    def cleared(prepared: Prepared) -> Prepared:
+        faults = {fault: seen for fault, seen in prepared.report.faults.items() if not fault.is_bad_row}
+        return replace(prepared, report=replace(prepared.report, faults=faults))
+
+    finding = skipping.skipped_finding(list(dict.fromkeys(first_rows)), count)
+    return train and cleared(train), [cleared(prepared) for prepared in evaluations], [finding]
 
 
 def _judged(prepared: Prepared, noun: str) -> list[Finding]:

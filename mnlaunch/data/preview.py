@@ -15,12 +15,16 @@ from trl import ScriptArguments
 from mnlaunch import hub
 from mnlaunch.artifacts import row_rules
 from mnlaunch.data.cache import Cache
+from mnlaunch.data.cells import plain_name
+from mnlaunch.data.formats import CONVERSATIONS
+from mnlaunch.data.messages import ANSWERS, QUESTIONS
 from mnlaunch.data.pairs import tokenizer_of
 from mnlaunch.data.preparing import SAMPLE_ROWS, Prepared, Preparer, is_preparable
+from mnlaunch.data.reading import FormUsed
 from mnlaunch.data.splits import Options, RowOrigin, Rows, Splits, open_splits
 from mnlaunch.data.table import Row, rows_of
 from mnlaunch.data.tokenizing import IGNORED, TEMPLATE_SUFFIXES, Model, RowTokenizer, Tokens
-from mnlaunch.findings import Failure, Finding
+from mnlaunch.findings import Failure, Finding, listed
 from mnlaunch.job.schema import Job
 from mnlaunch.job.train import present_name, row_rules_of
 from mnlaunch.methods import METHODS
@@ -57,12 +61,33 @@ class Bin:
 
 
 @dataclass(frozen=True)
+class SourceReading:
+    """How a data set's rows were read.
+
+    Attributes:
+        file: Its one file, or else its name.
+        form: The name of the form that they came in.
+        chat_template: Whether the chat template renders them.
+        columns: The columns that were read.
+        unused_columns: The others.
+    """
+
+    file: str
+    form: str
+    chat_template: bool
+    columns: list[str]
+    unused_columns: list[str]
+
+
+@dataclass(frozen=True)
 class Preview:
     """What `mnlaunch data` shows: the findings, the prepared splits, and a few training rows."""
 
     findings: list[Finding]
     splits: dict[str, Prepared] = dataclasses.field(default_factory=dict)  # train, and evaluation if the job has it
     rows: list[RenderedRow] = dataclasses.field(default_factory=list)
+    readings: list[SourceReading] = dataclasses.field(default_factory=list)
+    notes: list[Finding] = dataclasses.field(default_factory=list)  # on the readings
 
 
 def options_of(job: Job) -> Options:
@@ -97,7 +122,38 @@ def preview(job: Job, shown_rows: int) -> Preview:
     prepared = _prepared(preparer, splits)
     train, *evaluations = prepared.values()
     findings = splits.findings + preparer.findings(train, evaluations)
-    return Preview(findings, prepared, _rendered(train, preparer.tokenize, shown_rows))
+
+    has_template = bool(model.tokenizer.chat_template)
+    readings = []
+    notes = []
+    for split in prepared.values():
+        for file, form in split.split.forms:
+            readings.append(SourceReading(file, form.name, form.is_chat and has_template, form.read, form.unused))
+            if has_template and split is train:
+                notes += _without_template(file, form)
+    return Preview(findings, prepared, _rendered(train, preparer.tokenize, shown_rows), readings, notes)
+
+
+def _without_template(file: str, form: FormUsed) -> list[Finding]:
+    """A note where rows that look like a conversation do not go through the model's chat template."""
+    if form.is_chat or form.name == "tokens":
+        return []
+    if form.name != "text":
+        message = (
+            "The model's chat template is not applied: as in TRL, the prompt and what follows it are plain text, "
+            "and are joined with nothing between them."
+        )
+        fix = "for a chat model, rename prompt to question, with `rename` in an entry of `datasets`."
+        return [Finding("data-template-unused", message, fix, "info", file=file)]
+    turns = [name for name in form.unused if plain_name(name) in (*QUESTIONS, *ANSWERS, *CONVERSATIONS)]
+    if not turns:
+        return []
+    message = (
+        f"The column {form.read[0]} is trained, all of it, and not {listed(turns)}. "
+        "So the model's chat template is not applied."
+    )
+    fix = "to train on those columns as a conversation, list them under `columns` in an entry of `datasets`."
+    return [Finding("data-template-unused", message, fix, "info", file=file)]
 
 
 def sample_findings(job: Job) -> list[Finding]:

@@ -2,15 +2,20 @@
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import asdict, dataclass, field, replace
+from itertools import compress, islice
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 from datasets import Dataset, Features, Value
 
-from mnlaunch.data.formats import BadRow, Form, Standardizer
+from mnlaunch.data import skipping
+from mnlaunch.data.cells import BadRow
+from mnlaunch.data.formats import Reading, Standardizer
+from mnlaunch.data.mixing import copies_of_rows
 from mnlaunch.data.progress import progress
+from mnlaunch.data.skipping import SkippedRow
 from mnlaunch.data.sources import ReadRow, SourceSplit
 from mnlaunch.data.table import BATCH_BYTES, BATCH_ROWS, Columns, Row, write_table
 from mnlaunch.findings import Failure, Finding, nearest
@@ -18,11 +23,92 @@ from mnlaunch.job.mixture import DataSource
 
 MOST_BAD_ROWS = 10
 
+_MOST_LAYOUTS = 1000
 _ROWS_FILE = "rows.arrow"
 _ORIGINS_FILE = "places.arrow"
-_COUNTS_FILE = "counts.json"
+_COPIES_FILE = "copies.npy"
+_SUMMARY_FILE = "summary.json"
 # Where each row is from: an index into the files of all parts, a line or 0, and the row's number in its file.
 _ORIGINS = Features({"place": Value("int32"), "line": Value("int64"), "number": Value("int64")})
+
+
+@dataclass
+class FormUsed:
+    """How some rows of a data set were read.
+
+    Attributes:
+        name: The name of the form that they came in.
+        is_chat: Whether they became messages.
+        columns: All the columns that they fill.
+        read: The columns that the form has read.
+    """
+
+    name: str
+    is_chat: bool
+    columns: list[str] = field(default_factory=list)
+    read: list[str] = field(default_factory=list)
+
+    @property
+    def unused(self) -> list[str]:
+        return [name for name in self.columns if name not in self.read]
+
+
+@dataclass
+class PartSummary:
+    """What reading one data set's split has found.
+
+    Attributes:
+        forms: Each form that its rows have.
+        good: How many rows can be used.
+        taken: How many rows the mixture has of it, with repeats.
+        bad: How many rows are left out as bad.
+        first_bad: The first of those, with an index into the part's files in place of a name.
+    """
+
+    forms: list[FormUsed] = field(default_factory=list)
+    good: int = 0
+    taken: int = 0
+    bad: int = 0
+    first_bad: list[tuple[int, int | None, int, str]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._layouts: set[object] = set()  # most rows are laid out like one before them
+
+    def add(self, given: object, reading: Reading) -> None:
+        """Counts a good row, and notes its form and its columns."""
+        self.good += 1
+        filled = tuple(name for name, value in given.items() if value is not None) if isinstance(given, dict) else ()
+        layout = (filled, reading.is_chat, len(reading.columns))
+        if layout in self._layouts or len(self._layouts) > _MOST_LAYOUTS:
+            return
+        self._layouts.add(layout)
+        same = [form for form in self.forms if (form.name, form.is_chat) == (reading.convention, reading.is_chat)]
+        form = same[0] if same else FormUsed(reading.convention, reading.is_chat)
+        if not same:
+            self.forms.append(form)
+        form.columns = list(dict.fromkeys([*form.columns, *filled]))
+        form.read = [name for name in form.columns if name in reading.columns or name in form.read]
+
+    def skipped(self, files: list[str]) -> list[SkippedRow]:
+        """The first rows that are left out. `files` are the part's."""
+        return [SkippedRow(files[file], line, number, reason) for file, line, number, reason in self.first_bad]
+
+
+@dataclass(frozen=True)
+class ReadingRules:
+    """What decides the stored rows, beside the data sets themselves.
+
+    Attributes:
+        standard: Brings a row into its form.
+        sample: If set, only this many rows of each part are read, and each of them is kept once.
+        seed: Chooses the rows that a fraction takes. With None they are the first.
+        most_bad: How many bad rows may be left out.
+    """
+
+    standard: Standardizer
+    sample: int | None
+    seed: int | None
+    most_bad: int
 
 
 @dataclass(frozen=True)
@@ -30,78 +116,63 @@ class StoredSplit:
     """What `write_split` has left in a folder.
 
     Attributes:
-        rows: The rows of all parts, in a standard form.
+        rows: The rows that the mixture takes of all parts, once each, in a standard form.
         origins: For each row, its file's index as `place`, its `line` and its `number`.
-        kept: How many rows of each part are among `rows`.
-        read: How many rows each part has.
+        copies: For each row, how many times the mixture has it.
+        parts: What was found in each part.
     """
 
     rows: Dataset
     origins: Dataset
-    kept: list[int]
-    read: list[int]
+    copies: np.ndarray
+    parts: list[PartSummary]
 
 
 def open_split(folder: Path) -> StoredSplit:
     """Maps the files that `write_split` wrote."""
-    counts = json.loads((folder / _COUNTS_FILE).read_text())
+    parts = []
+    for fields in json.loads((folder / _SUMMARY_FILE).read_text()):
+        forms = [FormUsed(**form) for form in fields.pop("forms")]
+        parts.append(PartSummary(forms, **fields))
     return StoredSplit(
         rows=Dataset.from_file(str(folder / _ROWS_FILE)),
         origins=Dataset.from_file(str(folder / _ORIGINS_FILE)),
-        kept=[kept for kept, _ in counts],
-        read=[read for _, read in counts],
+        copies=np.load(folder / _COPIES_FILE),
+        parts=parts,
     )
 
 
-def write_split(folder: Path, parts: list[SourceSplit], standard: Standardizer, sample: int | None) -> None:
-    """Checks the rows of each part, and stores those that the mixture takes.
+def write_split(folder: Path, parts: list[SourceSplit], rules: ReadingRules) -> None:
+    """Checks the rows of each part, and stores those that the mixture takes in an empty folder of the cache.
 
     The columns' types are known only after the last row, so the rows first go to a spool file. Each of its lines is
     one record: "FILE LINE NUMBER JSON".
-
-    Args:
-        folder: An empty folder in the cache.
-        parts: The split of each data set.
-        standard: Brings a row into its form.
-        sample: If set, only this many rows of each part are read, and all of them are kept.
     """
     spool_path = folder / "spool"
     columns = Columns()
-    counts = []
+    summaries = [PartSummary() for _ in parts]
     with open(spool_path, "wb") as spool, progress("Reading the data", sum(part.size for part in parts)) as advance:
         first_file = 0
-        for part in parts:
-            count = 0
-            for read, row, text in islice(checked_rows(part, standard, advance), sample):
+        for part, summary in zip(parts, summaries, strict=True):
+            for read, row, text in islice(checked_rows(part, rules, summary, advance), rules.sample):
                 columns.add(row)
                 spool.write(b"%d %d %d %b\n" % (first_file + read.file, read.line or 0, read.number, text))
-                count += 1
-            counts.append(count)
             first_file += len(part.files)
 
-    windows = [range(count) for count in counts]
-    if not sample:
-        windows = kept_rows([part.source for part in parts], counts)
-    kept = [len(window) for window in windows]
-    with open(spool_path, "rb") as spool, progress("Storing the data", sum(kept)) as advance:
-        write_table(folder / _ROWS_FILE, columns.features(), _batches(spool, counts, windows, _row, advance))
-        write_table(folder / _ORIGINS_FILE, _ORIGINS, _batches(spool, counts, windows, _origin, lambda _: None))
+    counts = [summary.good for summary in summaries]
+    if rules.sample:
+        by_part = [np.ones(count, np.uint16) for count in counts]
+    else:
+        by_part = copies_of_rows([part.source for part in parts], counts, rules.seed)
+    for summary, of_part in zip(summaries, by_part, strict=True):
+        summary.taken = int(of_part.sum())
+    copies = np.concatenate(by_part)
+    with open(spool_path, "rb") as spool, progress("Storing the data", int(np.count_nonzero(copies))) as advance:
+        write_table(folder / _ROWS_FILE, columns.features(), _batches(spool, copies, _row, advance))
+        write_table(folder / _ORIGINS_FILE, _ORIGINS, _batches(spool, copies, _origin, lambda _: None))
     spool_path.unlink()
-    (folder / _COUNTS_FILE).write_text(json.dumps(list(zip(kept, counts, strict=True))))
-
-
-def kept_rows(sources: list[DataSource], counts: list[int]) -> list[range]:
-    """The rows that a mixture takes of each data set, given how many each has.
-
-    As in TRL, they are the first rows of each, for the largest mixture that has the fractions and repeats no row.
-    """
-    windows = [source.window(count) for source, count in zip(sources, counts, strict=True)]
-    if sources[0].fraction is None:
-        return windows
-    fractions = [source.fraction or 0 for source in sources]
-    weights = [fraction / sum(fractions) for fraction in fractions]
-    total = min(len(window) / weight for window, weight in zip(windows, weights, strict=True) if weight)
-    return [window[: round(weight * total)] for window, weight in zip(windows, weights, strict=True)]
+    np.save(folder / _COPIES_FILE, copies[copies > 0])
+    (folder / _SUMMARY_FILE).write_text(json.dumps([asdict(summary) for summary in summaries]))
 
 
 def _row(record: bytes) -> Row:
@@ -114,80 +185,101 @@ def _origin(record: bytes) -> Row:
 
 
 def _batches(
-    spool: BinaryIO,
-    counts: list[int],
-    windows: list[range],
-    parse: Callable[[bytes], Row],
-    advance: Callable[[int], None],
+    spool: BinaryIO, copies: np.ndarray, parse: Callable[[bytes], Row], advance: Callable[[int], None]
 ) -> Iterator[list[Row]]:
-    """Parses the spool's records in batches. Each part has `counts` of them, and keeps those in its window."""
+    """Parses, in batches, those of the spool's records that the mixture has `copies` of."""
     spool.seek(0)
     batch: list[Row] = []
     size = 0
-    for count, window in zip(counts, windows, strict=True):
-        for index, record in enumerate(islice(spool, count)):
-            if index not in window:
-                continue
-            batch.append(parse(record))
-            size += len(record)
-            if len(batch) == BATCH_ROWS or size > BATCH_BYTES:
-                yield batch
-                advance(len(batch))
-                batch = []
-                size = 0
+    for record in compress(spool, copies):
+        batch.append(parse(record))
+        size += len(record)
+        if len(batch) == BATCH_ROWS or size > BATCH_BYTES:
+            yield batch
+            advance(len(batch))
+            batch = []
+            size = 0
     if batch:
         yield batch
 
 
 def checked_rows(
-    part: SourceSplit, standard: Standardizer, advance: Callable[[int], None]
+    part: SourceSplit, rules: ReadingRules, summary: PartSummary, advance: Callable[[int], None]
 ) -> Iterator[tuple[ReadRow, Row, bytes]]:
-    """Yields each row three ways: as it was read, in its standard form, and that form as JSON.
+    """Yields each good row three ways: as it was read, in its standard form, and that form as JSON.
 
-    After a bad row it yields no more, but reads on, so that up to MOST_BAD_ROWS are raised in one Failure.
+    After more bad rows than the rules allow it yields no more, but reads on, so that up to MOST_BAD_ROWS are raised
+    in one Failure. `summary` is filled on the way.
     """
     source = part.source
     files = part.files
     unseen_columns = {*source.rename, *(source.columns or ())}  # those that the job names, and no row has had yet
     seen_columns: set[str] = set()
-    forms: dict[int, Form] = {}  # of each file's first good row
+    shapes: dict[int, str] = {}  # of each file's first good row
     findings: dict[str, Finding] = {}
-    bad_rows = 0
     try:
         for read in part.rows(advance):
             if unseen_columns and isinstance(read.row, dict):
                 seen_columns |= read.row.keys()
                 unseen_columns -= seen_columns
             try:
-                form, row = standard(_selected(read.row, source))
-                first_form = forms.setdefault(read.file, form)
-                if form != first_form:
-                    reason = f"it has {form}, and the first row has {first_form}"
-                    raise BadRow(reason, "give a file's rows one form; `datasets` mixes files of any forms.")
-                text = _as_json(row)
+                given = _selected(read.row, source)
+                reading = rules.standard.read(given)
+                text = _as_json(reading.row)
+                _check_shape(reading, shapes.setdefault(read.file, _shape(reading)))
             except BadRow as problem:
-                message = f"Row {read.number}: {problem}."
-                finding = Finding("data-invalid", message, problem.fix, file=files[read.file], line=read.line)
-                # In a file with no good row yet, all rows are likely wrong in one way, which is said once.
-                key = f"{read.file}:{read.number}" if read.file in forms else str(problem)
-                findings.setdefault(key, finding)
-                bad_rows += 1
-                if bad_rows == MOST_BAD_ROWS:
+                summary.bad += 1
+                if summary.bad <= skipping.MOST_LISTED:
+                    summary.first_bad.append((read.file, read.line, read.number, str(problem)))
+                if len(findings) < MOST_BAD_ROWS:
+                    message = f"Row {read.number}: {problem}."
+                    finding = Finding("data-invalid", message, problem.fix, file=files[read.file], line=read.line)
+                    # In a file with no good row yet, all rows are likely wrong in one way, which is said once.
+                    key = f"{read.file}:{read.number}" if read.file in shapes else str(problem)
+                    findings.setdefault(key, finding)
+                if summary.bad > rules.most_bad and summary.bad >= MOST_BAD_ROWS:
                     break
             else:
-                if not findings:
-                    yield read, row, text
+                if summary.bad <= rules.most_bad:
+                    summary.add(given, reading)
+                    yield read, reading.row, text
     except Failure as failure:
         raise Failure(*findings.values(), *failure.findings) from None
 
     # Where no row is good, a misspelt column is the likely cause.
-    if unseen_columns and seen_columns and (not findings or not forms):
+    has_too_many = summary.bad > rules.most_bad
+    if unseen_columns and seen_columns and (not has_too_many or not shapes):
         raise Failure(unknown_column(source, min(unseen_columns), seen_columns))
-    if findings:
-        raise Failure(*findings.values())
+    if has_too_many and rules.most_bad:
+        raise Failure(*findings.values(), skipping.too_many(rules.most_bad))
+    if findings and (has_too_many or not shapes):
+        raise Failure(*_with_way_out(list(findings.values()), has_good_rows=bool(shapes)))
     for index, name in enumerate(files):
-        if index not in forms:
-            raise Failure(Finding("data-invalid", "It has no rows.", "fill it, or leave it out.", file=name))
+        if index not in shapes:
+            raise Failure(
+                Finding("data-invalid", "It has no rows to train on.", "fill it, or leave it out.", file=name)
+            )
+
+
+def _with_way_out(findings: list[Finding], has_good_rows: bool) -> list[Finding]:
+    """The last of the findings on bad rows also says how to train on the good ones."""
+    if not has_good_rows:
+        return findings
+    *others, last = findings
+    return [*others, replace(last, fix=f"{last.fix} {skipping.WAY_OUT}")]
+
+
+def _shape(reading: Reading) -> str:
+    """What the rows of one file must have in common."""
+    if reading.form == "prompt and completion" and not reading.is_chat:
+        return "prompt and completion as plain text"
+    return reading.form
+
+
+def _check_shape(reading: Reading, first: str) -> None:
+    if _shape(reading) != first:
+        reason = f"it has {_shape(reading)}, and the first row has {first}"
+        raise BadRow(reason, "give a file's rows one form; `datasets` mixes files of any forms.")
 
 
 def unknown_column(source: DataSource, name: str, columns: set[str]) -> Finding:
@@ -202,6 +294,8 @@ def unknown_column(source: DataSource, name: str, columns: set[str]) -> Finding:
 
 def _selected(row: object, source: DataSource) -> object:
     """The row with the source's `columns`, after its `rename`. A renamed column replaces one of its new name."""
+    if isinstance(row, BadRow):
+        raise row
     if not isinstance(row, dict) or not (source.columns or source.rename):
         return row
     kept = {name: value for name, value in row.items() if not source.columns or name in source.columns}

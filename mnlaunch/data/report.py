@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
+from mnlaunch.data.skipping import MOST_LISTED
 from mnlaunch.data.splits import DataSplit, RowOrigin
 from mnlaunch.findings import Finding, Severity
 
@@ -22,6 +23,11 @@ class RowFault(NamedTuple):
     severity: Severity
     what: str
     fix: str
+
+    @property
+    def is_bad_row(self) -> bool:
+        """Whether it leaves the row without tokens, as one that `dataset_skip_invalid` may leave out."""
+        return self.code == "data-invalid" and self.severity == "error"
 
 
 @dataclass
@@ -55,9 +61,20 @@ class DataReport:
     has_chats: bool = False  # whether any row went through the chat template
     longest_sequence: int = 0  # that any row needs, after cutting and splitting
     has_unsplittable_rows: bool = False  # whether any row must stay in one pack
+    bad_rows: list[int] = field(default_factory=list)  # the index of each row that cannot be used
+    bad_reasons: list[str] = field(default_factory=list)  # what is wrong with the first MOST_LISTED of them
 
     def note(self, fault: RowFault, rows: list[int], count: int = 1) -> None:
         """Records that `count` more rows have this fault. `rows` are the indices of the first of them."""
+        if fault.is_bad_row:
+            self._note_bad(rows, [fault.what] * len(rows))
+        self._count(fault, rows, count)
+
+    def _note_bad(self, rows: list[int], reasons: list[str]) -> None:
+        self.bad_rows += rows
+        self.bad_reasons += reasons[: MOST_LISTED - len(self.bad_reasons)]
+
+    def _count(self, fault: RowFault, rows: list[int], count: int) -> None:
         if fault not in self.faults:
             variants = [other for other in self.faults if (other.code, other.severity) == (fault.code, fault.severity)]
             if len(variants) >= MOST_VARIANTS:
@@ -76,11 +93,12 @@ class DataReport:
         self.longest_sequence = max(self.longest_sequence, later.longest_sequence)
         self.has_unsplittable_rows |= later.has_unsplittable_rows
         for fault, seen in later.faults.items():
-            self.note(fault, seen.first_rows, seen.count)
+            self._count(fault, seen.first_rows, seen.count)
+        self._note_bad(later.bad_rows, later.bad_reasons)
 
     def to_json(self) -> str:
         faults = [[fault, asdict(seen)] for fault, seen in self.faults.items()]
-        others = [self.has_chats, self.longest_sequence, self.has_unsplittable_rows]
+        others = [self.has_chats, self.longest_sequence, self.has_unsplittable_rows, self.bad_rows, self.bad_reasons]
         return json.dumps([asdict(self.counts), list(self.lengths.items()), faults, *others])
 
     @classmethod

@@ -1,7 +1,7 @@
 """Opens a data set, whether it is in files, in a saved folder or on the hub, and tells where each row is from."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,10 +13,12 @@ from datasets import Dataset, IterableDataset
 from mnlaunch.data import downloads
 from mnlaunch.data.cache import Cache
 from mnlaunch.data.files import read_rows
+from mnlaunch.data.paragraphs import has_paragraphs
 from mnlaunch.data.paths import DataFiles, data_files, is_saved
+from mnlaunch.data.shards import check_shards
 from mnlaunch.data.table import rows_of
 from mnlaunch.findings import Failure, Finding, listed
-from mnlaunch.job.mixture import DataSource
+from mnlaunch.job.mixture import TEXT_FILE, DataSource
 
 IMAGE_COLUMNS = {"image", "images"}
 
@@ -31,7 +33,7 @@ class ReadRow(NamedTuple):
         file: An index into its split's `files`.
         line: The line that it starts on, in a text file.
         number: Its number in that file, from 1.
-        row: Its content, which may be any JSON value until it has been checked.
+        row: Its content, which may be any JSON value until it has been checked, or a BadRow for a malformed line.
     """
 
     file: int
@@ -79,13 +81,13 @@ class SourceSplit:
             for entry in self.content.cache_files:
                 files.append(("", cache.digest(Path(entry["filename"]))))
         source = self.source
-        return files, source.split, source.columns, source.rename, source.fraction
+        return files, source.split, source.columns, source.rename, source.fraction, source.repeat, source.sample_by
 
     def rows(self, advance: Callable[[int], None]) -> Iterator[ReadRow]:
         """Yields each row. `advance` is told how many more bytes have been read."""
         if isinstance(self.content, list):
             for index, file in enumerate(self.content):
-                for number, (line, row) in enumerate(read_rows(file, advance), 1):
+                for number, (line, row) in enumerate(read_rows(file, advance, self.source.sample_by), 1):
                     yield ReadRow(index, line, number, row)
             return
         rows = self.content
@@ -112,18 +114,38 @@ def open_source(source: DataSource, cache: Cache, streaming: bool) -> OpenedSour
     try:
         found = data_files(source)
         if found:
-            contents = {name: _with_images(files) or files for name, files in found.splits.items()}
+            contents = {name: _with_images(files, cache) or files for name, files in found.splits.items()}
         else:
+            _check_shards_of(source)
             contents = _open_with_datasets(source, cache, streaming)
     except (OSError, ValueError, datasets.exceptions.DatasetsError, pa.ArrowException) as problem:
         reason = str(problem.__cause__ or problem).partition("\n")[0]
-        fix = "give a hub name, a folder, or a JSONL, JSON, CSV or Parquet file."
+        fix = "give a hub name, a folder, or a JSONL, JSON, CSV, text or Parquet file."
         raise Failure(Finding("path-missing", f"Cannot load the data set {source.path}: {reason}", fix)) from None
-    splits = {str(name): SourceSplit(source, content) for name, content in contents.items()}
     findings = []
+    if found and not source.sample_by and _is_text_in_paragraphs(found):
+        source = replace(source, sample_by="paragraph")
+        message = "Its lines are parts of longer texts, so a row is all the lines between two empty ones."
+        fix = "for other rows, set `sample_by` to line or document in an entry of `datasets`."
+        findings.append(Finding("data-paragraphs", message, fix, "info", file=source.label))
+    splits = {str(name): SourceSplit(source, content) for name, content in contents.items()}
     if found and found.left_out:
         findings.append(_left_out(source, found))
     return OpenedSource(source, splits, findings)
+
+
+def _is_text_in_paragraphs(found: DataFiles) -> bool:
+    first = next(iter(found.splits.values()))[0]
+    return bool(TEXT_FILE.fullmatch(first.name)) and has_paragraphs(first)
+
+
+def _check_shards_of(source: DataSource) -> None:
+    """Checks the files that `datasets` will take from a local folder, as by its card, for the split to train on."""
+    folder = Path(source.path)
+    if source.data_files or not folder.is_dir() or is_saved(folder):
+        return
+    builder = datasets.load_dataset_builder(source.path, source.name, data_dir=source.data_dir)
+    check_shards([Path(name) for name in (builder.config.data_files or {}).get(source.split_name, ())])
 
 
 def _left_out(source: DataSource, found: DataFiles) -> Finding:
@@ -137,7 +159,7 @@ def _names(files: list[Path]) -> str:
     return listed([file.name for file in files], most=8)
 
 
-def _with_images(files: list[Path]) -> Dataset | None:
+def _with_images(files: list[Path], cache: Cache) -> Dataset | None:
     """The table of Parquet files that hold images, which only `datasets` can decode. None for other files."""
     if files[0].suffix.lower() != ".parquet":
         return None
@@ -147,7 +169,8 @@ def _with_images(files: list[Path]) -> Dataset | None:
         return None
     if IMAGE_COLUMNS.isdisjoint(columns):
         return None
-    return Dataset.from_parquet([str(file) for file in files])
+    source = DataSource("parquet", data_files={"train": [str(file) for file in files]})
+    return downloads.load_tables(source, cache)["train"]
 
 
 def _open_with_datasets(source: DataSource, cache: Cache, streaming: bool) -> dict[str, Content]:

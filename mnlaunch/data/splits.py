@@ -6,16 +6,22 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from datasets import Dataset, IterableDataset
 
-from mnlaunch.data import reading
+from mnlaunch.data import reading, skipping
 from mnlaunch.data.cache import Cache, key_of
-from mnlaunch.data.formats import BadRow, Standardizer
+from mnlaunch.data.cells import BadRow
+from mnlaunch.data.formats import Standardizer
 from mnlaunch.data.paths import EVALUATION_SPLITS
+from mnlaunch.data.reading import FormUsed, PartSummary, ReadingRules
+from mnlaunch.data.revisions import pinned
+from mnlaunch.data.shards import check_shards
 from mnlaunch.data.sources import IMAGE_COLUMNS, OpenedSource, Rows, SourceSplit, open_source
 from mnlaunch.data.table import Row, rows_per_batch
 from mnlaunch.findings import Failure, Finding, nearest, ok
@@ -58,6 +64,9 @@ class DataSplit:
         origins: For each row as it was read: an index into `files`, a line and a number.
         picked: Which of the rows that were read these are, or None for all.
         streaming: Whether the trainer gets a stream, even of a table.
+        forms: How each data set was read, beside its name. Of a stream or a lone table, the first row tells.
+        skipped: How many bad rows were left out as it was read.
+        copies: For each row as it was read, how many times it is to be trained on. None once that is done, or needless.
     """
 
     rows: Rows
@@ -66,6 +75,9 @@ class DataSplit:
     origins: Dataset | None = None
     picked: np.ndarray | range | None = None
     streaming: bool = False
+    forms: list[tuple[str, FormUsed]] = field(default_factory=list)
+    skipped: int = 0
+    copies: np.ndarray | None = None
 
     @classmethod
     def of(cls, rows: Rows) -> "DataSplit":
@@ -95,6 +107,20 @@ class DataSplit:
         if self.key:
             key = key_of(self.key, hashlib.sha256(indices.tobytes()).hexdigest())
         return replace(self, rows=self.rows.select(indices, keep_in_memory=True), key=key, picked=picked)
+
+    def count_distinct(self, indices: list[int]) -> int:
+        """How many of the rows that were read are among these. A repeated row counts once."""
+        if self.picked is None:
+            return len(indices)
+        return len({int(self.picked[index]) for index in indices})
+
+    def repeated(self) -> "DataSplit":
+        """With each row as many times as its data set's `repeat` asks. All rows come once before any comes again."""
+        if self.copies is None:
+            return self
+        copies = self.copies if self.picked is None else self.copies[self.picked]
+        rounds = [np.flatnonzero(copies > count) for count in range(int(copies.max()))]
+        return replace(self.select(np.concatenate(rounds)), copies=None)
 
     def content_key(self) -> str:
         """A cache key for a table's content. Without `key`, every row is hashed."""
@@ -131,7 +157,7 @@ def load_splits(options: "ScriptArguments", args: "TrainingArguments") -> tuple[
         The training rows, and the evaluation rows or None.
     """
     merged = {**vars(args), **vars(options), "method": method_of(args).name}
-    splits = open_splits(merged, Cache.default())
+    splits = open_splits(merged, Cache.default(), keeps_pins=True)
     report_findings(splits.findings, args.process_index)
     train = _handed_out(splits.train)
     if splits.evaluation is None:
@@ -163,34 +189,43 @@ def _handed_out(split: DataSplit) -> Rows:
     return rows
 
 
-def open_splits(options: Options, cache: Cache, sample: int | None = None) -> Splits:
+def open_splits(options: Options, cache: Cache, sample: int | None = None, *, keeps_pins: bool = False) -> Splits:
     """Reads, checks and mixes the data sets that the options name.
 
     Args:
         options: TRL's data and training options, and "method".
         cache: Where the rows of files are stored as a table.
         sample: If set, only this many rows of each data set are read.
+        keeps_pins: Whether to note in output_dir which commit of each hub data set was read, for later starts.
     """
     sources = sources_of(options)
     if not sources:
         raise Failure(Finding("missing-key", "dataset_name is not set.", "pass --dataset_name, or --datasets."))
+    if not sample:
+        sources = pinned(sources, options, cache, keeps_pins)
     streams = options["dataset_streaming"] or bool(sample)
     opened = [open_source(source, cache, streams) for source in sources]
     findings: list[Finding] = []
     for data_set in opened:
         findings += data_set.findings
 
-    mixer = _Mixer(Standardizer.of(options), options["dataset_streaming"], cache, sample, findings)
+    standard = Standardizer.of(options)
+    is_sampled = any(source.fraction is not None for source in sources) and not standard.is_of_first_rules
+    rules = ReadingRules(standard, sample, options["seed"] if is_sampled else None, skipping.allowance(options))
+    mixer = _Mixer(rules, options["dataset_streaming"], cache, findings)
     train = mixer.join([_pick(data_set, data_set.source.split_name) for data_set in opened])
     if options["eval_strategy"] == "no" and not options["eval_on_start"]:
-        return Splits(train, None, findings)
+        return Splits(train.repeated(), None, findings)
 
     size = options.get("test_split_size")
-    if not size:
-        parts = _evaluation_parts(opened, options["dataset_test_split"])
-        if parts:
-            return Splits(train, mixer.join(parts), findings)
-    return _held_out(train, sources, size, options["seed"], findings, sample)
+    parts = [] if size else _evaluation_parts(opened, options["dataset_test_split"])
+    if parts:
+        evaluation = mixer.join(parts)
+        if train.skipped + evaluation.skipped > rules.most_bad:
+            raise Failure(skipping.too_many(rules.most_bad), *findings)
+    else:  # before rows are repeated, so that no copy of a held-out row is trained on
+        train, evaluation = _held_out(train, sources, size, options["seed"], findings, sample)
+    return Splits(train.repeated(), evaluation, findings)
 
 
 def _pick(data_set: OpenedSource, split: str) -> SourceSplit:
@@ -210,7 +245,7 @@ def _evaluation_parts(opened: list[OpenedSource], wanted: str) -> list[SourceSpl
     for data_set in opened:
         present = [name for name in names if name in data_set.splits]
         if present:
-            source = replace(data_set.source, split=present[0], fraction=None)
+            source = replace(data_set.source, split=present[0], fraction=None, repeat=1)
             found.append(SourceSplit(source, data_set.splits[present[0]].content))
     if not found and wanted != "test":
         return [_pick(opened[0], wanted)]  # raises, with the splits that there are
@@ -224,7 +259,7 @@ def _held_out(
     seed: int,
     findings: list[Finding],
     sample: int | None,
-) -> Splits:
+) -> tuple[DataSplit, DataSplit]:
     """Takes the evaluation rows out of `split`: those that `Dataset.train_test_split` would choose.
 
     `size` is `test_split_size`: a number of rows, a share, or None for the share HELD_OUT.
@@ -248,7 +283,7 @@ def _held_out(
         cause = "test_split_size is set" if size else f"{name} has no test split"
         findings.append(Finding("data-held-out", f"{cause}: {count} of its {total} rows are held out.", "", "info"))
     order = np.random.default_rng(seed).permutation(total)
-    return Splits(split.select(order[count:]), split.select(order[:count]), findings)
+    return split.select(order[count:]), replace(split.select(order[:count]), forms=[], skipped=0, copies=None)
 
 
 @dataclass(frozen=True)
@@ -256,76 +291,135 @@ class _Mixer:
     """Joins one split of each data set into a DataSplit.
 
     Attributes:
-        standard: Brings a row into its form.
+        rules: How rows are read and chosen.
         streaming: Whether the trainer is to get a stream.
         cache: Where the joined table is stored.
-        sample: If set, only this many rows of each data set are read.
-        findings: Gets a note on what a mixture with fractions holds.
+        findings: Gets a note on what a mixture holds, and the list of the rows that are left out.
     """
 
-    standard: Standardizer
+    rules: ReadingRules
     streaming: bool
     cache: Cache
-    sample: int | None
     findings: list[Finding]
 
     def join(self, parts: list[SourceSplit]) -> DataSplit:
         """The parts as one table in the cache. A lone table of `datasets` is used as it is, and streams stay one."""
-        if self.sample:
+        for part in parts:
+            if not self.rules.standard.is_of_first_rules:
+                check_shards(_found_files(part))
+        if self.rules.sample:
             return self._stored(parts)
-        if len(parts) == 1 and not isinstance(parts[0].content, list):
-            return replace(_as_it_is(parts[0], self.standard, self.cache), streaming=self.streaming)
+        has_stream = any(isinstance(part.content, IterableDataset) for part in parts)
+        if has_stream and self.rules.most_bad:
+            message = "dataset_skip_invalid is set, and the bad rows of a stream cannot be counted beforehand."
+            raise Failure(Finding("contradiction", message, "remove it, or dataset_streaming."))
+        if len(parts) == 1 and not isinstance(parts[0].content, list) and parts[0].source.repeat == 1:
+            return replace(_as_it_is(parts[0], self.rules, self.cache), streaming=self.streaming)
         for part in parts:
             _refuse_images(part)
-        if not any(isinstance(part.content, IterableDataset) for part in parts):
+        if not has_stream:
             return self._stored(parts)
+        forms = []
         for part in parts:
             _refuse_window(part)
-        return DataSplit(IterableDataset.from_generator(partial(_stream, parts, self.standard)), streaming=True)
+            summary = PartSummary()
+            next(reading.checked_rows(part, self.rules, summary, lambda _: None))
+            forms += [(part.source.label, form) for form in summary.forms]
+        rows = IterableDataset.from_generator(partial(_stream, parts, self.rules))
+        return DataSplit(rows, streaming=True, forms=forms)
 
     def _stored(self, parts: list[SourceSplit]) -> DataSplit:
         """The parts as one table in the cache. A sample's cache is thrown away, so its files are not hashed."""
-        identities = [part.files if self.sample else part.identity(self.cache) for part in parts]
-        key = key_of(identities, self.standard, self.sample)
-        fill = partial(reading.write_split, parts=parts, standard=self.standard, sample=self.sample)
+        identities = [part.files if self.rules.sample else part.identity(self.cache) for part in parts]
+        key = key_of(identities, self.rules)
+        fill = partial(reading.write_split, parts=parts, rules=self.rules)
         stored = reading.open_split(self.cache.folder(f"rows-{key}", fill))
-        if not any(stored.kept):
+        if not len(stored.copies):
             message = f"`split` and `fraction` leave no rows of {parts[0].source.label}."
             raise Failure(Finding("data-invalid", message, "take a larger part."))
-        if len(parts) > 1 and parts[0].source.fraction is not None and not self.sample:
+        has_fractions = len(parts) > 1 and parts[0].source.fraction is not None
+        has_repeats = stored.copies.max() > 1
+        if (has_fractions or has_repeats) and not self.rules.sample:
             self.findings.append(_mixture_note(parts, stored))
+
         files = []
-        for part in parts:
+        forms = []
+        first_skipped = []
+        for part, summary in zip(parts, stored.parts, strict=True):
             files += part.files
-        return DataSplit(stored.rows, key, files, stored.origins, streaming=self.streaming)
+            forms += [(_label(part), form) for form in summary.forms]
+            first_skipped += summary.skipped(part.files)
+        skipped = sum(summary.bad for summary in stored.parts)
+        if skipped:
+            self.findings.append(skipping.skipped_finding(first_skipped, skipped))
+        if skipped > self.rules.most_bad:
+            raise Failure(skipping.too_many(self.rules.most_bad), *self.findings)
+        copies = stored.copies if has_repeats else None
+        return DataSplit(
+            stored.rows,
+            key,
+            files,
+            stored.origins,
+            streaming=self.streaming,
+            forms=forms,
+            skipped=skipped,
+            copies=copies,
+        )
+
+
+def _label(part: SourceSplit) -> str:
+    """The part's one file, or else its data set's name."""
+    return part.files[0] if len(part.files) == 1 else part.source.label
+
+
+def _found_files(part: SourceSplit) -> list[Path]:
+    """The part's files that a folder or a pattern gave. Those that the job names one by one are meant as they are."""
+    if not isinstance(part.content, list):
+        return []
+    named = {Path(part.source.path).name}
+    for names in (part.source.data_files or {}).values():
+        named |= {Path(name).name for name in names}
+    return [file for file in part.content if file.name not in named]
 
 
 def _mixture_note(parts: list[SourceSplit], stored: reading.StoredSplit) -> Finding:
     shares = []
-    for part, kept, read in zip(parts, stored.kept, stored.read, strict=True):
-        shares.append(f"{kept:,} of {read:,} rows of {part.source.label}")
-    return Finding("data-mixture", f"The mixture has the first {', '.join(shares)}.", "", "info")
+    for part, summary in zip(parts, stored.parts, strict=True):
+        shares.append(f"{summary.taken:,} rows from the {summary.good:,} of {part.source.label}")
+    return Finding("data-mixture", f"The mixture has {', '.join(shares)}.", "", "info")
 
 
-def _as_it_is(part: SourceSplit, standard: Standardizer, cache: Cache) -> DataSplit:
+def _as_it_is(part: SourceSplit, rules: ReadingRules, cache: Cache) -> DataSplit:
     """A lone table or stream of `datasets`, without a copy. Its rows are brought into form as they are tokenized."""
     source = part.source
     if isinstance(part.content, Dataset) and not len(part.content):
         raise Failure(Finding("data-invalid", "It has no rows.", "name another split.", file=source.label))
     rows = _with_named_columns(part.content, source)
-    try:
-        standard(next(iter(rows), {}))
-    except BadRow as problem:
-        raise Failure(Finding("data-invalid", f"Row 1: {problem}.", problem.fix, file=source.label)) from None
+    forms = [(source.label, _first_form(rows, rules, source))]
     if isinstance(rows, IterableDataset):
         _refuse_window(part)
-        return DataSplit(rows, files=[source.label])
+        return DataSplit(rows, files=[source.label], forms=forms)
 
     key = key_of(part.identity(cache)) if rows.cache_files else None
     window = source.window(len(rows))
     if len(window) < len(rows):
         rows = rows.select(window)
-    return DataSplit(rows, key, [source.label], picked=window)
+    return DataSplit(rows, key, [source.label], picked=window, forms=forms)
+
+
+def _first_form(rows: Rows, rules: ReadingRules, source: DataSource) -> FormUsed:
+    """How the first good row is read. Raises Failure if more bad rows than are allowed come before it."""
+    first_problem = None
+    for row in islice(rows, rules.most_bad + 1):
+        try:
+            found = rules.standard.read(row)
+        except BadRow as problem:
+            first_problem = first_problem or problem
+        else:
+            return FormUsed(found.convention, found.is_chat, list(row), [name for name in row if name in found.columns])
+    if first_problem is None:
+        raise Failure(Finding("data-invalid", "It has no rows.", "name another split.", file=source.label))
+    raise Failure(Finding("data-invalid", f"Row 1: {first_problem}.", first_problem.fix, file=source.label))
 
 
 def _with_named_columns(rows: Rows, source: DataSource) -> Rows:
@@ -349,7 +443,7 @@ def column_names(rows: Rows) -> set[str]:
 
 def _refuse_images(part: SourceSplit) -> None:
     if isinstance(part.content, Dataset) and IMAGE_COLUMNS & set(part.content.column_names):
-        message = f"{part.source.label} has images, and a mixture holds only text."
+        message = f"{part.source.label} has images, and a mixture or a repeated data set holds only text."
         raise Failure(Finding("data-invalid", message, "train on it alone, or leave them out with `columns`."))
 
 
@@ -359,7 +453,11 @@ def _refuse_window(part: SourceSplit) -> None:
         raise Failure(Finding("data-invalid", message, "name the whole split, or remove dataset_streaming."))
 
 
-def _stream(parts: list[SourceSplit], standard: Standardizer) -> Iterator[Row]:
-    for part in parts:
-        for _read, row, _text in reading.checked_rows(part, standard, lambda _: None):
-            yield row
+def _stream(parts: list[SourceSplit], rules: ReadingRules) -> Iterator[Row]:
+    """As in a table, all rows come once before any comes again."""
+    for count in range(max(part.source.repeat for part in parts)):
+        for part in parts:
+            if part.source.repeat <= count:
+                continue
+            for _read, row, _text in reading.checked_rows(part, rules, PartSummary(), lambda _: None):
+                yield row

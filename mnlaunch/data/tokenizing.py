@@ -19,19 +19,12 @@ from transformers import (
 )
 
 from mnlaunch.artifacts import row_rules
+from mnlaunch.data.accounting import account_for
+from mnlaunch.data.cells import BadRow
 from mnlaunch.data.chat import Chat
-from mnlaunch.data.formats import (
-    BadRow,
-    Form,
-    Message,
-    Standardizer,
-    alpaca_as_text,
-    is_alpaca,
-    messages_of,
-    unknown_roles,
-    with_plain_content,
-)
+from mnlaunch.data.formats import Form, Standardizer, alpaca_as_text, is_alpaca, messages_of
 from mnlaunch.data.masks import ChatTokens, EndTokens, Mask
+from mnlaunch.data.messages import Message, unknown_roles
 from mnlaunch.data.report import RowFault
 from mnlaunch.data.splits import Options
 from mnlaunch.data.table import Row
@@ -240,7 +233,10 @@ class RowTokenizer:
         """Tokenizes a row as it was read. One that cannot be used has no tokens, and a fault that is an error."""
         try:
             form, row = self._standard(given)
-            return self.tokenize_standard(form, row)
+            column_faults = account_for(form, row, self._standard)
+            tokens = self.tokenize_standard(form, row)
+            tokens.faults += column_faults
+            return tokens
         except BadRow as problem:
             return Tokens([], [], [RowFault("data-invalid", "error", str(problem), problem.fix)])
         except UnusableRow as problem:
@@ -254,7 +250,7 @@ class RowTokenizer:
         has_prompt = form == "prompt and completion"
         if has_prompt and not messages:
             return self._plain(row["prompt"], row["completion"])
-        if has_prompt and is_alpaca(row) and not self._tokenizer.chat_template:
+        if has_prompt and not self._tokenizer.chat_template and is_alpaca(row):
             return self._plain(alpaca_as_text(row["prompt"]), row["completion"][0]["content"])
         if self.model.config.is_encoder_decoder:
             raise BadRow("an encoder-decoder trains on `prompt` and `completion` text", "use those two columns.")
@@ -357,7 +353,7 @@ class RowTokenizer:
     def _chat(self, row: Row, messages: list[Message], prompt_turns: int) -> Tokens:
         """A conversation, through the chat template. Its first `prompt_turns` messages are the row's prompt."""
         masked_turns = {index for index, message in enumerate(messages) if message.get("weight") == 0}
-        messages = [_without_mark(with_plain_content(message)) for message in messages]
+        messages = [_without_mark(message) for message in messages]
         given = Chat(messages, row.get("tools"), row.get("chat_template_kwargs") or {})
         rendering = self._template.render(given)
         end_tokens = None if self._first_rules else self._end_tokens

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
 
@@ -17,13 +17,18 @@ from mnlaunch.job.option_types import as_list
 from mnlaunch.job.schema import Job, folded
 
 # Errors that rest on a judgement, which `dataset_accept` turns into warnings.
-ACCEPTABLE = ("data-rows-dropped", "data-template-drops")
+ACCEPTABLE = ("data-rows-dropped", "data-template-drops", "data-column-unread")
 BUILDERS = ("json", "csv", "parquet")  # as a `path`, these only say that `data_files` are of that kind
 ALL_BUILDERS = (*BUILDERS, "text", "arrow")  # with those whose files only `datasets` reads
 DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet)(\.gz|\.bz2|\.xz)?", re.IGNORECASE | re.DOTALL)
+TEXT_FILE = re.compile(r".*\.txt(\.gz|\.bz2|\.xz)?", re.IGNORECASE | re.DOTALL)
+MOST_REPEATS = 1000
 
 _SPLIT = re.compile(r"[\w.-]+(?:\[(?P<start>-?\d+%?)?:(?P<stop>-?\d+%?)?\])?")
-_OTHER_NAMES_OF_FRACTION = ("weight", "ratio", "probability")
+_OTHER_NAMES = {
+    **dict.fromkeys(("weight", "ratio", "probability"), "fraction"),
+    **dict.fromkeys(("epochs", "upsample", "oversample", "times"), "repeat"),
+}
 # What to give for each key of an entry.
 _EXPECTED = {
     "path": "a file, a folder, a pattern or a hub name",
@@ -33,9 +38,16 @@ _EXPECTED = {
     "split": "a split such as train, or a part of one such as train[:10%]",
     "columns": "a list of column names",
     "fraction": "a number from 0 upwards, such as 0.3",
+    "repeat": f"a whole number from 1 to {MOST_REPEATS:,}",
+    "sample_by": "line, paragraph or document",
     "rename": "old and new column names, as in {question: prompt}",
     "revision": "a branch, a tag or a commit of the data set on the hub",
 }
+
+
+def is_data_file(name: str) -> bool:
+    """Whether mnlaunch reads a file of this name itself, when a job names it."""
+    return bool(DATA_FILE.fullmatch(name) or TEXT_FILE.fullmatch(name))
 
 
 def _scalar_text(value: Any) -> Any:
@@ -60,11 +72,12 @@ _Text = Annotated[_Name, BeforeValidator(_scalar_text)]
 _Key = Annotated[str, BeforeValidator(lambda key: str(key))]
 _FilesBySplit = Annotated[dict[_Key, _Names], Field(min_length=1), BeforeValidator(_by_split)]
 _Fraction = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(as_number)]
+_Repeat = Annotated[int, Field(ge=1, le=MOST_REPEATS), BeforeValidator(as_number)]
 
 
 @dataclass(frozen=True)
 class DataSource:
-    """One data set of a job. Its fields are the keys of TRL's DatasetConfig, and `rename`.
+    """One data set of a job. Its fields are the keys of TRL's DatasetConfig, and a few more.
 
     Attributes:
         path: A file, a folder, a pattern, a hub name, or one of `BUILDERS`.
@@ -76,6 +89,8 @@ class DataSource:
         fraction: Its share of a mixture's rows.
         rename: The new name of each column that is renamed.
         revision: A branch, tag or commit of a data set on the hub.
+        repeat: How many times an epoch has each of its rows. With fractions, the most times.
+        sample_by: What a row of a .txt file is. By default its first lines decide between a line and a paragraph.
     """
 
     path: Annotated[_Text, AfterValidator(lambda path: os.path.expanduser(path))]
@@ -87,6 +102,8 @@ class DataSource:
     fraction: _Fraction | None = None
     rename: dict[_Key, _Name] = field(default_factory=dict)
     revision: _Text | None = None
+    repeat: _Repeat = 1
+    sample_by: Literal["line", "paragraph", "document"] | None = None
 
     @property
     def is_local(self) -> bool:
@@ -100,7 +117,7 @@ class DataSource:
             return True
         if self.data_files and self.path in ALL_BUILDERS:
             return True
-        return bool(DATA_FILE.fullmatch(self.path)) or not HUB_NAME.fullmatch(self.path)
+        return is_data_file(self.path) or not HUB_NAME.fullmatch(self.path)
 
     @property
     def label(self) -> str:
@@ -163,6 +180,7 @@ def findings(job: Job) -> list[Finding]:
     try:
         _sources(job.train)
         _check_held_out(job.train.get("test_split_size"))
+        _check_skipped(job.train.get("dataset_skip_invalid"))
         _accepted(job.train)
     except _BadEntry as problem:
         return [job.finding(problem.code, ("train", *problem.where), problem.message, problem.fix)]
@@ -195,6 +213,12 @@ def _check_held_out(size: object) -> None:
     if not is_share and not is_row_count:
         fix = "give a share such as 0.05, or a number of rows."
         raise _BadEntry(("test_split_size",), f"test_split_size is {size}.", fix)
+
+
+def _check_skipped(count: object) -> None:
+    if isinstance(count, int) and count < 0:
+        message = f"dataset_skip_invalid is {count}."
+        raise _BadEntry(("dataset_skip_invalid",), message, "give the most rows that may be left out, such as 10.")
 
 
 def _sources(train: Mapping[str, object]) -> list[DataSource]:
@@ -273,7 +297,7 @@ def _source(entry: object, index: int, default_split: str) -> DataSource:
 
 
 def _unknown_key_fix(key: str) -> str:
-    guess = "fraction" if key in _OTHER_NAMES_OF_FRACTION else nearest(key, _EXPECTED)
+    guess = _OTHER_NAMES.get(key) or nearest(key, _EXPECTED)
     if guess:
         return f"did you mean {guess}?"
     return f"use {', '.join(_EXPECTED)}."

@@ -38,7 +38,8 @@ def test_json(data):
     result = run("data", data.job_file(rows, max_length=16, packing=True), "--json", "--rows", "1")
     report = json.loads(result.stdout)
     assert (result.exit_code, report["ok"]) == (0, True)
-    assert [(finding["code"], finding["line"]) for finding in report["findings"]] == [("data-rows-dropped", 4)]
+    found = [(finding["code"], finding["line"]) for finding in report["findings"]]
+    assert found == [("data-rows-dropped", 4), ("data-template-unused", None)]
     assert sum(part["rows"] for part in report["splits"]["train"].pop("lengths")) == 4
     counts = {"rows": 4, "rows_cut": 0, "rows_dropped": 1, "tokens": 40, "trained_tokens": 12, "sequences": 3}
     counts |= {"tokens_lost": 24, "pack_length": 16}

@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mnlaunch.artifacts import fingerprints
 from mnlaunch.data import files, reading
 from mnlaunch.data.table import Columns, rows_of, write_table
 from mnlaunch.findings import Failure
@@ -126,6 +127,7 @@ def test_a_table_gives_back_any_rows(tmp_path_factory, rows):
 def test_memory_does_not_grow_with_a_json_array(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_CHUNK", 1 << 16)
     monkeypatch.setattr(reading, "BATCH_BYTES", 1 << 16)
+    monkeypatch.setattr(fingerprints, "_BUFFER", 1 << 16)
     (tmp_path / "a.json").write_text(json.dumps([{"text": "word " * 4000}] * 600))
     tracemalloc.start()
     try:
@@ -166,7 +168,7 @@ def test_several_bad_rows_are_reported_at_once(tmp_path):
         ("a.csv", 'text\nyes\n"no\nmaybe\n', "a.csv:3\n.*quotes do not match"),
         ("a.csv", "text,text\na,b\n", "a.csv:1\n.*two columns named text"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": null}]}', "a.jsonl:1\n.*a role and a content"),
-        ("a.jsonl", '{"messages": [{"role": "user", "text": "Hi"}]}', "a.jsonl:1\n.*a role and a content"),
+        ("a.jsonl", '{"messages": [{"role": "user", "body": "Hi"}]}', "a.jsonl:1\n.*a role and a content"),
         ("a.jsonl", "```json\n" + JSONL, "a.jsonl:1\n.*code fence"),
         ("a.jsonl", JSONL + "// checked\n", "a.jsonl:3\n.*a comment"),
         ("a.json", '[\n{"text": "a"},\n]', "a.json:3\n.*trailing comma"),
@@ -175,6 +177,7 @@ def test_several_bad_rows_are_reported_at_once(tmp_path):
         ("a.jsonl", '{"question": "?"}', "has the columns: question"),
         ("a.csv", "text\nyes\nno, and more\n", "a.csv:3\n.*2 cells"),
         ("a.csv", "text\ncaf\udce9\n", "a.csv:2\n.*not UTF-8"),
+        ("a.txt", JSONL, "a.txt:1\n.*holds JSON"),
         ("a.parquet", "text", "a.parquet"),
         ("a.xlsx", "text", "no folder, and no .jsonl"),
     ],
@@ -184,3 +187,58 @@ def test_a_bad_file_is_named_with_its_line(tmp_path, name, content, said):
     (tmp_path / name).write_text(content, errors="surrogateescape")
     with pytest.raises(Failure, match=said):
         load(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("sample_by", "expected"),
+    [(None, ["a", " b", "c"]), ("paragraph", ["a\n b", "c"]), ("document", ["a\n b\n\n\nc"])],
+)
+def test_a_text_file(tmp_path, sample_by, expected):
+    (tmp_path / "a.txt").write_bytes("\r\na\r\n b\r\n\r\n\r\nc\r\n".encode("utf-8-sig"))
+    assert list(load(datasets=[{"path": str(tmp_path / "a.txt"), "sample_by": sample_by}])[0]["text"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ("Bern lies on a bend of the Aare, which\nis cold in summer and colder still in\nwinter.\n", 1),
+        ("ANNA:\nWhich river?\n\nBEN:\nThe Aare.\n\nANNA:\nThanks.\n", 3),
+        ("One.\nTwo.\n\nThree.\nFour.\n", 4),
+        ("bern lies on a bend of the cold aare\n" * 4, 4),
+    ],
+    ids=["wrapped", "paragraphs", "a stray empty line", "small letters"],
+)
+def test_lines_that_belong_together_stay_one_row(tmp_path, content, rows):
+    (tmp_path / "a.txt").write_text(content)
+    assert len(load(tmp_path / "a.txt")[0]) == rows
+
+
+CHATS = [chat(0)["messages"], chat(1)["messages"]]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\n".join(map(json.dumps, CHATS)),
+        json.dumps(CHATS, indent=1),
+        json.dumps({"version": 1, "data": [{"messages": messages} for messages in CHATS]}),
+    ],
+    ids=["a list on each line", "a list of lists", "a list inside an object"],
+)
+def test_conversations_in_lists(tmp_path, content):
+    (tmp_path / "a.json").write_text(content)
+    assert list(load(tmp_path / "a.json")[0]["messages"]) == CHATS
+
+
+def test_a_csv_file_that_datasets_wrote(tmp_path):
+    rows = [{"prompt": [*tool_chat(1, "", dict)["messages"], user('It\'s "so".')], "completion": [assistant("Yes")]}]
+    datasets.Dataset.from_list(rows).to_csv(tmp_path / "a.csv")
+    assert list(rows_of(load(tmp_path / "a.csv")[0], range(1))) == rows
+
+
+def test_files_that_were_joined_have_one_header(tmp_path):
+    (tmp_path / "a.csv").write_bytes(CSV.encode("utf-8-sig") * 2)
+    assert load(tmp_path / "a.csv")[0].to_list() == ROWS * 2
+    (tmp_path / "b.csv").write_text(CSV + "completion,prompt\nA,Q\n")
+    with pytest.raises(Failure, match=r"b\.csv:5\n.*second header"):
+        load(tmp_path / "b.csv")

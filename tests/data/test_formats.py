@@ -2,11 +2,18 @@
 
 import json
 
+import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from mnlaunch.data.formats import BadRow, messages_of, standard
+from mnlaunch.data.accounting import account_for
+from mnlaunch.data.cells import BadRow, parsed
+from mnlaunch.data.formats import Standardizer, messages_of
 from tests.support import data
 from tests.support.data import TOOLS, assistant, call, user
+
+standard = Standardizer(pairs=False, text_field="text")
 
 BARE_CALL = {"name": "add", "arguments": {"a": 1}}
 RESULT = {"role": "tool", "content": "1"}
@@ -30,10 +37,10 @@ SYSTEM = {"role": "system", "content": "S"}
                 "Messages:": [
                     {"Role": " User", "content": "Q"},
                     {"role": "Assistant:", "content": "A"},
-                    {"role": "Bot", "content": ""},
+                    {"role": "Pilot", "content": ""},
                 ]
             },
-            [user("Q"), assistant("A"), {"role": "Bot", "content": ""}],
+            [user("Q"), assistant("A"), {"role": "Pilot", "content": ""}],
         ),
         ({"messages": [call('{"a": 1}', content=None)]}, [call({"a": 1})]),
         (
@@ -53,9 +60,9 @@ SYSTEM = {"role": "system", "content": "S"}
     ],
 )
 def test_a_conversation_in_any_form(row, expected):
-    form, read = standard(row, "text")
+    form, read = standard(row)
     assert messages_of(form, read) == expected
-    assert standard(read, "text") == (form, read)
+    assert standard(read) == (form, read)
 
 
 @pytest.mark.parametrize(
@@ -67,21 +74,21 @@ def test_a_conversation_in_any_form(row, expected):
     ],
 )
 def test_tools_in_any_form(row):
-    assert standard(row, "text")[1]["tools"] == TOOLS
+    assert standard(row)[1]["tools"] == TOOLS
 
 
 def test_text_stays_text():
     rendered = data.alpaca(1) | {"text": "all of it"}
-    assert standard(rendered, "text") == ("text", rendered)
-    assert standard(data.alpaca(1), "output")[0] == "text"
+    assert standard(rendered) == ("text", rendered)
+    assert Standardizer(pairs=False, text_field="output")(data.alpaca(1))[0] == "text"
     pair = {"prompt": "Write a chat as JSON.", "completion": json.dumps([user("Hi")])}
-    assert standard(pair, "text")[1] == pair
+    assert standard(pair)[1] == pair
 
 
 @pytest.mark.parametrize(
     ("row", "said"),
     [
-        ({"instruction": "Q", "response": "A"}, "no output"),
+        ({"instruction": "Q", "remark": "A"}, "no output"),
         ({"messages": [call('{"a": ')]}, "not valid JSON"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "name of a function"),
         (data.chat(0) | {"tools": "add"}, "must be a list"),
@@ -90,4 +97,147 @@ def test_text_stays_text():
 )
 def test_a_bad_row(row, said):
     with pytest.raises(BadRow, match=said):
-        standard(row, "text")
+        standard(row)
+
+
+def parts(*texts, key="text"):
+    return [{"type": "text", key: text} for text in texts]
+
+
+EXCHANGE = [user("Q"), assistant("A")]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"system": "S", "messages": EXCHANGE}, [SYSTEM, *EXCHANGE]),
+        ({"system": parts("S"), "messages": [user(parts("Q")), assistant([{"text": "A"}])]}, [SYSTEM, *EXCHANGE]),
+        ({"messages": [user(parts("Q", key="value")), assistant(parts("", "A", key="content"))]}, EXCHANGE),
+        (EXCHANGE, EXCHANGE),
+        ({"conversation": [{"human": "Q", "assistant": "A"}] * 2}, EXCHANGE * 2),
+        ({"conversation": [{"system": "S", "input": "Q", "output": "A"}]}, [SYSTEM, *EXCHANGE]),
+        ({"dialog": [["Q", "A"]]}, EXCHANGE),
+        ({"Question": "Q", "Answer": "A", "System Prompt": "S"}, [SYSTEM, *EXCHANGE]),
+        ({"query": "Q", "response": "A", "history": []}, EXCHANGE),
+        ({"prompt": "Q", "response": "A", "history": json.dumps(EXCHANGE)}, EXCHANGE * 2),
+        ({"input": "Q", "output": "A"}, EXCHANGE),
+        ({"instruction": "Q", "context": "C", "response": "A"}, [user("Q\n\nC"), assistant("A")]),
+        ({"prompt": "Q", "completion": "A", "system": "S", "history": [["Q", "A"]]}, [SYSTEM, *EXCHANGE * 2]),
+        (
+            {
+                "systemInstruction": {"role": "system", "parts": [{"text": "S"}]},
+                "contents": [{"role": "user", "parts": [{"text": "Q"}]}, {"role": "model", "parts": [{"text": "A"}]}],
+            },
+            [SYSTEM, *EXCHANGE],
+        ),
+        (
+            {
+                "messages": [
+                    assistant(
+                        [
+                            {"type": "thinking", "thinking": "Hm"},
+                            *parts("Wait."),
+                            {"type": "tool_use", "id": "7", "name": "add", "input": {"a": 1}},
+                        ]
+                    ),
+                    user([{"type": "tool_result", "tool_use_id": "7", "content": parts("1")}, *parts("Q")]),
+                ]
+            },
+            [
+                assistant("Wait.")
+                | {"reasoning_content": "Hm", "tool_calls": [{"id": "7", "type": "function", "function": BARE_CALL}]},
+                RESULT | {"tool_call_id": "7"},
+                user("Q"),
+            ],
+        ),
+        (
+            {"messages": [assistant([{"type": "tool_call", "value": json.dumps(BARE_CALL)}])]},
+            [call({"a": 1}, content="")],
+        ),
+    ],
+)
+def test_forms_beside_trls(row, expected):
+    form, read = standard(row)
+    assert messages_of(form, read) == expected
+    assert standard(read) == (form, read)
+    assert account_for(form, read, standard) == []
+
+
+@pytest.mark.parametrize(
+    ("mark", "is_masked"),
+    [
+        ({"weight": 0}, True),
+        ({"loss": False}, True),
+        ({"Train": "False"}, True),
+        ({"loss_weight": 0.0}, True),
+        ({"masked": True}, True),
+        ({"content": [{"type": "text", "text": "A", "train": False}]}, True),
+        ({"weight": 1}, False),
+        ({"loss": None, "masked": False}, False),
+    ],
+)
+def test_a_mark_becomes_weight_0(mark, is_masked):
+    expected = assistant("A") | {"weight": 0} if is_masked else assistant("A")
+    assert standard({"messages": [user("Q"), assistant("A") | mark]})[1]["messages"] == [user("Q"), expected]
+
+
+@pytest.mark.parametrize(
+    ("message", "said"),
+    [
+        (assistant("A") | {"weight": 0.5}, "either trained or masked"),
+        (assistant("A") | {"weight": 1, "loss": False}, "both as trained and as masked"),
+        (assistant("A") | {"train_detail": [{"begin_offset": 0}]}, "only whole turns"),
+        (assistant([*parts("A"), {"type": "text", "text": "B", "weight": 0}]), "only some parts"),
+        (assistant([{"type": "text", "body": "A"}]), "must have one text"),
+        (assistant([{"type": "citation", "text": "A"}]), "type 'citation'"),
+        (assistant(["A", "B"]), "list of parts"),
+    ],
+)
+def test_a_message_that_would_be_misread(message, said):
+    with pytest.raises(BadRow, match=said):
+        standard({"messages": [user("Q"), message]})
+
+
+def test_a_stored_run_keeps_ignoring_what_it_ignored():
+    stored = Standardizer.of({"dataset_rules": 1})
+    for row in ({"system": "S", "messages": EXCHANGE}, {"instruction": "Q", "context": "C", "output": "A"}):
+        form, read = stored(stored(row)[1])
+        assert (messages_of(form, read), account_for(form, read, stored)) == (EXCHANGE, [])
+    assert stored({"system": "S", "prompt": "Q", "completion": "A"})[1]["prompt"] == "Q"
+    assert stored({"system": "S", "conversations": EXCHANGE})[1]["messages"] == [SYSTEM, *EXCHANGE]
+
+
+TEXTS = st.sampled_from(["", "Q", "Which river?", "[", "The Aare."])
+TURN = st.dictionaries(
+    st.sampled_from(["role", "from", "content", "value", "human", "gpt", "weight", "tool_calls"]),
+    TEXTS | st.sampled_from(["user", "gpt", "tool", 0, None, [], {}, parts("P"), BARE_CALL]),
+    max_size=3,
+)
+CELLS = TEXTS | st.none() | st.integers() | TURN | st.lists(TURN | st.sampled_from([*EXCHANGE, SYSTEM]), max_size=3)
+COLUMNS = ["prompt", "Prompt", "completion", "messages", "conversations", "text", "tools"]
+COLUMNS += ["question", "answer", "input", "system", "history"]
+
+
+@settings(max_examples=300)
+@given(st.dictionaries(st.sampled_from(COLUMNS), CELLS, max_size=4))
+def test_any_row_is_refused_or_stays_as_it_was_made(row):
+    try:
+        form, read = standard(row)
+        account_for(form, read, standard)
+    except BadRow:
+        return
+    assert standard(read) == (form, read)
+
+
+@given(st.lists(st.text(), min_size=1, max_size=3))
+def test_a_cell_is_read_as_numpy_and_python_print_it(texts):
+    nested = [{"role": text, "tags": np.array(texts, dtype=object), "n": -1.5e-9} for text in texts]
+    expected = [row | {"tags": texts} for row in nested]
+    assert parsed(str(np.array(nested))) == expected
+    assert parsed(repr(expected)) == expected
+    assert parsed(str(np.array([len(text) - 100 for text in texts]))) == [len(text) - 100 for text in texts]
+
+
+def test_messages_that_numpy_has_shortened_are_no_text():
+    with pytest.raises(BadRow, match="list of messages"):
+        standard({"prompt": str(np.array([user("Q")] * 2000)), "completion": "A"})

@@ -10,12 +10,15 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from mnlaunch.cli.app import app
-from mnlaunch.data.formats import BadRow, standard_pair
+from mnlaunch.data.cells import BadRow
+from mnlaunch.data.formats import Standardizer
 from mnlaunch.data.preview import preview
 from mnlaunch.data.table import PAIR_COLUMNS
 from mnlaunch.findings import Failure
 from mnlaunch.job.load import job_from
 from tests.support.data import assistant, user
+
+standard_pair = Standardizer(pairs=True, text_field="text")
 
 NUMBERS = range(7)
 TEXT = [{"prompt": "1+" * n + "1 is", "chosen": f" {n + 1}.", "rejected": " No idea" + "!" * n} for n in NUMBERS]
@@ -62,13 +65,23 @@ def test_tokens_are_stock_trls(data, tmp_path, rows, options):
             "chosen": {"from": "gpt", "value": "Hello"},
             "rejected": {"from": "gpt", "value": "Go away"},
         },
+        {"input": {"messages": CHAT["prompt"]}, "preferred_output": CHAT["chosen"], "non_preferred_output": "Go away"},
+        {f"{name}_messages": messages for name, messages in WHOLE.items()},
+        {"system": "", "question": "Hi", "chosen": "Hello", "rejected": "Go away"},
+        {"messages": WHOLE["chosen"], "rejected_response": "Go away"},
+        {"query": "Hi", "response": "Hello", "rejected_response": "Go away"},
     ],
-    ids=["whole chats", "UltraFeedback", "text prompt", "text answers", "CSV cells", "Alpaca", "ShareGPT"],
+    ids=",".join,
 )
 def test_other_forms_become_trls(row):
     form, converted = standard_pair(row)
     assert (form, {name: converted[name] for name in CHAT}) == ("preference messages", CHAT)
     assert standard_pair(converted) == (form, converted)
+
+
+def test_a_prompt_that_the_two_conversations_lack_is_not_dropped():
+    with pytest.raises(BadRow, match="its prompt has text that is not in"):
+        standard_pair({**WHOLE, "prompt": "Be kind."})
 
 
 TURNS = st.builds(user, st.text(max_size=2)) | st.builds(assistant, st.text(max_size=2))

@@ -98,11 +98,12 @@ def test_an_edited_file_is_read_again(tmp_path):
     ("first", "second"),
     [({}, {}), ({"fraction": 0.7}, {"fraction": 0.3}), ({"fraction": 1, "split": "train[25%:90%]"}, {"fraction": 3})],
 )
-def test_a_mixture_has_the_rows_of_trls(tmp_path, first, second):
+def test_a_mixture_has_trls_shares_and_a_stored_run_keeps_trls_rows(tmp_path, first, second):
     files = [write_rows(tmp_path / f"{name}.jsonl", texts(name, count)) for name, count in (("a", 20), ("b", 31))]
     entries = [{"path": "json", "data_files": files[0], **first}, {"path": "json", "data_files": files[1], **second}]
     stock = trl.get_dataset(trl.DatasetMixtureConfig(list(entries)))["train"]
-    assert column(load(datasets=entries)[0]) == column(stock)
+    assert [text[0] for text in column(load(datasets=entries)[0])] == [text[0] for text in column(stock)]
+    assert column(load(datasets=entries, dataset_rules=1)[0]) == column(stock)
 
 
 def test_a_mixture_renames_and_evaluates_on_its_entries_splits(tmp_path):
@@ -121,3 +122,31 @@ def test_a_mixture_renames_and_evaluates_on_its_entries_splits(tmp_path):
 def test_renaming_a_column_that_is_not_there(tmp_path, rename):
     with pytest.raises(Failure, match=r"(?s)no column bdy.*did you mean body"):
         load(datasets=[{"path": write_rows(tmp_path / "a.jsonl", [{"body": "a"}]), "rename": rename}])
+
+
+@pytest.mark.parametrize(
+    ("shards", "said"),
+    [
+        (["00000-of-00003", "00002-of-00003"], "lacks train-00001-of-00003"),
+        (["1-of-3", "3-of-3"], "lacks train-2-of-3"),
+        (["0-of-999999999"], "train-5-of-999999999 and more"),
+        (["0-of-1", "0-of-2", "1-of-2"], "more than one set"),
+        (["0-of-1-ab12", "0-of-1-cd34"], "more than one set"),
+    ],
+)
+@pytest.mark.parametrize("pattern", ["", "*.jsonl"])
+def test_numbered_shards_must_make_a_whole(tmp_path, shards, said, pattern):
+    files = [write_rows(tmp_path / f"data/train-{shard}.jsonl", texts("a", 1)) for shard in shards]
+    with pytest.raises(Failure, match=said):
+        load(tmp_path / "data" / pattern)
+    assert len(load(datasets=[{"path": "json", "data_files": files}])[0]) == len(shards)
+
+
+def test_shards_under_a_card_and_a_pattern_that_picks_some(tmp_path):
+    for index in (0, 1):
+        write_rows(tmp_path / f"set/data/part-{index}-of-2.jsonl", texts("a", 1))
+    assert len(load(tmp_path / "set/data/part-1*")[0]) == 1
+    (tmp_path / "set/data/part-0-of-2.jsonl").unlink()
+    (tmp_path / "set/README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: data/*\n---\n")
+    with pytest.raises(Failure, match="lacks part-0-of-2"):
+        load(tmp_path / "set")

@@ -159,7 +159,7 @@ def data(tmp_path, chat_models, data_cache):
     return Data(tmp_path, chat_models)
 
 
-def load(path=None, evaluates=False, **options):
+def load(path=None, evaluates=False, seed=0, **options):
     """What the released `load_splits` gives a script."""
     from types import SimpleNamespace
 
@@ -167,5 +167,5 @@ def load(path=None, evaluates=False, **options):
 
     defaults = {"dataset_config": None, "dataset_train_split": "train", "dataset_test_split": "test"}
     data_args = SimpleNamespace(dataset_name=path and str(path), **defaults | {"dataset_streaming": False} | options)
-    args = {"eval_strategy": "no", "eval_on_start": evaluates, "dataset_text_field": "text", "seed": 0}
+    args = {"eval_strategy": "no", "eval_on_start": evaluates, "dataset_text_field": "text", "seed": seed}
     return load_splits(data_args, SimpleNamespace(**args, process_index=0))

@@ -1,0 +1,191 @@
+"""Accounts for what a standard row holds beside its form, so that nothing in it is ignored by accident.
+
+A column outside the form must be empty, a copy of what is trained, or plainly metadata. This is checked as rows are
+tokenized, and not as they are read, since a script may still map or filter them by those columns.
+"""
+
+import re
+from functools import cached_property, lru_cache
+
+from mnlaunch.data.cells import MAX_TEXT, BadRow, as_text, parsed, plain_name, squeezed, texts_in
+from mnlaunch.data.formats import TOOL_COLUMNS, Form, Standardizer
+from mnlaunch.data.messages import has_media
+from mnlaunch.data.report import RowFault
+from mnlaunch.data.table import Row
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# A column is judged by the last word of its name, as in `question_id` or `gold_answer`.
+_METADATA_WORDS = _words(
+    """
+    id idx index uid uuid key hash sha url uri link path file filename name title headline author creator owner
+    source src origin provenance dataset subset split domain category topic subject tag type kind class task genre
+    keyword difficulty level lang language locale country model generator version license date time timestamp at
+    created updated score rating count length metadata meta info stat signal moderation role from speaker rejected
+    """
+)
+_CONTENT_WORDS = _words(
+    """
+    text content system prompt instruction question query problem input context passage document history message
+    conversation dialog dialogue persona choice option schema table tool function answer output response completion
+    solution target reply chosen reasoning thinking thought cot rationale explanation summary translation
+    """
+)
+_MEDIA_WORDS = _words("image img picture audio speech wav video")
+# Or by the first, as in `original_question`, for a text that the row was made from or that it is preferred to.
+_SOURCE_WORDS = _words("original orig raw meta metadata rejected num n is has")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_LABEL = re.compile(r"[!-~]*|(?=.{,48}$)(?:[ -~]|[À-ɏ])*(?<![.?!:])|\w{,8}")
+_LABEL_WORDS = 4
+
+# The columns that mark a whole row as one not to imitate, as KTO's `label` does.
+_VERDICTS = ("label", "kto_tag", "desirable", "weight", "loss_weight", "train")
+_UNWANTED = ("false", "0", "0.0", "-1", "bad", "undesirable", "rejected")
+
+_FORM_COLUMNS = {
+    "prompt and completion": ("prompt", "completion"),
+    "messages": ("messages",),
+    "preference text": ("prompt", "chosen", "rejected"),
+    "preference messages": ("prompt", "chosen", "rejected"),
+}
+_LEAVE_OUT = (
+    "to train without it, list the other columns under `columns` in an entry of `datasets`, "
+    "or add data-column-unread to dataset_accept."
+)
+
+
+def account_for(form: Form, row: Row, standard: Standardizer) -> list[RowFault]:
+    """Checks a standard row before it is tokenized.
+
+    Args:
+        form: The row's form.
+        row: The row, with all its columns.
+        standard: What has brought it into that form.
+
+    Returns:
+        An error for each column whose content would be lost.
+
+    Raises:
+        BadRow: The row is too large, is marked as not to be trained, or has media in a message.
+    """
+    if standard.is_of_first_rules:  # a resumed run keeps the rows that it was trained on
+        return []
+    if form == "input_ids":  # its other columns are what the tokens were made of
+        _check_size(len(row["input_ids"]), "tokens")
+        return []
+    own = _FORM_COLUMNS.get(form, (standard.text_field,))
+    if isinstance(row[own[0]], list):
+        _check_parts(row, own)
+        own += TOOL_COLUMNS
+    trained = _Trained([row.get(name) for name in own])
+    _check_size(trained.size, "characters")
+
+    faults = []
+    for name, value in row.items():
+        if value is None or name in own:
+            continue
+        if form in ("messages", "prompt and completion"):
+            _check_verdict(name, value)
+        kind = _kind_of(name)
+        if plain_name(name) == "source" and row.get("target") is not None:  # of a translation
+            kind = "content"
+        if kind == "media" and parsed(value):
+            what = f"its column {name:.80} names images, sound or video, and only text would be trained"
+            faults.append(RowFault("data-column-unread", "error", what, _LEAVE_OUT))
+        elif kind != "metadata" and not trained.covers(_texts_of(value, kind)):
+            what = f"its column {name:.80} has text that would not be trained, since the row is read as {form}"
+            fix = f"put that text into {' or '.join(own[:2]).removesuffix(' or tools')}; or, {_LEAVE_OUT}"
+            faults.append(RowFault("data-column-unread", "error", what, fix))
+    return faults
+
+
+def _check_size(size: int, unit: str) -> None:
+    if size > MAX_TEXT:
+        raise BadRow(f"it has more than the limit of {MAX_TEXT >> 20} Mi {unit}", "split it into several rows.")
+
+
+def _check_parts(row: Row, columns: tuple[str, ...]) -> None:
+    for name in columns:
+        if any(map(has_media, row[name])):
+            fix = "give the row's images in a column named `images`. Sound and video cannot be trained on."
+            raise BadRow("a message has an image, sound or video among its parts, which would be lost", fix)
+
+
+def _check_verdict(name: str, value: object) -> None:
+    is_marked = plain_name(name) in _VERDICTS or (plain_name(name) == "loss" and value is False)
+    if is_marked and isinstance(value, str | int | float) and str(value).strip().lower() in _UNWANTED:
+        fix = (
+            "leave such rows out with dataset_skip_invalid, or learn from them with KTO in a `script`. "
+            f"If {name} means something else, leave it out with `columns` in an entry of `datasets`."
+        )
+        raise BadRow(f"its {name} is {value}, which marks an answer that is not to be imitated", fix)
+
+
+@lru_cache(maxsize=4096)
+def _kind_of(name: str) -> str:
+    """What a name says of its column: "metadata", "content", "media" or "unknown"."""
+    words = [word.lower() for word in _WORD.findall(name)]
+    if not words:
+        return "unknown"
+    first = {words[0], words[0].removesuffix("s")}
+    last = {words[-1], words[-1].removesuffix("s"), re.sub("ies$", "y", words[-1])}
+    if words[0] in _SOURCE_WORDS:
+        return "metadata"
+    if last & _MEDIA_WORDS or (first & _MEDIA_WORDS and last & {"url", "path", "file"}):
+        return "media"
+    if last & _METADATA_WORDS:
+        return "metadata"
+    return "content" if last & _CONTENT_WORDS else "unknown"
+
+
+def _texts_of(value: object, kind: str) -> list[str]:
+    """The texts in a column that would be a loss. Where its name does not promise content, a short label is none."""
+    if kind == "content" and type(value) in (int, float) and value == value:  # not NaN
+        return [as_text(value, "number")]
+    texts = []
+    for key, text in texts_in(parsed(value)):
+        inner_kind = _kind_of(str(key))
+        if inner_kind == "metadata" or not text.strip():
+            continue
+        if "content" in (kind, inner_kind) or not _is_label(text.strip()):
+            texts.append(text)
+    return texts
+
+
+def _is_label(text: str) -> bool:
+    """Whether it is an identifier, a few Latin words that are no sentence, or a short word in another script."""
+    return bool(_LABEL.fullmatch(text)) and text.count(" ") < _LABEL_WORDS
+
+
+class _Trained:
+    """The texts of a row's own columns."""
+
+    def __init__(self, values: list[object]) -> None:
+        self._keyed = list(texts_in(values))
+        self.size = sum(len(text) for _, text in self._keyed)
+
+    @cached_property
+    def _texts(self) -> set[str]:
+        return {text for _, text in self._keyed}
+
+    @cached_property
+    def _joined(self) -> str:
+        return squeezed(" ".join(text for _, text in self._keyed))
+
+    def covers(self, texts: list[str]) -> bool:
+        """Whether each of the texts is among these, or is a rendering of all of them."""
+        for text in texts:
+            if text in self._texts:
+                continue
+            copy = squeezed(text)
+            if copy not in self._joined and not self._is_rendered_in(copy):
+                return False
+        return True
+
+    def _is_rendered_in(self, text: str) -> bool:
+        """Whether a text holds every turn. One turn alone is not enough: the rest of the text would be lost."""
+        turns = [turn for key, turn in self._keyed if key in ("", "content") and turn.strip()]
+        return len(turns) > 1 and all(squeezed(turn) in text for turn in turns)
