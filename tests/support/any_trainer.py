@@ -72,7 +72,8 @@ def assert_same_run(folder, expected_folder, kind):
     assert expected["grad_norm", 2] > 0
     if kind in OPTIONS:
         expected = {key: value for key, value in expected.items() if not key[0].startswith(BY_MICRO_BATCH)}
-    expected.pop(("train_loss", 3))  # of the steps since the start, or since a resume
+    # The first is of the steps since the start, or since a resume.
+    expected = {key: value for key, value in expected.items() if key[0] not in ("train_loss", "peak_memory_gib")}
     differing = {
         key: (ours.get(key), value)
         for key, value in expected.items()

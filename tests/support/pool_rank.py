@@ -33,6 +33,15 @@ def train(argv):
     trainer.save_model()
 
 
+def forget_device_meshes():
+    """DTensor's caches take a new mesh for an equal old one, whose groups are gone."""
+    from torch.distributed.tensor import _redistribute, debug
+
+    getattr(debug, "_clear_sharding_prop_cache", lambda: None)()
+    getattr(_redistribute, "clear_redistribute_planner_cache", lambda: None)()
+    _redistribute._gen_transform_infos.cache_clear()
+
+
 def forget_the_last_case():
     """accelerate and DeepSpeed keep one job's settings for the life of the process."""
     AcceleratorState._reset_state()
@@ -45,6 +54,7 @@ def forget_the_last_case():
     for group in list(dist.distributed_c10d._world.pg_map)[1:]:
         dist.destroy_process_group(group)
     make_groups.cache_clear()
+    forget_device_meshes()
     init_utils._TP_MODEL_INIT_ARGS = None
     partition_parameters.Init.apply_param_persistence = False
     gc.collect()

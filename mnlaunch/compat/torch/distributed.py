@@ -41,7 +41,9 @@ def watching_default_group(notice: Callable[[str, str], None]) -> Iterator[None]
         while frame and (frame := frame.f_back):
             module = frame.f_globals.get("__name__", "")
             if not module.startswith("torch."):
+                _DEFAULT_GROUP.replace(stock)  # if `notice` raises, torch asks for the group again to log that
                 notice(function, frame.f_code.co_filename)
+                _DEFAULT_GROUP.replace(default_group)
                 break
             if module != "torch.distributed.c10d_logger":  # it wraps the collectives
                 function = frame.f_code.co_name

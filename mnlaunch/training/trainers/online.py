@@ -43,6 +43,9 @@ class _Online(SamplesByRow, LoadsMapped, EvaluatesAlone):
                 message = "Tools, environments and rollout_func would run once on each rank of a TP group."
                 raise script_checks.refusal(message, "set parallel.tp to 1.")
 
+    def count_tokens(self) -> int:
+        return self.state.num_input_tokens_seen
+
     def sampling_axes(self) -> tuple[Axis, Axis]:
         return self.mesh.batch, self.mesh.tp
 
