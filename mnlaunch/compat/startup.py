@@ -34,6 +34,7 @@ MODULES = {
     "transformers.world_size": "transformers",
     "accelerate.accelerator": "accelerate",
     "accelerate.operations": "accelerate",
+    "deepspeed.checkpoints": "deepspeed",
     "deepspeed.engine": "deepspeed",
 }
 MODULES |= {f"trl.{module.name}": "trl" for module in pkgutil.iter_modules(trl.__path__)}  # a method may add its own

@@ -20,6 +20,7 @@ from mnlaunch.artifacts.manifest import Manifest
 from mnlaunch.compat import cpu
 from mnlaunch.compat.accelerate.accelerator import as_prepared, change_class, forget_deepspeed_plugin
 from mnlaunch.compat.deepspeed import engine as patches
+from mnlaunch.compat.deepspeed.checkpoints import read_files_with
 from mnlaunch.compat.torch import distributed
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.layout import Layout
@@ -157,6 +158,7 @@ class DeepSpeed(ShardingEngine):
     def load(self, checkpoint: Path, manifest: Manifest) -> None:
         engine = self._engine
         has_all_weights = not is_peft_model(engine.module)
+        read_files_with(engine, saved_state.read_file)
         loaded, _ = engine.load_checkpoint(
             str(checkpoint), load_module_strict=has_all_weights, load_lr_scheduler_states=False
         )

@@ -17,6 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from mnlaunch.artifacts.manifest import Manifest
+from mnlaunch.compat.deepspeed.checkpoints import SAVED_CLASSES
+from mnlaunch.training.checkpoint.unpickling import load_tensors
 from mnlaunch.training.model.tensor_parallel.splits import Split, split_of
 
 # The kinds of state that a parameter has.
@@ -146,6 +148,11 @@ def _slice_shape(shape: Sequence[int], split: Split | None, tp_rank: int) -> tor
     return split.take(torch.empty(*shape, device="meta"), tp_rank).shape
 
 
+def read_file(path: Path | str, mmap: bool = False) -> dict[str, Any]:
+    """One of DeepSpeed's files, which are pickles. No code from it is run."""
+    return load_tensors(path, SAVED_CLASSES, mmap)
+
+
 class SavedState:
     """A checkpoint's fp32 weights and Adam moments. Its files are memory-mapped, so only what is asked for is read.
 
@@ -196,11 +203,10 @@ class SavedState:
         return self._file(f"zero_pp_rank_{dp_rank}_mp_rank_{tp_rank:02d}_optim_states.pt")["optimizer_state_dict"]
 
     def _load(self, file_name: str) -> dict[str, Any]:
-        """DeepSpeed's files are pickles. These are the run's own, from its output folder."""
         path = self._folder / file_name
         if not path.exists():
             path = path.with_name(f"bf16_{file_name}")
-        return dict(torch.load(path, map_location="cpu", weights_only=False, mmap=True))
+        return read_file(path, mmap=True)
 
     def _find_split(self, name: str) -> Split | None:
         """How TP had split a parameter, by what `describe_splits` recorded."""

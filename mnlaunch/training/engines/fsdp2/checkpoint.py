@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 
+from mnlaunch.compat.torch.checkpoint_metadata import PICKLED_NAMES
 from mnlaunch.findings import Failure, Finding
+from mnlaunch.training.checkpoint.unpickling import load_records, load_tensors
 from mnlaunch.training.engines.fsdp2.blocks import BlockPlace, LoadPlanner, SavePlanner, ShardExtent, state_dict_of
 from mnlaunch.training.engines.fsdp2.optimizer import ShardOptimizer
 from mnlaunch.training.engines.fsdp2.sharding import local, rows_by_rank
@@ -16,6 +19,13 @@ from mnlaunch.training.model.tensor_parallel.splits import split_of
 
 FOLDER = "fsdp2"  # inside a checkpoint
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
+
+class _Reader(dcp.FileSystemReader):
+    """torch's reader, which would unpickle anything in `.metadata`. It reads the tensors safely itself."""
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return load_records(Path(self.path, ".metadata"), PICKLED_NAMES)
 
 
 class TrainingState:
@@ -44,7 +54,7 @@ class TrainingState:
 
     def load_distributed(self, checkpoint: Path) -> None:
         """Each rank reads its own rows, whichever layout wrote them."""
-        reader = dcp.FileSystemReader(checkpoint / FOLDER)
+        reader = _Reader(checkpoint / FOLDER)
         saved = reader.read_metadata().state_dict_metadata
         for shard, name in self.names.items():
             if getattr(saved.get(f"model.{name}"), "size", None) != self._extent(shard).full_shape:
@@ -70,7 +80,7 @@ class TrainingState:
         torch.save({"model": self._own_weights(), "optimizer": self._optimizer.state_dict()}, path)
 
     def load_per_rank(self, checkpoint: Path) -> None:
-        saved = torch.load(self._own_file(checkpoint), map_location="cpu", weights_only=True)
+        saved = load_tensors(self._own_file(checkpoint))
         for name, tensor in self._own_weights().items():
             tensor.copy_(saved["model"][name])
         self._optimizer.load_state_dict(saved["optimizer"])
