@@ -14,6 +14,7 @@ from mnlaunch.artifacts.fingerprints import checksum
 from mnlaunch.findings import first_lines
 
 MANIFEST = "mnlaunch.json"
+MODEL_RECORD = "mnlaunch-model.json"  # the manifest of a saved model. It lists no files, which users may edit
 FORMAT = 1
 # The version of how TP splits models. Raise it with any change to a family's split, or to which weights it trains.
 SHARDS_VERSION = 2
@@ -36,6 +37,8 @@ class Manifest(BaseModel):
         shards: The `SHARDS_VERSION` of the release that split the model.
         shared_storage: Whether all nodes wrote to the same storage, so that any rank can read any shard.
         resumable: False if the checkpoint holds only weights.
+        save_id: The same on every node for one save, and for no other.
+        is_interim: Whether it was saved only because of the time since the last save. The next one replaces it.
         started_from: The checkpoint that `resume_from_checkpoint` named when the run began.
         rows: In the training set. None for a stream.
         num_tokens: Trained on so far.
@@ -64,6 +67,8 @@ class Manifest(BaseModel):
     step: int = 0
     max_steps: int | None = None
     resumable: bool = True
+    save_id: str = ""
+    is_interim: bool = False
     started_from: str | None = None
     global_batch: int | None = None
     rows: int | None = None
@@ -90,14 +95,14 @@ class Manifest(BaseModel):
     def is_from_newer_release(self) -> bool:
         return self.format > FORMAT or self.shards > SHARDS_VERSION
 
-    def write(self, checkpoint: Path) -> None:
-        (checkpoint / MANIFEST).write_text(json.dumps(self.model_dump(), indent=2) + "\n")
+    def write(self, folder: Path, name: str = MANIFEST) -> None:
+        (folder / name).write_text(json.dumps(self.model_dump(), indent=2) + "\n")
 
 
-def manifest_of(checkpoint: Path) -> Manifest | None:
+def manifest_of(folder: Path, name: str = MANIFEST) -> Manifest | None:
     """None for a checkpoint that something else wrote, or whose manifest is damaged."""
     try:
-        fields = json.loads((checkpoint / MANIFEST).read_bytes())
+        fields = json.loads((folder / name).read_bytes())
         if fields["format"] > FORMAT:
             return Manifest(format=fields["format"])
         return Manifest.model_validate(fields)

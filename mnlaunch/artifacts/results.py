@@ -1,20 +1,25 @@
 """Which entries of an output_dir are results, and how they are kept when new ones would replace them."""
 
 import contextlib
+import errno
 import os
 import re
 import shutil
 import stat
+import time
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
 METRICS = "metrics.jsonl"
 CHECKPOINT = re.compile(r"checkpoint-\d+")
+LATER_TRAINING = re.compile(r"training-([2-9]|[1-9]\d+)")  # of a script that trains several times
+MODEL = re.compile(r"(adapter_|pytorch_)?model\.(safetensors|bin)(\.index\.json)?")  # what from_pretrained looks for
 WEIGHTS = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 _BESIDE_WEIGHTS = re.compile(
     r"(adapter_|generation_|tokenizer_)?config\.json|(tokenizer|special_tokens_map|added_tokens|vocab)\.json"
     r"|tokenizer\.model|merges\.txt|chat_template\.jinja|training_args\.bin|trainer_state\.json"
+    r"|(video_)?(pre)?processor_config\.json|mnlaunch-model\.json"
 )
 
 
@@ -23,12 +28,21 @@ def entries(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
     return sorted(entry for entry in folder.iterdir() if pattern.fullmatch(entry.name))
 
 
+def weights(folder: Path) -> list[Path]:
+    """The weights directly in a folder. An index comes before its shards, so that none is left when they move."""
+    return sorted(entries(folder, WEIGHTS), key=lambda path: not MODEL.fullmatch(path.name))
+
+
+def beside_weights(folder: Path) -> list[Path]:
+    """The config and the tokenizer of the weights directly in a folder. Empty if it has no weights."""
+    return entries(folder, _BESIDE_WEIGHTS) if weights(folder) else []
+
+
 def final_model(folder: Path) -> list[Path]:
-    """The weights directly in a folder, with their config and tokenizer. Empty if it has no weights."""
-    weights = entries(folder, WEIGHTS)
-    if not weights:
+    """The model directly in a folder, with its config and tokenizer. Empty if it has none, or a save was cut short."""
+    if not entries(folder, MODEL):
         return []
-    return weights + entries(folder, _BESIDE_WEIGHTS)
+    return weights(folder) + beside_weights(folder)
 
 
 def holds(folder: Path, path: Path) -> bool:
@@ -39,6 +53,11 @@ def holds(folder: Path, path: Path) -> bool:
     return any(path.is_relative_to(entry.resolve()) for entry in entries(folder, CHECKPOINT))
 
 
+def new_stamp() -> str:
+    """A name for `keep` that sorts by time."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+
+
 def keep(folder: Path, stamp: str, moved: Iterable[Path], copied: Iterable[Path] = ()) -> Path:
     """Moves or copies entries of a folder into its mnlaunch/replaced-STAMP/, and returns that folder."""
     aside = folder / "mnlaunch" / f"replaced-{stamp}"
@@ -47,6 +66,7 @@ def keep(folder: Path, stamp: str, moved: Iterable[Path], copied: Iterable[Path]
         for entry in group:
             with contextlib.suppress(FileNotFoundError):  # on shared storage, another node was quicker
                 action(entry, aside / entry.name)
+    sync(*(entry for entry in aside.iterdir() if not entry.is_symlink()), aside, aside.parent, folder)
     return aside
 
 
@@ -69,5 +89,8 @@ def sync(*paths: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync a folder
+                raise
         finally:
             os.close(descriptor)

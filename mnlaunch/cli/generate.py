@@ -55,7 +55,7 @@ def generate(
                 warnings.append(_unknown_master(job))
 
         script = sbatch_script(job, sbatch_options(job, nodes, Path.cwd(), checkpoint_size), Path.cwd())
-        accelerate_config = write_configs(job, layout, out)
+        accelerate_config = write_configs(job, layout, out, for_plain_launch=True)
         write_file(out / "job.sbatch", script)
         if manifests:
             write_file(out / "kubernetes.yaml", as_manifest_text(manifests.objects))

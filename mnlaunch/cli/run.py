@@ -38,6 +38,7 @@ def run(
     from mnlaunch.cluster.placement import place
     from mnlaunch.compat.versions import missing_for_a_run
     from mnlaunch.job.load import load_job
+    from mnlaunch.supervision.submission import Submission
     from mnlaunch.validation.validate import validate
 
     with reporting():
@@ -50,6 +51,7 @@ def run(
         # One node of several must not leave alone over its own files: it tells the others after preflight.
         validate(job, files=options.is_alone_or_launching(job, local, node_rank))
         flags = options.flags_that_are_on({"--overwrite": overwrite, "--resume": resume})
+        os.environ.update(Submission.of(os.environ).variables)
         options.fan_out(job, "run", flags, local, node_rank, timeout)
 
         # From here on, this process is one node.

@@ -43,6 +43,8 @@ class RankConfig(BaseModel):
         saves: Whether checkpoints are written in the background.
         debug_layers: Whether every module's output is checked.
         seconds_to_stop: How long the scheduler waits after its signal, if that is known.
+        resumes_changed_job: Whether to resume unasked from a checkpoint with other options. `mnlaunch run` has asked
+            the user by then, and nothing has where the files are launched by hand.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -58,6 +60,7 @@ class RankConfig(BaseModel):
     saves: Annotated[Literal["auto", "background", "blocking"], BeforeValidator(switch)] = "auto"
     debug_layers: bool = False
     seconds_to_stop: int | None = None
+    resumes_changed_job: bool = True
 
     @classmethod
     def of_job(cls, job: Job, layout: Layout) -> "RankConfig":

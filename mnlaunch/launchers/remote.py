@@ -1,4 +1,4 @@
-"""The far end of an ssh launch: runs one node's command, and leaves nothing behind when the launcher goes.
+"""The far end of an ssh launch: runs one node's command. When the launcher goes, the run saves and stops.
 
 Standard input carries lines: one of JSON with the work, then signals' names, or empty lines as heartbeats.
 """
@@ -22,6 +22,8 @@ from mnlaunch.runtime.processes import adopt_orphans, end_with_parent, exit_stat
 READY = "mnlaunch-ready "
 SILENCE_SECONDS = 120  # a cut link closes nothing, so a launcher that says nothing for this long has gone
 GRACE_SECONDS = 10
+SAVE_SECONDS = 1800  # for the step that is under way, and one save
+_ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
 class _LauncherLines:
@@ -63,15 +65,23 @@ def own_address() -> str:
     return socket.gethostname()
 
 
+def _stop(child: subprocess.Popen[bytes], signum: int, seconds: float) -> None:
+    """Signals the node, and waits that long for it to end."""
+    child.send_signal(signum)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(seconds)
+
+
 def main() -> int:
     """Greets the launcher, runs the node that it sends, and returns that node's exit status."""
-    for signum in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+    for signum in _ENDING_SIGNALS:
         signal.signal(signum, signal.default_int_handler)
     adopt_orphans()
     hello = json.dumps({"version": __version__, "address": own_address()})
     print(f"\n{READY}{hello}", flush=True)
     launcher = _LauncherLines()
     child = None
+    was_interrupted = False
     try:
         line = b""
         while not line:
@@ -82,18 +92,21 @@ def main() -> int:
             command,
             stdin=subprocess.PIPE,
             env={**os.environ, **work["env"]},
-            preexec_fn=functools.partial(end_with_parent, os.getpid(), signal.SIGINT),
+            preexec_fn=functools.partial(end_with_parent, os.getpid(), signal.SIGTERM),
         )
         threading.Thread(target=child.communicate, args=(work["job"].encode(),), daemon=True).start()
         while child.poll() is None:
             if line := launcher.line():
+                was_interrupted |= line == b"SIGINT"
                 child.send_signal(signal.Signals[line.decode()])
         return exit_status(child.returncode)
     except (EOFError, OSError, KeyboardInterrupt):
         if child:
-            child.send_signal(signal.SIGINT)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(GRACE_SECONDS)
+            for signum in _ENDING_SIGNALS:  # sshd may send one as the connection goes, which must not cut the save
+                signal.signal(signum, signal.SIG_IGN)
+            if not was_interrupted:
+                _stop(child, signal.SIGTERM, SAVE_SECONDS)
+            _stop(child, signal.SIGINT, GRACE_SECONDS)
         return 128 + signal.SIGINT
     finally:
         kill_descendants()

@@ -262,7 +262,7 @@ class _Session:
 
     def lost(self) -> Finding:
         """The error for a connection that broke after the login."""
-        message = f"The ssh connection to {self.host.destination} broke during the run."
+        message = f"The ssh connection to {self.host.destination} broke. Running nodes save and stop by themselves."
         return self._finding("host-unreachable", message, "check the machine and its network, and run the job again.")
 
     def _finding(self, code: str, message: str, fix: str) -> Finding:
@@ -276,7 +276,7 @@ class _Session:
         self._outbox.put(line)
 
     def hang_up(self) -> None:
-        """Ends the far end's input, which it takes as the order to stop everything."""
+        """Ends the far end's input, which it takes as the order to save and stop."""
         self._outbox.put(None)
 
     def drain(self, deadline: float) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import os
 import re
 import shutil
@@ -9,11 +10,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mnlaunch.artifacts.fingerprints import sha256_of
+from mnlaunch.artifacts.room import SaveSchedule
 from mnlaunch.cluster.shared_storage import Marker
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.hub import HUB_NAME, HubModel
+from mnlaunch.job.document import as_number
 from mnlaunch.job.option_types import as_bool
 from mnlaunch.job.schema import Job
+from mnlaunch.job.script import is_module
 
 _INPUT_KEYS = ("model_name_or_path", "dataset_name", "eval_dataset_name")
 _DATA_FILE = re.compile(r".*\.(jsonl?|csv|tsv|parquet|txt|arrow)(\.gz|\.zst)?", re.I)
@@ -30,6 +34,7 @@ class InputPath:
     may_be_hub_name: bool = False
     weight_bytes: int = 0
     adapter_checkpoint_bytes: int | None = None  # for a model under PEFT; 0 where the size is not known
+    saves: SaveSchedule | None = None  # for the model
     digest: str = ""  # of a script
     hub_problem: Finding | None = None  # why this node cannot get the model of that name
 
@@ -53,10 +58,10 @@ def inputs_of(job: Job) -> tuple[InputPath, ...]:
             continue
         found = _named_input(key, name)
         if key == "model_name_or_path":
-            found = _with_model_sizes(found, job)
+            found = replace(_with_model_sizes(found, job), saves=_save_schedule(job))
         inputs.append(found)
-    if job.script:
-        inputs.append(_script_input(job.script))
+    if job.script_file:
+        inputs.append(_script_input(job.script_file))
     return tuple(inputs)
 
 
@@ -76,6 +81,8 @@ def _named_input(key: str, name: str) -> InputPath:
 
 
 def _script_input(script: str) -> InputPath:
+    if is_module(script):  # it was not found
+        return InputPath("script", f"the module {script}", readable=False)
     path = _absolute(script)
     try:
         digest = sha256_of(Path(path))
@@ -95,6 +102,22 @@ def _with_model_sizes(model: InputPath, job: Job) -> InputPath:
 
         model = replace(model, adapter_checkpoint_bytes=round(checkpoint_bytes(job)))
     return model
+
+
+def _save_schedule(job: Job) -> SaveSchedule:
+    def positive(key: str) -> float | None:
+        number = as_number(job.train.get(key))
+        return number if number and 0 < number < math.inf else None
+
+    strategy = job.train.get("save_strategy", "steps")
+    return SaveSchedule(
+        strategy=str(strategy or "no").lower(),  # YAML reads `no` as false
+        save_steps=positive("save_steps") or SaveSchedule.save_steps,
+        limit=int(positive("save_total_limit") or 0),
+        only_model=bool(as_bool(job.train.get("save_only_model"))),
+        steps=int(positive("max_steps") or 0),
+        epochs=positive("num_train_epochs") or SaveSchedule.epochs,
+    )
 
 
 def _with_size_on_hub(model: InputPath, hub_model: HubModel) -> InputPath:

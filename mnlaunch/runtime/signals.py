@@ -4,7 +4,8 @@ import signal
 from collections.abc import Callable
 from types import FrameType
 
-SAVING_SIGNALS = (signal.SIGUSR1, signal.SIGTERM)  # these ask for a checkpoint first; Slurm sends them to every process
+# These ask for a checkpoint first. Slurm sends the first two to every process, and a closed terminal the third.
+SAVING_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGHUP)
 
 
 class Signalled(KeyboardInterrupt):

@@ -80,7 +80,8 @@ class Attempt:
 
     async def _get_ready(self, session: Session) -> Ready:
         await session.checks.aclose()
-        return Ready(str(self._storage.logs.folder), self._restarts.count, await self._refusals())
+        refusals = await self._refusals()
+        return Ready(str(self._storage.logs.folder), self._restarts.count, refusals, self._storage.claimed)
 
     async def _refusals(self) -> list[Finding]:
         """The reasons not to start that depend on this node's files, and so must be told to the others."""
@@ -93,6 +94,8 @@ class Attempt:
 
     async def _prepare(self, report: PreflightReport, order: Prepare) -> RunAccelerate:
         self._restarts.count = order.restarts
+        if order.continues:
+            self._storage.join_started_run()
         return await self._storage.call(partial(self._write_files, report, order.stamp))
 
     def _write_files(self, report: PreflightReport, stamp: str) -> RunAccelerate:

@@ -15,6 +15,7 @@ class Ready(Message):
     logs: str
     restarts: int
     refusals: list[Finding]
+    has_claimed: bool = False  # output_dir, in an earlier attempt
 
 
 class FilesWritten(Message):
@@ -52,6 +53,7 @@ class Prepare(Message):
     stamp: str  # names this attempt
     logs: list[str]  # each node's folder
     restarts: int  # node 0's count, since a node that replaces a lost one starts from 0
+    continues: bool = False  # some node has claimed output_dir before, so --overwrite has acted already
 
 
 class Launch(Message):

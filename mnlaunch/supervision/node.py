@@ -8,7 +8,6 @@ from datetime import timedelta
 from mnlaunch.cluster.gpus import Gpu, visible_gpus
 from mnlaunch.cluster.names import host_label
 from mnlaunch.cluster.placement import Placement
-from mnlaunch.configs.kubernetes.names import SUBMISSION
 from mnlaunch.configs.sbatch import SHARED_LOG_VARIABLE
 from mnlaunch.job.schema import Job
 from mnlaunch.launchers import slurm
@@ -25,6 +24,7 @@ from mnlaunch.supervision.output_dir import Mode, OutputDir
 from mnlaunch.supervision.restarts import Rejoining, Restarts
 from mnlaunch.supervision.spares import Role, Spares
 from mnlaunch.supervision.storage import RunStorage
+from mnlaunch.supervision.submission import Submission
 from mnlaunch.supervision.verdict import Verdict, stopped
 
 _PRINT_SECONDS = 15  # node 0 may still be sending its verdict to a silent node
@@ -56,10 +56,7 @@ class Run:
         self._signals = Signals()
         self._restarts = Restarts(job.supervise.max_restarts, Rejoining(environ, timeout), self._console.announce)
 
-        # A requeued job gets its first command line again, and must not start afresh a second time.
-        if mode == "overwrite" and environ.get("SLURM_RESTART_COUNT", "0") != "0":
-            mode = "safe"
-        output = OutputDir(job, placement.layout, placement.node_rank, mode, environ.get(SUBMISSION, ""))
+        output = OutputDir(job, placement.layout, placement.node_rank, mode, Submission.of(environ))
         self._storage = RunStorage(output, self._console, host_label(environ))
 
     def until_the_end(self) -> int:
@@ -72,6 +69,9 @@ class Run:
                 verdict = self._make_attempts(server)
         except Signalled:
             verdict = stopped(self._signals.last, host_label(self._environ), "No rank was running.")
+            self._console.show(verdict.findings)
+        if displaced := self._storage.displacement:
+            verdict = Verdict("failed", [displaced])
             self._console.show(verdict.findings)
         try:
             self._end(verdict)

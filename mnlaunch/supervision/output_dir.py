@@ -2,15 +2,12 @@
 
 import contextlib
 import errno
-import fcntl
 import json
-import os
-import socket
+import time
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TextIO
-
-import psutil
+from typing import Any, Literal
 
 from mnlaunch.artifacts import options, results
 from mnlaunch.artifacts.fingerprints import Fingerprint
@@ -20,17 +17,25 @@ from mnlaunch.configs.files import as_json, write_file
 from mnlaunch.findings import Failure, Finding, first_lines, listed
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.schema import Job
-from mnlaunch.runtime.processes import is_alive
+from mnlaunch.supervision.lease import Lease
 from mnlaunch.supervision.logs import Logs
+from mnlaunch.supervision.submission import Submission
 
 Mode = Literal["safe", "resume", "overwrite"]
 
 _FORMAT = 1
+_CLOCK_SKEW_SECONDS = 3600  # that a file server may be behind this machine
 # What describes the run. A resume that ends before its first step leaves them as they were.
 _RECORDS = ("run.json", "job.yaml", "accelerate.yaml", "ds_config.json", "rank.json")
+_DATA_REVISIONS = "data-revisions.json"  # the commits of hub data sets, which a fresh start pins anew
 _OVERWRITE = (
     "choose another train.output_dir; or pass --overwrite to start afresh, which moves the checkpoints, "
     "metrics and model to mnlaunch/replaced-*/ and deletes nothing"
+)
+_IN_USE = Finding(
+    "output-in-use",
+    "Another `mnlaunch run` is writing to this output_dir now.",
+    "wait for it or end it, or choose another train.output_dir.",
 )
 
 
@@ -56,21 +61,20 @@ def newest_checkpoint(output_dir: Path) -> Path | None:
 
 @dataclass
 class OutputDir:
-    """One node's view of a job's output_dir: it checks the folder, locks it, claims it and keeps run.json.
+    """One node's view of a job's output_dir: it checks the folder, leases it, claims it and keeps run.json.
 
     Every method may block on the storage.
 
     Attributes:
         mode: "safe" resumes only the same, unfinished job. "resume" and "overwrite" are the flags of those names.
-        submission: An id that is the same for a Kubernetes pod and its replacement.
     """
 
     job: Job
     layout: Layout
     node: int
     mode: Mode = "safe"
-    submission: str = ""
-    _lock: TextIO | None = None
+    submission: Submission = field(default_factory=Submission)
+    _claimed_at: float = 0  # Unix time, of the first claim
     _found: dict[str, str] = field(default_factory=dict)  # the records, as they were before any node claimed it
     _resuming: bool = False  # this attempt began with --resume
     _claimed: dict[str, Any] = field(default_factory=dict)  # what run.json says of this job
@@ -88,16 +92,21 @@ class OutputDir:
     def logs(self) -> Logs:
         return Logs(self.own / "logs")
 
+    @cached_property
+    def lease(self) -> Lease:
+        return Lease(self.own, self.node)
+
     def refusals(self, mode: Mode | None = None) -> list[Finding]:
         """Why this job may not write here, in its own mode unless one is given.
 
-        It takes this node's lock, and changes nothing that was there.
+        It takes this node's lease, and changes nothing that was there.
         """
         try:
-            problem = self._take_lock()
+            problem = None if self.lease.take() else _IN_USE
             self._found = self._read_records()
-            if self.mode == "overwrite" and self.submission and self._record().get("submission") == self.submission:
-                self.mode = "safe"  # the results are this run's own
+            is_repeat = self.submission.may_be_repeated and self.submission.name in self._submissions()
+            if self.mode == "overwrite" and is_repeat:
+                self.mode = "safe"  # it has started afresh here already
             checks = {"safe": self._taken, "resume": self._not_resumable, "overwrite": self._holds_input}
             problem = problem or checks[mode or self.mode]()
         except OSError as error:
@@ -108,39 +117,16 @@ class OutputDir:
         paths = [self.own / name for name in _RECORDS]
         return {path.name: path.read_text(errors="replace") for path in paths if path.exists()}
 
-    @property
-    def _lock_file(self) -> Path:
-        return self.own / f".node-{self.node}.lock"
-
     def running_here(self) -> Finding | None:
         """The refusal for a node that is running on this machine already.
 
         Ask before preflight, which would find the master port taken, and blame the job's own ranks.
         """
-        with contextlib.suppress(OSError, ValueError, psutil.Error):
-            signature = self._lock_file.read_text().strip()
-            holder = psutil.Process(int(signature.partition(" ")[0]))
-            if _signature(holder) == signature and holder.pid != os.getpid() and is_alive(holder.pid):
+        with contextlib.suppress(OSError):
+            if holder := self.lease.local_holder():
                 message = f"Node {self.node} of this job is running here already, as pid {holder.pid}."
                 fix = "none, if that is your run: `mnlaunch status` shows it. A second job needs its own output_dir."
                 return Finding("output-in-use", message, fix, file=self.job.output_dir)
-        return None
-
-    def _take_lock(self) -> Finding | None:
-        """Returns the refusal if another process holds it."""
-        if self._lock:
-            return None
-        self.own.mkdir(parents=True, exist_ok=True)
-        self._lock = self._lock_file.open("a")
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._lock.truncate(0)
-            print(_signature(psutil.Process()), file=self._lock, flush=True)
-        except OSError as error:  # some network file systems have no locks
-            if error.errno == errno.EWOULDBLOCK:
-                self._lock = None
-                fix = "wait for it or end it, or choose another train.output_dir."
-                return Finding("output-in-use", "Another `mnlaunch run` is writing to this output_dir now.", fix)
         return None
 
     def _holds_input(self) -> Finding | None:
@@ -219,9 +205,11 @@ class OutputDir:
     def _results(self) -> list[Path]:
         """What training has left here. Checkpoints come first, so that a kill while they move leaves none to resume."""
         found = list(results.entries(self.path, results.CHECKPOINT))
+        trainings = results.entries(self.path, results.LATER_TRAINING)
+        found += [folder for folder in trainings if (folder / results.METRICS).exists() or checkpoints_in(folder)]
         if (self.path / results.METRICS).exists():
             found.append(self.path / results.METRICS)
-        return [*found, *results.entries(self.path, results.WEIGHTS)]
+        return [*found, *results.weights(self.path)]
 
     def _held(self) -> list[str]:
         """The names of the results, without empty files."""
@@ -234,6 +222,12 @@ class OutputDir:
         except (ValueError, RecursionError):
             return {}
         return record if isinstance(record, dict) and record.get("format") == _FORMAT else {}
+
+    def _submissions(self) -> list[str]:
+        """The submissions that have claimed this folder, oldest first."""
+        record = self._record()
+        recorded = record.get("submissions", [record.get("submission")])  # the second is an earlier release's key
+        return [name for name in recorded if name] if isinstance(recorded, list) else []
 
     def _changes(self) -> options.Changes:
         """How this job differs from the recorded one."""
@@ -248,10 +242,10 @@ class OutputDir:
         return changes
 
     def _script_checksum(self) -> str | None:
-        if not self.job.script:
+        if not self.job.script_file:
             return None
         try:
-            return Fingerprint.of_file(Path(self.job.script), whole=True).whole
+            return Fingerprint.of_file(Path(self.job.script_file), whole=True).whole
         except OSError:  # preflight reports a missing script
             return None
 
@@ -270,8 +264,12 @@ class OutputDir:
             raise Failure(replace(_unusable("Cannot prepare output_dir", error), file=str(self.path))) from None
 
         self._claimed = {"job": identity(self.job, self.layout)}
-        optional = {"script": self._script_checksum(), "earlier": self._earlier_jobs(), "submission": self.submission}
+        submissions = self._submissions()
+        if self.submission.name and self.submission.name not in submissions:
+            submissions.append(self.submission.name)
+        optional = {"script": self._script_checksum(), "earlier": self._earlier_jobs(), "submissions": submissions}
         self._claimed |= {key: value for key, value in optional.items() if value}
+        self._claimed_at = self._claimed_at or time.time()
         self._resuming = self.mode == "resume"
         self.mode = "safe"  # a restart resumes
         self.record(finished=False)
@@ -279,6 +277,8 @@ class OutputDir:
 
     def _move_results_aside(self, stamp: str) -> Path | None:
         old_results = [*self._results(), *results.final_model(self.path)]
+        if (self.own / _DATA_REVISIONS).exists():
+            old_results.append(self.own / _DATA_REVISIONS)
         if not old_results:
             return None
         folder = results.keep(self.path, stamp, old_results)
@@ -304,18 +304,32 @@ class OutputDir:
 
     def _write_found(self, folder: Path) -> None:
         for name, text in self._found.items():
-            write_file(folder / name, text)
+            write_file(folder / name, text, synced=True)
 
     def record(self, *, finished: bool) -> None:
-        """Writes run.json."""
-        if finished:
-            results.follow_umask(self.path)  # for what a script saved without its Trainer
-        write_file(self.own / "run.json", as_json({"format": _FORMAT, "finished": finished, **self._claimed}))
+        """Writes run.json. A run is marked as finished only once its results are on storage."""
+        if finished:  # for what a script saved without its Trainer
+            results.follow_umask(self.path)
+            self._sync_new_files()
+        record = {"format": _FORMAT, "finished": finished, **self._claimed}
+        write_file(self.own / "run.json", as_json(record), synced=True)
 
-
-def _signature(process: psutil.Process) -> str:
-    """Names a process for the lock file. A pid alone would not: pids are used again, and on other machines."""
-    return f"{process.pid} {socket.gethostname()} {process.create_time():.0f}"
+    def _sync_new_files(self) -> None:
+        """Those in output_dir and in its subfolders, without the checkpoints, which are synced already."""
+        folders = [self.path]
+        for folder in self.path.glob("*/"):
+            if folder != self.own and not results.CHECKPOINT.fullmatch(folder.name):
+                folders.append(folder)
+        for folder in folders:
+            for path in [*folder.glob("*"), folder]:
+                try:
+                    is_new = path.stat().st_mtime > self._claimed_at - _CLOCK_SKEW_SECONDS
+                    if is_new and (path.is_file() or path.is_dir()):
+                        results.sync(path)
+                except (FileNotFoundError, PermissionError):  # it is not this run's
+                    pass
+                except OSError as error:
+                    raise Failure(replace(_unusable("Cannot sync it", error), file=str(path))) from None
 
 
 def _unusable(what: str, error: OSError) -> Finding:

@@ -133,7 +133,8 @@ class Policy:
         if len(self._ready) == self._nodes and not self._refusal_verdict() and not self._signal:
             folders = [ready.logs for _, ready in sorted(self._ready.items())]
             self._topology = replace(self._topology, logs=[Logs(Path(folder)) for folder in folders])
-            self._broadcast(messages.Prepare(self._stamp, folders, self._ready[0].restarts))
+            continues = any(ready.has_claimed for ready in self._ready.values())
+            self._broadcast(messages.Prepare(self._stamp, folders, self._ready[0].restarts, continues))
 
     def lose(self, node: int) -> None:
         """Notes that a node's connection has closed."""

@@ -91,6 +91,7 @@ class StatusFile:
         restarts = earlier.restarts + 1 if earlier else 0
         self.record = Record(name=name, host=socket.gethostname(), restarts=restarts)
         self._ended = threading.Event()
+        self._is_abandoned = False
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._thread.start()
 
@@ -100,11 +101,17 @@ class StatusFile:
         self._ended.set()
         self._thread.join(timeout)
 
+    def abandon(self) -> None:
+        """Writes no more, since the file is now another run's."""
+        self._is_abandoned = True
+        self._ended.set()
+
     def _keep_writing(self) -> None:
         self._write()
         while not self._ended.wait(WRITE_SECONDS):
             self._write()
-        self._write()
+        if not self._is_abandoned:
+            self._write()
 
     def _write(self) -> None:
         record = self.record

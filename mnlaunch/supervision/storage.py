@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import signal
 import time
 from collections.abc import Callable
 from functools import partial
@@ -26,11 +28,14 @@ class RunStorage:
 
     Attributes:
         claimed: Whether the nodes have agreed that output_dir is this job's. Until then it may be another run's.
+        displacement: Why this run was ended, if it was because it lost its lease on output_dir.
     """
 
     def __init__(self, output: OutputDir, console: Console, host: str) -> None:
         self.output = output
         self.claimed = False
+        self.displacement: Finding | None = None
+        output.lease.on_loss = self._give_way
         self._console = console
         self._host = host
         self._began = time.monotonic()
@@ -60,8 +65,18 @@ class RunStorage:
         if finding := asyncio.run(bounded(self.output.running_here, _BRIEF_SECONDS, None)):
             raise Failure(finding)
 
+    def _give_way(self) -> None:
+        """Ends the run at once, as Ctrl-C does, and writes nothing more to a folder that is now another run's."""
+        message = "This node's heartbeat there paused for so long that another run took over, or its file was removed."
+        fix = "look for another run with `mnlaunch status`. If there is none, run the same command again."
+        self.displacement = Finding("output-in-use", message, fix, nodes=(self._host,), file=self.output.job.output_dir)
+        self.claimed = False
+        if self._status:
+            self._status.abandon()
+        os.kill(os.getpid(), signal.SIGINT)
+
     def join_started_run(self) -> None:
-        """For a spare node: the others have acted on --overwrite, and the results there now are this run's."""
+        """For a spare or restarted node: the others have acted on --overwrite, and the results there are this run's."""
         if not self.claimed and self.output.mode == "overwrite":
             self.output.mode = "safe"
 
@@ -91,6 +106,13 @@ class RunStorage:
 
     def end_run(self, verdict: Verdict, restarts: int) -> None:
         """Records how the run ended. Raises Failure if a finished run cannot be marked as one."""
+        try:
+            if not self.displacement:
+                self._record_end(verdict, restarts)
+        finally:
+            _try_for(_BRIEF_SECONDS, self.output.lease.release)
+
+    def _record_end(self, verdict: Verdict, restarts: int) -> None:
         if self.output.node == 0 and not self.claimed and verdict.outcome == "failed":
             _try_for(_BRIEF_SECONDS, partial(self._record_failed_start, verdict, restarts))
         if self._status:

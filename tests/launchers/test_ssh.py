@@ -13,6 +13,7 @@ import psutil
 import pytest
 import yaml
 
+from mnlaunch.supervision.output_dir import newest_checkpoint
 from tests.support.hosts import MNLAUNCH
 from tests.support.slurm import until
 from tests.support.sshd import SshHosts
@@ -234,6 +235,21 @@ def test_a_run_gets_its_values_as_text_and_dies_with_its_launcher(ssh, tmp_path)
     assert "pwned" not in {path.name for path in files}
     written = output.encode() + b"".join(path.read_bytes() for path in files)
     assert not any(secret.encode() in written for secret in SECRETS.values())
+
+
+@pytest.mark.slow
+def test_a_run_saves_when_its_connections_break(ssh, tmp_path, workload):
+    train = {"max_steps": 100_000, "save_steps": 100_000, "save_only_model": True}
+    path = workload.job(tmp_path, cluster={"hosts": ["node-0", "node-1"], "procs_per_node": 1}, train=train)
+    launcher = ssh.start([*MNLAUNCH, "run", path], cwd=tmp_path)
+    until(lambda: "step 2/" in launcher.so_far().output, lambda: launcher.so_far().output, 300)
+    for client in psutil.Process(launcher.popen.pid).children():
+        client.kill()
+    assert launcher.wait(120).returncode == 1
+    until(lambda: not ssh.leftovers(), lambda: commands(ssh), 120)
+    verdict = json.loads((tmp_path / "out/mnlaunch/verdict.json").read_text())
+    assert verdict["outcome"] == "stopped"
+    assert newest_checkpoint(tmp_path / "out").name == f"checkpoint-{verdict['step']}"
 
 
 @pytest.mark.slow

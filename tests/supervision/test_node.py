@@ -228,3 +228,16 @@ def test_a_job_that_this_nodes_files_rule_out_is_refused_for_all_nodes(run, tmp_
 
     play(run, script)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_node_that_is_started_again_with_overwrite_leaves_the_running_jobs_checkpoints(run, tmp_path):
+    run._storage.output.mode = "overwrite"
+    (tmp_path / "out/checkpoint-4").mkdir(parents=True)
+
+    async def script(coordinator, _):
+        assert not (await news(coordinator)).has_claimed
+        coordinator.send(Prepare("stamp", ["/logs"] * 2, 1, continues=True))
+        assert await news(coordinator) == FilesWritten()
+
+    play(run, script)
+    assert (tmp_path / "out/checkpoint-4").exists()

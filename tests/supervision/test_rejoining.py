@@ -6,6 +6,7 @@ from mnlaunch.findings import Finding
 from mnlaunch.job.load import job_from, layout_of
 from mnlaunch.supervision.output_dir import OutputDir
 from mnlaunch.supervision.restarts import Rejoining
+from mnlaunch.supervision.submission import Submission
 from mnlaunch.supervision.verdict import Verdict, stopped
 
 EVICTED = stopped(signal.SIGTERM, "Node 1", "Saved.", 3, requeue=True)
@@ -40,12 +41,16 @@ def test_only_a_new_submission_overwrites_again(tmp_path):
     job = job_from({"script": "train.py", "train": {"output_dir": str(tmp_path)}})
 
     def start(submission):
-        output = OutputDir(job, layout_of(job, 1, 1), 0, "overwrite", submission)
+        output = OutputDir(
+            job, layout_of(job, 1, 1), 0, "overwrite", Submission.of({"MNLAUNCH_SUBMISSION": submission})
+        )
         assert output.refusals() == []
         aside = output.claim(submission)
         (tmp_path / "metrics.jsonl").write_text("{}\n")
+        output.lease.release()
         return aside
 
     start("first")
     assert start("first") is None
     assert (start("second") / "metrics.jsonl").exists()
+    assert start("first") is None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from mnlaunch.artifacts.room import SaveSchedule
 from mnlaunch.findings import Finding
 from mnlaunch.preflight.checks.words import distinct, grouped, names, node_list, size
 from mnlaunch.preflight.facts import Facts
@@ -97,7 +98,9 @@ def _check_space(nodes: Sequence[Facts], outputs: Sequence[Output]) -> list[Find
         result_bytes = max((found.weight_bytes for found in inputs), default=0)
         checkpoint_bytes = result_bytes * _CHECKPOINT_PER_MODEL
 
-    wanted = max(_LITTLE_SPACE, result_bytes + checkpoint_bytes)
+    saves = next((found.saves for found in inputs if found.saves), SaveSchedule())
+    needed = saves.peak_bytes(result_bytes, checkpoint_bytes)
+    wanted = max(_LITTLE_SPACE, needed)
     short = [node for node in nodes if not outputs[node.rank].problem and outputs[node.rank].free_bytes < wanted]
     if not short:
         return []
@@ -105,10 +108,14 @@ def _check_space(nodes: Sequence[Facts], outputs: Sequence[Output]) -> list[Find
     message = f"output_dir: {tightest.path} has {size(tightest.free_bytes)} free."
     if result_bytes:
         message += f" The {result} takes {size(result_bytes)}, and a checkpoint up to {size(checkpoint_bytes)}."
+        message += f" With the checkpoints that are kept, the run needs up to {size(needed)}."
     has_script = any(found.key == "script" for found in inputs)  # it may train an adapter without saying so
     cannot_save_result = nodes[0] in short and outputs[0].free_bytes < result_bytes  # which node 0 does
     fatal = cannot_save_result and not has_script
-    return [Finding("disk-full", message, _OUTPUT_FIXES["disk-full"], "error" if fatal else "warning", names(short))]
+    fix = _OUTPUT_FIXES["disk-full"]
+    if saves.most_at_once > 2:
+        fix += " Or keep fewer checkpoints, with train.save_total_limit."
+    return [Finding("disk-full", message, fix, "error" if fatal else "warning", names(short))]
 
 
 def check_sharing(nodes: Sequence[Facts], path: str, sees: Sequence[bool]) -> list[Finding]:

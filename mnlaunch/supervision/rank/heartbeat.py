@@ -15,6 +15,7 @@ from types import CodeType, FrameType
 
 from mnlaunch.compat.torch import flight_recorder
 from mnlaunch.runtime.messages import Message, WireError, read_messages, validator, write_message
+from mnlaunch.runtime.signals import SAVING_SIGNALS
 from mnlaunch.supervision import messages
 from mnlaunch.supervision.logs import Logs
 from mnlaunch.supervision.stalls import LayerTimes, RankState
@@ -111,7 +112,7 @@ class Heartbeat:
         # Slurm sends both to every process. Ignored, USR1 spares this rank's children too.
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, self._on_term)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGUSR1, signal.SIGTERM})
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SAVING_SIGNALS)
 
     def _on_term(self, signum: int, _: FrameType | None) -> None:
         if os.getpid() != self._pid:  # a forked worker, whose pool ends it this way

@@ -1,7 +1,8 @@
 """`CheckpointManager`: a trainer's one way to save checkpoints and to resume from them."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,16 +15,19 @@ from torch.optim.lr_scheduler import LRScheduler
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import SaveStrategy
 
 from mnlaunch.artifacts import options, results
-from mnlaunch.artifacts.manifest import SHARDS_VERSION, Manifest, manifest_of
+from mnlaunch.artifacts.manifest import MODEL_RECORD, SHARDS_VERSION, Manifest, manifest_of
+from mnlaunch.artifacts.room import SaveSchedule
 from mnlaunch.compat.transformers import models
 from mnlaunch.configs.rank import RankConfig
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.methods import MethodSpec
-from mnlaunch.training.checkpoint import resuming
+from mnlaunch.training.checkpoint import earlier_results, resuming
 from mnlaunch.training.checkpoint.saver import Saver, bytes_of_rank, readers_of_checkpoints
 from mnlaunch.training.checkpoint.store import CheckpointStore
+from mnlaunch.training.checkpoint.timer import SaveTimer
 from mnlaunch.training.engines.base import ShardingEngine
 from mnlaunch.training.inputs import Inputs
 from mnlaunch.training.model.tensor_parallel.plan import unwrapped
@@ -56,6 +60,9 @@ class CheckpointManager:
 
     Each training calls `choose` and `start`, then `resume` if there is a checkpoint, and then `save` as often as it
     likes. Every method is a collective: all ranks must call it, in the same order.
+
+    Attributes:
+        timer: A callback that the trainer must have.
     """
 
     def __init__(self, config: RankConfig, engine: ShardingEngine, args: TrainingArguments) -> None:
@@ -67,6 +74,10 @@ class CheckpointManager:
         self._changes: list[dict[str, Any]] = []  # of options, on each resume so far
         self._started_from: str | None = None  # the checkpoint that resume_from_checkpoint names
         self._may_resume = False
+        self._was_asked_to_resume = False
+        self._named_start: Path | None = None  # the checkpoint to resume from, if it is not output_dir's newest
+        self._model_record: Manifest | None = None  # from `start` on
+        self.timer = SaveTimer(engine.mesh)
         self._is_saving_to_memory = False
 
     def follow_output_dir(self) -> None:
@@ -109,6 +120,8 @@ class CheckpointManager:
         newest = self.store.newest() if self._may_resume and requested is not False and not is_stale else None
 
         checkpoint = newest or named
+        self._named_start = None if newest else named
+        self._was_asked_to_resume = bool(requested)
         if checkpoint is None:
             if requested is True and not self._config.resumes_by_default:  # `mnlaunch run` has checked this itself
                 self._refuse_to_replace_a_model()
@@ -135,18 +148,40 @@ class CheckpointManager:
         self._engine.check_optimizer(type(self._engine.optimizer).__name__)  # a script may have made its own
         if not storage.is_shared:
             models.save_on_any_rank(unwrapped(run.model))
+        now = self._manifest()
+        self._model_record = now.model_copy(update={"parameters": [], "started_from": None})
         if checkpoint:
             saved = self._manifest_of(checkpoint)
-            self._changed_options = resuming.check(checkpoint, saved, self._manifest(), self._inputs)
+            self._changed_options = resuming.check(checkpoint, saved, now, self._inputs)
+            if not self._was_asked_to_resume and not self._config.resumes_changed_job:
+                resuming.refuse_changes(checkpoint, self._changed_options)
+        else:
+            self._check_room()
+
+    def _check_room(self) -> None:
+        args = self._args
+        state = self._run.state
+        schedule = SaveSchedule(
+            strategy=SaveStrategy(args.save_strategy).value,
+            save_steps=args.save_steps,
+            limit=args.save_total_limit,
+            only_model=args.save_only_model,
+            steps=state.max_steps,
+            epochs=args.num_train_epochs,
+        )
+        if schedule.most_at_once > 1:  # or else preflight has known as much
+            size = partial(bytes_of_rank, self._run.model, self.store, self._engine.zero_stage)
+            self.saver.check_room(schedule, size(only_model=True), size(only_model=False))
 
     def resume(self, checkpoint: Path) -> Manifest:
         """Loads the checkpoint that `start` has accepted, keeping the job's present options. Returns its manifest."""
         run = self._run
         state = run.state
         saved = self._manifest_of(checkpoint)
+        earlier_steps = self._engine.optimizer_summary().optimizer_steps  # of this Trainer's earlier trainings
         with resuming.keeping_hyperparameters(run.optimizer):
             self._load_shards(checkpoint, saved)
-        steps = self._engine.optimizer_summary().optimizer_steps
+        steps = self._engine.optimizer_summary().optimizer_steps - earlier_steps
         resuming.restore_schedule(run.scheduler, run.optimizer, checkpoint, steps)
 
         state.compute_steps(self._args, state.max_steps)  # or Trainer would log, evaluate and save as it used to
@@ -164,13 +199,18 @@ class CheckpointManager:
         return saved
 
     def move_earlier_results_aside(self, *, resumed: bool) -> None:
-        """Keeps the final model that this run will replace, and if it starts at step 1 the checkpoints too."""
-        if not resumed and not self._may_resume:  # a plain launch, which behaves as the stock Trainer does
+        """Keeps the final model that this run will replace, and the checkpoints that it does not follow from."""
+        folder = self.store.folder
+        is_first = earlier_results.is_first_training_in(folder)
+        if not (is_first or resumed or self._may_resume):  # a script goes on in its own folder, as with a stock Trainer
             return
-        model_path = getattr(getattr(self._run.model, "config", None), "name_or_path", "")
-        trains_on_them = bool(model_path) and results.holds(self.store.folder, Path(model_path))
-        if not any(self._mesh.gather(trains_on_them)):
-            self.store.keep_results(checkpoints=not resumed)
+        resumed_newest = resumed and self._named_start is None
+        unrelated = [] if resumed_newest else earlier_results.checkpoints_after(folder, self._named_start)
+        stamp = self._mesh.gather(results.new_stamp())[0]
+        if self.store.is_writer:
+            earlier_results.move_aside(folder, stamp, unrelated, self._run.model)
+        self._mesh.barrier()
+        self.store.disown(unrelated)  # one may have stayed, as the model that the run starts from
 
     def load_best(self) -> None:
         """For load_best_model_at_end."""
@@ -206,6 +246,7 @@ class CheckpointManager:
         control: TrainerControl,
         tokens: int,
         must_block: bool,
+        needs_state: bool = False,
     ) -> Path:
         """Saves the present step, in the background where that is safe.
 
@@ -215,14 +256,43 @@ class CheckpointManager:
             control: The trainer's, which is saved too.
             tokens: How many the run has trained on.
             must_block: Whether no step follows, during which a background save could go on.
+            needs_state: Whether a run must be able to resume from it, even under save_only_model.
 
         Returns:
             The checkpoint's folder, which after a background save appears some steps later.
         """
-        state = self._run.state
+        step = self._run.state.global_step
         self.saver.finish()
+        # An epoch's end may save a step again, and must not replace the state with weights alone.
+        needs_state = needs_state or self.timer.saved_step == step
+        with self._saving_state_too(needs_state):
+            self._save_step(write_own_files, callbacks, control, tokens, must_block)
+        return self.store.path(step)
+
+    @contextmanager
+    def _saving_state_too(self, needs_state: bool) -> Iterator[None]:
+        """Turns save_only_model off for one save. A trainer's methods, and a script's, read the option themselves."""
+        only_model = self._args.save_only_model
+        self._args.save_only_model = only_model and not needs_state
+        try:
+            yield
+        finally:
+            self._args.save_only_model = only_model
+
+    def _save_step(
+        self,
+        write_own_files: Callable[[Path], None],
+        callbacks: Sequence[TrainerCallback],
+        control: TrainerControl,
+        tokens: int,
+        must_block: bool,
+    ) -> None:
         best_step = self._note_best_checkpoint()
         manifest = self._manifest(tokens)
+        if self.timer.is_extra and best_step != manifest.step:
+            manifest = manifest.model_copy(update={"is_interim": True})
+        if manifest.resumable:
+            self.timer.note_save(manifest.step)
 
         readers = readers_of_checkpoints(callbacks)
         if self._args.push_to_hub:
@@ -234,7 +304,6 @@ class CheckpointManager:
         self._is_saving_to_memory = in_background
         self.saver.save(write, manifest, self._args.save_total_limit, best_step, in_background)
         self._is_saving_to_memory = False
-        return self.store.path(state.global_step)
 
     def _note_best_checkpoint(self) -> int | None:
         """Brings the path of the best checkpoint up to date in Trainer's state. Returns that checkpoint's step."""
@@ -265,6 +334,12 @@ class CheckpointManager:
         # A background save must not wait for the storage.
         spill_to = None if self._is_saving_to_memory else Path(self._args.output_dir)
         return self._engine.full_weights(model, self._args.should_save, spill_to)
+
+    def record_training(self, folder: Path) -> None:
+        """Notes beside a saved model what it was trained on, if it has been. It is no collective."""
+        if self._args.should_save and self._model_record:
+            update = {"step": self._run.state.global_step, "resumable": False, "changes": self._changes}
+            self._model_record.model_copy(update=update).write(folder, MODEL_RECORD)
 
     def _layout(self) -> dict[str, Any]:
         """The fields of a manifest that decide what each rank's shards hold."""

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -22,6 +21,7 @@ from mnlaunch.families.catalog import had_other_shards
 from mnlaunch.findings import Failure, Finding, first_lines
 from mnlaunch.methods import MethodSpec
 from mnlaunch.training import inputs
+from mnlaunch.training.checkpoint.unpickling import load_tensors
 from mnlaunch.training.model.towers import has_frozen_towers
 from mnlaunch.training.process import this_rank
 
@@ -78,6 +78,15 @@ def check(checkpoint: Path, saved: Manifest, now: Manifest, present: inputs.Inpu
         changes["the script's checksum"] = (_script_checksum(saved), _script_checksum(now))
     _check_inputs(checkpoint, saved, now, changed_inputs, changes)
     return changes
+
+
+def refuse_changes(checkpoint: Path, changes: options.Changes) -> None:
+    """For a launch that resumes only the same job unasked, as `mnlaunch run` does without --resume."""
+    if changes:
+        lines = [options.change_text(name, *change) for name, change in changes.items()]
+        message = "\n  ".join([f"{checkpoint} is the result of another job:", *first_lines(lines, 10)])
+        fix = "choose another output_dir, or add --resume_from_checkpoint=true to go on from it under the new options."
+        raise Failure(Finding("output-taken", message, fix))
 
 
 def _other_run(checkpoint: Path, saved: Manifest, now: Manifest) -> Finding | None:
@@ -166,7 +175,7 @@ def restore_schedule(scheduler: LRScheduler, optimizer: Optimizer, checkpoint: P
     scheduler = getattr(scheduler, "scheduler", scheduler)  # without accelerate's wrapper
     follows_metrics = "metrics" in inspect.signature(scheduler.step).parameters
     if follows_metrics:
-        scheduler.load_state_dict(torch.load(checkpoint / SCHEDULER_NAME, weights_only=True))
+        scheduler.load_state_dict(load_tensors(checkpoint / SCHEDULER_NAME))
         for group, rate in zip(optimizer.param_groups, scheduler.get_last_lr(), strict=False):
             group["lr"] = rate
         return

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import shutil
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -16,6 +17,7 @@ from transformers import TrainerCallback
 
 from mnlaunch.artifacts import snapshots
 from mnlaunch.artifacts.manifest import Manifest
+from mnlaunch.artifacts.room import SaveSchedule
 from mnlaunch.cluster.limits import free_memory
 from mnlaunch.configs.kubernetes.names import POD_RETRIES
 from mnlaunch.configs.rank import VARIABLES, RankConfig
@@ -136,6 +138,24 @@ class Saver:
         self._step_began: float | None = None
         self._longest_step = 0.0  # in seconds, after the first
         self._warned_codes: set[str] = set()
+
+    def check_room(self, schedule: SaveSchedule, model_bytes: int, checkpoint_bytes: int) -> None:
+        """Warns if the checkpoints will fill the disk. Preflight cannot tell where the data decides the steps.
+
+        Args:
+            model_bytes: What `bytes_of_rank` gives for the model alone.
+            checkpoint_bytes: And for a full checkpoint.
+        """
+        by_rank = self._mesh.exchange([schedule.peak_bytes(model_bytes, checkpoint_bytes)])
+        needed = sum(by_rank[rank][0] for rank in self._store.storage.ranks)
+        free = shutil.disk_usage(self._store.folder).free if self._mesh.rank == 0 else math.inf
+        if 0 < free < needed:  # some mounts report no size
+            message = (
+                f"output_dir has {free / 1e9:.1f} GB free. It will hold {schedule.most_at_once} checkpoints at once, "
+                f"and need up to {needed / 1e9:.1f} GB."
+            )
+            fix = "free some space, or keep fewer checkpoints with save_total_limit."
+            self._warn_once(Finding("disk-full", message, fix, "warning"))
 
     def choose_background(self, size: int, readers: list[str], must_block: bool) -> bool:
         """Whether the next save goes on in the background. The arguments are this rank's; all get the same answer.

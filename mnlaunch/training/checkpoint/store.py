@@ -3,7 +3,6 @@
 import logging
 import secrets
 import shutil
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ from mnlaunch.artifacts.manifest import (
     damage_text,
     describe,
     is_resumable,
+    manifest_of,
 )
 from mnlaunch.cluster.shared_storage import Marker
 from mnlaunch.findings import Failure, Finding
@@ -77,6 +77,7 @@ class CheckpointStore:
         self.is_writer = mesh.rank == self.storage.first_rank
         self._scratch = folder / ".partial"
         self._damaged_steps: set[int] = set()
+        self._foreign_steps: set[int] = set()
 
     def path(self, step: int) -> Path:
         return self.folder / f"checkpoint-{step}"
@@ -88,6 +89,10 @@ class CheckpointStore:
         steps = self._on_every_node(with_manifest or resumable)
         if not steps:
             return None
+        mixed = [step for step in steps if self._is_mixed(self.path(step))]
+        if mixed == steps:
+            raise Failure(_mixed(self.path(steps[0])))
+        steps = [step for step in steps if step not in mixed]
 
         faults = []
         for step in resumable:
@@ -117,8 +122,20 @@ class CheckpointStore:
             raise Failure(Finding("checkpoint-mismatch", message, fix))
         return sorted(common, reverse=True)
 
+    def _is_mixed(self, checkpoint: Path) -> bool:
+        """Whether the nodes' folders of this name come from different saves, as they can on node-local storage."""
+        if self.storage.is_shared:
+            return False
+        manifest = manifest_of(checkpoint)  # one that cannot be read counts as damage
+        # Manifests without an id are told apart by what was trained.
+        own = manifest and [manifest.save_id, manifest.options, manifest.global_batch, manifest.num_tokens]
+        origins = [origin for origin in self.mesh.gather(own) if origin]
+        return any(origin != origins[0] for origin in origins)
+
     def verify(self, checkpoint: Path) -> None:
-        """Refuses a checkpoint whose files do not match its manifest."""
+        """Refuses a checkpoint whose files do not match its manifest, or whose parts come from different saves."""
+        if self._is_mixed(checkpoint):
+            raise Failure(_mixed(checkpoint))
         if fault := self._damage(checkpoint):
             raise Failure(Finding("checkpoint-damaged", fault, "restore the files, or use another checkpoint."))
 
@@ -133,17 +150,9 @@ class CheckpointStore:
             faults |= found
         return damage_text(checkpoint, faults)
 
-    def keep_results(self, *, checkpoints: bool) -> None:
-        """Moves aside the final model, and if asked the checkpoints, before training replaces them."""
-        stamp = self.mesh.gather(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")[0]
-        if self.is_writer:
-            moved = list(results.entries(self.folder, results.CHECKPOINT)) if checkpoints else []
-            moved += results.entries(self.folder, results.WEIGHTS)
-            if moved:
-                # The rest is only copied: a script may have saved its tokenizer already, and the metrics go on.
-                copied = {*results.final_model(self.folder), self.folder / results.METRICS} - set(moved)
-                logger.info(f"The earlier results are now in {results.keep(self.folder, stamp, moved, copied)}")
-        self.mesh.barrier()
+    def disown(self, checkpoints: list[Path]) -> None:
+        """Notes that these checkpoints are another run's, so that none of them is ever deleted."""
+        self._foreign_steps = {step for step, path in checkpoints_in(self.folder).items() if path in checkpoints}
 
     def staging_folder(self) -> Path:
         """This rank's own folder for the next save, so that it knows which files are its to sync and to checksum."""
@@ -169,6 +178,7 @@ class CheckpointStore:
         """
         staging = own.parent
         step = manifest.step
+        manifest = manifest.model_copy(update={"save_id": staging.name})
 
         def write() -> dict[str, FileEntry]:
             own.mkdir(parents=True, exist_ok=True)
@@ -182,14 +192,15 @@ class CheckpointStore:
 
         def name() -> None:
             if self.is_writer:
-                self._retire(step)
+                self._make_room(step)
                 (staging / "checkpoint").rename(self.path(step))
                 results.sync(self.folder)
             self._damaged_steps.discard(step)
+            self._foreign_steps.discard(step)
 
         def prune() -> None:
             if self.is_writer:
-                self._prune(step, limit, best)
+                self._prune(manifest, limit, best)
                 shutil.rmtree(self._scratch, ignore_errors=True)
 
         files_by_rank = yield write
@@ -211,23 +222,58 @@ class CheckpointStore:
         folders = {(checkpoint / name).parent for name in files}
         results.sync(checkpoint / MANIFEST, checkpoint, *folders)
 
-    def _prune(self, new_step: int, limit: int | None, best: int | None) -> None:
-        if not limit or limit < 0:
-            return
-        older = []
-        for step, path in checkpoints_in(self.folder).items():
-            if step < new_step and (path / MANIFEST).exists():
-                older.append(step)
+    def _is_own(self, step: int) -> bool:
+        return step not in self._foreign_steps and (self.path(step) / MANIFEST).exists()
 
-        # The new checkpoint takes one place. The best one is always kept, and intact ones go before damaged ones.
-        places = limit - 1
-        if best in older:
-            places = max(places, 1)
-        ranked = sorted(older, key=lambda step: (step != best, step in self._damaged_steps))
-        for step in ranked[places:]:
+    def _make_room(self, step: int) -> None:
+        if self._is_own(step):
+            self._retire(step)
+        elif self.path(step).exists():
+            aside = results.keep(self.folder, results.new_stamp(), [self.path(step)])
+            logger.info(f"The earlier {self.path(step).name} is now in {aside}")
+
+    def _prune(self, new: Manifest, limit: int | None, best: int | None) -> None:
+        older = {}
+        for step, path in checkpoints_in(self.folder).items():
+            if step < new.step and self._is_own(step):
+                older[step] = manifest_of(path) or Manifest(step=step)
+        for step in surplus(new, older, limit, best, self._damaged_steps):
             self._retire(step)
 
     def _retire(self, step: int) -> None:
         """Moves a checkpoint away in one go, so that a half-deleted one never looks complete."""
         if self.path(step).exists():
             self.path(step).rename(self._scratch / f"retired-{step}")
+
+
+def surplus(
+    new: Manifest, older: dict[int, Manifest], limit: int | None, best: int | None, damaged: set[int]
+) -> list[int]:
+    """The steps of the checkpoints that can go, now that there is a new one.
+
+    Args:
+        new: The new checkpoint's manifest.
+        older: Those of the run's earlier checkpoints, by step, newest first.
+        limit: How many to keep, not counting an interim one. None keeps all.
+        best: The step of the checkpoint that is always kept.
+        damaged: The steps that are known to be damaged.
+    """
+    going = [step for step, manifest in older.items() if manifest.is_interim and step != best]
+    if limit and limit > 0:
+        places = limit if new.is_interim else limit - 1
+        # The best one is always kept, and intact ones are kept before damaged ones.
+        if best in older:
+            places = max(places, 1)
+        regular = [step for step in older if step not in going]
+        ranked = sorted(regular, key=lambda step: (step != best, step in damaged))
+        going += ranked[places:]
+    if not new.resumable:  # weights alone never displace the checkpoint that a restart needs
+        resumable = [step for step, manifest in older.items() if manifest.resumable and step not in damaged]
+        going = [step for step in going if step not in resumable[:1]]
+    return going
+
+
+def _mixed(checkpoint: Path) -> Finding:
+    message = f"The nodes' parts of {checkpoint.name} were not saved together: some come from another run."
+    fix = "use the machines that trained last, at the same node ranks, or pass --overwrite to start afresh."
+    return Finding("checkpoint-mismatch", message, fix)

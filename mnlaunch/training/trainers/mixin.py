@@ -27,7 +27,8 @@ from mnlaunch.compat.transformers import mean_loss
 from mnlaunch.compat.transformers.loop import LOOP_METHODS, LOSS_METHODS, STEP_METHODS, own_method
 from mnlaunch.methods import MethodSpec
 from mnlaunch.supervision.rank.progress import SupervisedCallback
-from mnlaunch.training import inputs, script_checks, workers
+from mnlaunch.training import inputs, portable_save, script_checks, workers
+from mnlaunch.training.checkpoint import earlier_results, final_model, model_card
 from mnlaunch.training.checkpoint.manager import CheckpointManager, TrainingRun
 from mnlaunch.training.checkpoint.resuming import StreamPosition, place_in_stream, recorded_options
 from mnlaunch.training.checkpoint.several_trainings import own_output_dir
@@ -97,9 +98,11 @@ class ParallelTrainer(Trainer):
         prepare_model(self.model, context, self.args, splits_head=self.splits_head)
         if isinstance(context.engine, ShardingEngine):
             self.checkpoint_manager = CheckpointManager(context.config, context.engine, self.args)
+            self.add_callback(self.checkpoint_manager.timer)
             self.accelerator.second_models = self
         if "trl" in sys.modules:  # a script need not import it
             self._adapt_trl()
+        self.create_model_card = model_card.sparing_users_card(self.create_model_card, self.args)  # type: ignore[method-assign]
         self._stream_position: StreamPosition | None = None
         self.has_stock_steps = not any(own_method(type(self), name) for name in STEP_METHODS)
         self.real_rows = RealRows(mesh)
@@ -196,6 +199,7 @@ class ParallelTrainer(Trainer):
         """Trainer's `train`, from the checkpoint that `CheckpointManager.choose` picks."""
         manager = self.checkpoint_manager
         if manager is None:
+            earlier_results.move_aside_without_engine(self.args, self.model, resume_from_checkpoint)
             return super().train(resume_from_checkpoint, *args, **kwargs)
         if this_rank.script:
             script_checks.check_training(self, self.rank_context.config)
@@ -411,6 +415,9 @@ class ParallelTrainer(Trainer):
         saver = self.checkpoint_manager.saver
         saver.after_step()
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+        if self._owes_a_save():  # under save_strategy "best", an evaluation has called it off
+            self.control.should_save = True
+            super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
         if self.control.should_training_stop:
             saver.finish()
         saver.before_step()
@@ -441,6 +448,11 @@ class ParallelTrainer(Trainer):
 
     # Saving
 
+    def _owes_a_save(self) -> bool:
+        """Whether a signal or the clock asks for a checkpoint of this step that a run can resume from."""
+        stops_on_signal = self._supervision is not None and self._supervision.stops_run
+        return stops_on_signal or (self.checkpoint_manager is not None and self.checkpoint_manager.timer.is_due)
+
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         manager = self.checkpoint_manager
         if manager is None:
@@ -451,7 +463,9 @@ class ParallelTrainer(Trainer):
         is_last = self.control.should_training_stop or stops_on_signal or not self.is_in_train
         callbacks = self.callback_handler.callbacks
         must_block = is_last or self.adds_to_checkpoints
-        checkpoint = manager.save(self._write_own_files, callbacks, self.control, self.count_tokens(), must_block)
+        tokens = self.count_tokens()
+        needs_state = self._owes_a_save()
+        checkpoint = manager.save(self._write_own_files, callbacks, self.control, tokens, must_block, needs_state)
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(checkpoint))
 
@@ -474,15 +488,25 @@ class ParallelTrainer(Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Saves the full model, or its adapter. All ranks must call it: together they gather the weights."""
-        if self.checkpoint_manager is None:
-            super().save_model(output_dir, _internal_call)
+        folder = Path(output_dir or self.args.output_dir)
+        if _internal_call and output_dir:  # a checkpoint's
+            self._write_model(folder)
             return
-        folder = output_dir or self.args.output_dir
-        self._save(folder, state_dict=self.checkpoint_manager.full_weights(self.model))
-        if self.args.should_save:
-            results.follow_umask(Path(folder))
+        with final_model.all_or_nothing(folder, self.args) as staging:
+            self._write_model(staging)
+            if self.checkpoint_manager:
+                self.checkpoint_manager.record_training(staging)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _write_model(self, folder: Path) -> None:
+        if self.checkpoint_manager is None:
+            super().save_model(str(folder), _internal_call=True)
+        else:
+            self._save(str(folder), state_dict=self.checkpoint_manager.full_weights(self.model))
+        if self.args.should_save:
+            portable_save.complete(folder, self.model)
+            results.follow_umask(folder)
 
     def _load_best_model(self) -> None:
         if self.checkpoint_manager is None:
