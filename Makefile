@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 ACTIONLINT := build/actionlint/bin/actionlint
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo venv test-unit test test-slow test-all test-sweeps test-versions version-venvs test-example
+.PHONY: demo venv test-unit test test-slow test-all test-sweeps test-soak test-versions version-venvs test-example
 .PHONY: test-gpu bench-gpu wheels unpack-wheels lint lint-ci bench generated
 
 demo: $(READY)
@@ -28,7 +28,11 @@ test-slow: $(READY)
 test-all: test test-slow
 
 test-sweeps: $(READY)
-	$(BIN)/pytest -m "sweep and not gpu" $(ARGS)
+	$(BIN)/pytest -m "sweep and not soak and not gpu" $(ARGS)
+
+# In parts with ARGS="-k fsdp2-3". SOAK_SEED=N deals other faults.
+test-soak: $(READY)
+	$(BIN)/pytest tests/soak -m soak $(ARGS)
 
 # From a wheel, beside the oldest and the newest libraries. ARGS=--short is the form for CI.
 test-versions: $(READY)
