@@ -12,6 +12,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 METRICS = "metrics.jsonl"
+# What `push_to_hub` would publish with the model: the logs, the job, the cluster's addresses and earlier results.
+PRIVATE = ("mnlaunch/*", ".partial*", "training-*/checkpoint-*")
 CHECKPOINT = re.compile(r"checkpoint-\d+")
 LATER_TRAINING = re.compile(r"training-([2-9]|[1-9]\d+)")  # of a script that trains several times
 MODEL = re.compile(r"(adapter_|pytorch_)?model\.(safetensors|bin)(\.index\.json)?")  # what from_pretrained looks for

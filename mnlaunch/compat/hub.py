@@ -1,8 +1,11 @@
-"""Offline mode. huggingface_hub and datasets read HF_HUB_OFFLINE on import, and have no call to change it later."""
+"""Settings of huggingface_hub that it has no call to change: offline mode, and what uploads leave out.
+
+It and datasets read HF_HUB_OFFLINE on import.
+"""
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -36,3 +39,10 @@ def cache_only() -> Iterator[None]:
         yield
     finally:
         constants.HF_HUB_OFFLINE = was_offline
+
+
+def never_upload(patterns: Iterable[str]) -> None:
+    """From now on, this process's uploads of a folder leave out the paths in it that match."""
+    from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS
+
+    DEFAULT_IGNORE_PATTERNS.extend(pattern for pattern in patterns if pattern not in DEFAULT_IGNORE_PATTERNS)

@@ -68,7 +68,21 @@ def test_a_plain_launch_loses_neither_a_finished_run_nor_the_users_files(pool, w
     assert all(kept(out, name) == [content] for name, content in finished.items())
 
 
-def test_one_process_keeps_them_too(workload, tmp_path):
+def files_that_a_push_uploads(trainer):
+    from huggingface_hub import HfApi, hf_api
+
+    trainer.hub_model_id = "someone/model"
+    with (
+        mock.patch.object(hf_api, "is_xet_available", lambda: False),
+        mock.patch.object(HfApi, "_validate_yaml"),
+        mock.patch.object(HfApi, "create_commit") as commit,
+    ):
+        trainer.push_to_hub()
+    return {operation.path_in_repo for operation in commit.call_args.kwargs["operations"]}
+
+
+@pytest.mark.slow
+def test_one_process_keeps_them_too_and_publishes_none(workload, tmp_path):
     from mnlaunch.training import sft
 
     out = tmp_path / "out"
@@ -81,6 +95,9 @@ def test_one_process_keeps_them_too(workload, tmp_path):
     trainer.save_model()
     assert kept(out, "model.safetensors") == kept(out, "checkpoint-1/optimizer.pt") == [b"earlier"]
     assert (out / "README.md").read_text() == "earlier" and results.final_model(out)
+
+    uploaded = files_that_a_push_uploads(trainer)
+    assert "model.safetensors" in uploaded and not [path for path in uploaded if path.startswith("mnlaunch/")]
 
 
 class StoppedError(Exception):

@@ -22,7 +22,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, has_length
 
 from mnlaunch.artifacts import results
-from mnlaunch.compat import startup
+from mnlaunch.compat import hub, startup
 from mnlaunch.compat.transformers import mean_loss
 from mnlaunch.compat.transformers.loop import LOOP_METHODS, LOSS_METHODS, STEP_METHODS, own_method
 from mnlaunch.methods import MethodSpec
@@ -102,6 +102,7 @@ class ParallelTrainer(Trainer):
             self.accelerator.second_models = self
         if "trl" in sys.modules:  # a script need not import it
             self._adapt_trl()
+        hub.never_upload(results.PRIVATE)
         self.create_model_card = model_card.sparing_users_card(self.create_model_card, self.args)  # type: ignore[method-assign]
         self._stream_position: StreamPosition | None = None
         self.has_stock_steps = not any(own_method(type(self), name) for name in STEP_METHODS)
