@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -26,6 +27,7 @@ class BadRow(ValueError):
 @lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
     """The name of a column, a key or a role in the standard spelling: `system_prompt`, for `System Prompt:`."""
+    name = unicodedata.normalize("NFKC", name)
     return name.strip().rstrip(".:").lower().replace(" ", "_").replace("-", "_")
 
 
@@ -63,6 +65,8 @@ def _python_literal(text: str) -> object:
         piece = match[0]
         if piece == "...":
             raise ValueError("NumPy has left out the middle of a long list")
+        if piece in ("'", '"'):
+            raise ValueError("a quote is not closed")
         if match["added"]:
             continue
         if follows_value and piece not in (",", ":", "]", "}"):

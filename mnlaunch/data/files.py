@@ -22,7 +22,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mnlaunch.data.cells import BadRow, parsed, plain_name
-from mnlaunch.data.messages import has_usual_role
+from mnlaunch.data.messages import is_plainly_message
 from mnlaunch.data.table import python_rows
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.text import HAS_ZERO_BYTES, json_mistake
@@ -241,7 +241,7 @@ def _json_rows(file: TextIO) -> Lines:
         if first == ",":
             raise _BadLine(line, "it is not valid JSON (it has a trailing comma)")
         if first == "[":
-            has_conversations = has_conversations or has_usual_role(scanner.first_item())
+            has_conversations = has_conversations or is_plainly_message(scanner.first_item())
             if not has_conversations:
                 yield from _json_list(scanner)
                 continue
@@ -265,7 +265,7 @@ def _rows_inside(content: object) -> list[object]:
     if len(keys) != 1 or plain_name(keys[0]) not in _ROW_LISTS:
         return [content]
     rows = content[keys[0]]
-    if not isinstance(rows, list) or not rows or not isinstance(rows[0], dict | list) or has_usual_role(rows[0]):
+    if not isinstance(rows, list) or not rows or not isinstance(rows[0], dict | list) or is_plainly_message(rows[0]):
         return [content]
     return rows
 

@@ -22,6 +22,7 @@ from mnlaunch.data.messages import (
     first_of,
     holds_messages,
     is_message,
+    is_plainly_message,
     standard_messages,
     unknown_roles,
 )
@@ -70,6 +71,10 @@ class _Cells:
         """The first of these columns that the row has."""
         return first_of(names, self._columns)
 
+    def is_null(self, name: str) -> bool:
+        """Whether the row has this column, with no value."""
+        return name in self._row and self._row[name] is None
+
     def peek(self, name: str) -> Any:
         return self._row[self._columns[name]]
 
@@ -84,7 +89,7 @@ class _Cells:
     def text_or_messages(self, name: str) -> str | list[Message]:
         """A prompt or an answer. ShareGPT gives an answer as one message, in no list."""
         value = self.take(name)
-        if is_message(parsed(value)) and (isinstance(value, dict) or name in ("chosen", "rejected")):
+        if is_message(value) or (name in ("chosen", "rejected") and is_plainly_message(parsed(value))):
             return standard_messages([parsed(self.replace(name))], name)
         has_turns = isinstance(value, list) and not any(isinstance(item, str) for item in value)
         if has_turns or holds_messages(value):
@@ -123,12 +128,25 @@ def _prompt_and_completion(cells: _Cells, question: str, answer: str) -> Row:
     """Two texts stay texts, as in TRL, unless the row has more to say, which only a conversation can hold."""
     prompt = cells.text_or_messages(question)
     completion = _answer_to(prompt, cells, answer)
-    if isinstance(prompt, str) and isinstance(completion, str) and not cells.first(SYSTEMS + HISTORIES):
+    if isinstance(prompt, str) and isinstance(completion, str) and _stands_alone(cells, prompt):
         return {"prompt": prompt, "completion": completion}
     return {"prompt": _prompt_turns(cells, prompt), "completion": _answer_turns(completion), **_tools(cells)}
 
 
+def _stands_alone(cells: _Cells, prompt: str) -> bool:
+    """Whether the row has no history and no system text, or only one that the prompt was rendered with."""
+    if cells.first(HISTORIES):
+        return False
+    name = cells.first(SYSTEMS)
+    if name is None:
+        return True
+    system = cells.peek(name)
+    return isinstance(system, str) and bool(system.strip()) and system.strip() in prompt
+
+
 def _question_and_answer(cells: _Cells, question: str, answer: str) -> Row:
+    if question == "input" and cells.is_null("instruction"):
+        raise BadRow("its instruction is null", "fill it in, or remove the row.")
     prompt = _question(cells, question)
     completion = _answer_to(prompt, cells, answer)
     return {"prompt": _prompt_turns(cells, prompt), "completion": _answer_turns(completion), **_tools(cells)}
@@ -219,7 +237,7 @@ def _pair(cells: _Cells, chosen: str, rejected: str) -> Row:
         prompt = cells.text_or_messages(source) if source == "prompt" else _pairs_prompt(cells, source)
         pair = {"prompt": prompt, **answers}
         has_only_text = all(isinstance(part, str) for part in pair.values())
-        is_text = has_only_text and source == "prompt" and not cells.first(SYSTEMS + HISTORIES)
+        is_text = has_only_text and source == "prompt" and _stands_alone(cells, pair["prompt"])
 
     if not is_text:
         pair = {name: _answer_turns(pair[name]) for name in answers} | {"prompt": _prompt_turns(cells, pair["prompt"])}

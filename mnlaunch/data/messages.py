@@ -5,7 +5,7 @@ A standard message has a `role`, and a `content` as one text or `tool_calls`. On
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from mnlaunch.data.cells import BadRow, as_text, parsed, plain_name
@@ -39,6 +39,7 @@ _ROLES = {
     **dict.fromkeys(("function", "function_response", "tool_response", "observation"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), _CALL),
 }
+_SIMPLE_ROLES = {*_STANDARD_ROLES, "human", "gpt"}
 _PAYLOADS = ("content", "tool_calls", "tool_responses")  # a message needs one of these
 
 # The keys that mark a turn, each with the value that masks it.
@@ -54,13 +55,17 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_PARTS = ("reasoning", "thinking")
 _CALL_PARTS = ("tool_use", "tool_call", "function_call")
 _MEDIA = re.compile(r"image|audio|video")
+_LIST_OF_MAPPINGS = re.compile(r"\s*\[\s*\{")
 _PRINTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from)['"]\s*:""")
 _MESSAGES_FIX = 'write it as [{"role": "user", "content": "..."}, ...].'
 
 
-def first_of(names: Iterable[str], present: Iterable[str]) -> str | None:
+def first_of(names: Iterable[str], present: Container[str]) -> str | None:
     """The first of `names` that is among `present`."""
-    return next((name for name in names if name in present), None)
+    for name in names:
+        if name in present:
+            return name
+    return None
 
 
 def is_message(value: object) -> bool:
@@ -68,21 +73,29 @@ def is_message(value: object) -> bool:
     return isinstance(value, dict) and any(plain_name(str(key)) in _ROLE_KEYS for key in value)
 
 
-def has_usual_role(value: object) -> bool:
-    """Whether it is a message of a usual role, and so no row that happens to have a column named `role`."""
+def is_plainly_message(value: object) -> bool:
+    """Whether it is plainly a message, and no row that happens to have a column named `role`."""
     if not isinstance(value, dict):
         return False
-    keys = {plain_name(key): item for key, item in value.items()}
+    keys = {plain_name(str(key)): item for key, item in value.items()}
+    if keys.keys() == {"role", "content"}:
+        return True
     role = keys.get(first_of(_ROLE_KEYS, keys) or "")
-    return isinstance(role, str) and plain_name(role) in _ROLES and first_of(_CONTENT_KEYS, keys) is not None
+    has_payload = first_of((*_CONTENT_KEYS, "tool_calls"), keys) is not None
+    return isinstance(role, str) and plain_name(role) in _ROLES and has_payload
 
 
 def holds_messages(value: object) -> bool:
     """Whether it is a list that starts with a message, or a cell that spells one out."""
-    if isinstance(value, str) and _PRINTED_MESSAGES.match(value) and value.rstrip().endswith("]"):
-        return True  # even if it cannot be parsed, it is no text to train on
+    if not isinstance(value, str):
+        return isinstance(value, list) and bool(value) and is_message(value[0])
+    if not _LIST_OF_MAPPINGS.match(value):
+        return False
     turns = parsed(value)
-    return isinstance(turns, list) and bool(turns) and is_message(turns[0])
+    if isinstance(turns, list):
+        return is_plainly_message(turns[0])
+    # Messages that cannot be parsed are still no text to train on.
+    return bool(_PRINTED_MESSAGES.match(value)) and value.rstrip().endswith("]")
 
 
 def has_media(message: Message) -> bool:
@@ -103,8 +116,9 @@ def standard_messages(value: object, name: str) -> list[Message]:
     turns = parsed(value)
     if not isinstance(turns, list) or not turns:
         raise BadRow(f"its {name} is {value!r:.60}, and must be a list of messages", _MESSAGES_FIX)
-    if all(map(_is_standard, turns)):
-        return list(turns)
+    simple = [_simple_message(turn) for turn in turns]
+    if all(simple):
+        return simple
 
     messages: list[Message] = []
     for turn in turns:
@@ -118,11 +132,15 @@ def standard_messages(value: object, name: str) -> list[Message]:
     return standard
 
 
-def _is_standard(turn: object) -> bool:
-    """Whether it is a standard role and a text, and nothing else, as nearly all messages are."""
+def _simple_message(turn: object) -> Message:
+    """The message of a turn that is a usual role and a text, as nearly all are. Empty for any other turn."""
     if type(turn) is not dict or len(turn) != 2:
-        return False
-    return type(turn.get("content")) is str and turn.get("role") in _STANDARD_ROLES
+        return {}
+    role = turn.get("role") or turn.get("from")
+    content = turn.get("content", turn.get("value"))
+    if type(role) is not str or type(content) is not str or role not in _SIMPLE_ROLES:
+        return {}
+    return {"role": _ROLES[role], "content": content}
 
 
 def _exchange(turn: object) -> list[Message]:

@@ -273,6 +273,8 @@ def _shape(reading: Reading) -> str:
     """What the rows of one file must have in common."""
     if reading.form == "prompt and completion" and not reading.is_chat:
         return "prompt and completion as plain text"
+    if reading.convention == "question and answer":  # as an Alpaca row that lacks its instruction would be read
+        return "a question and an answer"
     return reading.form
 
 

@@ -177,6 +177,7 @@ def test_several_bad_rows_are_reported_at_once(tmp_path):
         ("a.jsonl", '{"question": "?"}', "has the columns: question"),
         ("a.csv", "text\nyes\nno, and more\n", "a.csv:3\n.*2 cells"),
         ("a.csv", "text\ncaf\udce9\n", "a.csv:2\n.*not UTF-8"),
+        ("a.json", '[{"instruction": "Q", "output": "A"}, {"input": "Q", "output": "A"}]', "Row 2: .*the first row"),
         ("a.txt", JSONL, "a.txt:1\n.*holds JSON"),
         ("a.parquet", "text", "a.parquet"),
         ("a.xlsx", "text", "no folder, and no .jsonl"),

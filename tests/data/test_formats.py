@@ -83,6 +83,10 @@ def test_text_stays_text():
     assert Standardizer(pairs=False, text_field="output")(data.alpaca(1))[0] == "text"
     pair = {"prompt": "Write a chat as JSON.", "completion": json.dumps([user("Hi")])}
     assert standard(pair)[1] == pair
+    route = {"text": json.dumps([{"from": "Bern", "to": "Graz"}])}
+    assert standard(route)[1] == route
+    with_system = {"system": "Be brief.", "prompt": "<system>Be brief.<user>Q<bot>", "completion": "A"}
+    assert standard(with_system)[1] == with_system
 
 
 @pytest.mark.parametrize(
@@ -92,6 +96,8 @@ def test_text_stays_text():
         ({"messages": [call('{"a": ')]}, "not valid JSON"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "name of a function"),
         (data.chat(0) | {"tools": "add"}, "must be a list"),
+        ({"instruction": None, "input": "Q", "output": "A"}, "instruction is null"),
+        ({"question": "Q", "answer": ["A", "B"]}, "must be text"),
         ({"input_ids": ["a"]}, "whole numbers"),
     ],
 )
