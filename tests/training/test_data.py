@@ -41,24 +41,26 @@ def test_a_mixture_of_three_forms_trains_what_stock_trl_does_on_converted_rows(p
     (tmp_path / "alpaca.json").write_text(json.dumps([rows.alpaca(number) for number in range(30)], indent=2))
     # Not 0.3, which `datasets` would hand to the reference as 0.30000000000000004.
     tool_rows = [chat(0), *(tool_chat(number, b=0.5) for number in range(1, 12))]
+    sharegpt_rows = [*map(rows.sharegpt, range(18)), {"conversations": 1}, rows.sharegpt(18) | {"label": False}]
     mixture = [
-        {"path": write_rows(tmp_path / "sharegpt.jsonl", map(rows.sharegpt, range(18))), "fraction": 0.5},
-        {"path": str(tmp_path / "alpaca.json"), "fraction": 0.25},
-        {"path": write_rows(tmp_path / "tools.jsonl", tool_rows), "fraction": 0.25},
+        {"path": write_rows(tmp_path / "sharegpt.jsonl", sharegpt_rows)},
+        {"path": str(tmp_path / "alpaca.json"), "split": "train[:4]", "repeat": 2},
+        {"path": write_rows(tmp_path / "tools.jsonl", tool_rows), "split": "train[:10]"},
     ]
-    converted = [*map(rows.sharegpt_converted, range(18)), *map(rows.alpaca_converted, range(9))]
-    converted += [chat(0), *(tool_chat(number, "", dict, b=0.5) for number in range(1, 9))]
+    repeated = [*map(rows.alpaca_converted, range(4))]
+    converted = [*map(rows.sharegpt_converted, range(18)), *repeated]
+    converted += [chat(0), *(tool_chat(number, "", dict, b=0.5) for number in range(1, 10)), *repeated]
     write_rows(tmp_path / "converted/train.jsonl", [{"tools": None} | row for row in converted])
     options = data.train(**PROBE, max_steps=5, assistant_only_loss=True)
 
-    job = job_of(options | {"datasets": mixture}, tmp_path / "out")
+    job = job_of(options | {"datasets": mixture, "dataset_skip_invalid": 2}, tmp_path / "out")
     fills = pool.run(job, train_and_count_tokenizing, cache=str(data_cache.parent))
     train_stock(options | {"dataset_name": str(tmp_path / "converted")}, GLOBAL_BATCH, tmp_path / "stock")
 
     differences = Differences.between(tmp_path / "out", tmp_path / "stock")
     assert not differences.beyond_limits(), differences
     assert sorted(fills) == [0, 0, 0, 1]
-    assert "first 18 of 18 rows" in pool.log
+    assert "8 rows from the 30 of" in pool.log
 
     with pytest.raises(Failure, match=r"(?s)data-template-drops .*tools.jsonl:2"):  # alike on every rank
         job["train"]["model_name_or_path"] = data.models["smollm2"]
