@@ -98,7 +98,11 @@ def test_an_adapter_leaves_the_base_model_in_its_folder(tmp_path):
 
 def test_a_generated_card_is_replaced_until_it_is_edited(tmp_path):
     card, texts = tmp_path / "README.md", itertools.count()
-    create = model_card.sparing_users_card(lambda: card.write_text(f"card {next(texts)}"), arguments(tmp_path))
+    trainer = SimpleNamespace(
+        args=arguments(tmp_path), create_model_card=lambda: card.write_text(f"card {next(texts)}")
+    )
+    model_card.spare_users_card(trainer)
+    create = trainer.create_model_card
     create()
     create()
     assert card.read_text().startswith("card 1")

@@ -4,12 +4,11 @@ A generated card ends with a comment that holds the checksum of its text. An edi
 """
 
 import functools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from transformers import TrainingArguments
+from transformers import Trainer
 
 NAME = "README.md"
 _MARK = b"\n<!-- Generated. mnlaunch replaces this file until it is edited: "
@@ -36,20 +35,21 @@ def sign(folder: Path) -> None:
         path.write_bytes(_signed(path.read_bytes()))
 
 
-def sparing_users_card(create: Callable[..., None], args: TrainingArguments) -> Callable[..., None]:
+def spare_users_card(trainer: Trainer) -> None:
     """Wraps a trainer's `create_model_card`, which TRL calls at every checkpoint.
 
     The mixin cannot override it, since TRL's own comes first among a trainer's bases.
     """
+    create = trainer.create_model_card
 
     @functools.wraps(create)
     def create_unless_users(*positional: Any, **named: Any) -> None:
-        folder = Path(args.output_dir)
-        if args.process_index != 0:  # it writes nothing there
+        folder = Path(trainer.args.output_dir)
+        if trainer.args.process_index != 0:  # it writes nothing there
             create(*positional, **named)
         elif generated_text(folder) is not None:
             create(*positional, **named)
             if generated_text(folder) is None:
                 sign(folder)
 
-    return create_unless_users
+    trainer.create_model_card = create_unless_users

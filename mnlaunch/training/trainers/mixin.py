@@ -103,7 +103,7 @@ class ParallelTrainer(Trainer):
         if "trl" in sys.modules:  # a script need not import it
             self._adapt_trl()
         hub.never_upload(results.PRIVATE)
-        self.create_model_card = model_card.sparing_users_card(self.create_model_card, self.args)  # type: ignore[method-assign]
+        model_card.spare_users_card(self)
         self._stream_position: StreamPosition | None = None
         self.has_stock_steps = not any(own_method(type(self), name) for name in STEP_METHODS)
         self.real_rows = RealRows(mesh)
