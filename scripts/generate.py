@@ -63,10 +63,18 @@ def families():
     yield "mnlaunch/families/recorded.json", record()
 
 
+def packing():
+    """Which model types keep packed rows apart."""
+    from scripts.record_packing import record
+
+    yield "mnlaunch/families/packing.json", record()
+
+
 GENERATORS = [configs, train_options, templates]
 SLOW_GENERATORS = [families]
+SAMPLED_GENERATORS = [packing]  # CI checks only a part of what these write
 
 if __name__ == "__main__":
-    for generator in GENERATORS + SLOW_GENERATORS:
+    for generator in GENERATORS + SLOW_GENERATORS + SAMPLED_GENERATORS:
         for path, text in generator():
             write_file(ROOT / path, text)

@@ -49,6 +49,7 @@ def plan(
 ) -> None:
     """List the layouts with their memory and traffic, and recommend one."""
     from mnlaunch.cli.data_length import with_length_of_data
+    from mnlaunch.families.adapter import with_adapter_options
     from mnlaunch.families.catalog import shape_of
     from mnlaunch.families.config import find_config, read_config
     from mnlaunch.planning import advice, hardware, table
@@ -66,7 +67,7 @@ def plan(
         cluster = _cluster_to_plan(job, from_flags, from_report)
         model = shape_of(read_config(model_config or find_config(job, download=True)))
         layout = starting_layout(job, cluster.nodes, cluster.procs_per_node)
-        sized_job, length_notes = with_length_of_data(job)
+        sized_job, length_notes = with_length_of_data(with_adapter_options(job))
         result = advice.make_plan(TrainingSetup(sized_job, layout, model, cluster.hardware.cuda), cluster.hardware)
 
         if not as_json:

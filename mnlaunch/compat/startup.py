@@ -36,6 +36,7 @@ MODULES = {
     "accelerate.operations": "accelerate",
     "deepspeed.checkpoints": "deepspeed",
     "deepspeed.engine": "deepspeed",
+    "peft": "peft",
 }
 MODULES |= {f"trl.{module.name}": "trl" for module in pkgutil.iter_modules(trl.__path__)}  # a method may add its own
 

@@ -23,7 +23,8 @@ from mnlaunch.data.preparing import SAMPLE_ROWS, Prepared, Preparer, is_preparab
 from mnlaunch.data.reading import FormUsed
 from mnlaunch.data.splits import Options, RowOrigin, Rows, Splits, open_splits
 from mnlaunch.data.table import Row, rows_of
-from mnlaunch.data.tokenizing import IGNORED, TEMPLATE_SUFFIXES, Model, RowTokenizer, Tokens
+from mnlaunch.data.tokenizing import IGNORED, TEMPLATE_SUFFIXES, Model, RowTokenizer, Tokens, adapters_processor
+from mnlaunch.families.adapter import SavedAdapter
 from mnlaunch.findings import Failure, Finding, listed
 from mnlaunch.job.schema import Job
 from mnlaunch.job.train import present_name, row_rules_of
@@ -225,7 +226,13 @@ def _model(job: Job, options: Options, fetch: bool) -> Model:
     if hub.is_hub_name(template) and not template.endswith(TEMPLATE_SUFFIXES):
         options = {**options, "chat_template_path": _folder(hub.HubModel(template), fetch)}
     on_hub = hub.HubModel.of(job.train, job.env)
-    model = Model.load(_folder(on_hub, fetch) if on_hub else name, options, loading)
+    folder = _folder(on_hub, fetch) if on_hub else name
+    processor = None
+    if adapter := SavedAdapter.named_by(job.train, job.env):
+        base_on_hub = hub.HubModel.of(adapter.on_base(job.train), job.env)
+        folder = _folder(base_on_hub, fetch) if base_on_hub else adapter.base
+        processor = adapters_processor(adapter, folder, loading)
+    model = Model.load(folder, options, loading, processor)
     return replace(model, name=template or name)
 
 

@@ -81,9 +81,9 @@ class ChatTemplate:
 
         chat = in_dialect(given, dialect)
         text = self._apply(chat)
-        faults = [self._drops(piece) for piece in coverage.missing_pieces(given, text, left_out)]
         if not self._first_rules and coverage.has_python_content(given, text):
-            faults.append(_AS_PYTHON)
+            raise UnusableRow(_AS_PYTHON)
+        faults = [self._drops(piece) for piece in coverage.missing_pieces(given, text, left_out)]
         return Rendering(chat, text, faults)
 
     def prompt(self, chat: Chat, turns: int) -> str:

@@ -30,6 +30,7 @@ from mnlaunch.data.splits import Options
 from mnlaunch.data.table import Row
 from mnlaunch.data.template import ChatTemplate, UnusableRow
 from mnlaunch.data.turns import shared_start
+from mnlaunch.families.adapter import SavedAdapter
 from mnlaunch.findings import Failure, Finding
 
 IGNORED = -100  # the label of a token that is not trained
@@ -160,6 +161,16 @@ def load_processor(
         except (OSError, ValueError, ImportError):  # text needs neither its files nor its libraries
             pass
     return _load(AutoTokenizer, name, "model_name_or_path", hub_options)
+
+
+def adapters_processor(
+    adapter: SavedAdapter, base: str, hub_options: Mapping[str, object]
+) -> PreTrainedTokenizerBase | ProcessorMixin | None:
+    """The tokenizer that was saved with an adapter, which has the chat template that it was trained with, or None."""
+    if not adapter.has_tokenizer:
+        return None
+    config = _load(AutoConfig, base, "base_model_name_or_path", hub_options)
+    return load_processor(str(adapter.folder), config, {"trust_remote_code": hub_options.get("trust_remote_code")})
 
 
 def _load(

@@ -6,14 +6,17 @@
 from collections.abc import Mapping
 from typing import Any
 
+import pyarrow.compute as pc
 from datasets import Dataset
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 
 from mnlaunch.data.cache import Cache
+from mnlaunch.data.context import context_of
 from mnlaunch.data.pairs import tokenizer_of
 from mnlaunch.data.preparing import Preparer, is_preparable
 from mnlaunch.data.splits import DataSplit, Rows, report_findings
 from mnlaunch.data.tokenizing import Model
+from mnlaunch.findings import Failure, Finding
 
 
 class TrainingData:
@@ -79,6 +82,17 @@ def _evaluation_sets(given: Rows | dict[str, Rows] | None) -> list[Rows]:
     if given is None:
         return []
     return list(given.values()) if isinstance(given, dict) else [given]
+
+
+def check_context(rows: object, config: PreTrainedConfig) -> None:
+    """Refuses rows that TRL has tokenized with no max_length, if one is longer than the model's context."""
+    context = context_of(config)
+    if context is None or not isinstance(rows, Dataset) or "input_ids" not in rows.column_names:
+        return
+    longest = pc.max(pc.list_value_length(rows.data.column("input_ids"))).as_py() or 0
+    if longest > context.length:
+        message = f"A formatted row has {longest:,} tokens, and the model's context is {context.length:,}."
+        raise Failure(Finding("data-too-long", message, f"set max_length to {context.length} or less, to cut it."))
 
 
 def check_trls_rows(

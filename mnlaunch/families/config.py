@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mnlaunch.families.adapter import SavedAdapter
 from mnlaunch.families.recorded import Recorded, recorded
 from mnlaunch.findings import Failure, Finding, UsageError
 from mnlaunch.hub import HubModel
@@ -135,7 +136,7 @@ def local_config(job: Job) -> ModelConfig | None:
 
 
 def find_config(job: Job, download: bool) -> Path:
-    """The folder of the job's model, or its config.json in the hub's cache.
+    """The folder of the job's model, or its config.json in the hub's cache. For an adapter, its base model's.
 
     Args:
         download: Whether to ask the hub for a file that is not cached.
@@ -143,6 +144,8 @@ def find_config(job: Job, download: bool) -> Path:
     Raises:
         Failure: If there is neither.
     """
+    if adapter := SavedAdapter.named_by(job.train, job.env):
+        job = job.model_copy(update={"train": adapter.on_base(job.train)})
     name = str(job.train.get("model_name_or_path") or "")
     key = "train.model_name_or_path"
     if not name:

@@ -6,6 +6,7 @@ import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import datasets
@@ -14,9 +15,11 @@ from transformers import TrainingArguments
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from mnlaunch.artifacts import row_rules
-from mnlaunch.compat import cpu, startup
+from mnlaunch.compat import cpu, peft, startup
 from mnlaunch.compat.transformers import models
 from mnlaunch.data.splits import load_splits
+from mnlaunch.data.training_data import check_context
+from mnlaunch.families.adapter import MERGE_FIRST, SavedAdapter
 from mnlaunch.findings import Failure, Finding, show
 from mnlaunch.methods import method_of, needs_decoder
 from mnlaunch.training import hub_access, inputs
@@ -47,6 +50,7 @@ def parse_options(argv: list[str] | None = None) -> tuple[DataArguments, Trainin
     if cpu.wanted():
         cpu.start_gloo()
         cpu.allow_bf16()
+        peft.train_new_tokens_on_cpu()
     models.load_unsharded_under_tp()
     hub_access.make_kernels_opt_in()
 
@@ -83,6 +87,12 @@ def make_trainer(args: TrainingArguments, model_args: ModelConfig, **trainer_arg
     """
     if not model_args.model_name_or_path:
         raise Failure(Finding("missing-key", "model_name_or_path is not set.", "pass --model_name_or_path."))
+    adapter = _saved_adapter(args, model_args, trainer_arguments)
+    if adapter:
+        location = adapter.on_base({"model_init_kwargs": args.model_init_kwargs})
+        args.model_init_kwargs = location.pop("model_init_kwargs")
+        model_args = replace(model_args, use_peft=False, **location)
+        trainer_arguments["saved_adapter"] = adapter
     name = os.path.expanduser(model_args.model_name_or_path)
     args.model_init_kwargs = _loading_options(args, model_args)
 
@@ -97,9 +107,30 @@ def make_trainer(args: TrainingArguments, model_args: ModelConfig, **trainer_arg
     trainer_arguments.setdefault("peft_config", get_peft_config(model_args))
     trainer_class = pkgutil.resolve_name(trainer_name)
     trainer = trainer_class(name, args=args, prepares_data=True, **trainer_arguments)
+    is_uncut = args.max_length is None and not row_rules.are_first(this_rank.input_options)
+    if is_uncut and trainer_arguments.get("formatting_func"):
+        check_context(trainer.train_dataset, trainer.model.config)
     if trainer.checkpoint_manager is None:
         trainer.add_callback(RecordRules(this_rank.input_options.get(row_rules.OPTION, row_rules.PRESENT)))
     return trainer
+
+
+def _saved_adapter(
+    args: TrainingArguments, model_args: ModelConfig, trainer_arguments: dict[str, Any]
+) -> SavedAdapter | None:
+    """The adapter that model_name_or_path names, if it does. Options that describe another adapter are refused."""
+    adapter = SavedAdapter.named_by({**vars(model_args), "model_init_kwargs": args.model_init_kwargs})
+    if adapter is None:
+        return None
+    defaults = vars(ModelConfig())
+    given = {name: value for name, value in vars(model_args).items() if value != defaults.get(name)}
+    refusals = adapter.refusals(given)
+    if trainer_arguments.get("peft_config"):
+        message = f"make_trainer is given a peft_config, and {adapter.folder} is an adapter already."
+        refusals.append(Finding("contradiction", message, f"remove it, or {MERGE_FIRST}"))
+    if refusals:
+        raise Failure(*refusals)
+    return adapter
 
 
 def _loading_options(args: TrainingArguments, model_args: ModelConfig) -> dict[str, Any]:

@@ -1,19 +1,25 @@
 """What a model's config.json rules out. The ranks give the same refusals, from the model itself."""
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from mnlaunch.artifacts import row_rules
+from mnlaunch.families.adapter import CONFIG_FILE, SavedAdapter
 from mnlaunch.families.blocks import Unsplittable
 from mnlaunch.families.catalog import Family, check_weights, experts_of, family_named, family_of, tested_family
 from mnlaunch.families.config import ModelConfig
 from mnlaunch.families.experts import check_expert_count
 from mnlaunch.families.recorded import recorded_version
 from mnlaunch.findings import Finding
+from mnlaunch.hub import is_hub_name
 from mnlaunch.job.layout import divisors
 from mnlaunch.job.option_types import as_bool
 from mnlaunch.job.schema import Job
+from mnlaunch.job.train import row_rules_of
 from mnlaunch.validation.options import adapts, lora_parameters, lora_targets, module_names, placed, uses_lora
+from mnlaunch.validation.packing import packing_option, packing_refusal
 
 
 def encoder_decoder_refusal(model_type: str) -> Finding | None:
@@ -58,6 +64,19 @@ def tp_refusal(model_type: str, tp: int, world_size: int, split: Callable[[int],
     return Finding("tp-unsupported", message, f"set parallel.tp to {best}, and parallel.zero_stage to 3 for memory.")
 
 
+def adapter_findings(job: Job) -> list[Finding]:
+    """Why the built-in trainers cannot train on from the adapter that the job names as its model."""
+    adapter = None if job.script else SavedAdapter.named_by(job.train, job.env)
+    if adapter is None:
+        return []
+    refusals = adapter.refusals(job.train)
+    if not os.path.isdir(adapter.base) and not is_hub_name(adapter.base):
+        message = f"The adapter's base model, {adapter.base:.200}, is neither a folder here nor a name on the hub."
+        fix = f"correct base_model_name_or_path in {adapter.folder / CONFIG_FILE}."
+        refusals.append(Finding("path-missing", message, fix))
+    return [placed(job, "train.model_name_or_path", refusal) for refusal in refusals]
+
+
 def trainer_findings(job: Job, config: ModelConfig) -> list[Finding]:
     """What the built-in trainers, or PEFT, refuse of this model on any layout."""
     findings = []
@@ -65,6 +84,11 @@ def trainer_findings(job: Job, config: ModelConfig) -> list[Finding]:
         refusal = encoder_decoder_refusal(config.model_type)
         if refusal:
             findings.append(placed(job, "train.model_name_or_path", refusal))
+    elif option := packing_option(job.train):
+        options = job.train | {row_rules.OPTION: row_rules_of(job)}
+        refusal = packing_refusal(options, config, on_cpu=job.cluster.device == "cpu")
+        if refusal:
+            findings.append(placed(job, f"train.{option}", refusal))
     names_targets = job.train.get("lora_target_modules") or lora_parameters(job)
     if experts_of(config.model_type) and uses_lora(job) and not names_targets:
         message = f"PEFT finds nothing to adapt by default in {config.name} models."

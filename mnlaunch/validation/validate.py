@@ -6,6 +6,7 @@ from pathlib import Path
 from mnlaunch.configs.kubernetes.manifests import Manifests
 from mnlaunch.configs.rank import RankConfig
 from mnlaunch.configs.sbatch_options import requested_size, sbatch_options
+from mnlaunch.families.adapter import with_adapter_options
 from mnlaunch.families.config import ModelConfig, local_config
 from mnlaunch.findings import Failure, Finding, UsageError, ok
 from mnlaunch.job.layout import ARITHMETIC_CODES
@@ -48,6 +49,9 @@ def job_findings(
     read_script = files and os.path.isfile(job.script_file or "")
     findings += options.rule_findings(job, read_script)
     try:
+        if files:
+            findings += model.adapter_findings(job)
+            job = with_adapter_options(job)
         config = config or (local_config(job) if files else None)
         if not job.script:
             findings += _built_in_trainer_findings(job, config)

@@ -206,6 +206,11 @@ def test_packed_text_from_a_formatting_function_keeps_its_tokens(data, tmp_path)
     assert sum(map(len, packs["input_ids"])) == 1501
 
 
+def test_a_formatted_row_past_the_context_is_refused(data, tmp_path):
+    with pytest.raises(Failure, match="data-too-long"):
+        trainer_of(tmp_path, data.train([{"text": "a"}]), formatting_func=lambda row: row["text"] * 5000)
+
+
 def test_automatic_padding_stays_within_a_table_of_positions(data, tmp_path):
     from transformers import GPT2Config
 

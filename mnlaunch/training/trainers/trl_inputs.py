@@ -3,24 +3,33 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, TrainingArguments
+from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
+from transformers.integrations import is_deepspeed_zero3_enabled
 from trl.trainer.utils import create_model_from_path
 
 from mnlaunch.artifacts import row_rules
+from mnlaunch.compat.torch import attention
 from mnlaunch.compat.trl import loading as trl_loading
 from mnlaunch.data.context import context_of
 from mnlaunch.data.fitting import SHORTEST_PACK
-from mnlaunch.data.splits import Rows
-from mnlaunch.data.tokenizing import load_processor
+from mnlaunch.data.splits import Rows, report_findings
+from mnlaunch.data.tokenizing import adapters_processor, load_processor
 from mnlaunch.data.training_data import TrainingData
+from mnlaunch.families.adapter import SavedAdapter
+from mnlaunch.families.config import ModelConfig
+from mnlaunch.findings import Failure, Finding
 from mnlaunch.methods import MethodSpec
 from mnlaunch.training.context import RankContext
+from mnlaunch.training.model.adapter import with_saved_adapter
 from mnlaunch.training.model.loading import check_model, hub_options, load_mapped, read_config, skeleton_of
 from mnlaunch.training.process import this_rank
+from mnlaunch.validation.packing import packing_option, packing_refusal
 
 _OWN_DATA_OPTIONS = ("dataset_accept", "dataset_overlong", "dataset_skip_invalid", row_rules.OPTION)
 _AUTOMATIC_PADDING = 128  # what TRL makes of pad_to_multiple_of="auto" on a GPU whose attention is cuDNN's
@@ -39,7 +48,8 @@ class TRLInputs:
         method: The trainer's.
         args: Of the method's config class.
         context: The trainer's.
-        arguments: The keyword arguments for TRL's `__init__`. `loading` completes them in place.
+        arguments: The keyword arguments for TRL's `__init__`. `loading` completes them in place. One of mnlaunch's own
+            is taken out: `saved_adapter`, which is put on the model that is loaded.
 
     Attributes:
         data: The rows that mnlaunch has prepared. None if they are left to TRL.
@@ -53,6 +63,7 @@ class TRLInputs:
         self._args = args
         self._context = context
         self._arguments = arguments
+        self._adapter: SavedAdapter | None = arguments.pop("saved_adapter", None)
         # What TRL gives `from_pretrained`.
         self._options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
         if arguments.get("quantization_config"):
@@ -70,12 +81,16 @@ class TRLInputs:
             self._args.activation_offloading = False  # they are in host memory already, and TRL would crash
         if not isinstance(model, str):
             self._pad_within_positions(model.config)
+            self._check_packing(model.config)
             yield
             return
 
         config = read_config(model, self._options)
         self._pad_within_positions(config)
         skeleton = check_model(config, self._options, self._context)
+        self._check_packing(config)
+        if self._adapter and self._arguments.get("processing_class") is None:
+            self._arguments["processing_class"] = adapters_processor(self._adapter, model, hub_options(self._options))
         if prepares_data:
             self._prepare_rows(model)
         # TRL would forget a subfolder or a cache_dir, and ask for an image processor's libraries for text too.
@@ -85,15 +100,39 @@ class TRLInputs:
 
         # DoRA's magnitudes are computed from the weights as they are loaded, so those cannot wait to be cast.
         uses_dora = getattr(self._arguments.get("peft_config"), "use_dora", False)
+        if uses_dora or (self._adapter and self._adapter.options.get("use_dora")):
+            skeleton = None
         with ExitStack() as patches:
             if self.data:
                 patches.enter_context(trl_loading.labels_already_made(self._args))
-            if skeleton is not None and not uses_dora:
-                trainer_module = self._method.stock_trainer
-                patches.enter_context(
-                    trl_loading.loading_with(trainer_module, lambda name: load_mapped(name, self._options, skeleton))
-                )
+            if skeleton is not None or self._adapter:
+                load = partial(self._load, skeleton=skeleton)
+                patches.enter_context(trl_loading.loading_with(self._method.stock_trainer, load))
             yield
+
+    def _load(self, name: str, skeleton: PreTrainedModel | None) -> nn.Module:
+        """Loads a model in TRL's place: mapped if there is a `skeleton`, and with the saved adapter if there is one."""
+        if skeleton is None:
+            model = create_model_from_path(name, **self._options | {"device_map": None})
+        else:
+            model = load_mapped(name, self._options, skeleton)
+        if self._adapter is None:
+            return model
+        is_partitioned = is_deepspeed_zero3_enabled() and skeleton is None and not getattr(model, "is_quantized", False)
+        return with_saved_adapter(model, self._adapter, keeps_dtype=is_partitioned)
+
+    def _check_packing(self, config: PreTrainedConfig) -> None:
+        """Refuses packed rows that the model would not keep apart. In a script, a doubt is only a warning."""
+        options = data_options(self._args, self._method)
+        if config.is_encoder_decoder or not packing_option(options):
+            return
+        options["attn_implementation"] = self._options.get("attn_implementation") or attention.implementation(config)
+        refusal = packing_refusal(options, ModelConfig(config.to_dict()), on_cpu=self._args.device.type == "cpu")
+        if refusal is None:
+            return
+        if refusal.code == "packing-unchecked" and not this_rank.input_options:
+            refusal = replace(refusal, severity="warning")
+        report_findings([refusal], self._context.mesh.rank)
 
     def _pad_within_positions(self, config: PreTrainedConfig) -> None:
         """TRL's automatic padding would take a long row past the end of a table of positions."""
@@ -109,6 +148,9 @@ class TRLInputs:
         self.data = TrainingData.of(model, options, hub_options(self._options), self._arguments, rank)
         if self.data:
             self._arguments["train_dataset"] = self.data.training_rows
+        elif options.get("dataset_overlong") in ("drop", "error"):
+            message = f"dataset_overlong is {options['dataset_overlong']}, and TRL prepares these rows, and cuts them."
+            raise Failure(Finding("contradiction", message, "remove it, or give the rows as text or as messages."))
         elif (options.get("packing") or options.get("eval_packing")) and not row_rules.are_first(options):
             # TRL packs these rows, which a formatting function makes plain text. It needs a length, and would cut.
             self._args.max_length = self._args.max_length or SHORTEST_PACK
