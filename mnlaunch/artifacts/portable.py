@@ -78,7 +78,8 @@ def _complete_config(config: Config) -> None:
         if new in config:
             config[old] = config[new]
     # transformers 5 has this key of a multimodal model at the top, and transformers 4 in the text config.
-    if isinstance(config.get("text_config"), dict) and "tie_word_embeddings" in config:
+    is_new = not str(config.get("transformers_version", "4.")).startswith("4.")
+    if is_new and isinstance(config.get("text_config"), dict) and "tie_word_embeddings" in config:
         config["text_config"]["tie_word_embeddings"] = config["tie_word_embeddings"]
 
     rope = config.get("rope_parameters")

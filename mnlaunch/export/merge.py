@@ -1,9 +1,9 @@
 """Merges an adapter with PEFT's own arithmetic, one layer at a time, on a model that holds no weights."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import peft
 import torch
@@ -13,12 +13,11 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from mnlaunch.artifacts.fingerprints import ADAPTER_WEIGHTS
-from mnlaunch.export.skeleton import skeleton
+from mnlaunch.export.adapter import AttachedAdapter, config_of
+from mnlaunch.export.precision import Survival
 from mnlaunch.export.weights import StoredWeights
 from mnlaunch.findings import Failure, Finding
 
-_PREFIX = "base_model.model."
 # The values of init_lora_weights that can be merged. The others, such as PiSSA,
 # change the base weights as well when the adapter is made.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -28,10 +27,6 @@ _CONTAINERS = ("model", "transformer", "language_model")
 
 def _refusal(message: str, fix: str = "merge it with PEFT's merge_and_unload, or pass --no-merge.") -> Failure:
     return Failure(Finding("export-failed", message, fix))
-
-
-def _wrong_base(message: str) -> Failure:
-    return _refusal(message, "give the model that the adapter was trained on, with --base.")
 
 
 class _Wrapper(NamedTuple):
@@ -48,102 +43,68 @@ class Merger:
 
     Args:
         adapter: The adapter's folder.
-        settings: Its adapter_config.json.
         base: The base model's folder.
         stored: The base model's weights.
 
     Attributes:
         config_changes: The keys of the base's config that the merge changes. Complete once `tensors` has ended.
+        is_classifier: Whether the merged model has the adapter's classification head in place of the base's head.
     """
 
-    def __init__(self, adapter: Path, settings: Mapping[str, object], base: Path, stored: StoredWeights) -> None:
+    def __init__(self, adapter: Path, base: Path, stored: StoredWeights) -> None:
         self._stored = stored
-        self.config_changes: dict[str, object] = {}
-        saved = StoredWeights(adapter, ADAPTER_WEIGHTS)
-        self._model = skeleton(base)
-        self._fit_vocabulary(saved)
-        parameters = dict(self._model.named_parameters(remove_duplicate=False))
-        self._shapes = {name: parameter.shape for name, parameter in parameters.items()}
+        attached = AttachedAdapter(adapter, base, _mergeable_config(adapter))
+        self.config_changes = attached.config_changes
+        self.is_classifier = attached.is_classifier
+        self._model = attached.model
+        self._shapes = attached.shapes
+        self._tied_to = {name: group for group in attached.tied_groups for name in group}
 
         # Where each parameter is in the base's files: under one key, or in several parts.
         self._keys = _stored_keys(self._model, stored)
         self._parts: dict[str, list[str]] = {}
-        for name in parameters:
+        for name in self._shapes:
             if name not in self._keys:
                 keys = _stored_parts(self._model, name)
                 if keys and all(key in stored.meta for key in keys):
                     self._parts[name] = keys
 
-        # The names that share each parameter. Most groups have one name.
-        by_parameter: dict[int, list[str]] = defaultdict(list)
-        for name, parameter in parameters.items():
-            by_parameter[id(parameter)].append(name)
-        self._tied_groups = list(by_parameter.values())
-        self._tied_to = {name: by_parameter[id(parameter)] for name, parameter in parameters.items()}
+        self._replaced = attached.attach()
+        self._changed_groups = []
+        for group in attached.tied_groups:
+            if any(self._wrapper(name) or name in self._replaced for name in group):
+                self._changed_groups.append(group)
 
-        self._replaced: dict[str, Tensor] = {}  # base weights that the adapter holds, such as trained biases
-        self._attach(_lora_config(settings), saved)
+    @property
+    def changed_tensors(self) -> int:
+        """How many parameters the adapter may change."""
+        return sum(map(len, self._changed_groups))
 
-    def _fit_vocabulary(self, saved: StoredWeights) -> None:
-        """Resizes the embeddings to the adapter's. Training resizes them when a chat template brings new tokens."""
-        embedding = self._model.get_input_embeddings()
-        head = self._model.get_output_embeddings()
-        rows = 0
-        for path, module in self._model.named_modules():
-            if module is embedding or module is head:
-                for key in (f"{_PREFIX}{path}.weight", f"{_PREFIX}{path}.base_layer.weight"):
-                    if key in saved.meta:
-                        rows = max(rows, len(saved.meta[key]))
-        if rows and rows != len(embedding.weight):
-            with torch.device("meta"):
-                self._model.resize_token_embeddings(rows, mean_resizing=False)
-            self.config_changes["vocab_size"] = rows
+    def tensors(self, survival: Survival) -> Iterator[tuple[str, Tensor]]:
+        """Yields every tensor of the merged model, under the base's own keys. What the adapter changes is in fp32.
 
-    def _attach(self, config: peft.PeftConfig, saved: StoredWeights) -> None:
-        """Has PEFT wrap the model's layers, and loads the adapter's tensors into them."""
-        # PEFT moves an adapter to its base layer's device, so each weight's placeholder is one zero on the CPU.
-        owners = {name: self._model.get_submodule(name.rpartition(".")[0]) for name in self._shapes}
-        for group in self._tied_groups:
-            placeholder = nn.Parameter(torch.zeros(()).expand(self._shapes[group[0]]), requires_grad=False)
+        `survival` is given each changed tensor.
+        """
+        left_out = {"lm_head.weight"} if self.is_classifier else set()
+        for group in self._changed_groups:
+            yield from self._merged_group(group, survival)
             for name in group:
-                setattr(owners[name], name.rpartition(".")[2], placeholder)
-        try:
-            wrapped = peft.get_peft_model(self._model, config, low_cpu_mem_usage=True)
-            outcome = peft.set_peft_model_state_dict(wrapped, dict(saved.tensors()), low_cpu_mem_usage=True)
-        except (ValueError, RuntimeError, KeyError) as problem:
-            reason = " ".join(str(problem).split())
-            raise _wrong_base(f"The adapter does not fit the base model: {reason:.300}") from None
-
-        unmatched = [key for key in outcome.unexpected_keys if ".lora_" in key]  # PEFT saves some others twice
-        unmatched += [name for name, parameter in wrapped.named_parameters() if parameter.is_meta]
-        if unmatched:
-            name = unmatched[0].removeprefix(_PREFIX)
-            raise _wrong_base(f"Only one of the adapter and the base model has {name}.")
-
-        for name, owner in owners.items():
-            parameter = getattr(owner, name.rpartition(".")[2])
-            is_placeholder = not any(parameter.stride())
-            if not is_placeholder:
-                self._replaced |= dict.fromkeys(self._tied_to[name], parameter.data)
-
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields every tensor of the merged model, under the base's own keys. What the adapter changes is in fp32."""
-        merged_keys: set[str] = set()
-        for group in self._tied_groups:
-            if not any(self._wrapper(name) or name in self._replaced for name in group):
-                continue
-            yield from self._merged_group(group)
-            for name in group:
-                merged_keys.update(self._parts.get(name, ()))
+                left_out.update(self._parts.get(name, ()))
                 if name in self._keys:
-                    merged_keys.add(self._keys[name])
+                    left_out.add(self._keys[name])
         for key in self._stored.meta:
-            if key not in merged_keys:
+            if key not in left_out:
                 yield key, self._stored.read(key)
 
-    def _merged_group(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+    def _merged_group(self, names: list[str], survival: Survival) -> Iterator[tuple[str, Tensor]]:
         """Merges the names of one parameter. An adapter on only one of two tied weights unties them."""
         merged = {name: self._merged(name) for name in names}
+        is_in_base = names[0] in self._parts or any(name in self._keys for name in names)
+        is_new_head = self.is_classifier and not is_in_base
+        if survival.dtype != "float32" and not is_new_head:
+            for name, tensor in merged.items():
+                survival.add(name, self._stored_value(name).nan_to_num_(0), tensor)
+
         still_tied = all(merged[name].equal(merged[names[0]]) for name in names[1:])
         # T5 always ties what its files leave out, and reads this key as whether to scale its output.
         if not still_tied and not hasattr(self._model.config, "scale_decoder_outputs"):
@@ -155,7 +116,7 @@ class Merger:
                 parts = tensor.flatten(0, 1).chunk(len(keys)) if is_of_experts else [tensor]
                 for key, part in zip(keys, parts, strict=True):
                     yield key, part.clone()
-            elif name in self._keys or not still_tied:
+            elif name in self._keys or not still_tied or is_new_head:
                 yield self._keys.get(name, name), tensor
 
     def _wrapper(self, name: str) -> _Wrapper | None:
@@ -211,6 +172,10 @@ class Merger:
         """One parameter's value before the merge, in fp32 and in the model's shape."""
         if name in self._replaced:
             return self._replaced[name].to(torch.float32, copy=True)
+        return self._stored_value(name)
+
+    def _stored_value(self, name: str) -> Tensor:
+        """One parameter's value in the base's files, in fp32 and in the model's shape."""
         shape = self._shapes[name]
         other_shape = f"The base model's files hold {name} in another shape than the model does."
         if name in self._parts:
@@ -233,18 +198,14 @@ class Merger:
         return resized
 
 
-def _lora_config(settings: Mapping[str, Any]) -> peft.PeftConfig:
-    """PEFT's config for an adapter_config.json. Raises Failure for an adapter that cannot be merged here."""
-    try:
-        config = peft.PeftConfig.from_peft_type(**settings)
-    except (KeyError, TypeError, ValueError) as problem:
-        raise _refusal(f"PEFT cannot use adapter_config.json: {problem!r:.200}", "restore the file.") from None
+def _mergeable_config(adapter: Path) -> peft.PeftConfig:
+    """PEFT's config for an adapter. Raises Failure for one that cannot be merged here."""
+    config = config_of(adapter)
     if config.peft_type != "LORA":
-        kind = settings.get("peft_type")
+        kind = peft.PeftType(config.peft_type).value
         raise _refusal(f"This adapter is of the type {kind}, and only LoRA and its variants are merged.")
     if config.init_lora_weights not in _PLAIN_STARTS or config.layer_replication:
         raise _refusal("This adapter's init_lora_weights or layer_replication changed the base model too.")
-    config.base_model_name_or_path = None
     return config
 
 

@@ -1,250 +1,271 @@
-"""Writes the exported folder, which appears complete or not at all."""
+"""The steps of an export: check everything, write the weights, and then the files around them."""
 
-import json
 import math
 import os
-import shutil
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from mnlaunch.artifacts import results
-from mnlaunch.artifacts.fingerprints import ADAPTER_WEIGHTS, Fingerprint, weight_files
-from mnlaunch.artifacts.manifest import checkpoints_in, manifest_of
+from mnlaunch.artifacts import portable
+from mnlaunch.artifacts.fingerprints import ADAPTER_WEIGHTS, weight_files
+from mnlaunch.export import files, precision
+from mnlaunch.export.card import write_card
+from mnlaunch.export.destination import staged
+from mnlaunch.export.origin import Origin
+from mnlaunch.export.precision import ENOUGH, Survival
 from mnlaunch.export.request import Request
-from mnlaunch.export.skeleton import check_sizes
+from mnlaunch.export.skeleton import check_not_empty, check_tensors, has_own_code
+from mnlaunch.export.t5 import with_head_for_older_releases
+from mnlaunch.export.tokenizer import SavedTokenizer
 from mnlaunch.export.weights import StoredWeights, write_shards
 from mnlaunch.findings import Failure, Finding
-from mnlaunch.hub import HubModel, is_hub_name
-from mnlaunch.job.option_types import as_list
+
+if TYPE_CHECKING:  # PEFT takes seconds to import
+    from mnlaunch.export.merge import Merger
 
 Say = Callable[[str], None]
+Config = dict[str, Any]
 
-_TOKENIZER = (
-    "tokenizer*",
-    "*tokens*.json",
-    "vocab.*",
-    "merges.txt",
-    "*.model",
-    "*.tiktoken",
-    "*.spm",
-    "*chat_template*",
-)
-_MODEL = ("config.json", "generation_config.json", "*processor_config.json", "*.py", "LICENSE*")
+# A multimodal model has the first in its text config alone, and the second in both.
+_TEXT_KEYS = ("vocab_size", "tie_word_embeddings")
+_LICENSES = ("LICENSE*", "NOTICE*", "USE_POLICY*")
 
 
 @dataclass
 class ExportReport:
-    """What was written: its dtype, whether an adapter was merged, the weights' bytes, the files, and warnings."""
+    """What was written.
+
+    Attributes:
+        merged: Whether an adapter was merged.
+        update_kept: The share of that adapter's update that the written dtype keeps.
+        bytes: Of the weights.
+    """
 
     dtype: str = ""
     merged: bool = False
+    update_kept: float | None = None
     bytes: int = 0
     files: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
 
 def write_model(request: Request, say: Say) -> ExportReport:
-    """Exports into a hidden folder beside `request.out`, and renames that at the end. `say` takes progress lines."""
+    """Exports into `request.out`, which gets a whole model or none. `say` takes progress lines."""
     out = request.out.resolve()
-    partial = out.with_name(f".{out.name}.partial-{uuid.uuid4().hex[:8]}")
+    is_adapter = bool(weight_files(request.source, ADAPTER_WEIGHTS)) and not weight_files(request.source)
     try:
-        partial.mkdir(parents=True)
-        report = _write(request, partial, say)
-        results.follow_umask(partial)
-        results.sync(*partial.iterdir())
-        partial.rename(out)
+        with staged(out) as folder:
+            export = _Export(request, folder, say)
+            if not is_adapter:
+                export.write_full_model()
+            elif request.merge:
+                export.write_merged_model()
+            else:
+                export.write_adapter()
     except (OSError, SafetensorError) as problem:
         message = f"Cannot write {request.out}: {problem}"
         raise Failure(Finding("export-failed", message, "choose a writable place with room for it.")) from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-    report.files = sorted(os.listdir(out))
-    return report
+    export.report.files = sorted(set(os.listdir(out)) - {"lost+found"})
+    return export.report
 
 
-def _write(request: Request, folder: Path, say: Say) -> ExportReport:
-    is_adapter = bool(weight_files(request.source, ADAPTER_WEIGHTS)) and not weight_files(request.source)
-    if is_adapter and not request.merge:
-        return _write_adapter(request, folder, say)
-    return _write_full_model(request, folder, say, merges=is_adapter)
+class _TooMuchIsLost(Exception):
+    """Ends a merge whose dtype has turned out too coarse."""
 
 
-def _write_adapter(request: Request, folder: Path, say: Say) -> ExportReport:
-    stored = StoredWeights(request.source, ADAPTER_WEIGHTS)
-    check_sizes(stored, request.source)
-    dtype = _dtype_name(request, stored)
-    size = write_shards(_cast(stored.tensors(), stored, dtype), folder, "adapter_model", math.inf, say)
-    _copy(request.source, ("adapter_config.json", *_TOKENIZER), folder)
-    return ExportReport(dtype=dtype, bytes=size)
+class _Export:
+    """One export into `folder`. Each public method writes one kind of source, and fills in `report`."""
 
+    def __init__(self, request: Request, folder: Path, say: Say) -> None:
+        self.report = ExportReport()
+        self._request = request
+        self._source = request.source
+        self._origin = Origin.of(request)
+        self._folder = folder
+        self._say = say
 
-def _write_full_model(request: Request, folder: Path, say: Say, merges: bool) -> ExportReport:
-    """Writes the source's model, or with `merges` the source's adapter merged into its base."""
-    source = request.source
-    base = _base_of(request, say) if merges else source
-    config = _read_json(base / "config.json")
-    stored = StoredWeights(base)
-    is_quantized = bool(config.get("quantization_config"))
-    if is_quantized and (merges or request.dtype):
-        message = f"{base} is quantized, so nothing can be merged into it, and it has no other dtype."
-        raise Failure(Finding("export-failed", message, "give its unquantized original with --base, or drop --dtype."))
+    def write_full_model(self) -> None:
+        config = files.read_json(self._source / "config.json")
+        stored = StoredWeights(self._source)
+        is_quantized = bool(config.get("quantization_config"))
+        if is_quantized and self._request.dtype:
+            raise Failure(
+                Finding("export-failed", f"{self._source} is quantized, and has no other dtype.", "drop --dtype.")
+            )
+        if is_quantized or not check_tensors(stored, self._source):
+            self._say("The model is quantized or has code of its own, so its tensors are not compared with its config.")
+        tokenizer = self._own_tokenizer()
+        base = self._base_of_full_model(config)
 
-    if not is_quantized:  # whose tensors are packed, and some of them empty
-        check_sizes(stored, base)
+        tensors = stored.tensors()
+        if is_quantized:
+            self.report.dtype = "quantized weights"
+        else:
+            self.report.dtype = self._request.dtype or stored.dtype_name
+            precision.set_dtype(config, self.report.dtype)
+            tensors = precision.cast(tensors, stored, self.report.dtype)
+        self._write_weights(tensors, config)
+        self._write_companions(config, tokenizer, base)
+        write_card(self._folder, self._origin, "A full model.", self.report.dtype)
 
-    report = ExportReport(merged=merges)
-    tensors = stored.tensors()
-    config_changes: dict[str, object] = {}
-    if merges:
-        from mnlaunch.export.merge import Merger  # PEFT takes seconds to import
+    def _own_tokenizer(self) -> SavedTokenizer:
+        """A full model may lack its tokenizer because its save was cut short, so the base's is not taken unasked."""
+        tokenizer = SavedTokenizer.of_source(self._source, self._origin)
+        if tokenizer:
+            return tokenizer
+        if not self._request.base:
+            fix = "export a checkpoint of that run, or give a model that has its tokenizer with --base."
+            raise Failure(Finding("export-failed", "It has no tokenizer.", fix, file=str(self._source)))
+        base = self._origin.base_folder("The tokenizer is needed.", self._say, weights=False)
+        return SavedTokenizer.of_base(base, self._origin)
 
-        report.findings += _check_base(request, base)
-        check_sizes(StoredWeights(source, ADAPTER_WEIGHTS), source)
-        merger = Merger(source, _read_json(source / "adapter_config.json"), base, stored)
-        tensors = merger.tensors()
-        config_changes = merger.config_changes  # it fills as the tensors are written
-    if is_quantized:
-        report.dtype = "quantized weights"
-    else:
-        report.dtype = _dtype_name(request, stored)
-        tensors = _cast(tensors, stored, report.dtype)
-        _set_dtype(config, report.dtype)
-    report.bytes = write_shards(tensors, folder, "model", request.shard_bytes, say)
+    def _base_of_full_model(self, config: Config) -> Path | None:
+        """The base's folder, if it is at hand. A multimodal model that lacks its processor's files must have it."""
+        is_multimodal = "vision_config" in config or "audio_config" in config
+        if not is_multimodal or any(self._source.glob(portable.PROCESSOR_FILES)):
+            return self._origin.base_at_hand()
+        need = "This multimodal model was saved without its processor's files, which its base model has."
+        return self._origin.base_folder(need, self._say, weights=False)
 
-    has_tokenizer = (source / "tokenizer_config.json").is_file()
-    _copy(base, _MODEL, folder)
-    _copy(source if has_tokenizer else base, _TOKENIZER, folder)
-    # A multimodal model has its vocabulary's size in its text config alone, and the other keys in both.
-    text_config = config.get("text_config", config)
-    for key, value in config_changes.items():
-        text_config[key] = value
-        if key != "vocab_size":
-            config[key] = value
-    if merges and has_tokenizer:
-        _stop_at_trained_eos(folder, text_config)
-    _write_json(folder / "config.json", config)
-    return report
+    def write_merged_model(self) -> None:
+        from mnlaunch.export.merge import Merger
 
+        base = self._origin.base_folder("The adapter's base model is needed.", self._say)
+        config = files.read_json(base / "config.json")
+        if config.get("quantization_config"):
+            message = f"{base} is quantized, so nothing can be merged into it."
+            fix = "pass --no-merge, or give its unquantized original with --base and --allow-other-base."
+            raise Failure(Finding("export-failed", message, fix))
+        self._check_base(base)
+        stored = StoredWeights(base)
+        check_tensors(stored, base)
+        check_not_empty(StoredWeights(self._source, ADAPTER_WEIGHTS), self._source)
+        merger = Merger(self._source, base, stored)
+        tokenizer = SavedTokenizer.of_source(self._source, self._origin) or SavedTokenizer.of_base(base, self._origin)
 
-def _dtype_name(request: Request, stored: StoredWeights) -> str:
-    return request.dtype or str(stored.dtype).removeprefix("torch.")
+        self._write_merged_weights(merger, stored, config)
+        precision.set_dtype(config, self.report.dtype)
+        text_config = config.get("text_config", config)
+        for key, value in merger.config_changes.items():
+            if key in _TEXT_KEYS:
+                text_config[key] = value
+            if key != "vocab_size":
+                config[key] = value
+        if merger.is_classifier and tokenizer.loaded is not None and tokenizer.loaded.pad_token_id is not None:
+            text_config["pad_token_id"] = tokenizer.loaded.pad_token_id  # by which it finds a row's last token
+        files.copy(base, ["generation_config.json"], self._folder)
+        self._write_companions(config, tokenizer, base)
+        check_tensors(StoredWeights(self._folder), self._folder)
 
+        form = (
+            f"A LoRA adapter, merged into its base model. The weights keep {self.report.update_kept:.1%} of its update."
+        )
+        if any(finding.code == "input-mismatch" for finding in self.report.findings):
+            form += " The adapter was trained on another model than this base."
+        write_card(self._folder, self._origin, form, self.report.dtype)
 
-def _cast(
-    tensors: Iterable[tuple[str, Tensor]], stored: StoredWeights, dtype_name: str
-) -> Iterator[tuple[str, Tensor]]:
-    """The tensors in the exported dtype. `stored` shows which of them must keep their own."""
-    dtype = getattr(torch, dtype_name)
-    is_fp32_model = stored.dtype == torch.float32
-    for key, tensor in tensors:
-        # A 16-bit model that stores a few tensors in fp32, such as a router's bias, needs them so.
-        needs_fp32 = not is_fp32_model and key in stored.meta and stored.meta[key].dtype == torch.float32
-        if needs_fp32 or not tensor.is_floating_point() or tensor.dtype == dtype:
-            yield key, tensor
-            continue
-        cast = tensor.to(dtype)
-        if dtype == torch.float16 and cast.isinf().sum() > tensor.isinf().sum():
-            raise Failure(Finding("export-failed", f"{key} is too large for float16.", "use --dtype bfloat16."))
-        yield key, cast
+    def _check_base(self, base: Path) -> None:
+        if not any(name.startswith("model/") for name in self._origin.inputs):
+            self._say(f"The adapter has no record of its base model's files, so {base} is taken on trust.")
+            return
+        changes = self._origin.model_changes(base)
+        if not changes:
+            return
+        message = "\n  ".join([f"{base} is not the model that this adapter was trained on:", *changes])
+        if not self._request.allows_other_base:
+            fix = "restore it, or give the right one with --base. To merge into it anyway, add --allow-other-base."
+            raise Failure(Finding("input-mismatch", message, fix))
+        self.report.findings.append(Finding("input-mismatch", message, "", "warning"))
 
-
-def _set_dtype(config: dict[str, Any], dtype: str) -> None:
-    """Writes the dtype into a config, and into each of its sub-configs that names one."""
-    sub_configs = [value for value in config.values() if isinstance(value, dict)]
-    for section in (config, *sub_configs):
-        for key in ("dtype", "torch_dtype"):
-            if key in section:
-                section[key] = dtype
-    config["dtype"] = dtype
-
-
-def _base_of(request: Request, say: Say) -> Path:
-    """The folder of an adapter's base model, fetched from the hub if it is there."""
-    settings = _read_json(request.source / "adapter_config.json")
-    base = request.base or settings.get("base_model_name_or_path")
-    if is_hub_name(base):
-        revision = None if request.base else settings.get("revision")
-        base = HubModel(str(base), revision or "main")
-    if isinstance(base, HubModel):
+    def _write_merged_weights(self, merger: "Merger", stored: StoredWeights, config: Config) -> None:
+        """Writes them in the dtype that was asked for, or else in the base's, or in float32 if that loses too much."""
+        dtype = self._request.dtype or stored.dtype_name
+        survival = Survival(dtype)
         try:
-            return base.fetch(say)
-        except Failure as failure:
-            message = f"The adapter's base model is needed. {failure.findings[0].message}"
-    elif base and Path(base).expanduser().is_dir():
-        return Path(base).expanduser()
-    else:
-        message = f"The adapter's base model, {base}, is not a folder here."
-    raise Failure(Finding("path-missing", message, "give it with --base, or run this where the job was started."))
+            tensors = merger.tensors(survival)
+            if not self._request.dtype:
+                tensors = _while_enough_survives(tensors, survival, merger.changed_tensors)
+            self._write_weights(precision.cast(tensors, stored, dtype), config)
+        except _TooMuchIsLost:
+            self._say(f"{dtype} loses too much of the adapter's update. Starting again in float32.")
+            for shard in self._folder.iterdir():
+                shard.unlink()
+            dtype = "float32"
+            self._write_weights(precision.cast(merger.tensors(survival), stored, dtype), config)
+
+        self.report.merged = True
+        self.report.dtype = dtype
+        self.report.update_kept = survival.share if dtype == survival.dtype else 1.0
+        if survival.share < ENOUGH:
+            self.report.findings.append(survival.finding(dtype))
+
+    def write_adapter(self) -> None:
+        stored = StoredWeights(self._source, ADAPTER_WEIGHTS)
+        check_not_empty(stored, self._source)
+        self._check_adapter(stored)
+        tokenizer = SavedTokenizer.of_source(self._source, self._origin)
+        if tokenizer is None:
+            need = "The adapter has no tokenizer, so its base's is needed."
+            base = self._origin.base_folder(need, self._say, weights=False)
+            tokenizer = SavedTokenizer.of_base(base, self._origin)
+
+        self.report.dtype = self._request.dtype or stored.dtype_name
+        tensors = precision.cast(stored.tensors(), stored, self.report.dtype)
+        self.report.bytes = write_shards(tensors, self._folder, "adapter_model", math.inf, self._say)
+        files.copy(self._source, ["adapter_config.json", portable.PROCESSOR_FILES], self._folder)
+        tokenizer.copy_to(self._folder)
+        files.copy_code([tokenizer.folder], self._folder)
+        portable.add_older_names(self._folder)
+
+        form = "An adapter, to be loaded beside its base model."
+        end_of_turn = tokenizer.end_of_turn()
+        if end_of_turn is not None:
+            form += f" It ends a turn with the token {end_of_turn}, which must be among the server's stop tokens."
+            self._say(f"An adapter has no generation config: have the server stop at the token {end_of_turn}.")
+        write_card(self._folder, self._origin, form, self.report.dtype, is_adapter=True)
+
+    def _check_adapter(self, stored: StoredWeights) -> None:
+        """Only the base's config shows which tensors a LoRA adapter must have."""
+        from mnlaunch.export.adapter import AttachedAdapter, check_pairs, config_of
+
+        config = config_of(self._source)
+        base = self._origin.base_at_hand()
+        if base is None or config.peft_type != "LORA" or config.layer_replication or has_own_code(base):
+            check_pairs(stored, self._source)
+            self._say("This adapter's tensors could not be compared with its base model's config.")
+            return
+        config.init_lora_weights = True  # other starts would read the base's weights
+        AttachedAdapter(self._source, base, config).attach()
+
+    def _write_weights(self, tensors: Iterable[tuple[str, Tensor]], config: Config) -> None:
+        tensors = with_head_for_older_releases(tensors, config)
+        self.report.bytes = write_shards(tensors, self._folder, "model", self._request.shard_bytes, self._say)
+
+    def _write_companions(self, config: Config, tokenizer: SavedTokenizer, base: Path | None) -> None:
+        """Writes all that a full model has beside its weights. The source's own files come before the base's."""
+        folders = [self._source, base] if base else [self._source]
+        for folder in reversed(folders):
+            files.copy(folder, _LICENSES, self._folder)
+        for folder in folders:
+            portable.copy_processor_files(folder, self._folder)
+        files.copy(self._source, ["generation_config.json"], self._folder)
+        tokenizer.copy_to(self._folder)
+        tokenizer.add_stop_tokens(config.get("text_config", config), self._folder)
+        files.write_json(self._folder / "config.json", config)
+        files.copy_code(folders, self._folder)
+        portable.add_older_names(self._folder)
 
 
-def _check_base(request: Request, base: Path) -> list[Finding]:
-    """A checkpoint knows the weights that it was trained on. A final adapter has its run's checkpoints beside it."""
-    manifests = map(manifest_of, [request.source, *checkpoints_in(request.source).values()])
-    inputs: dict[str, Any] = next((manifest.inputs or {} for manifest in manifests if manifest), {})
-    for file in weight_files(base):
-        recorded = inputs.get(f"model/{file.name}")
-        if recorded and not Fingerprint(**recorded).matches(Fingerprint.of_file(file, whole=False)):
-            message = f"{file} is not the file that this adapter was trained on."
-            if request.base_is_chosen:
-                return [Finding("input-mismatch", message, "", "warning")]
-            raise Failure(Finding("input-mismatch", message, "restore it, or name the base that you want with --base."))
-    return []
-
-
-def _stop_at_trained_eos(folder: Path, config: dict[str, Any]) -> None:
-    """Adds the tokenizer's end token to `config` and to the folder's generation config.
-
-    A chat template may have brought its own, which the base's configs do not know.
-    """
-    from transformers import AutoTokenizer
-
-    try:
-        eos = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).eos_token_id
-    except (OSError, ValueError):  # a tokenizer with code of its own, which is not run
-        return
-    if eos is None:
-        return
-    if eos not in _eos_ids(config):
-        config["eos_token_id"] = eos
-    path = folder / "generation_config.json"
-    generation = _read_json(path) if path.exists() else {}
-    if generation and eos not in _eos_ids(generation):
-        generation["eos_token_id"] = [eos, *_eos_ids(generation)]
-        _write_json(path, generation)
-
-
-def _eos_ids(settings: dict[str, Any]) -> list[int]:
-    given = settings.get("eos_token_id")
-    return [] if given is None else as_list(given)
-
-
-def _copy(source: Path, patterns: Iterable[str], folder: Path) -> None:
-    """Copies the matching files and folders, without their modes: a hub cache's may be private, or read-only."""
-    matches: set[Path] = set()
-    for pattern in patterns:
-        matches.update(source.glob(pattern))
-    for match in matches:
-        files = match.glob("*") if match.is_dir() else [match]
-        for file in files:
-            target = folder / file.relative_to(source)
-            target.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, target)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError, RecursionError) as problem:
-        reason = problem.strerror if isinstance(problem, OSError) else problem
-        raise Failure(Finding("export-failed", f"Cannot read it: {reason}.", "restore it.", file=str(path))) from None
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
+def _while_enough_survives(
+    tensors: Iterable[tuple[str, Tensor]], survival: Survival, changed_tensors: int
+) -> Iterator[tuple[str, Tensor]]:
+    for item in tensors:
+        if survival.is_hopeless(changed_tensors):
+            raise _TooMuchIsLost
+        yield item
+    if survival.share < ENOUGH:
+        raise _TooMuchIsLost

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from mnlaunch.artifacts import results
 from mnlaunch.artifacts.manifest import FORMAT, MANIFEST, checkpoints_in, damage, damage_text, manifest_of
+from mnlaunch.export.destination import require_free
 from mnlaunch.findings import Failure, Finding, UsageError
-from mnlaunch.hub import HubModel
 from mnlaunch.job.load import load_job
+from mnlaunch.job.schema import Job
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
@@ -23,10 +24,11 @@ class Request:
     Attributes:
         source: The folder with the weights.
         out: The folder to make.
-        dtype: torch's name of the dtype to write, or None to keep the stored one.
+        dtype: torch's name of the dtype to write. None is the stored one, unless that would lose an adapter's update.
         merge: Whether an adapter is merged into its base model.
-        base: An adapter's base model, or None for the one that the adapter names.
-        base_is_chosen: Whether --base gave it, so that it may differ from the one trained on.
+        job: The job file that named the source, if one did.
+        base: The base model that --base gave, a folder or a hub name.
+        allows_other_base: Whether an adapter may be merged into a model that it was not trained on.
         shard_bytes: The size of the largest file of weights.
         findings: A warning for each damaged checkpoint that was passed over.
     """
@@ -35,8 +37,9 @@ class Request:
     out: Path
     dtype: str | None
     merge: bool
-    base: str | HubModel | None
-    base_is_chosen: bool
+    job: Job | None
+    base: str | None
+    allows_other_base: bool
     shard_bytes: int
     findings: tuple[Finding, ...]
 
@@ -50,18 +53,18 @@ class Request:
         base: str | None = None,
         shard_size: str = "5GB",
         overrides: Sequence[str] = (),
+        allows_other_base: bool = False,
     ) -> "Request":
         """From the command's arguments. `source` is a job file, an output_dir, a checkpoint or an adapter."""
         wanted_dtype = _dtype(dtype)
         shard_bytes = _bytes(shard_size)
-        base_model: str | HubModel | None = base
+        job = None
         if not source.exists():
             fix = "give a job file, an output_dir, a checkpoint or an adapter."
             raise UsageError(Finding("path-missing", "It does not exist.", fix, file=str(source)))
         if not source.is_dir():
             job = load_job(source, overrides)
             source = Path(job.output_dir)
-            base_model = base or HubModel.of(job.train, job.env) or job.train.get("model_name_or_path")
             if not os.path.lexists(source):
                 fix = "train first, or run this in the folder that the job was started in."
                 raise Failure(Finding("path-missing", "The job's output_dir does not exist.", fix, file=str(source)))
@@ -69,19 +72,13 @@ class Request:
             raise UsageError(Finding("invalid-value", "--set changes a job, and this is a folder.", "remove it."))
 
         try:
-            _require_free(out)
+            require_free(out)
             source, findings = _weights_in(source)
         except OSError as error:
             code = "path-missing" if isinstance(error, FileNotFoundError) else "file-unreadable"
             message = f"Cannot read it: {error.strerror}."
             raise Failure(Finding(code, message, "check the path and its mode.", file=str(error.filename))) from None
-        return cls(source, out, wanted_dtype, merge, base_model, base is not None, shard_bytes, tuple(findings))
-
-
-def _require_free(out: Path) -> None:
-    is_empty_folder = out.is_dir() and not any(out.iterdir())
-    if out.exists() and not is_empty_folder:
-        raise UsageError(Finding("file-exists", "It exists already.", "name a new folder.", file=str(out)))
+        return cls(source, out, wanted_dtype, merge, job, base, allows_other_base, shard_bytes, tuple(findings))
 
 
 def _weights_in(folder: Path) -> tuple[Path, list[Finding]]:

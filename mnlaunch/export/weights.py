@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
 from mnlaunch.artifacts.fingerprints import MODEL_WEIGHTS, weight_files
-from mnlaunch.findings import Failure, Finding
+from mnlaunch.findings import Failure, Finding, listed
 
 
 class StoredWeights:
@@ -36,6 +36,8 @@ class StoredWeights:
                 raise Failure(Finding("export-failed", message, fix, file=str(file))) from None
             self.meta |= tensors
             self._files |= dict.fromkeys(tensors, file)
+        if found[1:]:
+            _check_index(found[0], self.meta)
         if not self.meta:
             fix = "give a model that `from_pretrained` loads."
             raise Failure(Finding("path-missing", "It holds no weights.", fix, file=str(folder)))
@@ -54,6 +56,10 @@ class StoredWeights:
             yield name, self.read(name)
 
     @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
     def dtype(self) -> torch.dtype:
         """The dtype of most of its floating-point numbers."""
         counts: Counter[torch.dtype] = Counter()
@@ -61,6 +67,13 @@ class StoredWeights:
             counts[tensor.dtype] += tensor.numel() if tensor.is_floating_point() else 0
         [(commonest, _count)] = counts.most_common(1)
         return commonest
+
+
+def _check_index(index: Path, present: Container[str]) -> None:
+    missing = [name for name in json.loads(index.read_bytes())["weight_map"] if name not in present]
+    if missing:
+        message = f"It lists tensors that no shard has: {listed(missing, 3)}."
+        raise Failure(Finding("export-failed", message, "restore the shards.", file=str(index)))
 
 
 def write_shards(

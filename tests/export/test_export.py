@@ -12,77 +12,10 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
-from mnlaunch.artifacts.fingerprints import Fingerprint
-from mnlaunch.artifacts.manifest import describe
 from mnlaunch.cli.app import app
 from mnlaunch.verify import tiny
-from tests.support.families import CONFIGS, UNEVEN
+from tests.support.exports import EVERY, codes, export, load, logits, write_adapter, write_base, write_checkpoint
 from tests.support.hosts import Process
-
-EXPERTS = {**UNEVEN, "intermediate_size": 24, "num_local_experts": 11, "num_experts_per_tok": 2}
-MODELS = {
-    "llama": CONFIGS["llama"],
-    "tied": lambda: tiny.llama(tie_word_embeddings=True),
-    "gpt2": CONFIGS["gpt2-small-vocabulary"],
-    "t5": CONFIGS["t5"],
-    "flan-t5": CONFIGS["t5-gated"],
-    "mixtral": lambda: hf.MixtralConfig(**EXPERTS),
-    "qwen3_moe": lambda: hf.Qwen3MoeConfig(**EXPERTS, moe_intermediate_size=8),
-    "gpt_oss": lambda: hf.GptOssConfig(**EXPERTS, head_dim=8),
-}
-EVERY = {"target_modules": "all-linear"}
-TOKENS = torch.arange(5, 101).view(4, -1)
-
-
-def export(*arguments, status=0):
-    result = CliRunner().invoke(app, ["export", *map(str, arguments), "--json"], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return json.loads(result.stdout)
-
-
-def codes(report):
-    return [finding["code"] for finding in report["findings"]]
-
-
-def load(folder):
-    is_t5 = hf.AutoConfig.from_pretrained(folder).is_encoder_decoder
-    auto = hf.AutoModelForSeq2SeqLM if is_t5 else hf.AutoModelForCausalLM
-    model, info = auto.from_pretrained(folder, output_loading_info=True)
-    assert not any(info.values()), info
-    return model
-
-
-@torch.no_grad()
-def logits(model):
-    decoder = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
-    return model.eval()(input_ids=TOKENS, **decoder).logits.float()
-
-
-def write_base(family, folder):
-    tiny.write_model(MODELS[family](), folder)
-    weights = load_file(folder / "model.safetensors")
-    if family == "gpt2":  # as on the hub
-        weights = {name.removeprefix("transformer."): tensor for name, tensor in weights.items()}
-    if family == "flan-t5":
-        weights["lm_head.weight"] = torch.randn_like(weights["shared.weight"])
-    save_file({name: tensor.clone() for name, tensor in weights.items()}, folder / "new", {"format": "pt"})
-    (folder / "new").rename(folder / "model.safetensors")
-    return folder
-
-
-def write_adapter(model, folder, **options):
-    """Returns the unmerged model's logits."""
-    model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=12, **options))
-    with torch.no_grad():
-        for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
-            parameter += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
-    return logits(model)
-
-
-@pytest.fixture
-def base(tmp_path):
-    return write_base("llama", tmp_path / "base")
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -147,14 +80,6 @@ def test_tokens_that_a_chat_template_added(tmp_path, base, embeddings_saved):
     assert merged.generation_config.eos_token_id == [101, 1]
 
 
-def write_checkpoint(folder, base, **manifest):
-    shutil.copytree(base, folder, dirs_exist_ok=True)
-    (folder / "global_step").mkdir()
-    (folder / "global_step/optim_states.pt").write_text("moments")
-    (folder / "training_args.bin").write_text("arguments")
-    (folder / "mnlaunch.json").write_text(json.dumps({"format": 1, "files": describe(folder), **manifest}))
-
-
 def test_a_job_gives_its_newest_intact_checkpoint_in_the_dtype_asked_for(tmp_path, base):
     for step in (2, 10, 12):
         write_checkpoint(tmp_path / f"run/checkpoint-{step}", base)
@@ -169,7 +94,7 @@ def test_a_job_gives_its_newest_intact_checkpoint_in_the_dtype_asked_for(tmp_pat
         os.umask(before)
 
     assert report["source"].endswith("checkpoint-10") and codes(report) == ["checkpoint-damaged"]
-    assert report["files"] == sorted(os.listdir(base))
+    assert report["files"] == sorted([*os.listdir(base), "README.md"])
     assert {path.stat().st_mode & 0o777 for path in (tmp_path / "out").iterdir()} == {0o640}
     assert load(tmp_path / "out").dtype == torch.bfloat16
     exported = load_file(tmp_path / "out/model.safetensors")
@@ -188,18 +113,6 @@ def test_an_adapter_alone(tmp_path, base):
     expected = write_adapter(load(base), tmp_path / "adapter")
     assert not export(tmp_path / "adapter", "--out", tmp_path / "out", "--no-merge")["merged"]
     assert logits(peft.PeftModel.from_pretrained(load(base), tmp_path / "out")).equal(expected)
-
-
-def test_a_base_that_has_changed_since_training(tmp_path, base):
-    write_adapter(load(base), tmp_path / "adapter")
-    inputs = {"model/model.safetensors": vars(Fingerprint.of_file(base / "model.safetensors", whole=True))}
-    write_checkpoint(tmp_path / "checkpoint-2", tmp_path / "adapter", inputs=inputs)
-    assert not codes(export(tmp_path / "checkpoint-2", "--out", tmp_path / "first"))
-    save_file({name: 2 * value for name, value in load_file(base / "model.safetensors").items()}, tmp_path / "new")
-    (tmp_path / "new").rename(base / "model.safetensors")
-
-    assert codes(export(tmp_path / "checkpoint-2", "--out", tmp_path / "out", status=1)) == ["input-mismatch"]
-    assert codes(export(tmp_path / "checkpoint-2", "--out", tmp_path / "out", "--base", base)) == ["input-mismatch"]
 
 
 @pytest.mark.parametrize(
@@ -270,6 +183,17 @@ def test_memory_follows_the_shard_and_not_the_model(tmp_path):
     assert result.returncode == 0, result.output
     assert int(result.stdout.split()[-1]) < size / 2
     shutil.rmtree(tmp_path)
+
+
+def test_a_reward_models_adapter_brings_its_head(tmp_path, base):
+    model = hf.AutoModelForSequenceClassification.from_pretrained(base, num_labels=1)
+    expected = write_adapter(model, tmp_path / "adapter", task_type="SEQ_CLS")
+
+    export(tmp_path / "adapter", "--out", tmp_path / "out")
+
+    merged, info = hf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(info.values())
+    torch.testing.assert_close(logits(merged), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_checkpoint_in_a_newer_format_is_refused(tmp_path, base):
