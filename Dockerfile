@@ -12,8 +12,9 @@ COPY pyproject.toml constraints.txt README.md LICENSE /opt/mnlaunch/
 COPY mnlaunch /opt/mnlaunch/mnlaunch
 
 # The tested releases, but for torch, which is pinned to the image's: pip fails rather than replace it.
+# PyYAML is left as the image has it, since pip cannot remove one that Debian installed. bitsandbytes is for QLoRA.
 RUN cd /opt/mnlaunch \
-    && grep -v '^torch==' constraints.txt > image-constraints.txt \
+    && grep -vE '^(torch|pyyaml)==' constraints.txt > image-constraints.txt \
     && python -c 'from importlib.metadata import version; print("torch==" + version("torch"))' >> image-constraints.txt \
-    && PIP_CONSTRAINT= PIP_BREAK_SYSTEM_PACKAGES=1 python -m pip install --no-cache-dir -c image-constraints.txt . \
+    && PIP_CONSTRAINT= PIP_BREAK_SYSTEM_PACKAGES=1 python -m pip install --no-cache-dir -c image-constraints.txt . bitsandbytes \
     && mnlaunch --version

@@ -15,6 +15,8 @@ set -eo pipefail
 # mnlaunch must be on the PATH: activate its environment before sbatch, or here.
 
 export MASTER_PORT="${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}"
+# The nodes prove this secret to each other. The braces keep it out of the log under `set -x`.
+{ export MNLAUNCH_SECRET="${MNLAUNCH_SECRET:-$(head -c 32 /dev/urandom | base64)}"; } 2>/dev/null
 cpus=${SLURM_CPUS_PER_TASK:-$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | sort -n | sed 's/(.*//;q')}
 status=0
 

@@ -21,6 +21,8 @@ export MNLAUNCH_SHARED_LOG=1  # what all nodes would print, only node 0 does
 [ $# -gt 0 ] || set -- sft/smollm2-135m.yaml --set 'cluster={}' --set batch.global=null
 
 export MASTER_PORT="${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}"
+# The nodes prove this secret to each other. The braces keep it out of the log under `set -x`.
+{ export MNLAUNCH_SECRET="${MNLAUNCH_SECRET:-$(head -c 32 /dev/urandom | base64)}"; } 2>/dev/null
 cpus=${SLURM_CPUS_PER_TASK:-$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | sort -n | sed 's/(.*//;q')}
 export MNLAUNCH_WARNING_SECONDS="${MNLAUNCH_WARNING_SECONDS:-300}"  # a slower save gets a warning
 

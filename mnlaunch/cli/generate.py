@@ -87,11 +87,12 @@ def _assume_procs(job: "Job", nodes: int) -> tuple[int, list[Finding]]:
 
     The files must state a number, and this machine may be a laptop or a login node.
     """
-    from mnlaunch.cluster.gpus import visible_gpu_count
+    from mnlaunch.cluster.gpus import visible_gpu_count, visible_gpus
 
     if job.cluster.device == "cpu":
         return 1, []
-    gpus = visible_gpu_count(os.environ)
+    has_no_working_driver = any(gpu.fault for gpu in visible_gpus(os.environ))  # as on many login nodes
+    gpus = 0 if has_no_working_driver else visible_gpu_count(os.environ)
     if gpus and nodes == 1:
         return gpus, []
     procs = gpus or _typical_procs(job, nodes)

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -16,6 +17,7 @@ _OVERWRITE = (
     "mnlaunch/replaced-*/; nothing is deleted."
 )
 _RESUME = "Go on from output_dir's checkpoints although the job has changed or has finished."
+_SHORTEST_FREEZE_SECONDS = 60
 
 
 def run(
@@ -61,7 +63,21 @@ def run(
         missing = missing_for_a_run(built_in=not job.script)  # told to all nodes, by preflight
         placement = replace(placement, problems=placement.problems + missing)
         node = Run(job, placement, timeout, _start_mode(overwrite, resume), os.environ)
-        raise typer.Exit(node.until_the_end())
+        with _watchdog(job.supervise.stall_timeout) if placement.node_rank == 0 else nullcontext():
+            raise typer.Exit(node.until_the_end())
+
+
+def _watchdog(stall_timeout: float) -> AbstractContextManager[None]:
+    """Node 0 ends the job when any other node freezes. This ends it when node 0 does."""
+    from mnlaunch.configs.sbatch import END_FILE
+    from mnlaunch.runtime.watchdog import killed_if_frozen
+
+    seconds = max(round(stall_timeout), _SHORTEST_FREEZE_SECONDS)
+    last_words = (
+        f"✗ node-lost\n  Node 0's mnlaunch has been frozen for {seconds} s, and is being killed.\n"
+        "  Fix: run the same command again: it resumes from the newest complete checkpoint."
+    )
+    return killed_if_frozen(seconds, last_words, os.environ.get(END_FILE, ""))
 
 
 def _start_mode(overwrite: bool, resume: bool) -> Literal["overwrite", "resume", "safe"]:

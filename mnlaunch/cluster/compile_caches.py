@@ -18,13 +18,14 @@ def compile_cache_environment(environ: Mapping[str, str]) -> dict[str, str]:
     unset = [name for name in _CACHES if not environ.get(name)]
     if not unset:
         return {}
-    folder = _local_folder(environ)
+    folder = local_cache_folder(environ)
     if folder is None:
         return {}
     return {name: str(folder / _CACHES[name]) for name in unset}
 
 
-def _local_folder(environ: Mapping[str, str]) -> Path | None:
+def local_cache_folder(environ: Mapping[str, str]) -> Path | None:
+    """A private folder on this node's own storage, if it has any."""
     for place in (environ.get("SLURM_TMPDIR"), environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm"):
         if place and _is_local_and_executable(Path(place).resolve()):
             with contextlib.suppress(OSError):

@@ -8,10 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mnlaunch.findings import Failure, Finding
+
 DRIVER_SECONDS = 60  # without persistence mode, waking eight GPUs takes a good part of this
 NVML_SCRIPT = (sys.executable, "-P", str(Path(__file__).with_name("nvml.py")))
 
 _DRIVER_FOLDER = Path("/proc/driver/nvidia/gpus")
+_DEVICE_FOLDER = Path("/dev")
 _SEVERAL_MIG_SINCE = 570  # the driver's major version
 
 
@@ -47,11 +50,34 @@ def visible_gpus(environ: Mapping[str, str]) -> list[Gpu]:
     if wanted is not None and wanted.strip() in ("", "-1"):
         return []
     devices, fault = _ask_driver(environ)
+    chosen = select(devices, wanted)
+    fault = fault or ("" if chosen else _why_none(devices, wanted))
     if not fault:
-        return select(devices, wanted)
+        return chosen
     # Placeholders that carry the fault. With no GPUs at all, `device: auto` would train on the CPU.
     count = len(wanted.split(",")) if wanted else len(list(_DRIVER_FOLDER.glob("*")))
     return [Gpu(f"unknown-{index}", "GPU", fault=fault) for index in range(count or 1)]
+
+
+def _why_none(devices: Sequence[Gpu], wanted: str | None) -> str:
+    """What is wrong with a machine on which CUDA finds no device. Empty if it simply has none."""
+    if devices:
+        names_a_gpu = re.match(r"\s*([0-9]|GPU-|MIG-)", wanted or "")  # any other word hides them all, on purpose
+        return f"CUDA_VISIBLE_DEVICES is {wanted!r:.100}, which names none of its GPUs." if names_a_gpu else ""
+    if any(_DEVICE_FOLDER.glob("nvidia[0-9]*")):
+        return "It has NVIDIA GPUs, but the job was given none, or the driver's libnvidia-ml.so.1 is not found."
+    if (_DEVICE_FOLDER / "kfd").exists():
+        return "It has an AMD GPU, and mnlaunch trains only on NVIDIA's."
+    return ""
+
+
+def refuse_cpu_fallback(environ: Mapping[str, str]) -> None:
+    """For a process whose torch sees no GPU: raises Failure unless the machine has none, or they were all hidden."""
+    gpus = visible_gpus(environ)
+    if gpus:
+        message = gpus[0].fault or "This machine has GPUs, and torch cannot use them."
+        fix = "repair the driver, or install torch's build for it. To use the CPU, export CUDA_VISIBLE_DEVICES=''"
+        raise Failure(Finding("gpu-unavailable", message, fix))
 
 
 def select(devices: Sequence[Gpu], wanted: str | None) -> list[Gpu]:
@@ -96,5 +122,7 @@ def _ask_driver(environ: Mapping[str, str]) -> tuple[list[Gpu], str]:
         process.kill()  # and no wait: a process that is stuck in the kernel outlives SIGKILL
         return [], f"The NVIDIA driver did not answer in {DRIVER_SECONDS} s."
     last_line = output.strip().rpartition(b"\n")[2]
-    answer = json.loads(last_line) if last_line.startswith(b"{") else {}
+    if not last_line.startswith(b"{"):
+        return [], f"Asking the NVIDIA driver for its GPUs crashed, with status {process.returncode}."
+    answer = json.loads(last_line)
     return [Gpu(**device) for device in answer.get("devices", ())], answer.get("fault", "")

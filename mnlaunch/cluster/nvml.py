@@ -116,13 +116,25 @@ def _watch(uuids: list[str]) -> None:
                 time.sleep(_WATCH_SECONDS)
 
 
-if __name__ == "__main__":
+def _survey() -> dict[str, object]:
+    """The devices, or the `fault` that hides them. A machine that lacks NVIDIA's library has neither."""
     try:
         pynvml.nvmlInit()
-        if sys.argv[1:]:
-            _watch(sys.argv[1:])
-        else:
-            print(json.dumps({"devices": list(_devices())}))
+        devices = list(_devices())
+        if not devices and pynvml.nvmlDeviceGetCount():
+            return {"fault": "The NVIDIA driver lists GPUs, and none of them can be used."}
+        return {"devices": devices}
     except pynvml.NVMLError as problem:
+        if problem.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+            return {}
         if problem.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
-            print(json.dumps({"fault": "The NVIDIA kernel module and its libraries have different versions."}))
+            return {"fault": "The NVIDIA kernel module and its libraries have different versions."}
+        return {"fault": f"The NVIDIA driver is installed, and fails with NVML error {problem.value}: {problem}."}
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        pynvml.nvmlInit()
+        _watch(sys.argv[1:])
+    else:
+        print(json.dumps(_survey()))

@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mnlaunch.configs.files import frozen_job
+from mnlaunch.configs.pyxis import require_kept_output, with_pyxis_folder
 from mnlaunch.configs.rank import WARNING_VARIABLE
-from mnlaunch.configs.sbatch_options import SbatchOptions, setup_lines, srun_words, with_pyxis_folder
+from mnlaunch.configs.sbatch_options import SbatchOptions, setup_lines, srun_words
 from mnlaunch.findings import Finding, UsageError
 from mnlaunch.job.schema import Job
+from mnlaunch.runtime.handshake import SECRET_VARIABLE
 
 # The master port comes from the job's id. The range is below Linux's ephemeral ports, which any connection may hold.
 FIRST_PORT = 20000
@@ -23,6 +25,10 @@ SHARED_LOG_VARIABLE = "MNLAUNCH_SHARED_LOG"
 SHARE_LOG = f"export {SHARED_LOG_VARIABLE}=1  # what all nodes would print, only node 0 does"
 
 _SLURMS_WARNING_SECONDS = 60  # where --signal gives no time
+
+_MAKE_SECRET = f"""\
+# The nodes prove this secret to each other. The braces keep it out of the log under `set -x`.
+{{ export {SECRET_VARIABLE}="${{{SECRET_VARIABLE}:-$(head -c 32 /dev/urandom | base64)}}"; }} 2>/dev/null"""
 
 # Some releases of srun do not inherit --cpus-per-task. Where the job does not set it, take the smallest node's CPUs.
 _COUNT_CPUS = r"""cpus=${SLURM_CPUS_PER_TASK:-$(tr , '\n' <<<"$SLURM_JOB_CPUS_PER_NODE" | sort -n | sed 's/(.*//;q')}"""
@@ -64,6 +70,8 @@ def sbatch_script(job: Job, options: SbatchOptions, folder: Path, flags: Sequenc
     working_folder = folder / str(options.get("chdir", ""))
     user_setup = setup_lines(job)
     wrapper = with_pyxis_folder(srun_words(job), working_folder)
+    sbatch_flags = [f"--{name}={value}" for name, value in options.items()]  # sbatch takes Pyxis's options too
+    require_kept_output(job, sbatch_flags + wrapper, working_folder)
 
     setup = [f"cd {_shell_word(str(working_folder))}", SHARE_LOG]
     if user_setup or wrapper:  # either may bring its own mnlaunch, so this Python's only comes first on the PATH
@@ -119,6 +127,7 @@ def render(
 
     if derive_port:
         lines.append(f'export MASTER_PORT="${{MASTER_PORT:-$(({FIRST_PORT} + SLURM_JOB_ID % {PORT_COUNT}))}}"')
+    lines.append(_MAKE_SECRET)
     lines.append(_COUNT_CPUS)
     if requeues_for_tasks:
         lines.append(f'export {REQUEUE_FILE}="$PWD/.requeue-$SLURM_JOB_ID"  # left by tasks that have no scontrol')

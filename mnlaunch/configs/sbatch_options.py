@@ -44,6 +44,10 @@ _MEMORY_UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 # Options that a job cannot have: the reason, and the fix.
 _REFUSED = {
     "gpus-per-task": ("Slurm would bind GPUs to tasks", "use gpus-per-node, or set cluster.procs_per_node."),
+    "array": (
+        "every task would train the same job into one output_dir",
+        "submit once for each run, with `--set train.output_dir=...`. A job requeues itself at its time limit.",
+    ),
     "wrap": ("the script would be replaced", "put shell lines under slurm.setup."),
     "wait": ("`mnlaunch submit` would not return", "use `mnlaunch submit --follow`."),
     "test-only": ("nothing would be submitted", "use `mnlaunch submit --dry-run`."),
@@ -133,42 +137,7 @@ def srun_words(job: Job) -> list[str]:
         raise _invalid(job, entry.key, "has a quote that is not closed", "write it as a list of words.") from None
 
 
-def with_pyxis_folder(words: list[str], folder: Path) -> list[str]:
-    """srun's words, with `folder` mounted as the working folder if they start a Pyxis container.
-
-    Pyxis starts in the image's own folder and mounts none of ours, so a relative output_dir would be thrown away.
-    """
-    values = _values_by_flag(words)
-    uses_pyxis = "--container-image" in values or "--container-name" in values
-    if not uses_pyxis or "--container-workdir" in values:
-        return words
-    added = []
-    if not any(_mounts_folder(mounts, folder) for mounts in values.get("--container-mounts", ())):
-        added.append(f"--container-mounts={folder}:{folder}")
-    added.append(f"--container-workdir={folder}")
-    return added + words
-
-
-def _values_by_flag(words: list[str]) -> dict[str, list[str]]:
-    """Each word taken as a flag, with the text after its `=`, or else the next word."""
-    values: dict[str, list[str]] = {}
-    for word, next_word in zip(words, [*words[1:], ""], strict=False):
-        flag, equals, value = word.partition("=")
-        values.setdefault(flag, []).append(value if equals else next_word)
-    return values
-
-
-def _mounts_folder(mounts: str, folder: Path) -> bool:
-    """Whether a list of Pyxis mounts, each SOURCE[:TARGET[:FLAGS]], gives the container this folder."""
-    for mount in mounts.split(","):
-        parts = mount.split(":")
-        target = parts[1] if len(parts) > 1 else parts[0]
-        if folder.is_relative_to(target):
-            return True
-    return False
-
-
-def _given_options(job: Job) -> SbatchOptions:
+def given_options(job: Job) -> SbatchOptions:
     """The sbatch options that the job itself sets. Raises UsageError for one that it cannot have."""
     options: SbatchOptions = {}
     for name, (key, value) in _entries(job).items():
@@ -192,7 +161,7 @@ def _has_any(options: SbatchOptions, *names: str) -> bool:
 
 def requested_size(job: Job) -> RequestedSize:
     """The size that the `slurm` section asks for. A job on CPUs uses no GPUs, whatever it asks for."""
-    given = _given_options(job)
+    given = given_options(job)
     nodes = _number_in(given, "nodes", r"\A([1-9][0-9]{0,3})\Z")
     if job.cluster.device == "cpu":
         return RequestedSize(nodes, None)
@@ -208,7 +177,7 @@ def _number_in(options: SbatchOptions, name: str, pattern: str) -> int | None:
 
 def requested_memory(job: Job) -> int | None:
     """The bytes on each node that `slurm.mem` asks for. None if it is unset, or is 0, which means all of them."""
-    text = str(_given_options(job).get("mem", "")).upper()
+    text = str(given_options(job).get("mem", "")).upper()
     size = re.fullmatch(r"(?P<number>[0-9]{1,12})(?P<unit>[KMGT]?)B?", text)
     if not size or int(size["number"]) == 0:
         return None
@@ -227,7 +196,7 @@ def sbatch_options(job: Job, nodes: int, folder: Path, checkpoint_bytes: float =
     Raises:
         UsageError: The `slurm` section is invalid, or contradicts the rest of the job.
     """
-    given = _given_options(job)
+    given = given_options(job)
     allocated = nodes + job.supervise.spare_nodes
     _require_agreement(job, given, allocated)
 
@@ -329,7 +298,7 @@ def request_findings(job: Job, checkpoint_bytes: float = 0) -> list[Finding]:
 
 
 def _allocation_warnings(job: Job, checkpoint_bytes: float) -> Iterator[Finding]:
-    given = _given_options(job)
+    given = given_options(job)
     cluster = job.cluster
     if cluster.device != "cpu" and not cluster.procs_per_node and not _asks_for_gpus(given):
         message = "The job asks Slurm for no GPUs. Some clusters give a whole node's GPUs anyway; others give none."

@@ -19,23 +19,39 @@ _SECRET_NAME = re.compile(
     rf"pass(word|wd|phrase)$|(^|_)(secret|credentials?|authorization|({_OWNERS})_?(keys?|token))$|^token$"
 )
 _SECRET_VARIABLE = re.compile(r"[A-Z0-9_]*(_(KEY|TOKEN|PASS|PWD|PAT)|SSHPASS)(_?\d+)?")
-_SUSPECT = re.compile("token|secret|pass|pwd|pat|credential|auth|key|sig", re.IGNORECASE)  # a quick first test
+_SUSPECT = re.compile("token|secret|pass|pwd|pat|credential|auth|key|sig|hook", re.IGNORECASE)  # a quick first test
 # The tokens of a vocabulary, and the keys of a data set's rows.
 _HARMLESS_NAME = re.compile(
     r"(^|_)((eos|bos|eot|eod|pad|unk|sep|cls|mask|special|start|end|stop|image|video|audio|placeholder|prefix|suffix"
     r"|middle|think|response|per)_token|(text|input|output|label|target|prompt|json|data|column|cache|sort|public)_key)$"
 )
 
-# Secrets that are known by their shape: services' tokens, JWTs, webhooks, private keys, and a URL's password.
+# Secrets that are known by their shape: services' tokens, JWTs and private keys.
 _SHAPE = re.compile(
     r"""\b(hf|api_org|gh[pousr])_[A-Za-z0-9]{30,} | \b(github_pat_|wandb_v1_|nvapi-|glpat-|xox[abprs]-)[\w-]{20,}
     | \b(AKIA|ASIA)[A-Z0-9]{16}\b | \bAIza[\w-]{35} | \bdapi[0-9a-f]{32} | (?<![\w-])eyJ[\w-]{10,}+\.eyJ[\w-]++\.[\w-]+
-    | (?<=hooks\.slack\.com/services/)[\w/]{20,} | (?<=discord\.com/api/webhooks/)[\w/-]{20,}
     | -----BEGIN[ A-Z]{0,20}\ PRIVATE\ KEY-----[^-]*+
-    | (?<=://)[^/\s:@]{0,200}+:(?![$`*]|\\\$)[^/\s@]{1,2000}+(?=@(?!sha256:))
     | \b(?P<if_random>sk-((proj|ant|or|svcacct|admin|lf|None)-[\w-]{20,}|[A-Za-z0-9]{20,}))""",
     re.VERBOSE | re.ASCII,
 )
+_LITERAL = r"(?![$`*{<]|\\\$)"  # what follows is no variable or placeholder
+# Addresses with a `secret` part. A password may hold / and @, but digits and a / are a port and a path.
+_ADDRESSES = [
+    re.compile(pattern, re.ASCII)
+    for pattern in (
+        rf"://(?P<secret>[^/\s:@\[]{{0,200}}+:{_LITERAL}(?!\d{{1,5}}/)[^\s,\"']{{1,300}}?)@(?!sha256:|[^\s/@]*@)",
+        rf"://(?P<secret>[^/\s:@]{{0,200}}+:{_LITERAL}[^/\s@]{{1,2000}}+)@(?!sha256:)",
+        r"://(?P<secret>(?=[A-Za-z]*\d)[A-Za-z0-9]{24,200}+)@",  # a token in the user's place
+        # With no scheme, it takes a port or a proxy's setting to tell one from `--signal=B:USR1@60`.
+        rf"(?<![\w/@:.%\\-])(?P<secret>[\w.%\\-]{{1,200}}+:(?!/){_LITERAL}[^\s,\"']{{1,500}})@(?!sha256:)[\w.-]+:\d+\b",
+        rf"(?i:proxy)[\"']?[=: ]+[\"']?(?P<secret>[\w.%\\-]{{1,200}}+:(?!/){_LITERAL}[^\s,\"']{{1,500}})@",
+    )
+]
+# Whoever has a webhook's URL can post to it. It is known by a word or a service in it, and by its generated part.
+_URL = re.compile(r"(?:https?://|(?=hooks\.|discord\.))(?P<host>[^/\s\"']{1,300}+)/(?P<path>[^\s\"'<>]{1,2000}+)", re.ASCII)
+_WEBHOOK = re.compile(r"(?<![a-z])(web)?hook(s|b2)?(?![a-z])|hc-ping\.com/|api\.telegram\.org/bot", re.IGNORECASE)
+_CODE_HOSTS = ("github.com", "githubusercontent.com", "gitlab.com", "huggingface.co")  # their paths hold commits
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 # NAME=, ${NAME:-, --name, "name": and so on, up to the value.
 _NAMED = re.compile(
     r"""(?<![\w-])(?P<flag>--|(?:setenv|configure\ set)\ +)?(?P<name>[A-Za-z][\w-]{0,80}+)
@@ -51,7 +67,7 @@ _COMMANDS = [
         rf"\b(?:wandb|swanlab){_BLANK}login(?:{_BLANK}(?:--host{_BLANK}\S+|-[\w=:/.-]+))*+{_BLANK}",
         rf"(?<![\w-])login(?=\s){_ARGUMENTS}\s-[pk](?:=|{_BLANK})?(?!\d{{1,5}}\s)",
         rf"\bsshpass{_BLANK}-p[ \t]*",
-        rf"\bcurl\b{_ARGUMENTS}\s(?:-u|--user)[ =]?[\"']?[^\s:]{{0,200}}:",
+        rf"\bcurl\b{_ARGUMENTS}\s(?:-[uU]|--(?:proxy-)?user)[ =]?[\"']?[^\s:]{{0,200}}:",
         rf"\b(?:echo|printf)(?: -n| ['\"]?%s['\"]?)? +(?=[^|;&\n]{{1,2000}}+\|{_ARGUMENTS}\slogin\b)",
         rf"\slogin\b{_ARGUMENTS}<<< *",
         r"\blogin \S{1,200} password +",  # .netrc
@@ -89,6 +105,10 @@ def is_secret(name: str, value: str) -> bool:
         return True
     # Under a name that only may be a secret's, the value must look like one too.
     words = _words(name)
+    if re.search(r"(web_?hooks?|(^|_)hook)(_urls?)?$", words):
+        return bool(re.match(r"https?://[^/\s]+/(?![$*]).", value))
+    if words.endswith("proxy"):
+        return any(_secrets_in_addresses(f"proxy={value}"))
     if _HARMLESS_NAME.search(words) or not re.fullmatch(r"[\w+/=.:~%-]{8,}", value):
         return False
     if re.search(r"(key|(^|_)(sig|signature|auth))$", words):
@@ -119,6 +139,7 @@ def redact(text: str) -> str:
     for match in _SHAPE.finditer(text):
         if not match["if_random"] or _is_random(match[0]):
             spans.append(match.span())
+    spans += _secrets_in_addresses(text)
     variables = secret_variables(text) if "$" in text else ()
     spans += _secret_values(text, variables)
 
@@ -135,6 +156,19 @@ def redact(text: str) -> str:
 def redacted(finding: Finding) -> Finding:
     """The finding with the secrets in its message and its fix hidden."""
     return replace(finding, message=redact(finding.message), fix=redact(finding.fix))
+
+
+def _secrets_in_addresses(text: str) -> Iterator[tuple[int, int]]:
+    """The spans of the passwords in addresses, and of webhooks' paths."""
+    if "@" in text:
+        for pattern in _ADDRESSES:
+            for address in pattern.finditer(text):
+                yield address.span("secret")
+    for url in _URL.finditer(text):
+        is_webhook = _WEBHOOK.search(url[0]) and not url["host"].endswith(_CODE_HOSTS)
+        is_generated = _is_random(url["path"]) or _UUID.search(url["path"]) or re.search(r"\w{20}", url["path"])
+        if is_webhook and is_generated and "$" not in url["path"]:
+            yield url.span("path")
 
 
 def _secret_values(text: str, variables: Collection[str]) -> Iterator[tuple[int, int]]:

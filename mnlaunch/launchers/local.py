@@ -13,9 +13,10 @@ from typing import IO, NamedTuple
 from mnlaunch.cluster.gpus import visible_gpus
 from mnlaunch.cluster.placement import known, unplaced
 from mnlaunch.configs.files import frozen_job
-from mnlaunch.findings import Finding, UsageError
+from mnlaunch.findings import Failure, Finding, UsageError
 from mnlaunch.job.load import layout_of
 from mnlaunch.launchers.base import FanOut
+from mnlaunch.runtime.handshake import with_secret
 from mnlaunch.runtime.processes import end_with_parent
 
 _VARIABLE = "MNLAUNCH_LOCAL"
@@ -46,7 +47,7 @@ class LocalLauncher(FanOut):
             master_addr="127.0.0.1",
             master_port=self.job.cluster.master_port or _free_port(),
         )
-        environ = {**unplaced(self.environ), _VARIABLE: "1"}
+        environ = with_secret({**unplaced(self.environ), _VARIABLE: "1"})
         if nodes > 1:
             environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does when it knows that ranks share a machine
 
@@ -71,13 +72,17 @@ class LocalLauncher(FanOut):
             process.stdin.write(job_text.encode())
 
     def _local_cluster(self) -> _LocalCluster:
-        """Raises UsageError if this machine cannot hold the job."""
+        """Raises Failure if this machine cannot hold the job."""
         facts = known(self.job, self.environ)
         nodes = facts.nodes + self.job.supervise.spare_nodes
         if nodes > _MOST_NODES:
             message = f"--local would start {nodes} nodes on this machine; the limit is {_MOST_NODES}."
             raise UsageError(Finding("invalid-value", message, "add --set cluster.nodes=2.", file="command line"))
-        gpus = [] if self.job.cluster.device == "cpu" else [gpu.uuid for gpu in visible_gpus(self.environ)]
+        devices = [] if self.job.cluster.device == "cpu" else visible_gpus(self.environ)
+        if devices and devices[0].fault:
+            fix = "see `nvidia-smi`. To train on the CPU, add --set cluster.device=cpu."
+            raise Failure(Finding("gpu-unavailable", devices[0].fault, fix))
+        gpus = [gpu.uuid for gpu in devices]
         procs = facts.procs_per_node or len(gpus) // nodes or 1
         layout_of(self.job, facts.nodes, procs)  # so that bad arithmetic is reported once
         if 0 < len(gpus) < nodes * procs:

@@ -18,7 +18,7 @@ import typer
 from mnlaunch.cluster.placement import unplaced
 from mnlaunch.cluster.slurm import allocation
 from mnlaunch.configs.sbatch import END_FILE, REQUEUE_FILE, sbatch_script
-from mnlaunch.configs.sbatch_options import SbatchOptions, requested_size, sbatch_options
+from mnlaunch.configs.sbatch_options import SbatchOptions, given_options, requested_size, sbatch_options
 from mnlaunch.findings import Failure, Finding, printable, show
 from mnlaunch.job.schema import Job
 from mnlaunch.launchers.base import OUTAGE_SECONDS, Launcher, NodeCommand
@@ -41,6 +41,30 @@ _ENDED = {
     "SPECIAL_EXIT",
     "REVOKED",
 }
+# The reasons for which a job stays PENDING until someone steps in.
+_NEVER_STARTS = {"DependencyNeverSatisfied", "JobHoldMaxRequeue", "launch_failed_requeued_held"}
+
+# sbatch reads an option from SBATCH_ and its name, or else from these variables. Either beats the script's own line.
+_OTHER_VARIABLES = {
+    "array": ["SBATCH_ARRAY_INX"],
+    "bb": ["SBATCH_BURST_BUFFER"],
+    "clusters": ["SLURM_CLUSTERS"],
+    "cpu-freq": ["SBATCH_CPU_FREQ_REQ"],
+    "hint": ["SLURM_HINT"],
+    "mem": ["SBATCH_MEM_PER_NODE"],
+    "switches": ["SBATCH_REQ_SWITCH", "SBATCH_WAIT4SWITCH"],
+    "time": ["SBATCH_TIMELIMIT"],
+}
+# Options that settle one thing between them.
+_RIVAL_OPTIONS = [
+    {"mem", "mem-per-cpu", "mem-per-gpu"},
+    {"requeue", "no-requeue"},
+    {"gpus", "gpus-per-node", "gpus-per-socket"},
+    {"cpus-per-task", "cpus-per-gpu"},
+    {"exclusive", "oversubscribe"},
+]
+_NEVER_FROM_THE_SHELL = ("array", "gpus-per-task", "wait")  # a job file cannot have these either
+
 # Anchored to the starts of lines, since a job's name could hold any of these words.
 _SCONTROL_STATE = re.compile(
     r"^ +JobState=(?P<name>\w+) Reason=(?P<reason>\S*).*\n +Requeue=.* ExitCode=(?P<status>\d+):(?P<signal>\d+)", re.M
@@ -101,7 +125,8 @@ class SlurmLauncher(Launcher):
         patterns = dict.fromkeys(str(options[name]) for name in ("output", "error") if name in options)
         for pattern in patterns:  # Slurm drops a job whose log it cannot open, and has nowhere to say so
             _make_folder(str(Path(pattern).parent), options)
-        self._job_id, self._cluster = _sbatch(self.script, options, self.environ)
+        environ = _without_overrides(self.environ, options | given_options(self.job))  # with those that it turns off
+        self._job_id, self._cluster = _sbatch(self.script, environ)
         self._logs = [_log_path(pattern, self._job_id, options) for pattern in patterns or ["slurm-%j.out"]]
         typer.echo(printable(f"Submitted job {self._job_id}\nLog: {self._logs[0]}"))
 
@@ -124,6 +149,10 @@ class SlurmLauncher(Launcher):
         last = None
         while True:
             if state := _state(self._job_id, self._cluster, self.environ):
+                if state.name == "PENDING" and state.reason in _NEVER_STARTS:
+                    message = f"Slurm will not start job {self._job_id} by itself: {state.reason}."
+                    fix = f"see `scontrol show job {self._job_id}`; then release it, or cancel it and submit again."
+                    raise Failure(Finding("job-failed", message, fix))
                 if state != last and state.name == "PENDING" and state.reason != "None":
                     typer.echo(printable(f"Job {self._job_id} is waiting: {state.reason}"), err=True)
                 last = state
@@ -147,11 +176,9 @@ def _show_logs(tails: list["_Tail"], polls: int) -> None:
             tail.show_more()
 
 
-def _sbatch(script: str, options: SbatchOptions, environ: Mapping[str, str]) -> tuple[str, str]:
+def _sbatch(script: str, environ: Mapping[str, str]) -> tuple[str, str]:
     """Submits the script. Returns the job's id, and its cluster, which is empty for the default one."""
-    # These variables would override the script's own lines, and the job file comes before the environment.
-    overriding = {_sbatch_variable(option) for option in options}
-    env = {name: value for name, value in environ.items() if name not in overriding}
+    env = dict(environ)
     if "SLURM_JOB_ID" in env:  # submitted from inside another job
         env = unplaced(env)
     answer = _call(["sbatch", "--parsable"], env, script)
@@ -164,11 +191,21 @@ def _sbatch(script: str, options: SbatchOptions, environ: Mapping[str, str]) -> 
     raise Failure(Finding("submit-failed", f"Slurm did not take the job:\n{answer.text[-2000:]}", fix))
 
 
-def _sbatch_variable(option: str) -> str:
-    """The environment variable that sets one of sbatch's options."""
-    if option == "time":
-        return "SBATCH_TIMELIMIT"
-    return f"SBATCH_{option}".upper().replace("-", "_")
+def _without_overrides(environ: Mapping[str, str], options: SbatchOptions) -> dict[str, str]:
+    """The environment without the variables that would override or contradict the job's sbatch `options`."""
+    settled = {*options, *_NEVER_FROM_THE_SHELL}
+    if "gpu" in str(options.get("gres")):
+        settled.add("gpus")
+    for rivals in _RIVAL_OPTIONS:
+        if settled & rivals:
+            settled |= rivals
+    if "gpus" in settled and "gpu" in environ.get("SBATCH_GRES", ""):  # it may ask for other things, such as a disk
+        settled.add("gres")
+    variables = set()
+    for option in settled:
+        variables.add(f"SBATCH_{option}".upper().replace("-", "_"))
+        variables.update(_OTHER_VARIABLES.get(option, ()))
+    return {name: value for name, value in environ.items() if name not in variables}
 
 
 def _make_folder(pattern: str, options: SbatchOptions) -> None:

@@ -5,7 +5,6 @@ import json
 import os
 import queue
 import re
-import secrets
 import signal
 import subprocess
 import sys
@@ -26,6 +25,7 @@ from mnlaunch.findings import Failure, Finding, UsageError, ok, show
 from mnlaunch.job.schema import Job
 from mnlaunch.launchers.base import FanOut, NodeCommand
 from mnlaunch.launchers.remote import GRACE_SECONDS, READY
+from mnlaunch.runtime.handshake import with_secret
 from mnlaunch.runtime.processes import wait_until
 
 _AT_ONCE = 8  # a jump host's sshd starts dropping logins at ten
@@ -102,7 +102,7 @@ class SshLauncher(FanOut):
         address = self.job.cluster.master_addr or self._sessions[0].hello["address"]
         port = known(self.job, self.environ).master_port
         job = frozen_job(self.job.with_cluster(master_addr=address, master_port=port))
-        env = {"MNLAUNCH_SECRET": secrets.token_hex(16), "PYTHONUNBUFFERED": "1", **carried(self.environ)}
+        env = with_secret({"PYTHONUNBUFFERED": "1", **carried(self.environ)})
         for node, session in enumerate(self._sessions):
             session.send(json.dumps({"arguments": self.command.arguments(node), "job": job, "env": env}))
 

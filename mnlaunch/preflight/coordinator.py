@@ -104,6 +104,8 @@ class Coordinator:
         status = membership.attendance(self._arrived_nodes(), self.placement.hosts)
         if mine.rank != 0:
             status += f" {mine.master} leads to {mine.name}, which has rank {mine.rank}, not 0."
+        for caller in self.rendezvous.refused:
+            status += f" Refused: {caller}."
         return status
 
     def _arrived_nodes(self) -> list[Facts]:

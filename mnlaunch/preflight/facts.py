@@ -11,14 +11,16 @@ import socket
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
-from mnlaunch import __version__
+import mnlaunch
 from mnlaunch.cluster import gloo, nccl
 from mnlaunch.cluster.gpus import Gpu, visible_gpus
+from mnlaunch.cluster.home_cache import data_cache_problem
 from mnlaunch.cluster.interfaces import Interface, list_interfaces, resolve
 from mnlaunch.cluster.limits import Limits, read_limits
 from mnlaunch.cluster.names import host_label
@@ -33,12 +35,16 @@ from mnlaunch.job.schema import Job
 from mnlaunch.job.secrets import is_secret_name, redact
 from mnlaunch.preflight.storage import InputPath, inputs_of
 from mnlaunch.runtime.blocking import bounded
+from mnlaunch.runtime.handshake import Identity
 
 # The only variables that leave a node.
 _ALLOWED = re.compile(r"(NCCL|TORCH_NCCL|OFI_NCCL|FI_EFA|GLOO)_\w+|FI_PROVIDER|CUDA_VISIBLE_DEVICES")
-_PACKAGE = re.compile(r"(torch|accelerate|deepspeed|transformers|trl|nvidia_nccl)(?:_cu\d+)?-([^-]+)\.dist-info")
+# The libraries whose release decides a run's numbers.
+COMPARED_PACKAGES = ("torch", "accelerate", "deepspeed", "transformers", "trl", "peft", "datasets", "tokenizers")
+_PACKAGE = re.compile(rf"({'|'.join(COMPARED_PACKAGES)}|bitsandbytes|nvidia_nccl)(?:_cu\d+)?-([^-]+)\.dist-info")
 _LONGEST_VALUE = 200
 _RESOLVE_SECONDS = 2
+_CACHE_SECONDS = 5
 _STORAGE_SECONDS = 20
 
 
@@ -94,9 +100,17 @@ async def gather_facts(job: Job, placement: Placement, environ: Mapping[str, str
         bounded(lambda: inputs_of(job), _STORAGE_SECONDS, None),
     )
 
+    problems = list(placement.problems)
+    if job.train and not job.script:
+        cache_problem = await bounded(lambda: data_cache_problem(environ), _CACHE_SECONDS, None)
+        if cache_problem:
+            problems.append(replace(cache_problem, nodes=(name,)))
+
     on_gpus = placement.device == "cuda"
     gpus = await asyncio.to_thread(visible_gpus, environ) if on_gpus else []
-    versions = _versions()
+    versions = await asyncio.to_thread(_versions)
+    if not _may_quantize(job):
+        versions.pop("bitsandbytes", None)
     if gpus and gpus[0].driver:
         versions["driver"] = gpus[0].driver
 
@@ -123,8 +137,15 @@ async def gather_facts(job: Job, placement: Placement, environ: Mapping[str, str
         triton_lacks=missing_for_triton(environ) if on_gpus else (),
         runs_triton=_runs_triton(job) and "TRITON_CACHE_DIR" not in environ,  # that cache may hold it all, ready built
         inputs=inputs,
-        problems=tuple(_under_name(problem, name) for problem in placement.problems),
+        problems=tuple(_under_name(problem, name) for problem in problems),
     )
+
+
+def identity_of(job: Job, environ: Mapping[str, str]) -> Identity:
+    """What this node proves to the others. Its digest leaves out defaults, which another release may have more of."""
+    settings = sorted(_shared_settings(job, exclude_defaults=True).items())
+    digest = hashlib.sha256(ascii(settings).encode()).hexdigest()
+    return Identity.of(job.name, digest, environ)
 
 
 def allowed_variables(environ: Mapping[str, str]) -> dict[str, str]:
@@ -154,6 +175,11 @@ def _runs_triton(job: Job) -> bool:
     return is_built_in and job.parallel.tp == 1
 
 
+def _may_quantize(job: Job) -> bool:
+    """A quantized base trains only under an adapter, which a script may add unasked."""
+    return bool(job.script or as_bool(job.train.get("use_peft")))
+
+
 def _machine(hostname: str) -> str:
     parts = [hostname]
     with contextlib.suppress(OSError):
@@ -163,7 +189,8 @@ def _machine(hostname: str) -> str:
 
 def _versions() -> dict[str, str]:
     """From the names of the .dist-info folders: importlib.metadata would parse each package's whole README."""
-    versions = {"python": platform.python_version(), "mnlaunch": __version__}
+    versions = {"python": platform.python_version(), "mnlaunch": mnlaunch.__version__}
+    versions["mnlaunch-source"] = _source_digest(Path(mnlaunch.__file__).parent)
     for folder in sys.path:
         with contextlib.suppress(OSError):
             for entry in os.listdir(folder or "."):
@@ -173,15 +200,30 @@ def _versions() -> dict[str, str]:
     return versions
 
 
+@cache
+def _source_digest(package: Path) -> str:
+    """Tells apart two copies of mnlaunch that state one version, as two checkouts do."""
+    digest = hashlib.sha256()
+    for file in sorted(package.rglob("[!.]*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:8]
+
+
+def _shared_settings(job: Job, exclude_defaults: bool = False) -> dict[str, str]:
+    """The values that must agree, as JSON by dotted key. `cluster` and a node's own NCCL variables may differ."""
+    settings = {}
+    sections = job.model_dump(exclude={"cluster", "slurm", "kubernetes", "env"}, exclude_defaults=exclude_defaults)
+    sections["env"] = {name: value for name, value in job.env.items() if not _ALLOWED.fullmatch(name)}
+    for path, value in leaves(sections):
+        settings[dotted(path)] = json.dumps(value, ensure_ascii=False)
+    return settings
+
+
 def _job_keys(job: Job) -> dict[str, str]:
-    """The keys that must agree. `cluster` and the variables that name a node's own devices may differ."""
-    keys = {}
-    for path, value in leaves(job.model_dump(exclude={"cluster", "slurm", "kubernetes"})):
-        if path[0] == "env" and _ALLOWED.fullmatch(str(path[1])):
-            continue
-        text = json.dumps(value, ensure_ascii=False)
-        if path[0] == "env" or len(text) > _LONGEST_VALUE:
+    """The shared settings as they travel and are shown. A variable or a long value is only a digest."""
+    keys = _shared_settings(job)
+    for key, text in keys.items():
+        if key.startswith("env.") or len(text) > _LONGEST_VALUE:
             digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
-            text = f"a value with digest {digest}"
-        keys[dotted(path)] = text
+            keys[key] = f"a value with digest {digest}"
     return keys

@@ -25,7 +25,7 @@ from mnlaunch.runtime.messages import WireError
 GRACE_SECONDS = 6  # how long a fault must last before it is reported
 
 _ATTEMPT_SECONDS = 3.4  # the kernel gives up on an absent neighbour after 3 s, and says "no route"
-_REFUSALS = ("job", "secret", "version")  # the obstacles in which another mnlaunch answered
+_REFUSALS = ("job", "unproven", "secret", "version")  # the obstacles in which another mnlaunch answered
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,11 @@ class Search:
             await asyncio.sleep(min(0.1 + (now - began) / 20, 1))  # ever more slowly
 
     def _may_pass(self, obstacle: MasterObstacle) -> bool:
-        """Whether this is what a healthy cluster looks like before node 0 has started."""
-        if obstacle.kind in ("secret", "version", "forbidden"):
+        """Whether this is what a healthy cluster looks like before node 0 has started.
+
+        A patient node also waits out another job, as when node 0's name still leads to an earlier pod's address.
+        """
+        if obstacle.kind in ("version", "forbidden"):
             return False
         if self.options.patient:
             return True
@@ -105,7 +108,7 @@ class Search:
         outcome = await self._dial_all(_ATTEMPT_SECONDS if cannot_listen else GRACE_SECONDS)
         if isinstance(outcome, _Connection):
             return self._enter(outcome)
-        if cannot_listen and leads_here and outcome.kind not in _REFUSALS:
+        if cannot_listen and leads_here and outcome.kind not in ("job", "version"):  # those say more of the holder
             return cannot_listen
         return outcome
 

@@ -15,7 +15,7 @@ from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.schema import Job
 from mnlaunch.preflight.agent import PreflightAgent
 from mnlaunch.preflight.collective import Worker
-from mnlaunch.preflight.facts import gather_facts
+from mnlaunch.preflight.facts import gather_facts, identity_of
 from mnlaunch.preflight.master import Search
 from mnlaunch.preflight.messages import Hello
 from mnlaunch.preflight.probes import ProbeServer
@@ -23,7 +23,6 @@ from mnlaunch.preflight.rendezvous import Options
 from mnlaunch.preflight.report import PreflightReport
 from mnlaunch.preflight.storage import OutputTrial
 from mnlaunch.runtime.channel import Channel
-from mnlaunch.runtime.handshake import Identity
 from mnlaunch.runtime.messages import WireError
 
 Progress = Callable[[str], None]
@@ -97,7 +96,7 @@ async def _take_part(
     """
     deadline = time.monotonic() + options.timeout
     environ = {**os.environ, **job.env}
-    identity = Identity.of(job.name, environ)
+    identity = identity_of(job, environ)
     if "KUBERNETES_SERVICE_HOST" in environ:  # a pod's name and address come into being only when it starts
         options = replace(options, patient=True)
     listen_address = "127.0.0.1" if options.local or placement.layout.nodes == 1 else ""
@@ -107,7 +106,7 @@ async def _take_part(
         store_address = listen_address if placement.node_rank == 0 else None
         worker = Worker(environ, store_address, options.fork_server)
         checks.push_async_callback(worker.stop)
-    probe_server = ProbeServer(placement.layout.nodes, listen_address, identity.secret)
+    probe_server = ProbeServer(placement.layout.nodes, listen_address, identity.key)
     checks.callback(probe_server.close)
     facts = await gather_facts(job, placement, environ)
     facts = replace(facts, probe_port=probe_server.port, probe_key=probe_server.key)
@@ -119,7 +118,7 @@ async def _take_part(
     if channel:
         facts = replace(facts, via=plain(channel.sock.getsockname()[0]))
     hello = Hello(facts, deadline - time.monotonic(), options.collective)
-    agent = PreflightAgent(facts, OutputTrial(job.output_dir), worker, identity.secret)
+    agent = PreflightAgent(facts, OutputTrial(job.output_dir), worker, identity.key)
     checks.push_async_callback(agent.remove_marker)
 
     members = []

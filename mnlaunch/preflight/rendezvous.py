@@ -22,6 +22,11 @@ _HANDSHAKE_SECONDS = 20
 _REPLY_SECONDS = 25
 _SPARE_DESCRIPTORS = 1024
 _REFUSALS_KEPT = 4
+_WHY_REFUSED = {
+    "secret": "does not have this job's MNLAUNCH_SECRET",
+    "unproven": "has another job file, other --set flags, or an MNLAUNCH_SECRET that this node lacks",
+    "job": "belongs to another job",
+}
 
 
 @dataclass(frozen=True)
@@ -80,8 +85,7 @@ class Rendezvous:
         try:
             await challenge(channel, self._identity, _HANDSHAKE_SECONDS, self.id)
         except Refused as refused:
-            why = f"runs the job {refused.job}" if refused.job else "has another MNLAUNCH_SECRET"
-            self._note_refusal(caller, why)
+            self._note_refusal(caller, _WHY_REFUSED[refused.reason])
             return False
         try:
             hello = await channel.receive(Hello, _HANDSHAKE_SECONDS)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from mnlaunch.cluster.compile_caches import compile_cache_environment
 from mnlaunch.cluster.gpus import Gpu, visible_gpus
+from mnlaunch.cluster.home_cache import home_cache_environment
 from mnlaunch.cluster.limits import usable_cpus
 from mnlaunch.cluster.placement import Placement
 from mnlaunch.configs.accelerate import rank_environment
@@ -32,7 +33,7 @@ def start_fork_server(job: Job, placement: Placement, logs: Logs, environ: Mappi
         env.setdefault("OMP_NUM_THREADS", "1")  # as torchrun would
 
     def read_storage() -> tuple[list[str], dict[str, str]]:
-        return imports_for(job, env), compile_cache_environment(env)
+        return imports_for(job, env), compile_cache_environment(env) | home_cache_environment(env)
 
     without_storage: tuple[list[str], dict[str, str]] = (list(LAUNCHER_IMPORTS), {})
     imports, cache_variables = asyncio.run(bounded(read_storage, _PRELOAD_SECONDS, without_storage))

@@ -64,7 +64,8 @@ class MembershipServer:
         self._identity = identity
         self._loop = asyncio.new_event_loop()
         self._waiting: dict[int, Channel] = {}
-        self._loop.call_soon(partial(Server, sock, self._attend, nodes))
+        self._attendants: set[asyncio.Task[None]] = set()
+        self._loop.call_soon(partial(Server, sock, self._greet, nodes))
         in_thread(self._loop.run_forever)
 
     @property
@@ -81,17 +82,48 @@ class MembershipServer:
         broadcast(channels, order)
         await asyncio.gather(*(channel.drain(SILENCE) for channel in channels))
 
-    async def _attend(self, channel: Channel) -> bool:
+    async def _greet(self, channel: Channel) -> bool:
+        """Hands a node over to a task of its own, so that no crowd of later callers can make the server drop it."""
         await challenge(channel, self._identity, SILENCE)
         number = (await channel.receive(Present, SILENCE)).number
+        task = asyncio.create_task(self._attend(number, channel))
+        self._attendants.add(task)
+        task.add_done_callback(self._attendants.discard)
+        return True
+
+    async def _attend(self, number: int, channel: Channel) -> None:
+        with contextlib.closing(channel), contextlib.suppress(WireError):
+            if await self._becomes_free(number, channel):
+                await self._keep_waiting(number, channel)
+            else:
+                message = f"Another node already waits as node {number}."
+                finding = Finding("duplicate-node-rank", message, "give each node its own --node-rank.")
+                channel.send(Verdict("failed", [finding]))
+                await channel.receive(Present, SILENCE)  # closing first could lose the verdict
+
+    async def _becomes_free(self, number: int, newcomer: Channel) -> bool:
+        """A node that waits keeps its place. One that has died gives it up once it has been silent long enough."""
+        deadline = time.monotonic() + SILENCE + 2
+        while number in self._waiting:
+            if time.monotonic() > deadline:
+                return False
+            await _exchange(newcomer)
+        return True
+
+    async def _keep_waiting(self, number: int, channel: Channel) -> None:
         self._waiting[number] = channel
         try:
             while True:  # until WireError
-                channel.send(Wait())
-                await channel.receive(Present, SILENCE)
+                await _exchange(channel)
         finally:
             if self._waiting.get(number) is channel:
                 del self._waiting[number]
+
+
+async def _exchange(channel: Channel) -> None:
+    """Tells a node to wait, and takes its answer, which comes a second later."""
+    channel.send(Wait())
+    await channel.receive(Present, SILENCE)
 
 
 class MembershipClient:
@@ -136,6 +168,10 @@ class MembershipClient:
                 asyncio.get_running_loop().call_later(1, channel.send, Present(self._number))
 
     def _held_by_another(self, refused: Refused) -> Failure:
-        message = f"Port {self._port} on {self._master} is held by an mnlaunch with another {refused.reason}."
-        fix = "run the same job, version and MNLAUNCH_SECRET on every node."
-        return Failure(Finding("port-in-use", message, fix))
+        holder = f"the job {refused.job}" if refused.job else "an mnlaunch with another job, secret or version"
+        message = f"Port {self._port} on {self._master}, where node {self._number} would wait, is held by {holder}."
+        fix = (
+            "give every node the same job file, --set flags, MNLAUNCH_SECRET and version of mnlaunch. "
+            "If that is another job, give this one another cluster.master_port."
+        )
+        return Failure(Finding("job-mismatch" if refused.reason == "unproven" else "port-in-use", message, fix))

@@ -14,7 +14,7 @@ from mnlaunch.supervision import verdict as verdicts
 from mnlaunch.supervision.faults import CONSEQUENCE, Fault
 from mnlaunch.supervision.logs import Logs
 from mnlaunch.supervision.stall_verdicts import busy_without_progress, stalled
-from mnlaunch.supervision.stalls import BUSY_PATIENCE, RankState, StallWatch, behind_and_ahead, culprits
+from mnlaunch.supervision.stalls import BUSY_PATIENCE, IO_PATIENCE, RankState, StallWatch, behind_and_ahead, culprits
 from mnlaunch.supervision.stragglers import StragglerWatch
 from mnlaunch.supervision.verdict import Topology, Verdict
 
@@ -272,7 +272,7 @@ class Policy:
         return None
 
     def _warn_of_long_wait(self, now: float) -> None:
-        """Moving data holds off the time-out, and may be a loop that never ends. So each doubling of a wait is told."""
+        """Work holds off the time-out for long, and may be a loop that never ends. So each doubling is told."""
         timeout = self._stalls.timeout
         waited = self._stalls.waited(now)
         if waited < self._warned_after:  # a new wait has begun
@@ -281,11 +281,11 @@ class Policy:
             return
         self._warned_after = waited
         moves_data = self._stalls.quiet_for(now) <= timeout
-        limit = None if moves_data else BUSY_PATIENCE * timeout
-        warning = busy_without_progress(culprits(self._states), waited, limit, self._topology, self._states)
+        limit = (IO_PATIENCE if moves_data else BUSY_PATIENCE) * timeout
+        warning = busy_without_progress(culprits(self._states), waited, limit, moves_data, self._topology, self._states)
         self._broadcast(messages.Warn(warning))
 
     def _declare_stall(self, ranks: list[int], now: float) -> None:
         """Asks for the stacks. A later call of `decide` gives the verdict."""
-        self._stall = _Stall(now, ranks, self._stalls.quiet_for(now), dict(self._states))
+        self._stall = _Stall(now, ranks, self._stalls.waited(now), dict(self._states))
         self._broadcast(messages.Dump(stacks=True))

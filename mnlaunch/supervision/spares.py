@@ -9,8 +9,8 @@ from mnlaunch.cluster.placement import Placement
 from mnlaunch.findings import Finding
 from mnlaunch.job.schema import Job
 from mnlaunch.launchers.local import is_local
+from mnlaunch.preflight.facts import identity_of
 from mnlaunch.preflight.report import PreflightReport
-from mnlaunch.runtime.handshake import Identity
 from mnlaunch.runtime.processes import wait_until
 from mnlaunch.supervision.assignment import NodePool, layouts_of, placement_among
 from mnlaunch.supervision.console import Console
@@ -52,7 +52,7 @@ class Spares:
         self._changes = 0  # since the run last got further
         self._furthest_step = 0
 
-        identity = Identity.of(job.name, {**env, **job.env})
+        identity = identity_of(job, {**env, **job.env}).requiring_the_job()
         port = port_beside(placement.master_port)
         if self.leads:
             address = "127.0.0.1" if is_local(env) else ""

@@ -114,13 +114,13 @@ def _place_lines(places: Places, topology: Topology) -> list[str]:
 
 
 def busy_without_progress(
-    ranks: list[int], seconds: float, limit: float | None, topology: Topology, states: States
+    ranks: list[int], seconds: float, limit: float, moves_data: bool, topology: Topology, states: States
 ) -> Finding:
     """The warning about ranks that have kept the run waiting for `seconds`, but are at work.
 
     Args:
         ranks: Empty if none stands out.
-        limit: After how many seconds the run will be ended. None while data moves, when it never is.
+        limit: After how many seconds the run will be ended.
     """
     if ranks:
         state = states[ranks[0]]
@@ -133,16 +133,12 @@ def busy_without_progress(
         doing = "saving" if state.phase == "saving" else "waiting for storage"
         cause = "slow storage"
     else:
-        doing = "busy" if limit else "reading or writing"
+        doing = "reading or writing" if moves_data else "busy"
         cause = "loading or tokenising"
     if state.place:
         doing += f" at {state.place}"
-    if limit:
-        otherwise = f"If it needs over {limit:.0f} s, raise supervise.stall_timeout."
-    else:
-        otherwise = "If it polls for something, end the run: no time-out does while data moves."
     message = f"No progress for {seconds:.0f} s, but {who} {verb} {doing}."
-    fix = f"none, if that is {cause}. {otherwise}"
+    fix = f"none, if that is {cause}. If it needs over {limit:.0f} s, raise supervise.stall_timeout."
     return Finding("no-progress", message, fix, "warning", topology.hosts_of(ranks))
 
 

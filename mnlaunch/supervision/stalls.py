@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 # Busy ranks that move no data may be tokenising or flushing a file, or may never end: they get this many time-outs.
 BUSY_PATIENCE = 10
+# Ranks that move data may be loading or saving a large model, or may poll a file for ever.
+IO_PATIENCE = 30
 _SHORTEST_TIMEOUT = 2  # states come twice a second
 _BUSY_CPU = 0.05  # of one core
 _BUSY_BYTES = 100_000  # a second
@@ -149,7 +151,9 @@ class StallWatch:
         return now - self._progressed
 
     def stalled(self, now: float) -> bool:
-        """Whether no rank was busy for the time-out, or none progressed for much longer."""
+        """Whether the ranks have been without one of the three signs of life for longer than it is waited for."""
+        if self.waited(now) > IO_PATIENCE * self.timeout:
+            return True
         return now - self._busy > self.timeout or self.quiet_for(now) > BUSY_PATIENCE * self.timeout
 
 

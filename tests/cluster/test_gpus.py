@@ -10,6 +10,9 @@ from hypothesis import strategies as st
 
 from mnlaunch.cluster import gpus
 from mnlaunch.cluster.gpus import Gpu
+from mnlaunch.cluster.placement import place
+from mnlaunch.findings import Failure
+from mnlaunch.job.load import job_from
 from tests.support.gpus import fake_driver, fake_gpus
 
 WHOLE = Gpu("GPU-5d5ba0d6", "A100", 80 << 30, 4 << 20, "570.86.15")
@@ -59,9 +62,39 @@ def test_no_setting_invents_a_gpu(wanted):
     assert set(gpus.select([WHOLE, BIG, SMALL], wanted)) <= {WHOLE, BIG, SMALL}
 
 
-@pytest.mark.parametrize("error", [pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED])
-def test_a_machine_without_a_driver_has_no_gpus(error):
-    assert gpus.visible_gpus(fake_driver(error=error)) == []
+NO_LIBRARY = fake_driver(error=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+
+@pytest.fixture(autouse=True)
+def device_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpus, "_DEVICE_FOLDER", tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("environ", [NO_LIBRARY, fake_gpus(0), fake_gpus(2) | {"CUDA_VISIBLE_DEVICES": "NoDevFiles"}])
+def test_a_machine_without_a_driver_or_with_its_gpus_hidden_has_none(environ):
+    assert gpus.visible_gpus(environ) == []
+    gpus.refuse_cpu_fallback(environ)
+
+
+@pytest.mark.parametrize(
+    ("environ", "device_file", "said"),
+    [
+        *((fake_driver(error=code), None, f"NVML error {code}") for code in (4, 9, 999)),
+        (fake_driver(crash=True), None, "crashed"),
+        (fake_driver(gpus=[None, None]), None, "none of them can be used"),
+        (fake_gpus(2) | {"CUDA_VISIBLE_DEVICES": "2"}, None, "names none of its GPUs"),
+        (NO_LIBRARY, "nvidia3", "libnvidia-ml"),
+        (fake_gpus(0), "nvidia0", "the job was given none"),
+        (NO_LIBRARY, "kfd", "AMD"),
+    ],
+)
+def test_gpus_that_cannot_be_used_are_never_a_reason_to_train_on_the_cpu(device_files, environ, device_file, said):
+    if device_file:
+        (device_files / device_file).touch()
+    assert place(job_from({}, trains=False), None, environ).device == "cuda"
+    with pytest.raises(Failure, match=said):
+        gpus.refuse_cpu_fallback(environ)
 
 
 def test_a_broken_driver_is_a_fault_and_not_a_machine_without_gpus(monkeypatch):

@@ -1,5 +1,6 @@
 """The sbatch script as text, and `generate`."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -118,12 +119,48 @@ def test_the_memory_that_is_asked_for():
             "--container-image=a --container-mounts=/runs:/b",
             "--container-mounts=/runs:/runs --container-workdir=/runs ",
         ),
-        ("--container-image=a.sqsh --container-workdir=/b", ""),
+        ("--container-image=a.sqsh --container-workdir=/b --container-mounts=/runs:/b", ""),
         ("apptainer exec a.sif", ""),
     ],
 )
 def test_pyxis_gets_the_working_folder(srun, added):
     assert f"\n  {added}{srun} \\\n" in script({"srun": srun})
+
+
+@pytest.mark.parametrize(
+    ("flags", "output_dir", "is_kept"),
+    [
+        ("", "/scratch/out", False),
+        ("", "../out", False),
+        ("", "/runs/out", True),
+        ("--container-workdir=/app", "out", False),
+        ("--container-mounts=/data,/lustre/me:/scratch", "/scratch/out", True),
+        ("--container-mounts=/scratch:/scratch:ro+rbind", "/scratch/out", False),
+        ("--container-mounts=/scratch,tmpfs:/scratch/out", "/scratch/out/a", False),
+        ("", "~/out", False),
+        ("--container-mount-home", "~/out", True),
+    ],
+)
+def test_output_that_would_vanish_with_a_pyxis_container_is_refused(flags, output_dir, is_kept):
+    given = job_from({"train": TRAIN | {"output_dir": output_dir}, "slurm": {"srun": f"--container-image=a {flags}"}})
+    with contextlib.nullcontext() if is_kept else pytest.raises(UsageError, match="output-not-kept"):
+        assert "--container-image" in sbatch_script(given, options(), Path("/runs"))
+
+
+def test_the_tasks_get_a_new_secret_that_no_file_log_or_command_line_holds(tmp_path):
+    (tmp_path / "srun").write_text('#!/bin/sh\necho "$@" >&2\nprintf %s "$MNLAUNCH_SECRET"\n')
+    (tmp_path / "srun").chmod(0o755)
+    traced = job({"setup": "set -x", "requeue": False})
+    (tmp_path / "job.sbatch").write_text(sbatch_script(traced, options({"requeue": False}), tmp_path))
+
+    def secret(**more):
+        env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "1", **more}
+        done = subprocess.run(["bash", tmp_path / "job.sbatch"], env=env, capture_output=True, text=True, timeout=60)
+        assert "+ srun" in done.stderr and done.stdout not in done.stderr
+        return done.stdout
+
+    assert len(secret()) >= 32 and secret() != secret()
+    assert secret(MNLAUNCH_SECRET="the user's own") == "the user's own"
 
 
 def test_overruns_are_requeued_twice_in_a_row_at_most(tmp_path):
@@ -173,6 +210,7 @@ def test_a_cpu_job_asks_for_no_gpus_and_a_given_port_is_kept():
         ({"a b": "c"}, "long name"),
         ({"ntasks-per-node": 8}, "one task on each node"),
         ({"gpus_per_task": 1}, "gpus-per-node"),
+        ({"array": "0-3"}, "one output_dir"),
         ({"nodes": 4}, "cluster.nodes is 2"),
         ({"gres": "gpu:4"}, "procs_per_node is 8"),
         ({"job-name": "a", "job_name": "b"}, "set twice"),

@@ -127,6 +127,8 @@ def test_every_value_arrives_as_the_same_text_and_later_edits_do_not(slurm, tmp_
         assert (record["folder"], record["words"]) == (str(folder), [value, "mnlaunch", "run", "/dev/stdin"])
         assert (env["SLURM_JOB_NAME"], env["SLURM_CPUS_PER_TASK"], env["FROM_SETUP"]) == (HOSTILE, "3", "42")
         assert env["MASTER_PORT"] == str(20000 + int(job_id))
+    (secret,) = {record["env"]["MNLAUNCH_SECRET"] for record in records(folder)}
+    assert len(secret) >= 32
 
 
 @pytest.mark.parametrize(("options", "cpus"), [({}, "4"), ({"cpus-per-gpu": 1, "output": "new/%x-%4j.txt"}, "2")])
@@ -139,6 +141,24 @@ def test_each_task_gets_its_node_s_gpus_and_cpus(slurm, tmp_path, options, cpus)
         (record["env"]["CUDA_VISIBLE_DEVICES"], record["env"]["SLURM_CPUS_ON_NODE"]) for record in records(tmp_path)
     ]
     assert given == [("0,1", cpus)] * 2
+
+
+def test_the_shell_s_sbatch_variables_do_not_override_the_job(slurm, tmp_path):
+    env = {"SBATCH_MEM_PER_NODE": "7", "SBATCH_NO_REQUEUE": "1", "SBATCH_ARRAY_INX": "0-1", "SBATCH_TIMELIMIT": "9"}
+    job_id, _ = slurm.submit(write_job(tmp_path, slurm={"hold": True, "mem": 20}), tmp_path, env=env)
+    job = slurm.show(job_id)
+    assert (job["MinMemoryNode"], job["Requeue"], job.get("ArrayTaskId")) == ("20M", "1", None)
+    assert job["TimeLimit"] == "00:09:00", "the job sets no time, so the shell's counts"
+
+
+def test_follow_ends_when_slurm_will_never_start_the_job(slurm, tmp_path):
+    first, _ = slurm.submit(write_job(tmp_path, slurm={"hold": True}), tmp_path)
+    path = write_job(tmp_path, slurm={"dependency": f"afterok:{first}"})
+    following = slurm.start([*MNLAUNCH, "submit", path, "--follow"], cwd=tmp_path)
+    until(lambda: "Submitted" in following.so_far().stdout, lambda: following.so_far().output)
+    slurm.run(["scancel", first])
+    result = following.wait(90)
+    assert result.returncode == 1 and "DependencyNeverSatisfied" in result.stdout, result.output
 
 
 def test_an_ordinary_user_s_tasks_can_read_the_job(slurm):

@@ -23,7 +23,8 @@ def job_in(folder, output, rate="2e-5"):
 def test_job_files_and_scripts_differ(two, tmp_path):
     each = {0: job_in(tmp_path / "a", tmp_path / "out"), 1: job_in(tmp_path / "b", tmp_path / "out", "3e-5")}
     (tmp_path / "b" / "train.py").write_text("print(2)\n")
-    message = fault(run_all(two, "job.yaml", each=each), "job-mismatch", ["node-1"])["message"]
+    results = run_all(two, "job.yaml", each=each, env={"MNLAUNCH_SECRET": "sesame"})
+    message = fault(results, "job-mismatch", ["node-1"])["message"]
     assert "train.learning_rate is 2e-05 on node-0; 3e-05 on node-1." in message and "script's contents" in message
 
 

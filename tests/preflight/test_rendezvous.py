@@ -96,10 +96,20 @@ def test_another_job_holds_the_port_and_is_not_disturbed(three):
     coordinator = three[0].start(command(three, 0, "--set=name=first", nodes=2))
     await_output(coordinator, "Not arrived: 1")
     others = [three[rank].start(command(three, rank, "--set=name=second", nodes=2)) for rank in (0, 1)]
-    for other in others:
-        assert "held by the job first" in fault([other.wait()], "port-in-use")["message"]
+    for other, code in zip(others, ["port-in-use", "job-mismatch"], strict=True):
+        result = other.wait()
+        assert "port" in fault([result], code)["fix"] and "first" not in result.output
     follower = three[2].start(command(three, 1, "--set=name=first", nodes=2))
     assert [node["name"] for node in passed([coordinator.wait(), follower.wait()])["nodes"]] == ["node-0", "node-2"]
+
+
+def test_a_node_with_the_name_but_other_options_learns_nothing_and_ends_nothing(three):
+    coordinator = three[0].start(command(three, 0, "--set=env.NOTE=private", nodes=2))
+    mistaken = three[2].start(command(three, 1, nodes=2)).wait()
+    assert "do not have the same job" in fault([mistaken], "job-mismatch", ["node-2"])["message"]
+    assert "private" not in mistaken.output
+    await_output(coordinator, f"Refused: {three[2].address}, which has another job file")
+    passed([three[1].start(command(three, 1, "--set=env.NOTE=private", nodes=2)).wait(), coordinator.wait()])
 
 
 def test_a_missing_node_is_waited_for_aloud_then_named(three):
@@ -202,6 +212,7 @@ def test_a_node_without_the_secret_is_refused(three):
 
 def test_only_allowed_variables_leave_a_node(two):
     env = {"HF_TOKEN": "tok-1", "NCCL_PLUGIN_TOKEN": "tok-2", "HOBBY": "tok-3", "NCCL_ALGO": "Ring"}
+    env["MNLAUNCH_SECRET"] = "tok-5"
     results = run_all(two, each={0: {"flags": ["--set=env.MINE=tok-4"]}}, env=env)
     assert verdict(results)["nodes"][1]["env"]["NCCL_ALGO"] == "Ring"
     assert "env.MINE" in fault(results, "job-mismatch")["message"]

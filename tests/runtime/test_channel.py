@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 
 from mnlaunch.findings import Finding
 from mnlaunch.runtime.channel import MAX_UNAUTHENTICATED, Channel, Server, connect, listen
-from mnlaunch.runtime.handshake import Identity, Refused, challenge, respond
+from mnlaunch.runtime.handshake import Identity, Refused, challenge, respond, with_secret
 from mnlaunch.runtime.messages import Malformed, Message, WireError, decode, encode, framed
 from mnlaunch.supervision.messages import Failed, LogRecord, Metrics, StopAt
 
 SECRET = "correct horse"
-ME = Identity("job", "7", SECRET)
+ME = Identity("job", "7", SECRET, "digest")
+BY_HAND = Identity("private-name", "4242", "", "digest")
 
 
 class Recording(socket.socket):
@@ -42,8 +43,8 @@ def on_a_pair(test):
     asyncio.run(asyncio.wait_for(run(), 120))
 
 
-async def shake_hands(server, client, theirs=ME):
-    return await asyncio.gather(challenge(server, ME, 60, "id"), respond(client, theirs, 60), return_exceptions=True)
+async def shake_hands(server, client, theirs=ME, mine=ME):
+    return await asyncio.gather(challenge(server, mine, 60, "id"), respond(client, theirs, 60), return_exceptions=True)
 
 
 @given(st.text(st.characters(exclude_categories=())).filter(lambda text: json.loads(json.dumps(text)) == text))
@@ -87,7 +88,8 @@ def test_messages_arrive_in_order_in_small_pieces_and_without_the_secret():
 @pytest.mark.parametrize(
     ("theirs", "reason"),
     [
-        (Identity("job", "7", ""), "secret"),
+        (Identity("job", "7", "", "digest"), "secret"),
+        (Identity("job", "7", "another", "digest"), "secret"),
         (Identity("other", "7", SECRET), "job"),
         (Identity("job", "8", SECRET), "job"),
     ],
@@ -97,6 +99,31 @@ def test_both_ends_learn_why_they_do_not_belong_together(theirs, reason):
         assert [refused.reason for refused in await shake_hands(server, client, theirs)] == [reason] * 2
 
     on_a_pair(test)
+
+
+@pytest.mark.parametrize("secret", ["", SECRET])
+def test_a_caller_with_the_name_but_neither_the_secret_nor_the_job_is_told_nothing(secret):
+    async def test(server, client):
+        mine = Identity("private-name", "4242", secret, "digest")
+        _, refused = await shake_hands(server, client, Identity("private-name", "4242", "", "a guess"), mine)
+        assert (refused.reason, refused.job) == ("unproven", "")
+        assert json.loads(server.sock.pieces[-1][4:]) == {"type": "Refusal", "reason": "unproven", "job": ""}
+        assert b"private-name" not in b"".join(server.sock.pieces + client.sock.pieces)
+
+    on_a_pair(test)
+
+
+def test_without_a_secret_the_same_job_is_enough():
+    async def test(server, client):
+        assert await shake_hands(server, client, BY_HAND, BY_HAND) == [None, "id"]
+
+    on_a_pair(test)
+
+
+def test_a_launcher_makes_up_a_secret_unless_the_user_has_one():
+    made_up = {with_secret(environ)["MNLAUNCH_SECRET"] for environ in ({}, {}, {"MNLAUNCH_SECRET": " "})}
+    assert len(made_up) == 3 and min(map(len, made_up)) >= 32
+    assert with_secret({"MNLAUNCH_SECRET": SECRET}) == {"MNLAUNCH_SECRET": SECRET}
 
 
 @pytest.mark.parametrize("harm", ["changed", "repeated", "unsigned"])
@@ -125,7 +152,7 @@ def test_the_first_release_and_this_one_recognise_each_other_as_another_version(
         assert refused.value.reason == "version"
         with pytest.raises(WireError):
             await challenge(server, ME, 0)
-        assert json.loads(server.sock.pieces[-1][4:])["mnlaunch"] == 2  # all that the first release reads of it
+        assert json.loads(server.sock.pieces[-1][4:])["mnlaunch"] == 3  # all that the first release reads of it
 
     on_a_pair(test)
 

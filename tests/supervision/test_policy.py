@@ -220,6 +220,21 @@ def test_moving_data_is_warned_about_at_each_doubling_and_mere_computing_is_a_st
     assert "Rank 0 on gpu-0 is stuck" in text(cluster.run(2 * TIMEOUT, spin))
 
 
+def test_a_rank_that_moves_data_for_ever_is_a_stall_in_the_end():
+    cluster = Cluster()
+    cluster.wait_for(0)
+    cluster.states[0].phase = "starting"
+
+    def read(rank, state):
+        state.bytes_moved += 1 << 20
+
+    assert cluster.run(29 * TIMEOUT, read) is None
+    assert f"over {30 * TIMEOUT} s" in cluster.orders[-1].finding.fix
+    assert "Rank 0 on gpu-0 is stuck after step 7; the other ranks wait. No progress for 90" in text(
+        cluster.run(2 * TIMEOUT, read)
+    )
+
+
 def test_a_monitors_bursts_do_not_hide_a_stall():
     cluster = Cluster()
     cluster.wait_for(0)

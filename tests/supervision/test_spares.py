@@ -164,6 +164,16 @@ def test_on_slurm_a_hung_node_does_not_hold_the_allocation_and_a_downed_node_0_r
         until(lambda: slurm.show(job_id)["Restarts"] == "1", lambda: str(slurm.show(job_id)), 60)
 
 
+@pytest.mark.sweep
+def test_on_slurm_a_frozen_node_0_does_not_hold_the_allocation(tmp_path):
+    with Slurm(3) as slurm:
+        job_id, log = slurm.submit(loop_job(tmp_path, supervise={"spare_nodes": 1, "stall_timeout": 60}), tmp_path)
+        until(lambda: log.exists() and "did step 3." in log.read_text(), "a step")
+        for process in processes_of(slurm.nodes[0]):
+            process.suspend()
+        assert slurm.wait(job_id, 150) == "FAILED" and "has been frozen for 60 s" in log.read_text()
+
+
 def elastic_job(workload, tmp_path, **cluster):
     for step in (2, 4):
         (tmp_path / f"hold-{step}").touch()

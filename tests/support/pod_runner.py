@@ -41,6 +41,8 @@ class Container:
     terminated_at: float | None = None
     killed: bool = False
     reported: bool = False
+    on_a_dead_node: bool = False  # nobody reports on it, or confirms its deletion
+    kill_status: int = 137
 
     @property
     def log(self):
@@ -119,6 +121,8 @@ class PodRunner:
         metadata, container = pod["metadata"], self.containers.get(pod["metadata"]["name"])
         path = f"/api/v1/namespaces/{metadata['namespace']}/pods/{metadata['name']}"
         deleted = "deletionTimestamp" in metadata
+        if container and container.on_a_dead_node:
+            return
         if container and container.process.popen.poll() is None:
             if deleted and not container.terminated_at:
                 container.terminated_at = time.monotonic()
@@ -127,7 +131,10 @@ class PodRunner:
                 container.send(signal.SIGKILL)
         elif container and not container.reported:
             container.reported, code = True, container.process.popen.returncode
-            end = {"exitCode": 137 if container.killed else code, "reason": "Error" if code else "Completed"}
+            end = {
+                "exitCode": container.kill_status if container.killed else code,
+                "reason": "Error" if code else "Completed",
+            }
             end["message"] = container.log[-2048:] if code else ""
             end["finishedAt"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
             self._report(path, pod, "Failed" if code else "Succeeded", {"terminated": end})
@@ -182,6 +189,8 @@ class PodRunner:
                 secret = self._api(
                     "GET", f"/api/v1/namespaces/{pod['metadata']['namespace']}/secrets/{reference['name']}"
                 )
+                if not secret and reference.get("optional"):
+                    continue
                 if not secret:
                     raise CannotStart("CreateContainerConfigError", f'secret "{reference["name"]}" not found')
                 value = base64.b64decode(secret["data"][reference["key"]]).decode()
@@ -241,7 +250,7 @@ def _log_server(cluster, containers):
             self.end_headers()
             with contextlib.suppress(OSError):
                 while running:
-                    running = container.process.popen.poll() is None
+                    running = container.process.popen.poll() is None or container.on_a_dead_node
                     for line in container.log.split("\n")[sent:-1]:
                         sent += 1
                         self.wfile.write(f"2020-01-01T00:00:00.{sent:09}Z {line}\n".encode())

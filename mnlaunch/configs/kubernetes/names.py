@@ -7,6 +7,7 @@ import unicodedata
 from mnlaunch.configs.kubernetes.patching import Fields
 
 CONTAINER = "node"  # Kubeflow's name for it, and for its replicated job
+SECRET_KEY = "secret"  # in the job's Secret's data
 INSTANCE_LABEL = "app.kubernetes.io/instance"
 MANAGER_LABEL = "app.kubernetes.io/managed-by"
 
@@ -33,6 +34,11 @@ def object_name(job_name: str) -> str:
     digest = hashlib.sha256(job_name.encode(errors="replace")).hexdigest()[:6]
     suffix = f"-{digest}"
     return name[: _LONGEST - len(suffix)].rstrip("-") + suffix
+
+
+def secret_name(job_name: str) -> str:
+    """The name of the Secret that `submit` makes for a job's pods."""
+    return f"{object_name(job_name)}-mnlaunch"
 
 
 def labels(name: str) -> Fields:

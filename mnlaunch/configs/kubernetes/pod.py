@@ -3,11 +3,21 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mnlaunch.configs.kubernetes.names import CONTAINER, NODE_NAME, POD_RETRIES, SUBMISSION, labels, object_name
-from mnlaunch.configs.kubernetes.patching import Fields, Value, present
+from mnlaunch.configs.kubernetes.names import (
+    CONTAINER,
+    NODE_NAME,
+    POD_RETRIES,
+    SECRET_KEY,
+    SUBMISSION,
+    labels,
+    object_name,
+    secret_name,
+)
+from mnlaunch.configs.kubernetes.patching import Fields, Value, present, section
 from mnlaunch.configs.kubernetes.settings import JOB_FOLDER, SHM_FOLDER, KubernetesSettings, Volume
 from mnlaunch.configs.rank import WARNING_VARIABLE
 from mnlaunch.job.schema import Job
+from mnlaunch.runtime.handshake import JOB_UID_VARIABLE, SECRET_VARIABLE
 
 JOB_FILE = "job.yaml"
 
@@ -35,6 +45,8 @@ def pod_template(
     """
     section = job.kubernetes
     storage = _storage(job, settings)
+    # RDMA pins its buffers, and a pod has no way to raise RLIMIT_MEMLOCK. Only root gets an added capability.
+    locks_memory = settings.rdma and not _is_non_root(settings)
     container = present(
         name=CONTAINER,
         image=section.image,
@@ -44,8 +56,7 @@ def pod_template(
         env=_variables(job, settings, grace_seconds, submission),
         envFrom=[{"secretRef": {"name": secret}} for secret in settings.env_from_secrets],
         resources=_resources(job, settings),
-        # RDMA pins its buffers, and a pod has no way to raise RLIMIT_MEMLOCK.
-        securityContext={"capabilities": {"add": ["IPC_LOCK"]}} if settings.rdma else None,
+        securityContext={"capabilities": {"add": ["IPC_LOCK"]}} if locks_memory else None,
         volumeMounts=storage.mounts,
         terminationMessagePolicy="FallbackToLogsOnError",
     )
@@ -109,8 +120,27 @@ def _variables(job: Job, settings: KubernetesSettings, grace_seconds: int, submi
     ]
     if submission:
         env.append({"name": SUBMISSION, "value": submission})
-    env += settings.secret_variables
-    return env
+    return env + _handshake_variables(job, settings) + list(settings.secret_variables)
+
+
+def _handshake_variables(job: Job, settings: KubernetesSettings) -> list[Value]:
+    """The two parts of the secret that the pods prove to each other. A manifest only refers to them.
+
+    The Secret is optional because plain `kubectl apply` makes none. The Job's random uid then stands alone.
+    """
+    uid: Fields = {"fieldPath": "metadata.labels['batch.kubernetes.io/controller-uid']"}
+    variables: list[Value] = [{"name": JOB_UID_VARIABLE, "valueFrom": {"fieldRef": uid}}]
+    if not settings.gives_variable(SECRET_VARIABLE):
+        reference: Fields = {"name": secret_name(job.name), "key": SECRET_KEY, "optional": True}
+        variables.append({"name": SECRET_VARIABLE, "valueFrom": {"secretKeyRef": reference}})
+    return variables
+
+
+def _is_non_root(settings: KubernetesSettings) -> bool:
+    """Whether a patch makes the container run as another user than root."""
+    context = section(settings.patch("pod"), "spec", "securityContext")
+    context = context | section(settings.patch("container"), "securityContext")
+    return bool(context.get("runAsUser") or context.get("runAsNonRoot"))
 
 
 def _resources(job: Job, settings: KubernetesSettings) -> Fields:

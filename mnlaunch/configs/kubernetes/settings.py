@@ -4,7 +4,7 @@ import posixpath
 import re
 from dataclasses import dataclass
 
-from mnlaunch.configs.kubernetes.patching import Fields, patched, present
+from mnlaunch.configs.kubernetes.patching import Fields, items, patched, present
 from mnlaunch.findings import UsageError, nearest
 from mnlaunch.job.document import SWITCHES, dotted
 from mnlaunch.job.schema import Job, folded
@@ -91,6 +91,11 @@ class KubernetesSettings:
     def patch(self, target: str) -> Fields:
         """The user's patch for one part of the manifests; empty if there is none."""
         return self.patches.get(target, {})
+
+    def gives_variable(self, name: str) -> bool:
+        """Whether `secrets` or a patch sets this variable of the container by name."""
+        variables = [*self.secret_variables, *items(self.patch("container"), "env")]
+        return any(variable.get("name") == name for variable in variables)
 
     def apply(self, target: str, fields: Fields) -> Fields:
         """One part of the manifests, with the user's patch laid over it."""

@@ -9,6 +9,7 @@ _QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 _KUBEFLOW = "trainer.kubeflow.org"
 _TERMINATED = 143  # the exit status after SIGTERM
 _KILLED = 137  # and after SIGKILL
+_REBOOTED = 255  # what a container runtime reports of a container that its node's reboot ended
 
 # What a TrainJob can set in a runtime that is not its own. First, the container's fields that its `trainer` holds.
 _TRAINER_FIELDS = {
@@ -102,10 +103,11 @@ def _workload_body(job: Job, spec: Fields) -> Fields:
 def _job_spec(job: Job, settings: KubernetesSettings, pod: Fields) -> Fields:
     """The spec of the Indexed Job that every kind of workload comes down to."""
     # An evicted pod is replaced for free, a killed or vanished one counts as a retry, and any other exit ends the job.
+    retried: list[Value] = [_KILLED, _REBOOTED]
     rules: list[Value] = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
         {"action": "Ignore", "onExitCodes": {"containerName": CONTAINER, "operator": "In", "values": [_TERMINATED]}},
-        {"action": "FailJob", "onExitCodes": {"containerName": CONTAINER, "operator": "NotIn", "values": [_KILLED]}},
+        {"action": "FailJob", "onExitCodes": {"containerName": CONTAINER, "operator": "NotIn", "values": retried}},
     ]
     return {
         "completionMode": "Indexed",

@@ -1,15 +1,17 @@
 """Applies a job's manifests, and follows the job to its end."""
 
+import json
 import secrets
 import shlex
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 
 import typer
 
 from mnlaunch.configs.kubernetes.manifests import Manifests, as_manifest_text
-from mnlaunch.configs.kubernetes.names import MANAGER_LABEL, object_name, selector
+from mnlaunch.configs.kubernetes.names import MANAGER_LABEL, SECRET_KEY, labels, object_name, secret_name, selector
 from mnlaunch.configs.kubernetes.patching import Fields, section
 from mnlaunch.configs.kubernetes.workloads import pod_count
 from mnlaunch.findings import Failure, Finding, printable, show
@@ -21,8 +23,10 @@ from mnlaunch.launchers.kubernetes.logs import LogStream
 from mnlaunch.launchers.kubernetes.objects import ClusterEvent, ClusterEvents, Object, Objects
 from mnlaunch.launchers.kubernetes.pods import PodObstacle
 from mnlaunch.planning.fit import checkpoint_bytes
+from mnlaunch.runtime.processes import wait_until
 
 _SUCCEEDED = ("Complete", "Completed")  # a JobSet has the second
+_CONTROLLER_SECONDS = 15  # for a job's controller to act on a pod's removal
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,10 @@ class JobSnapshot:
     workload: Object | None  # the Job, JobSet or other object that owns the pods. None once it is deleted
     pods: list[Object]
     obstacles: list[PodObstacle]
+
+
+def _is_over(workload: Object | None) -> bool:
+    return workload is None or workload.condition("Failed", *_SUCCEEDED) is not None
 
 
 class KubernetesLauncher(Launcher):
@@ -44,6 +52,7 @@ class KubernetesLauncher(Launcher):
         self._name = object_name(job.name)
         self._workload = self.manifests.objects[-1]
         self._title = f"{self._workload['kind']} {section(self._workload, 'metadata').get('name')}"
+        self._kinds = [str(one["kind"]).lower() for one in reversed(self.manifests.objects)]
 
     def start(self) -> None:
         self._kubectl = Kubectl.find(self.environ, self.job.kubernetes.context, self.job.kubernetes.namespace)
@@ -52,6 +61,7 @@ class KubernetesLauncher(Launcher):
             self._clear_the_way()
             # kubectl goes on past a refused object, and the pods would start without it.
             self._kubectl.run("apply", "--filename=-", text=as_manifest_text(objects[:-1]))
+            self._create_secret()
             self._kubectl.run("apply", "--filename=-", text=as_manifest_text(objects[-1:]))
         except KubectlError as problem:
             fix = "correct the job's `kubernetes` section or your access. `--dry-run` prints the manifests."
@@ -61,10 +71,27 @@ class KubernetesLauncher(Launcher):
         listing = shlex.join(self._kubectl.command("get", "pods", "-o", "wide", "-l", selector(self._name)))
         typer.echo(printable(f"Submitted {self._title}\nPods: {listing}\nTo stop and remove it: {self._removal()}"))
 
+    def _create_secret(self) -> None:
+        """Makes the Secret that the pods prove to each other, unless an earlier submission has."""
+        secret = {
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {"name": secret_name(self.job.name), "labels": labels(self._name)},
+            "stringData": {SECRET_KEY: secrets.token_hex(32)},
+        }
+        try:
+            self._kubectl.run("create", "--filename=-", text=json.dumps(secret))
+        except KubectlError as problem:
+            if "(Forbidden)" in str(problem):
+                typer.echo("You may not create a Secret here, so the pods' secret is the Job's random uid.", err=True)
+                return
+            if "(AlreadyExists)" not in str(problem):
+                raise
+        self._kinds.append("secret")
+
     def _removal(self) -> str:
         """The command with which the user removes the job."""
-        kinds = ",".join(str(one["kind"]).lower() for one in reversed(self.manifests.objects))
-        return shlex.join(self._kubectl.command("delete", kinds, "-l", selector(self._name)))
+        return shlex.join(self._kubectl.command("delete", ",".join(self._kinds), "-l", selector(self._name)))
 
     def _clear_the_way(self) -> None:
         """A Job cannot be changed, so an earlier one that has ended is deleted. Nothing else is touched."""
@@ -75,14 +102,43 @@ class KubernetesLauncher(Launcher):
                 raise Failure(Finding("submit-failed", message, "give the job another `name`."))
         earlier = next((one for one in existing if one.kind == self._workload["kind"]), None)
         earlier_pods = self._pods()
-        earlier_is_active = earlier is not None and not earlier.condition("Failed", *_SUCCEEDED)
-        if earlier_is_active or not all(pods.has_ended(pod) for pod in earlier_pods):
+        if self._remove_stranded(earlier_pods):
+            wait_until(lambda: _is_over(self._current_workload()), _CONTROLLER_SECONDS, interval=1)
+            earlier = self._current_workload()
+            earlier_pods = self._pods()
+        if not _is_over(earlier) or not all(pods.has_ended(pod) for pod in earlier_pods):
             fix = f"wait for it and its pods to end, give this job another `name`, or run `{self._removal()}`."
             raise Failure(Finding("submit-failed", f"An earlier job named {self._name} has not ended.", fix))
         self._earlier_pods = {pod.metadata.uid for pod in earlier_pods}
         if earlier:
             self._kubectl.run("delete", "--cascade=foreground", "--filename=-", text=as_manifest_text([self._workload]))
             typer.echo(printable(f"Removed the earlier {self._title}, which had ended. Its output_dir is untouched."))
+
+    def _remove_stranded(self, own: Sequence[Object]) -> bool:
+        """Removes the pods that are stranded on a dead node, and returns whether there were any.
+
+        Kubernetes leaves such a pod Terminating, and until it is gone neither replaces it nor ends its Job.
+        """
+        stranded = [pod for pod in own if pods.is_stranded(pod, datetime.now(UTC))]
+        for pod in stranded:
+            name = pod.metadata.name
+            try:
+                # The Job's finalizer would keep it through a forced deletion.
+                self._kubectl.run("patch", "pod", name, "--type=merge", '--patch={"metadata": {"finalizers": null}}')
+                self._kubectl.run("delete", "pod", name, "--force", "--wait=false", "--ignore-not-found")
+            except KubectlError as problem:
+                if "(Forbidden)" in str(problem):
+                    message = f"Its node does not answer, and the job cannot go on while the pod is there:\n{problem}"
+                    fix = "have the cluster's operators delete the node, or give it the out-of-service taint."
+                    raise Failure(Finding("pod-disrupted", message, fix, nodes=(pods.label(pod),))) from None
+                if "(NotFound)" not in str(problem):
+                    raise
+            message = f"Pod {pods.index(pod)} outlasted its grace period, as on a dead node, and has been removed."
+            show([Finding("pod-disrupted", message, "", "warning", (pods.label(pod),))], err=True)
+        return bool(stranded)
+
+    def _current_workload(self) -> Object | None:
+        return next(iter(self._existing([self._workload])), None)
 
     def _existing(self, manifests: Sequence[Fields]) -> list[Object]:
         return self._kubectl.get(Objects, "--filename=-", text=as_manifest_text(manifests)).items
@@ -120,8 +176,9 @@ class KubernetesLauncher(Launcher):
             time.sleep(min(0.5 + (time.monotonic() - began) / 60, 10))  # the API server serves everyone
 
     def _look(self) -> JobSnapshot:
-        workload = next(iter(self._existing([self._workload])), None)
+        workload = self._current_workload()
         own = [pod for pod in self._pods() if pod.metadata.uid not in self._earlier_pods]
+        self._remove_stranded(own)
         not_failed = [pod for pod in own if pod.status.phase != "Failed"]
         lacks_pods = len(not_failed) < pod_count(self.manifests.job)
         if not lacks_pods and all(pod.status.phase != "Pending" for pod in own):
@@ -173,6 +230,8 @@ class KubernetesLauncher(Launcher):
 
     def _show_logs(self, own: Sequence[Object], to_the_end: bool) -> None:
         """Shows node 0's log, which has the progress and every node's verdict."""
+        if self._log.pod not in (pod.metadata.name for pod in own):  # a dead node never ends its stream
+            self._log.drain()
         for pod in own:
             state = pods.state(pod)
             if pods.index(pod) == "0" and (state.running or state.terminated):

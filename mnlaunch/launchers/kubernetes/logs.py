@@ -19,6 +19,7 @@ class LogStream:
     """
 
     def __init__(self, kubectl: Kubectl) -> None:
+        self.pod = ""  # whose stream was opened last
         self._kubectl = kubectl
         self._stamps: dict[str, str] = {}  # of each pod's last line
         self._complete: set[str] = set()
@@ -34,6 +35,7 @@ class LogStream:
             self._complete.add(pod)
         since = [f"--since-time={self._stamps[pod]}"] if pod in self._stamps else []
         command = self._kubectl.command("logs", pod, f"--container={CONTAINER}", "--follow", "--timestamps", *since)
+        self.pod = pod
         self._process = subprocess.Popen(
             command,
             env=self._kubectl.environ,

@@ -1,5 +1,7 @@
 """The parts of a cluster's objects that mnlaunch reads."""
 
+from datetime import datetime
+
 from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
@@ -18,7 +20,7 @@ class Metadata(ApiModel):
     uid: str = ""
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
-    deletion_timestamp: str | None = None
+    deletion_timestamp: datetime | None = None  # of a pod: when its grace period ends
 
 
 class Condition(ApiModel):

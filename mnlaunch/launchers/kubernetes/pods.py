@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 
 from mnlaunch.configs.kubernetes.names import CONTAINER
 from mnlaunch.findings import Finding
@@ -17,7 +18,9 @@ _SET_UP_EVENTS = {"FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"}
 _NO_COMMAND = (126, 127, 128)  # the exit statuses of a container that cannot run its command
 _SIGKILL_STATUS = 137
 _SIGTERM_STATUS = 143
+_REBOOT_STATUS = 255
 _PODS_NAMED = 8
+_OVERDUE = timedelta(seconds=30)  # a live node kills a pod at the end of its grace period, and says so at once
 
 _SCHEDULE_FIX = "wait for room, or compare the GPUs, memory, node_selector and claims with `kubectl describe nodes`."
 _PULL_FIX = "check kubernetes.image, and set kubernetes.pull_secret for a private registry."
@@ -46,6 +49,12 @@ def index(pod: Object) -> str:
 def has_ended(pod: Object) -> bool:
     """Whether the pod has succeeded or failed."""
     return pod.status.phase in ("Succeeded", "Failed")
+
+
+def is_stranded(pod: Object, now: datetime) -> bool:
+    """Whether the pod was deleted, and its node has not confirmed its end in time, as a dead node never does."""
+    deadline = pod.metadata.deletion_timestamp
+    return deadline is not None and now > deadline + _OVERDUE and not has_ended(pod)
 
 
 def state(pod: Object) -> ContainerState:
@@ -101,6 +110,8 @@ def disruption(pod: Object) -> Finding | None:
         what = f"is being evicted. {target.reason}: {target.message}"
     elif end and end.exit_code == _SIGKILL_STATUS:
         what = f"was killed ({end.reason or 'SIGKILL'})."
+    elif end and end.exit_code == _REBOOT_STATUS:
+        what = "ended without a known status, as when its node reboots."
     elif pod.status.phase == "Failed" and pod.status.reason:
         what = f"was lost. {pod.status.reason}: {pod.status.message}"
     elif pod.metadata.deletion_timestamp and not has_ended(pod):

@@ -9,7 +9,7 @@ from functools import partial
 
 from mnlaunch.findings import Finding, Severity
 from mnlaunch.preflight.checks.words import disagreement, grouped, lines, names, node_list
-from mnlaunch.preflight.facts import Facts
+from mnlaunch.preflight.facts import COMPARED_PACKAGES, Facts
 
 # Each rank acts on its own value of these, and NCCL never compares them: ranks that differ hang or corrupt data.
 _MUST_AGREE_BY_TOPIC = {
@@ -27,7 +27,7 @@ _MAY_DIFFER = re.compile(
     r"NCCL_(\w*IFNAME|IB_HCA|IB_\w*GID_INDEX|IB_ADDR_RANGE|HOSTID|MNNVL_(CLIQUE_ID|UUID)|RAS_ADDR|PROXY_CPUSET"
     r"|VERSION|DEBUG\w*|\w*(FILE|FILE_RANK|HOME|DIR|PATH|LIB))"
 )
-_INSTALLED_BY_PIP = {"torch", "accelerate", "deepspeed", "transformers", "trl", "mnlaunch"}
+_INSTALLED_BY_PIP = {*COMPARED_PACKAGES, "bitsandbytes"}
 
 
 def check_agreement(nodes: Sequence[Facts]) -> list[Finding]:

@@ -55,7 +55,10 @@ def _gpus(node: Facts) -> Iterator[Finding]:
     setting = "" if visible is None else f" CUDA_VISIBLE_DEVICES is {visible!r}."
     used = node.used_gpus
     if used and used[0].fault:
-        fix = "look for Xid errors in `dmesg` there; reload the driver, or reboot the node."
+        fix = (
+            "see `nvidia-smi` and `dmesg` there; reload the driver, or reboot the node. "
+            "To train on the CPU, set cluster.device to cpu."
+        )
         yield Finding("gpu-unavailable", used[0].fault, fix)
     elif len(used) < node.procs:
         yield _too_few_gpus(node, setting)
@@ -145,7 +148,10 @@ def _limits(node: Facts) -> Iterator[Finding]:
         yield Finding("host-limit", message, fix, "warning")
     if usable_rdma(node) and limits.memlock_bytes is not None and limits.memlock_bytes < _MEMLOCK_WANTED:
         message = f"A process may lock {size(limits.memlock_bytes)} of memory, and RDMA must lock its buffers."
-        fix = "run `ulimit -l unlimited` first; for Docker, pass --ulimit memlock=-1."
+        fix = (
+            "run `ulimit -l unlimited` first; for Docker, pass --ulimit memlock=-1. A pod must run as root with "
+            "IPC_LOCK, or on a node whose container runtime has LimitMEMLOCK=infinity."
+        )
         yield Finding("host-limit", message, fix, "warning")
 
 

@@ -16,7 +16,7 @@ _HOST_NAME = re.compile(r"(?=.{1,253}$)(\w[\w-]{0,62}\.)*\w[\w-]{0,62}\.?", re.A
 # What people paste in place of a host: scheme://user@[host]:port/path, with any part but the host left out.
 _URL = re.compile(r"(?:\w+://)?(?:[^@/]*@)?\[?(?P<host>[^\[\]/]+?)\]?(?::(?P<port>\d+))?(?:/.*)?")
 # In the order of how far the attempt got.
-_KINDS = ("unresolved", "no route", "filtered", "refused", "foreign", "version", "secret", "job")
+_KINDS = ("unresolved", "no route", "filtered", "refused", "foreign", "version", "unproven", "secret", "job")
 
 
 @dataclass(frozen=True)
@@ -94,9 +94,8 @@ def blocked(node: Facts, port: int, obstacle: MasterObstacle, job: str) -> Findi
         return unresolved(node.master, here)
     if obstacle.kind in ("busy", "forbidden", "foreign", "job"):
         return _port_in_use(node, port, obstacle, job)
-    if obstacle.kind == "secret":
-        message = f"{node.name} and the mnlaunch at {place}, port {port}, do not have the same MNLAUNCH_SECRET."
-        return Finding("secret-mismatch", message, "export the same MNLAUNCH_SECRET on every node.", nodes=here)
+    if obstacle.kind in ("secret", "unproven"):
+        return not_let_in(obstacle.kind, node.name, f"{place}, port {port}")
     if obstacle.kind == "version":
         return other_version(node, place)
     if obstacle.kind == "refused" and is_loopback(obstacle.address) and node.nodes > 1:
@@ -107,6 +106,21 @@ def blocked(node: Facts, port: int, obstacle: MasterObstacle, job: str) -> Findi
         fix = f"{SET_MASTER} If another machine is node 0, correct --node-rank here."
         return Finding("master-address-invalid", f"{message} It has {listed(own) or 'none'}.", fix, nodes=here)
     return _unreachable(node, port, obstacle)
+
+
+def not_let_in(reason: str, name: str, master: str) -> Finding:
+    """The finding for the node `name`, whose proof the mnlaunch at `master` refused as `secret` or `unproven`."""
+    other_job = "If that is another job, give this one another cluster.master_port."
+    if reason == "secret":
+        message = f"{name} and the mnlaunch at {master}, do not have the same MNLAUNCH_SECRET."
+        fix = f"export the same MNLAUNCH_SECRET on every node; a launcher makes up its own otherwise. {other_job}"
+        return Finding("secret-mismatch", message, fix, nodes=(name,))
+    message = f"{name} and the mnlaunch at {master}, do not have the same job."
+    fix = (
+        "give every node the same job file, under the same name, and the same --set flags. With the same "
+        f"MNLAUNCH_SECRET exported on every node, preflight lists the keys that differ. {other_job}"
+    )
+    return Finding("job-mismatch", message, fix, nodes=(name,))
 
 
 def _master_at(node: Facts, address: str) -> str:

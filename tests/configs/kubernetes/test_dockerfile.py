@@ -30,3 +30,5 @@ def test_pip_is_held_to_the_torch_that_is_there(tmp_path):
     written = (tmp_path / steps[2]).read_text().splitlines()
     assert [pin for pin in written if pin.startswith("torch==")] == [f"torch=={version('torch')}"]
     assert any(pin.startswith("deepspeed==") for pin in written)
+    assert not any(pin.startswith("pyyaml") for pin in written), "pip cannot replace Debian's"
+    assert "bitsandbytes" in install.split() and any(pin.startswith("bitsandbytes==") for pin in written)

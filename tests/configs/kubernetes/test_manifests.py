@@ -1,5 +1,6 @@
 """The manifests of each kind: valid by the published schemas, right where hands go wrong, and true to users' text."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -155,13 +156,26 @@ def test_a_job_on_cpus_asks_for_no_gpu_and_no_capability():
     assert "securityContext" not in container and "tolerations" not in pod
 
 
+def test_a_user_that_is_not_root_gets_no_capability_that_would_do_nothing():
+    _, container = pod_of({"rdma": "rdma/hca", "patch": {"pod": {"spec": {"securityContext": {"runAsUser": 1000}}}}})
+    assert "securityContext" not in container
+
+
+def test_the_pods_secret_is_only_referred_to_and_the_user_s_own_comes_first():
+    def sources(section):
+        return [one["valueFrom"] for one in pod_of(section)[1]["env"] if one["name"] == "MNLAUNCH_SECRET"]
+
+    assert sources({}) == [{"secretKeyRef": {"name": "sft-mnlaunch", "key": "secret", "optional": True}}]
+    assert sources({"secrets": {"MNLAUNCH_SECRET": "mine/key"}}) == [{"secretKeyRef": {"name": "mine", "key": "key"}}]
+
+
 def test_patches_merge_by_name_and_null_removes():
     container = {"env": [{"name": "MNLAUNCH_POD_RETRIES", "value": "9"}], "resources": {"limits": {"cpu": 8}}}
     spec = {"hostNetwork": True, "tolerations": None, "containers": [{"name": "side", "image": "x"}]}
     pod, main = pod_of({"patch": {"Container": container, "Pod": {"spec": spec}}})
     assert pod["hostNetwork"] and "tolerations" not in pod
     assert [one["name"] for one in pod["containers"]] == ["node", "side"]
-    assert [one.get("value") for one in main["env"]] == [None, "9", "300"]
+    assert [one.get("value") for one in main["env"]] == [None, "9", "300", None, None]
     assert main["resources"]["limits"] == {"nvidia.com/gpu": "8", "cpu": 8}
 
 
@@ -244,7 +258,8 @@ def test_a_wrong_section_is_refused_by_every_command_and_shows_no_secret(section
 def test_references_to_secrets_are_no_secrets():
     volume = {"secret": {"secretName": "service-account-key-2"}}
     reference = {"name": "API_KEY", "valueFrom": {"secretKeyRef": {"name": "keys", "key": "k3J9x7Qw2Lp0Zr8T"}}}
-    section = {"volumes": {"/secret": volume}, "pull_secret": "regcred", "patch": {"container": {"env": [reference]}}}
+    volumes = {"/work": "training", "/secret": volume}
+    section = {"volumes": volumes, "pull_secret": "regcred", "patch": {"container": {"env": [reference]}}}
     assert reference in pod_of(section)[1]["env"]
 
 
@@ -257,12 +272,17 @@ def test_references_to_secrets_are_no_secrets():
         ({}, "../workshop", "no volume"),
         ({"volumes": {"/work": "training", "/work/runs": {"emptyDir": {}}}}, "runs/a", "no volume"),
         ({"volumes": {"/work": {"claim": "training", "readOnly": "yes"}}}, "/work/a", "read-only"),
-        ({"volumes": {"/work": {"hostPath": {"path": "/scratch"}}}}, "runs/a", "hostPath"),
+        ({}, "~/runs", "no volume"),
     ],
 )
-def test_output_that_would_be_lost_is_questioned(section, output_dir, said):
-    warnings = Manifests.of(job_with(section, train={"output_dir": output_dir}), 1e9).warnings
-    assert [(finding.code, said in finding.message) for finding in warnings] == [("output-not-kept", True)] * bool(said)
+def test_output_that_would_be_lost_is_refused(section, output_dir, said):
+    with pytest.raises(UsageError, match=f"(?s)output-not-kept.*{said}") if said else contextlib.nullcontext():
+        assert not Manifests.of(job_with(section, train={"output_dir": output_dir}), 1e9).warnings
+
+
+def test_output_on_a_host_path_is_questioned():
+    (warning,) = Manifests.of(job_with({"volumes": {"/work": {"hostPath": {"path": "/scratch"}}}}), 1e9).warnings
+    assert warning.code == "output-not-kept" and "hostPath" in warning.message
 
 
 def test_a_grace_period_that_is_too_short_or_a_guess_is_questioned():

@@ -1,11 +1,14 @@
 """`mnlaunch submit` against a real control plane, whose pods run on namespace hosts. No kubelet takes part."""
 
+import base64
 import json
 import re
 import signal
+import time
 import uuid
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
@@ -40,6 +43,7 @@ def namespace(cluster, runner):
     cluster.api("DELETE", f"/apis/batch/v1/namespaces/{name}/jobs", {"propagationPolicy": "Background"})
     cluster.api("DELETE", f"{path}/pods", {"gracePeriodSeconds": 0})
     for container in runner.of(name):
+        container.on_a_dead_node = False
         container.send(signal.SIGKILL)
         container.process.wait(60)
 
@@ -143,6 +147,57 @@ def test_a_killed_pod_is_blamed_with_its_node_and_replaced(cluster, runner, name
     workload.assert_matches(work / "out")
 
 
+def variables_of(container):
+    (first,) = psutil.Process(container.process.popen.pid).children()
+    return first.environ()
+
+
+def lose_node(cluster, namespace, container):
+    """The node goes silent, and its pod is deleted, as Kubernetes does after five minutes of that."""
+    container.on_a_dead_node = True
+    container.send(signal.SIGKILL)
+    path = f"/api/v1/namespaces/{namespace}/pods/{container.pod['metadata']['name']}"
+    cluster.api("DELETE", path, {"gracePeriodSeconds": 1})
+
+
+def test_a_pod_on_a_dead_node_is_replaced_and_the_pods_share_a_secret(cluster, runner, namespace, small_job):
+    follow = cluster.submit(small_job(), "--follow")
+    await_text(follow, "did step 3.")
+    stored = cluster.api("GET", f"/api/v1/namespaces/{namespace}/secrets/small-mnlaunch")
+    secret = base64.b64decode(stored["data"]["secret"]).decode()
+    assert [variables_of(container)["MNLAUNCH_SECRET"] for container in runner.of(namespace)] == [secret] * 2
+    assert secret not in cluster.kubectl("-n", namespace, "get", "job,pods,configmap", "-o=json")
+
+    lose_node(cluster, namespace, *runner.of(namespace, 0))
+    await_text(follow, "Pod 0 outlasted its grace period", timeout=90)
+    await_text(follow, "Preflight passed", count=2, timeout=120)
+    assert len(runner.of(namespace, 0)) == 2 and secret not in follow.so_far().output
+
+
+@pytest.mark.sweep
+def test_a_job_that_a_dead_node_holds_open_can_be_submitted_again(cluster, runner, namespace, small_job):
+    job = small_job(retries=0)
+    assert cluster.submit(job).wait().returncode == 0
+    until(lambda: runner.of(namespace, 0) and "did step 3." in runner.of(namespace, 0)[0].log, "a step", 120)
+    lose_node(cluster, namespace, *runner.of(namespace, 1))
+    until(lambda: "Removed the earlier Job" in cluster.submit(job).wait().stdout or time.sleep(5), "a new job", 120)
+
+
+@pytest.mark.sweep
+def test_a_pod_of_plain_manifests_is_replaced_after_its_node_reboots(cluster, runner, namespace, small_job, tmp_path):
+    generated = cluster.start(["mnlaunch", "generate", small_job()], {"PATH": runner.images[IMAGE]}, tmp_path).wait()
+    assert generated.returncode == 0, generated.output
+    cluster.kubectl("apply", "-f", tmp_path / "generated/kubernetes.yaml")
+    until(lambda: runner.of(namespace, 0) and "did step 3." in runner.of(namespace, 0)[0].log, "a step", 120)
+    (survivor,), (victim,) = runner.of(namespace, 0), runner.of(namespace, 1)
+    uid = variables_of(victim)["MNLAUNCH_JOB_UID"]
+    assert uid == cluster.kubectl("-n", namespace, "get", "job", "small", "-o=jsonpath={.metadata.uid}")
+    victim.kill_status = 255
+    victim.send(signal.SIGKILL)
+    await_text(survivor.process, "Preflight passed", count=2, timeout=120)
+    assert uid not in survivor.log
+
+
 def test_a_bad_job_is_not_retried_and_can_be_submitted_again(cluster, runner, namespace, small_job):
     job = small_job(patch={"container": {"args": ["--set=parallel.tp=none"]}})
     result = cluster.submit(job, "--follow").wait()
@@ -170,7 +225,7 @@ def test_follow_gives_the_schedulers_reason_and_a_running_job_is_left_alone(clus
     result = follow.wait()
     assert result.returncode == 130
     cluster.kubectl(*re.search(r"To stop it: kubectl (.*)", result.stderr)[1].split())
-    assert cluster.kubectl("-n", namespace, "get", "job,service,configmap", "-o=name") == ""
+    assert cluster.kubectl("-n", namespace, "get", "job,service,configmap,secret", "-o=name") == ""
 
 
 def test_pods_that_cannot_start_end_follow(cluster, namespace, small_job):

@@ -1,13 +1,15 @@
 """States that only a kubelet or a busy cluster gives a pod, as findings. The objects are model-written."""
 
+from datetime import UTC, datetime
+
 import pytest
 
 from mnlaunch.launchers.kubernetes import pods
 from mnlaunch.launchers.kubernetes.objects import ClusterEvent, Object
 
 
-def pod(index=0, phase="Pending", state=None, **status):
-    metadata = {"name": f"sft-{index}-abcde", "uid": f"u{index}"}
+def pod(index=0, phase="Pending", state=None, deleted=None, **status):
+    metadata = {"name": f"sft-{index}-abcde", "uid": f"u{index}", "deletionTimestamp": deleted}
     metadata["annotations"] = {"batch.kubernetes.io/job-completion-index": str(index)}
     status |= {"phase": phase, "containerStatuses": [{"name": "node", "state": state or {}}]}
     return Object.model_validate({"kind": "Pod", "metadata": metadata, "spec": {"nodeName": "gpu-7"}, "status": status})
@@ -51,3 +53,17 @@ def test_the_pod_that_failed_is_blamed_and_not_those_that_were_ended_after_it():
     ended = [pod(index, "Failed", {"terminated": {"exitCode": code}}) for index, code in enumerate([143, 128])]
     finding, status = pods.job_failure("JobSet sft", "FailedJobs", ended, "out")
     assert (finding.nodes, status) == (("sft-1-abcde@gpu-7",), 128) and "PATH" in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("phase", "grace_ends", "expected"),
+    [
+        ("Running", None, False),
+        ("Running", "2020-01-01T12:05:00Z", False),
+        ("Running", "2020-01-01T11:59:50Z", False),
+        ("Running", "2020-01-01T11:59:00Z", True),
+        ("Failed", "2020-01-01T11:59:00Z", False),
+    ],
+)
+def test_a_pod_is_stranded_only_well_after_its_time_to_save(phase, grace_ends, expected):
+    assert pods.is_stranded(pod(0, phase, deleted=grace_ends), datetime(2020, 1, 1, 12, tzinfo=UTC)) == expected

@@ -1,4 +1,4 @@
-"""Stands in for the absent driver. FAKE_NVML holds JSON: `gpus`, and perhaps `driver`, `error` or `hang`.
+"""Stands in for the absent driver. FAKE_NVML holds JSON: `gpus`, and perhaps `driver`, `error`, `crash` or `hang`.
 
 `events` are [index, Xid, changes to that GPU], which come one by one to whoever waits for them.
 """
@@ -10,6 +10,7 @@ import time
 from types import SimpleNamespace
 
 NVML_ERROR_LIB_RM_VERSION_MISMATCH = 18
+NVML_ERROR_LIBRARY_NOT_FOUND = 12
 NVML_ERROR_TIMEOUT = 10
 NVML_MEMORY_ERROR_TYPE_UNCORRECTED, NVML_VOLATILE_ECC, nvmlEventTypeXidCriticalError = 1, 0, 8
 nvmlMemory_v2 = 0x02000028
@@ -34,6 +35,8 @@ def _field(key):
 def nvmlInit():
     if _NODE.get("hang"):
         signal.pause()
+    if _NODE.get("crash"):
+        os._exit(139)
     if "error" in _NODE:
         raise NVMLError(_NODE["error"])
 
