@@ -7,20 +7,20 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NamedTuple, NoReturn
 
 import typer
 
 from mnlaunch.cli.options import JobFile, Json, Overrides
 from mnlaunch.cli.output import conclude, reporting
-from mnlaunch.findings import Finding, UsageError
+from mnlaunch.findings import Finding, UsageError, listed, printable
 
 if TYPE_CHECKING:
     from mnlaunch.cluster.gpus import Gpu
     from mnlaunch.job.schema import Job
-    from mnlaunch.verify.trial import Trial
+    from mnlaunch.verify.layout import SmallLayout
 
-# For this process, which is the stock reference, and for the ranks, which are told their GPU separately.
+# For the stock reference, which may be this process, and for the ranks, which are told their GPU separately.
 _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "USE_HUB_KERNELS": "0",
@@ -35,8 +35,11 @@ def verify(
     as_json: Json = False,
     keep: Annotated[Path | None, typer.Option(metavar="DIR", help="A new folder to keep both runs in.")] = None,
     cpu: Annotated[bool, typer.Option("--cpu", help="Train on CPUs even if this machine has a GPU.")] = False,
+    built_in: Annotated[
+        bool, typer.Option("--built-in", help="Run the built-in trainer in place of the job's script.")
+    ] = False,
 ) -> None:
-    """Prove on this machine, with a shrunken model, that the job's layout trains what one process does."""
+    """Prove on this machine, with a shrunken model, that the job's layout and script train what one process does."""
     from mnlaunch.job.load import load_job
     from mnlaunch.validation.validate import validate
     from mnlaunch.verify.devices import emptiest_gpu
@@ -53,59 +56,98 @@ def verify(
         os.environ.update(_ENVIRONMENT)
         # DeepSpeed would warn that it sees no GPU, which is true only of this process.
         logging.getLogger("DeepSpeed").addFilter(lambda record: "accelerator to CPU" not in record.getMessage())
+        folder = (keep or Path(scratch, "runs")).resolve()
         with contextlib.redirect_stdout(sys.stderr):  # the libraries print
-            trial = _train(job, keep.absolute() if keep else Path(scratch), gpu)
-        _report(job, trial, warnings, as_json)
+            gpu = _if_torch_can_use(gpu)
+            if job.script and not built_in:
+                outcome = _verify_script(job, folder, Path(scratch).resolve(), gpu)
+            else:
+                outcome = _verify_built_in(job, folder, gpu)
+        unsettled = [warning for warning in warnings if not _is_settled(warning, job, built_in)]
+        _report(outcome, unsettled, as_json)
 
 
-def _train(job: "Job", folder: Path, gpu: "Gpu | None") -> "Trial":
+class _Outcome(NamedTuple):
+    """What a trial has found.
+
+    Attributes:
+        gaps: The largest difference of each kind.
+        details: More fields for --json.
+    """
+
+    layout: "SmallLayout"
+    gaps: dict[str, float]
+    limits: dict[str, float]
+    findings: list[Finding]
+    details: dict[str, object]
+
+
+def _say(text: str) -> None:
+    typer.echo(printable(text), err=True)
+
+
+def _if_torch_can_use(gpu: "Gpu | None") -> "Gpu | None":
     import torch
 
-    from mnlaunch.verify.trial import STEPS, Trial
-
     if gpu and not torch.backends.cuda.is_built():
-        typer.echo(f"torch {torch.__version__} is a build without CUDA, so the {gpu.name} is not used.", err=True)
-        gpu = None
+        _say(f"torch {torch.__version__} is a build without CUDA, so the {gpu.name} is not used.")
+        return None
+    return gpu
+
+
+def _verify_built_in(job: "Job", folder: Path, gpu: "Gpu | None") -> _Outcome:
+    from mnlaunch.verify.parity import STEPS, limits_for
+    from mnlaunch.verify.trial import Trial
+
     trial = Trial.of(job, folder, gpu)
-    typer.echo(
-        f"Training a shrunken model for {STEPS} steps with {trial} on {_device_of(trial)}, and with one process.",
-        err=True,
-    )
+    _say(f"Training a shrunken model for {STEPS} steps with {trial} on {trial.device}, and with one process.")
     trial.train_both()
-    return trial
-
-
-def _device_of(trial: "Trial") -> str:
-    if trial.gpu:
-        return f"one {trial.gpu.name} ({trial.gpu.uuid})"
-    return "CPUs"
-
-
-def _report(job: "Job", trial: "Trial", warnings: list[Finding], as_json: bool) -> NoReturn:
-    from mnlaunch.verify.parity import limits_for
-
     differences, findings = trial.compare()
-    for warning in warnings:
-        is_settled = warning.code == "tp-unchecked" and warning.file != job.script  # the model is now checked
-        if not is_settled:
-            findings.append(warning)
     if job.script:
         message = f"The built-in {trial.method.label} ran, not the script."
         findings.append(job.finding("verify-built-in", "script", message, "", "info"))
-
     limits = limits_for(trial.method)
-    gaps = {name: getattr(differences, name) for name in limits}
+    return _Outcome(trial, {name: getattr(differences, name) for name in limits}, limits, findings, {})
+
+
+def _verify_script(job: "Job", folder: Path, scratch: Path, gpu: "Gpu | None") -> _Outcome:
+    from mnlaunch.verify.script.comparison import LIMITS
+    from mnlaunch.verify.script.trial import ScriptTrial
+
+    temporary = scratch / "tmp"
+    temporary.mkdir()
+    trial = ScriptTrial.of(job, folder, temporary, gpu, _say)
+    comparison, findings = trial.run()
+    if comparison.models:
+        _say(f"Compared what it saves to {listed(comparison.models)}.")
+    largest = comparison.largest
+    limits = {kind: limit for kind, limit in LIMITS.items() if kind in largest}
+    first = comparison.first_difference
+    details = {"models": comparison.models, "first_difference": first.description if first else None}
+    return _Outcome(trial.layout, {kind: largest[kind] for kind in limits}, limits, findings, details)
+
+
+def _is_settled(warning: Finding, job: "Job", built_in: bool) -> bool:
+    """Whether the warning is about a model or a script that has now been tried under TP."""
+    is_about_script = warning.file == job.script_file
+    return warning.code == "tp-unchecked" and not (built_in and is_about_script)
+
+
+def _report(outcome: _Outcome, warnings: list[Finding], as_json: bool) -> NoReturn:
+    layout, gaps, limits, findings, details = outcome
     if not as_json:
-        typer.echo(f"The layout ran on {_device_of(trial)}.")
+        typer.echo(f"The layout ran on {layout.device}.")
+        width = max(map(len, gaps))
         for name, gap in gaps.items():
             mark = "✓" if gap <= limits[name] else "✗"
-            typer.echo(f"{mark} {name:<9}  differs by at most {gap:.1e}   (limit {limits[name]:.0e})")
+            typer.echo(f"{mark} {name:<{width}}  differs by at most {gap:.1e}   (limit {limits[name]:.0e})")
     conclude(
-        findings,
+        findings + warnings,
         as_json,
-        layout=str(trial),
-        device=trial.job["cluster"]["device"],
-        device_name=trial.gpu.name if trial.gpu else "CPU",
+        layout=str(layout),
+        device=layout.job["cluster"]["device"],
+        device_name=layout.gpu.name if layout.gpu else "CPU",
         differences={name: gap if math.isfinite(gap) else None for name, gap in gaps.items()},
         limits=limits,
+        **details,
     )

@@ -35,6 +35,7 @@ MODULES = {
     "accelerate.accelerator": "accelerate",
     "accelerate.operations": "accelerate",
     "deepspeed.checkpoints": "deepspeed",
+    "interception": "mnlaunch.verify.script.harness",  # only `verify` wraps these
     "deepspeed.engine": "deepspeed",
     "peft": "peft",
 }

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 # The largest differences that rounding explains in fp32. The gradient norm's is relative.
 LIMITS = {"loss": 1e-4, "grad_norm": 1e-3, "weights": 1e-4, "rewards": 1e-4}
 
+STEPS = 4
+
 # Options under which faults show. Clipping is active, and the large epsilon keeps Adam from magnifying the rounding
 # noise in gradients that should be zero.
 PROBE = {"learning_rate": 3e-3, "weight_decay": 0.1, "max_grad_norm": 0.5, "adam_epsilon": 1e-5, "logging_steps": 1}
@@ -172,9 +174,9 @@ class Differences:
             grad_norm = max(_gap(our["grad_norm"], their["grad_norm"]) / their["grad_norm"] for our, their in steps)
         rewards = max((_reward_gap(our, their) for our, their in steps), default=0.0)
 
-        weight_gaps = _weight_gaps(read_weights(output), read_weights(reference))
-        worst = max(sorted(weight_gaps), key=lambda name: weight_gaps[name])
-        return cls(loss, grad_norm, weight_gaps[worst], worst, rewards)
+        gaps = weight_gaps(read_weights(output), read_weights(reference))
+        worst = max(sorted(gaps), key=lambda name: gaps[name])
+        return cls(loss, grad_norm, gaps[worst], worst, rewards)
 
     def beyond_limits(self) -> list[str]:
         """The names of the differences that rounding does not explain."""
@@ -195,11 +197,13 @@ def _reward_gap(ours: StepMetrics, theirs: StepMetrics) -> float:
     return max((_gap(ours.get(name), theirs[name]) for name in names), default=0.0)
 
 
-def _weight_gaps(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> dict[str, float]:
+def weight_gaps(ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> dict[str, float]:
+    """The largest difference in each tensor. Infinite for one that is missing, misshapen or not finite."""
     gaps = dict.fromkeys(ours.keys() | theirs.keys(), math.inf)
     for name in ours.keys() & theirs.keys():
         if ours[name].shape == theirs[name].shape:
-            largest = (ours[name].float() - theirs[name].float()).abs().max().item()
+            difference = (ours[name].float() - theirs[name].float()).abs()
+            largest = difference.max().item() if difference.numel() else 0.0
             gaps[name] = _gap(largest, 0.0)
     return gaps
 

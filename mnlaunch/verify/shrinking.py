@@ -27,15 +27,19 @@ _TOWER_WIDTHS = (
 )
 
 
-def shrink(original: PreTrainedConfig, tp: int) -> PreTrainedConfig:
+def shrink(original: PreTrainedConfig, tp: int, *, keep_vocabulary: bool = False) -> PreTrainedConfig:
     """Returns a config of a few narrow layers, without dropout or quantization.
 
     Head counts, tied weights, biases and the kinds of layer stay, and so does each size's remainder by `tp`.
+    With `keep_vocabulary`, the real tokenizer fits the result.
     """
     keeps_wrapper = original.is_encoder_decoder or has_towers(original)
     config = copy.deepcopy(original if keeps_wrapper else original.get_text_config())
     text = language_config(config)
     _shrink_language_model(text, tp)
+    if not keep_vocabulary:
+        text.vocab_size = _small_size_like(text.vocab_size, _VOCABULARY, tp)
+        _replace_if_set(text, "vocab_size_per_layer_input", text.vocab_size)
     for name in config.sub_configs:
         tower = getattr(config, name)
         if tower is not None and tower is not text:
@@ -67,8 +71,6 @@ def _shrink_language_model(config: PreTrainedConfig, tp: int) -> None:
     _shrink_experts(config, tp)
     _shrink_rope(config)
 
-    config.vocab_size = _small_size_like(config.vocab_size, _VOCABULARY, tp)
-    _replace_if_set(config, "vocab_size_per_layer_input", config.vocab_size)
     _replace_if_set(config, "sliding_window", _WINDOW)
     # Large enough for a wrong sum to show, and small enough for rounding not to.
     _replace_if_set(config, "initializer_range", config.hidden_size**-0.5)

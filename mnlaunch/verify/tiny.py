@@ -16,6 +16,7 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     LlamaConfig,
     PreTrainedConfig,
+    PreTrainedModel,
     PreTrainedTokenizerFast,
 )
 
@@ -87,7 +88,11 @@ def write_model(config: PreTrainedConfig, folder: Path) -> None:
 
 def _write_weights(config: PreTrainedConfig, folder: Path) -> None:
     torch.manual_seed(0)
-    model = auto_class(config).from_config(config, dtype=torch.float32)
+    save_with_noise(auto_class(config).from_config(config, dtype=torch.float32), folder)
+
+
+def save_with_noise(model: PreTrainedModel, folder: Path) -> None:
+    """Saves a new model, once its biases and norms have random values too."""
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             # Zero biases and unit norms would hide a bias that is added twice.

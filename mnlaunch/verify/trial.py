@@ -1,11 +1,7 @@
 """A trial trains a shrunken model twice, with a job's layout and as one stock process, and compares the two."""
 
 import contextlib
-import functools
-import json
 import os
-import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,25 +9,18 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from mnlaunch.cluster.gpus import Gpu
-from mnlaunch.cluster.placement import unplaced
-from mnlaunch.configs.files import as_yaml, write_file
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.load import job_from
 from mnlaunch.job.schema import Job
 from mnlaunch.methods import DEFAULT_METHOD, METHODS
 from mnlaunch.methods.spec import MethodSpec
-from mnlaunch.runtime.processes import end_with_parent
 from mnlaunch.training.model.loading import read_config, skeleton_of
 from mnlaunch.training.model.tensor_parallel.plan import plan_split
-from mnlaunch.verify import devices, tiny
-from mnlaunch.verify.parity import LIMITS, PROBE, Differences, train_stock
+from mnlaunch.verify import tiny
+from mnlaunch.verify.layout import MICRO, SmallLayout, layout_sections, world_size
+from mnlaunch.verify.parity import LIMITS, PROBE, STEPS, Differences, train_stock
 from mnlaunch.verify.shrinking import shrink
-
-STEPS = 4
-MICRO = 2
-ACCUMULATION = 2
-MAX_RANKS = 8  # with more, DP is left out; each rank takes about 0.6 GB of host memory
 
 _ROWS = 99
 _MAX_LENGTH = 37
@@ -53,65 +42,32 @@ _KEPT_OPTIONS = (
 
 
 @dataclass(frozen=True)
-class Trial:
-    """A small job with the layout of a real one, and the folder that holds its model, data and both runs.
+class Trial(SmallLayout):
+    """A small layout that runs a built-in trainer. Its folder holds the model, the data and both runs.
 
     Attributes:
-        job: The small job, as the sections of a job file.
         has_routers: Whether the model is a mixture of experts, whose auxiliary loss depends on the micro-batch.
-        gpu: The GPU that the layout's ranks share, or None for CPUs. The stock process always runs on the CPU.
     """
 
-    folder: Path
-    job: dict[str, Any]
     has_routers: bool = False
-    gpu: Gpu | None = None
 
     @classmethod
     def of(cls, job: Job, folder: Path, gpu: Gpu | None = None) -> "Trial":
         """Writes the shrunken model and its data into `folder`. Only the real model's config is read."""
-        tp = job.parallel.tp
-        dp, replicas = _data_parallel_sizes(job)
-        ranks = tp * dp
-        if gpu:
-            devices.check_memory(gpu, ranks)
-
-        small = shrink(_splittable_config(job), tp)
+        sections = layout_sections(job, gpu)
+        small = shrink(_splittable_config(job), job.parallel.tp)
         _write_model_and_data(small, METHODS[job.method], folder)
-
-        nodes = ranks if gpu else replicas
-        shard_nodes = nodes // replicas if replicas > 1 else None
-        sections = {
-            "name": "verify",
-            "method": job.method,
-            "cluster": {"nodes": nodes, "procs_per_node": ranks // nodes, "device": "cuda" if gpu else "cpu"},
-            "parallel": {**job.parallel.model_dump(), "shard_nodes": shard_nodes},
-            "precision": "fp32",
-            "kernels": job.kernels,
-            "batch": {"global": MICRO * ACCUMULATION * dp, "micro": MICRO},
-            "train": _train_options(job, folder),
-        }
+        sections |= {"method": job.method, "train": _train_options(job, folder)}
         has_routers = hasattr(small.get_text_config(), "output_router_logits")
-        return cls(folder, job_from(sections).model_dump(), has_routers, gpu)
+        return cls(folder, job_from(sections).model_dump(), gpu, has_routers)
 
     @property
     def method(self) -> MethodSpec:
         return METHODS[self.job["method"]]
 
-    @property
-    def ranks(self) -> int:
-        return self.job["cluster"]["nodes"] * self.job["cluster"]["procs_per_node"]
-
     def __str__(self) -> str:
-        """The layout, as in "tp 2 x dp 2, ZeRO-3, LoRA"."""
-        parallel = self.job["parallel"]
-        parts = [f"tp {parallel['tp']} x dp {self.ranks // parallel['tp']}", f"ZeRO-{parallel['zero_stage']}"]
-        if parallel["engine"] == "fsdp2":
-            parts.append("FSDP2")
-        if parallel["shard_nodes"]:
-            parts.append("hybrid sharding")
-        if parallel["sequence_parallel"]:
-            parts.append("sequence parallel")
+        """The layout and what it trains, as in "tp 2 x dp 2, ZeRO-3, LoRA"."""
+        parts = [super().__str__()]
         if self.method is not DEFAULT_METHOD:
             parts.append(self.method.label)
         if self.job["train"].get("use_peft"):
@@ -127,17 +83,9 @@ class Trial:
             train_stock(train, self.job["batch"]["global"], self.folder / "reference", micro, self.method.name)
 
     def train_both(self) -> None:
-        """Trains the layout through `mnlaunch run`, whose supervisor bounds the wait, and the reference meanwhile."""
-        write_file(self.folder / "job.yaml", as_yaml(self.job))
-        runs = self._start_on_gpu(self.gpu) if self.gpu else [self._start_run("layout.log", ["--local"], {})]
-        try:
+        """Trains the layout, and the reference meanwhile."""
+        with self.running({"HF_HUB_OFFLINE": "1"}):
             self.train_reference()
-            has_failed = any(run.wait() for run in runs)
-        finally:
-            for run in runs:
-                run.terminate()
-        if has_failed:
-            raise self._failure_of_run()
 
     def compare(self) -> tuple[Differences, list[Finding]]:
         """Returns how far the two runs are apart, and a finding if that is beyond a limit."""
@@ -152,56 +100,6 @@ class Trial:
             fix = "do not train with this layout: set kernels to off, or parallel.tp to 1, and verify again."
         return differences, [Finding("verify-mismatch", message, fix)]
 
-    def _start_on_gpu(self, gpu: Gpu) -> list[subprocess.Popen[bytes]]:
-        master = ["--main_process_ip=127.0.0.1", f"--main_process_port={devices.free_port()}"]
-        runs = []
-        for node in range(self.ranks):
-            log = f"layout-node-{node}.log" if node else "layout.log"
-            env = devices.one_rank_node_environment(node, gpu.uuid) | devices.WITHOUT_TF32
-            runs.append(self._start_run(log, [*master, f"--node-rank={node}"], env))
-        return runs
-
-    def _start_run(self, log: str, flags: list[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
-        with open(self.folder / log, "wb") as output:
-            return subprocess.Popen(
-                [sys.executable, "-m", "mnlaunch", "run", str(self.folder / "job.yaml"), *flags],
-                stdout=output,
-                stderr=output,
-                env={**unplaced(os.environ), "HF_HUB_OFFLINE": "1", **env},
-                preexec_fn=functools.partial(end_with_parent, os.getpid()),
-            )
-
-    def _failure_of_run(self) -> Failure:
-        """With the run's own findings, or with its output if it ended before it had any."""
-        verdict = self.folder / "layout/mnlaunch/verdict.json"
-        causes = []
-        if verdict.exists():
-            causes = [Finding.from_dict(cause) for cause in json.loads(verdict.read_text())["findings"]]
-        message = f"The shrunken model did not train with {self}."
-        if not causes:
-            message += "\n" + (self.folder / "layout.log").read_text(errors="replace")
-        fix = "pass --keep DIR to see its logs."
-        if self.gpu:
-            fix += f" If other processes hold the GPU, or it is in an exclusive compute mode, {devices.USE_CPU}"
-        return Failure(Finding("verify-failed", message, fix), *causes)
-
-
-def _world_size(job: Job) -> int:
-    """0 if the job leaves it to the cluster."""
-    return (job.cluster.nodes or 0) * (job.cluster.procs_per_node or 0)
-
-
-def _data_parallel_sizes(job: Job) -> tuple[int, int]:
-    """The trial's dp, and how many replicas hybrid sharding divides it into: two of each, where there is room."""
-    tp = job.parallel.tp
-    if _world_size(job) == tp or 2 * tp > MAX_RANKS:
-        return 1, 1
-    is_hybrid = job.parallel.shard_nodes not in (None, job.cluster.nodes)
-    if not is_hybrid:
-        return 2, 1
-    shards = 2 if 4 * tp <= MAX_RANKS else 1
-    return 2 * shards, 2
-
 
 def _splittable_config(job: Job) -> PreTrainedConfig:
     """The real model's config. A model that TP cannot split is refused here, by its real sizes."""
@@ -212,7 +110,7 @@ def _splittable_config(job: Job) -> PreTrainedConfig:
     config = read_config(os.path.expanduser(name), options)
     tp = job.parallel.tp
     if tp > 1:
-        layout = Layout(nodes=max(_world_size(job) // tp, 1), procs_per_node=tp, tp=tp)
+        layout = Layout(nodes=max(world_size(job) // tp, 1), procs_per_node=tp, tp=tp)
         plan_split(skeleton_of(config, options), layout, job.parallel.sequence_parallel)
     return config
 

@@ -1,0 +1,1 @@
+"""Compares a user's script on a layout with the same script under plain Python."""
