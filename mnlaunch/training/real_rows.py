@@ -8,7 +8,6 @@ import torch
 from accelerate.utils import recursively_apply
 from torch import Tensor
 from torch.utils.data import DataLoader
-from transformers.trainer_utils import has_length
 
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.tensor_parallel.collectives import all_gather
@@ -145,11 +144,11 @@ class EvaluationLoader:
     The loop then sees the batches of one process, in order, and so computes the same loss and metrics.
 
     Args:
-        trims: Whether the trainer gathers with `gather_for_metrics`. Seq2SeqTrainer uses plain `gather`.
+        trims: Whether one process would trim a short batch's losses to its rows. See `_trimmed`.
     """
 
     def __init__(self, loader: DataLoader, batch_size: int, real_rows: RealRows, mesh: Mesh, trims: bool) -> None:
-        self._trims = trims and has_length(loader.dataset)
+        self._trims = trims
         self.dataset = loader.dataset
         self.batch_size = batch_size
         self._loader = loader
@@ -189,8 +188,8 @@ class EvaluationLoader:
     def _trimmed(self, tensor: Tensor) -> Tensor:
         """The loop repeats a batch's loss once for each row of a full batch.
 
-        One process trims that to a short batch's rows, unless it uses plain `gather`, or the data set is a stream,
-        whose length it does not know.
+        One process trims that to a short batch's rows, unless it uses plain `gather`, as Seq2SeqTrainer does, or
+        does not know where a stream ends.
         """
         count = self._real_rows.current
         if count == 0:

@@ -40,8 +40,6 @@ def check_trainer(trainer: "Trainer", config: RankConfig) -> None:
     _check_trls_options(trainer, config)
     if config.tp == 1:
         return
-    if trainer.args.train_sampling_strategy == "batch_rebalance":
-        raise refusal("batch_rebalance does not work under TP.", "remove it, or set parallel.tp to 1.")
     for name in NOT_UNDER_TP:
         if method := own_method(type(trainer), name):
             message = f"{method.__qualname__} goes around the check that the ranks of a TP group have the same rows."

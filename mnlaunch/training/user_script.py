@@ -5,7 +5,7 @@ from types import ModuleType
 from wrapt import register_post_import_hook
 
 from mnlaunch.job.script import existing_file_of, run_as_main
-from mnlaunch.training import script_checks
+from mnlaunch.training import option_checks, script_checks
 from mnlaunch.training.process import this_rank
 
 
@@ -20,6 +20,7 @@ def run(script: str, argv: list[str]) -> None:
     register_post_import_hook(_load_models_unsharded, "transformers.modeling_utils")
     register_post_import_hook(_extend_trainers, "transformers.trainer")
     register_post_import_hook(_refuse_autotp, "deepspeed")
+    register_post_import_hook(option_checks.check_peft_options, "trl.trainer.utils")
     run_as_main(script, argv)
 
 

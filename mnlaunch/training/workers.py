@@ -105,6 +105,8 @@ def count_in_arguments() -> None:
 def _ranks_per_worker() -> int:
     if _view == "ranks" or this_rank.script is None:
         return 1
+    if this_rank.mesh and _view == "alone":
+        return this_rank.mesh.world_size
     if this_rank.mesh:
         return this_rank.mesh.tp.size
     return rank_config(EngineSettings.of_launch()).tp

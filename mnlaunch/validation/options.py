@@ -128,6 +128,9 @@ def trainer_findings(job: Job) -> list[Finding]:
         message = "TRL's loss reads the head's weight itself, so TRL refuses an adapter on lm_head."
         fix = "remove it from lora_target_modules. To train the head, add it to lora_modules_to_save."
         findings.append(job.finding("invalid-value", "train.lora_target_modules", message, fix))
+    if job.train.get("lora_task_type") not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
+        message = "train.lora_task_type asks for another head than a language model's, which this trainer trains."
+        findings.append(job.finding("invalid-value", "train.lora_task_type", message, "remove it."))
     return findings
 
 

@@ -13,9 +13,7 @@ from tests.support.workload import GLOBAL_BATCH, Workload
 SCRIPTS = Path(__file__).parents[1] / "training/scripts"
 ORDINARY = str(SCRIPTS / "ordinary.py")
 SAVING = str(SCRIPTS / "saving.py")
-# Times; and two of TRL's training metrics, which are means over micro-batches in one process too.
 NOT_COMPARED = ("runtime", "second", "flos", "preparation_time", "epoch")
-BY_MICRO_BATCH = ("entropy", "mean_token_accuracy")
 
 
 def as_script(argv, path):
@@ -51,7 +49,7 @@ def logged(folder):
     values = {}
     for line in json.loads((folder / "history.json").read_text()):
         for name, value in line.items():
-            if name not in BY_MICRO_BATCH and not any(word in name for word in NOT_COMPARED):
+            if not any(word in name for word in NOT_COMPARED):
                 values[name, line["step"]] = value
     return values
 

@@ -23,6 +23,9 @@ CASES = {
     "own-sgd-zero2": ("sft", DP4, {"own_optimizer": "SGD"}),
     "own-adam-tp-zero3": ("sft", TP2, {"own_optimizer": "AdamW"}),
     "own-adam-fsdp2": ("sft", TP2 | FSDP2, {"own_optimizer": "AdamW"}),
+    "own-mean": ("classes", DP4, {"own_loss": "method"}),
+    "own-function": ("classes", FSDP2, {"own_loss": "function"}),
+    "own-loss-around-sfts": ("sft", TP2, {"own_loss": "method"}),
     "classes": ("classes", DP4, {}),
 }
 
@@ -44,3 +47,11 @@ def test_an_optimizer_of_full_matrices_is_refused_as_an_object_too(pool, short_e
     with pytest.raises(Failure, match="optimizer-unsupported"):
         pool.run(job, as_script, path=ORDINARY)
     assert not (tmp_path / "out/metrics.jsonl").exists()
+
+
+def test_lora_options_that_trl_would_ignore_stop_a_script_at_its_line(pool, short_epochs, tmp_path):
+    script = tmp_path / "mine.py"
+    script.write_text("import trl\n\noptions = trl.ModelConfig(lora_r=4)\ntrl.get_peft_config(options)\n")
+    with pytest.raises(Failure, match="lora_r does nothing without use_peft") as stop:
+        pool.run(short_epochs.data_of_job(tmp_path, script=str(script)), as_script, path=str(script))
+    assert stop.value.findings[0].line == 4

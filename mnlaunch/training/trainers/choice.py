@@ -6,6 +6,7 @@ from functools import cache
 from mnlaunch.compat.transformers.loop import STEP_METHODS, own_method, trl_bases
 from mnlaunch.methods import METHODS
 from mnlaunch.training.trainers.mixin import ParallelTrainer
+from mnlaunch.training.trainers.own_loss import WeighsOwnLoss, can_weigh
 from mnlaunch.training.trainers.own_steps import WatchesOwnSteps
 
 # Our subclass of each of TRL's trainers, by that one's name.
@@ -26,6 +27,8 @@ def with_mixin(scripts_class: type) -> type:
         return scripts_class
     is_stock_class = issubclass(ours, scripts_class)
     combined = _named_like(scripts_class, (ours,) if is_stock_class else (scripts_class, ours))
+    if can_weigh(combined):
+        return _named_like(scripts_class, (WeighsOwnLoss, WatchesOwnSteps, combined))
     makes_own_inputs = hasattr(combined, "sampling_axes") or own_method(combined, "_prepare_inputs")
     if makes_own_inputs or any(own_method(combined, name) for name in STEP_METHODS):
         return _named_like(scripts_class, (WatchesOwnSteps, combined))

@@ -27,7 +27,7 @@ from mnlaunch.compat.transformers import mean_loss
 from mnlaunch.compat.transformers.loop import LOOP_METHODS, LOSS_METHODS, STEP_METHODS, own_method
 from mnlaunch.methods import MethodSpec
 from mnlaunch.supervision.rank.progress import SupervisedCallback
-from mnlaunch.training import inputs, portable_save, script_checks, workers
+from mnlaunch.training import inputs, length_groups, portable_save, script_checks, workers
 from mnlaunch.training.checkpoint import earlier_results, final_model, model_card
 from mnlaunch.training.checkpoint.manager import CheckpointManager, TrainingRun
 from mnlaunch.training.checkpoint.resuming import StreamPosition, place_in_stream, recorded_options
@@ -66,7 +66,8 @@ class ParallelTrainer(Trainer):
         rank_context: The config, the mesh and the engine.
         checkpoint_manager: None without DeepSpeed or FSDP2, where Trainer writes its own checkpoints.
         guard: Stops all ranks when a step has gone wrong.
-        has_stock_steps: Whether no script has replaced a method that makes, counts or scores the batches.
+        has_stock_steps: Whether no script has replaced a method that makes, counts or scores the batches, other than
+            a loss that `WeighsOwnLoss` wraps.
         real_rows: How many rows of each micro-batch are not padding samples.
     """
 
@@ -235,6 +236,10 @@ class ParallelTrainer(Trainer):
             masks_padding=self.model_accepts_loss_kwargs,
         )
 
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        sampler = super()._get_train_sampler(*args, **kwargs)
+        return length_groups.for_all_ranks(sampler, self) if self.checkpoint_manager else sampler
+
     def loader_for_the_loop(self, loader: DataLoader) -> DataLoader:
         """The exact twin of a training loader, unless a script's own steps may need batches of one size."""
         # A router's auxiliary loss is over all rows of a batch, with labels or without, so it cannot be masked.
@@ -356,7 +361,7 @@ class ParallelTrainer(Trainer):
             return super()._get_num_items_in_batch(batches, self.args.device)
 
     def _ranks_sharing_the_count(self) -> int:
-        return self.mesh.loss.size if self.args.average_tokens_across_devices else 1
+        return self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
         return self.run_micro_batch(super().training_step, model, inputs, *args, **kwargs)
@@ -402,6 +407,9 @@ class ParallelTrainer(Trainer):
         share = own_labels / num_items_in_batch * self._ranks_sharing_the_count()
         return self.real_rows.weighted(scale_loss(result, share))
 
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        super()._track_num_input_tokens(self.real_rows.without_padding_tokens(inputs))
+
     def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Tensor | float | None:
         if self.accelerator.optimizer_step_was_skipped:  # DeepSpeed still holds the norm of an earlier step, or none
             return math.inf
@@ -433,13 +441,14 @@ class ParallelTrainer(Trainer):
 
     def evaluation_loop(self, dataloader: DataLoader, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         """Trainer's loop for `evaluate` and `predict`, on the batches of one process and without padding samples."""
-        can_be_exact = self.has_stock_steps and not self.args.eval_use_gather_object
-        exact = exact_loader(dataloader) if can_be_exact else None
+        exact = exact_loader(dataloader) if self.has_stock_steps else None
         if exact is None:
             with self.engine.evaluating(self):
                 return super().evaluation_loop(dataloader, *args, **kwargs)
 
-        trims = self.gather_function != self.accelerator.gather
+        # One process knows that a stream's last batch is short only if accelerate dispatches its batches.
+        knows_last_batch = has_length(exact.dataset) or self.accelerator.dispatch_batches is not False
+        trims = knows_last_batch and self.gather_function != self.accelerator.gather
         loader = EvaluationLoader(exact, self.args.eval_batch_size, self.real_rows, self.mesh, trims)
         self.gather_function = loader.gather  # the loop sets it back
         with self.engine.evaluating(self), self.accelerator.gathering("unpadded"):

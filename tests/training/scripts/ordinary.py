@@ -18,6 +18,7 @@ class Setup:
     kind: str
     streams: bool = False
     own_optimizer: str = ""
+    own_loss: str = ""
     evaluates_first: bool = False
 
 
@@ -33,12 +34,28 @@ def summary(prediction):
     return {"rows": len(prediction.label_ids), "sum": float(predictions[predictions != -100].mean())}
 
 
+def class_loss(outputs, labels, num_items_in_batch):
+    return torch.nn.functional.cross_entropy(outputs.logits, labels, reduction="sum") / num_items_in_batch
+
+
+class OwnMean(hf.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        outputs = model(**inputs)
+        loss = torch.nn.functional.cross_entropy(outputs.logits, labels, label_smoothing=0.2)
+        return (loss, outputs) if return_outputs else loss
+
+
+class Doubled(trl.SFTTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
+        return 2 * super().compute_loss(model, inputs, **kwargs)
+
+
 setup, args = hf.HfArgumentParser((Setup, trl.SFTConfig)).parse_args_into_dataclasses()
 name = setup.model_name_or_path
 hf.set_seed(0)
 tokenizer = hf.AutoTokenizer.from_pretrained(name)
 data = datasets.load_dataset(setup.dataset_name, streaming=setup.streams)
-args.accelerator_config.dispatch_batches = False if setup.streams else None
 
 
 def tokenized(label=None):
@@ -51,7 +68,8 @@ def tokenized(label=None):
 
 SPLITS = {"train": "train", "eval": "test"}
 if setup.kind == "sft":
-    trainer = trl.SFTTrainer(name, args, train_dataset=data["train"], eval_dataset=data["test"])
+    trainer_class = Doubled if setup.own_loss else trl.SFTTrainer
+    trainer = trainer_class(name, args, train_dataset=data["train"], eval_dataset=data["test"])
 elif setup.kind in ("language", "seq2seq-trainer"):
     vars(args).update(generation_config=None, generation_max_length=None, generation_num_beams=None)
     args.predict_with_generate = False
@@ -71,7 +89,9 @@ else:
     model = hf.AutoModelForSequenceClassification.from_pretrained(name, num_labels=outputs)
     model.accepts_loss_kwargs = setup.kind != "regression"  # both ways in which Trainer treats a mean
     rows = tokenized(lambda text, _ids: LABELS[setup.kind](text))
-    trainer = hf.Trainer(model, args, hf.DataCollatorWithPadding(tokenizer), **rows, compute_metrics=summary)
+    trainer_class = OwnMean if setup.own_loss == "method" else hf.Trainer
+    trainer = trainer_class(model, args, hf.DataCollatorWithPadding(tokenizer), **rows, compute_metrics=summary)
+    trainer.compute_loss_func = class_loss if setup.own_loss == "function" else None
 
 if setup.own_optimizer:
     parameters = list(trainer.model.parameters())
