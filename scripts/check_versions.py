@@ -31,6 +31,7 @@ SHORT = [
 FULL = [
     *SHORT,
     "tests/training/test_flags.py",
+    "tests/training/test_option_ledger.py",
     "tests/training/test_layouts.py",
     "tests/training/test_families.py",
     "tests/training/test_resume.py",
