@@ -14,7 +14,9 @@ from mnlaunch.findings import Failure
 # Each module that declares targets, and the library that it needs. A script pays only for those that it imports.
 MODULES = {
     "torch.autograd": "torch",
+    "torch.collectives": "torch",
     "torch.compiler": "torch",
+    "torch.modules": "torch",
     "cpu": "torch",
     "torch.data_workers": "torch",
     "torch.distributed": "torch",

@@ -90,14 +90,12 @@ def failed(fault: Fault, node: int, topology: Topology, states: States) -> Verdi
     else:
         who = topology.name([fault.rank])
         state = states[fault.rank]
-    log_line = f"Log: {fault.log}" if fault.log else ""
-    message = lines(f"{who} {fault.what} {when(state)}.", fault.detail, log_line)
-    summary = Finding(fault.code, message, fault.fix, nodes=(host,))
-    if fault.findings:
+    if fault.findings:  # they say what is wrong, and how to fix it
         findings = [replace(finding, nodes=finding.nodes or (host,)) for finding in fault.findings]
-        findings.append(replace(summary, severity="info"))
     else:
-        findings = [summary]
+        log_line = f"Log: {fault.log}" if fault.log else ""
+        message = lines(f"{who} {fault.what} {when(state)}.", fault.detail, log_line)
+        findings = [Finding(fault.code, message, fault.fix, nodes=(host,))]
 
     by_chance = fault.precedence == OUTSIDE and fault.code != "host-out-of-memory"
     # Without a Trainer's step, the count of collectives is half a second old, and no mark of the same point.

@@ -101,12 +101,17 @@ class MetricsAccelerator(Accelerator):
 class MeshAccelerator(MetricsAccelerator):
     """Deals the batches along the mesh's batch axis, and gathers a model's full weights.
 
-    The engine sets the attributes.
+    The engine sets the attributes, except `keeps_engine`: whether the next training goes on with DeepSpeed's engine.
     """
 
     mesh: Mesh
     plan_loader: PlanLoader
     full_state_dict: GatherStateDict | None
+    keeps_engine = False
+
+    def free_memory(self, *objects: object) -> object:
+        """Trainer calls this at the start of each training, and it would destroy DeepSpeed's engine."""
+        return objects if self.keeps_engine else super().free_memory(*objects)
 
     def get_state_dict(self, model: torch.nn.Module, unwrap: bool = True) -> Any:
         if self.full_state_dict is None:

@@ -34,9 +34,6 @@ def check_trainer(trainer: "Trainer", config: RankConfig) -> None:
     if trainer.model_init is not None and (config.tp > 1 or config.engine == "fsdp2"):
         message = "model_init makes a new model when training starts, which TP and FSDP2 would not have sharded."
         raise refusal(message, "give the Trainer a model, or use the deepspeed engine at tp 1.")
-    if config.engine:
-        _check_not_sharded_yet(trainer.model)
-    _check_gradient_hooks(trainer.model, config, is_sharded=False)
     _check_trls_options(trainer, config)
     if config.tp == 1:
         return
@@ -60,48 +57,17 @@ def _check_trls_options(trainer: "Trainer", config: RankConfig) -> None:
             raise refusal(message, "remove it, or use the deepspeed engine at tp 1.")
 
 
-def check_training(trainer: "Trainer", config: RankConfig) -> None:
-    """Refuses what a script has done between making its Trainer and this call of `train`."""
-    _check_gradient_hooks(trainer.model, config, is_sharded=True)
-    if trainer.deepspeed is not None and trainer.model_init is None:
-        message = "Under DeepSpeed, one Trainer cannot train a second time: it has discarded its optimizer's state."
-        raise refusal(message, "make a new Trainer, or set parallel.engine to fsdp2.")
-
-
-def _check_not_sharded_yet(model: "nn.Module") -> None:
-    from torch.distributed.tensor import DTensor
-
-    from mnlaunch.training.model.tensor_parallel.splits import split_of
-
-    if any(isinstance(parameter, DTensor) or split_of(parameter) for parameter in model.parameters()):
-        message = "An earlier Trainer has sharded this model, and TP and FSDP2 cannot shard it a second time."
-        raise refusal(message, "save it with that Trainer's save_model, and load it again with from_pretrained.")
-
-
-def _check_gradient_hooks(model: "nn.Module", config: RankConfig, is_sharded: bool) -> None:
-    """Refuses a hook on a parameter that would get a part of the gradient under TP, or under FSDP2 never be called.
-
-    Args:
-        is_sharded: Whether the engine has the model already. FSDP2 keeps the hooks that were there before.
-    """
+def check_gradient_hooks(model: "nn.Module", config: RankConfig) -> None:
+    """Refuses a hook on a parameter that would get a part of the gradient under TP."""
     from mnlaunch.compat.torch.fsdp import gradient_hooks
-    from mnlaunch.training.model.tensor_parallel.collectives import all_reduce
 
-    if config.tp > 1:
-        problem = "would get only this rank's part of the gradient"
-        fix = "remove the hook, or set parallel.tp to 1."
-    elif config.engine == "fsdp2" and is_sharded:
-        problem = "would never be called, since FSDP2 computes with a gathered copy"
-        fix = "register it before you make the Trainer."
-    else:
+    if config.tp == 1:
         return
     for name, parameter in model.named_parameters():
         for hook in gradient_hooks(parameter):
-            is_tps_own = getattr(hook, "func", None) is all_reduce
-            if not is_tps_own:
-                raise refusal(
-                    f"The gradient hook on {name} {problem}.", fix, hook if inspect.isfunction(hook) else None
-                )
+            message = f"The gradient hook on {name} would get only this rank's part of the gradient."
+            fix = "remove the hook, or set parallel.tp to 1."
+            raise refusal(message, fix, hook if inspect.isfunction(hook) else None)
 
 
 def is_scripts_file(path: str) -> bool:
@@ -116,9 +82,17 @@ def is_scripts_file(path: str) -> bool:
 
 def refusal(message: str, fix: str, method: Callable[..., Any] | None = None) -> Failure:
     """A failure that points at `method` if the user wrote it, and else at the script's line that is running."""
-    if method is not None and not method.__module__.startswith("trl."):
+    if inspect.isroutine(method) and not method.__module__.startswith("trl."):
         code = inspect.unwrap(method).__code__
         return Failure(Finding("script-unsupported", message, fix, file=code.co_filename, line=code.co_firstlineno))
-    lines = [frame.lineno for frame in traceback.extract_stack() if frame.filename == this_rank.script]
-    innermost = lines[-1] if lines else None
-    return Failure(Finding("script-unsupported", message, fix, file=this_rank.script, line=innermost))
+    return Failure(Finding("script-unsupported", message, fix, file=this_rank.script, line=running_line()))
+
+
+def running_line() -> int | None:
+    """The innermost line of the script that is running."""
+    lines = (
+        line
+        for frame, line in traceback.walk_stack(inspect.currentframe())
+        if frame.f_code.co_filename == this_rank.script
+    )
+    return next(lines, None)

@@ -1,5 +1,6 @@
 """Runs a user's script unmodified, and gives each Trainer that it makes mnlaunch's mixin."""
 
+import sys
 from types import ModuleType
 
 from wrapt import register_post_import_hook
@@ -21,7 +22,21 @@ def run(script: str, argv: list[str]) -> None:
     register_post_import_hook(_extend_trainers, "transformers.trainer")
     register_post_import_hook(_refuse_autotp, "deepspeed")
     register_post_import_hook(option_checks.check_peft_options, "trl.trainer.utils")
-    run_as_main(script, argv)
+    has_failed = True
+    try:
+        run_as_main(script, argv)
+        has_failed = False
+    except SystemExit as stop:
+        has_failed = bool(stop.code)
+        raise
+    finally:
+        _leave_models(has_failed)
+
+
+def _leave_models(has_failed: bool) -> None:
+    """Other ranks may still need this one's shards. A script that made no Trainer has not imported that code."""
+    if module := sys.modules.get("mnlaunch.training.script_model.held_model"):
+        module.held_models.end(has_failed)
 
 
 def _start_gloo_on_cpu(_accelerate: ModuleType) -> None:
@@ -52,13 +67,16 @@ def _allow_bf16_on_cpu(_training_args: ModuleType) -> None:
 
 def _load_models_unsharded(_modeling_utils: ModuleType) -> None:
     from mnlaunch.compat.transformers import models
+    from mnlaunch.training.script_model.loading import loads_unsharded
 
-    models.load_unsharded_under_tp()
+    models.load_unsharded(without_tp_too=loads_unsharded)
 
 
 def _extend_trainers(_trainer: ModuleType) -> None:
+    from mnlaunch.compat.transformers import models
     from mnlaunch.compat.transformers.trainer import substitute_classes
 
+    models.generate_alone_if_unsharded()
     substitute_classes(_with_mixin)
 
 

@@ -17,7 +17,7 @@ CASES = {
     "resized-tp": ("resized", TP2),
     "resized-tp-fsdp2": ("resized", TP2 | FSDP2),
     "lora-zero3": ("lora", ZERO3),
-    "hook-fsdp2": ("hook", FSDP2),
+    "late-hook-fsdp2": ("late-hook", FSDP2),
     "same-model-zero2": ("same-model", {"zero_stage": 2}),
     "same-model-zero3": ("same-model", ZERO3),
     "same-trainer-fsdp2": ("same-trainer", FSDP2),
@@ -53,16 +53,7 @@ def test_a_restart_resumes_each_training_from_its_own_checkpoint(pool, work, tmp
     assert (second / "checkpoint-2").stat().st_ino != written
 
 
-@pytest.mark.parametrize(
-    ("kind", "parallel", "words"),
-    [
-        ("hook", TP2, "only this rank's part of the gradient"),
-        ("late-hook", FSDP2, "never be called"),
-        ("same-trainer", ZERO3, "cannot train a second time"),
-        ("same-model", TP2, "An earlier Trainer has sharded"),
-    ],
-)
-def test_code_that_would_meet_a_shard_is_stopped_at_its_line(pool, work, tmp_path, kind, parallel, words):
-    with pytest.raises(Failure, match=words) as failure:
-        run_saving_script(pool, work, tmp_path, kind, parallel=parallel)
+def test_a_gradient_hook_on_a_split_weight_is_stopped_at_its_line(pool, work, tmp_path):
+    with pytest.raises(Failure, match="only this rank's part of the gradient") as failure:
+        run_saving_script(pool, work, tmp_path, "hook", parallel=TP2)
     assert failure.value.findings[0].file == SAVING and failure.value.findings[0].line

@@ -20,6 +20,10 @@ _PARTITION = Target(f"{_ENGINE}._apply_autotp_partitioning", "model tp_config", 
 Target(f"{_ENGINE}._configure_tensor_parallel", uses="_apply_autotp_partitioning")
 Target(f"{_ENGINE}._configure_tensor_parallel_states", uses="first_dataloader_check")
 Target("deepspeed.runtime.utils:is_model_parallel_parameter", uses="tensor_model_parallel")
+Target(f"{_ENGINE}._zero3_consolidated_16bit_state_dict")
+
+# Those that scripts call on `trainer.model_wrapped`.
+METHODS_THAT_READ_SHARDS = ("forward", "save_checkpoint", "save_16bit_model", "_zero3_consolidated_16bit_state_dict")
 
 
 def make_groups(tp: int) -> tuple[ProcessGroup, ProcessGroup]:

@@ -11,12 +11,20 @@ from torch.distributed.fsdp import FSDPModule
 from mnlaunch.compat import cpu
 from mnlaunch.compat.targets import Target
 
+_STATES = Target("torch.distributed._composable_state:_module_state_mapping")
 Target("torch:Tensor.register_hook", "hook", uses="_backward_hooks")
 
 
 def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
     """What `register_hook` has been given."""
     return list((parameter._backward_hooks or {}).values())
+
+
+def forget_states(model: nn.Module) -> None:
+    """Takes a model's modules out of FSDP2's registry, which would refuse to shard them a second time."""
+    states = _STATES.get()
+    for module in model.modules():
+        states.pop(module, None)
 
 
 def keep_identity(model: nn.Module, dtype: torch.dtype) -> None:

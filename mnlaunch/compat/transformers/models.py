@@ -1,5 +1,7 @@
 """Patches and private names of transformers' models."""
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from mnlaunch.compat.accelerate import environment
@@ -10,24 +12,66 @@ if TYPE_CHECKING:  # a script imports this module while transformers is still im
 
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _ZERO3_ENABLED = Target("transformers.modeling_utils:is_deepspeed_zero3_enabled", "")
+_FROM_PRETRAINED = Target(f"{_MODEL}.from_pretrained")
+_GENERATION_MODE = Target(
+    "transformers.generation.utils:GenerationMixin._extract_generation_mode_kwargs",
+    "custom_generate kwargs synced_gpus assistant_model streamer",
+)
 Target(f"{_MODEL}._keep_in_fp32_modules")
 Target(f"{_MODEL}._from_config", "config")
 Target(f"{_MODEL}.save_pretrained", uses="should_save_on_this_rank")
 
 
-def load_unsharded_under_tp() -> None:
-    """Makes `from_pretrained` leave the full model on every rank's CPU, where TP or FSDP2 will place it.
+def load_unsharded(without_tp_too: Callable[[Any, dict[str, Any]], bool]) -> None:
+    """Makes `from_pretrained` leave the full model on every rank's CPU, where the engine will place it.
 
     Under TP with ZeRO-3 it would raise NotImplementedError, so it is then told that there is no ZeRO-3.
+
+    Args:
+        without_tp_too: Whether it is told that at tp 1 too. It gets the model's name and the call's keywords.
     """
-    from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
-
-    def zero3_without_tp() -> bool:
-        return is_deepspeed_zero3_enabled() and deepspeed_config().get("tensor_parallel", {}).get("autotp_size", 1) <= 1
-
-    _ZERO3_ENABLED.replace(zero3_without_tp)
     if environment.is_fsdp2_launch():
         environment.load_on_every_rank()
+    if _ZERO3_ENABLED.replaced:
+        return
+    from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
+
+    stock = _FROM_PRETRAINED.get().__func__
+    is_hidden = False
+
+    def zero3_without_tp() -> bool:
+        if is_hidden or not is_deepspeed_zero3_enabled():
+            return False
+        return deepspeed_config().get("tensor_parallel", {}).get("autotp_size", 1) <= 1
+
+    @functools.wraps(stock)
+    def from_pretrained(kind: type, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+        nonlocal is_hidden
+        before = is_hidden
+        if zero3_without_tp() and pretrained_model_name_or_path is not None:
+            is_hidden = without_tp_too(pretrained_model_name_or_path, options)
+        try:
+            return stock(kind, pretrained_model_name_or_path, *args, **options)
+        finally:
+            is_hidden = before
+
+    _ZERO3_ENABLED.replace(zero3_without_tp)
+    _FROM_PRETRAINED.replace(classmethod(from_pretrained))
+
+
+@functools.cache
+def generate_alone_if_unsharded() -> None:
+    """Under ZeRO-3, `generate` waits for all ranks after each token, even with a model that is not sharded."""
+    from transformers.integrations.fsdp import is_fsdp_managed_module
+
+    stock = _GENERATION_MODE.get()
+
+    def mode(model: Any, custom_generate: Any, kwargs: Any, synced_gpus: bool | None, *args: Any) -> Any:
+        if synced_gpus is None and not is_fsdp_managed_module(model):
+            synced_gpus = None if any(hasattr(each, "ds_id") for each in model.parameters()) else False
+        return stock(model, custom_generate, kwargs, synced_gpus, *args)
+
+    _GENERATION_MODE.replace(mode)
 
 
 def from_config(architecture: "type[PreTrainedModel]", config: object, **settings: Any) -> "PreTrainedModel":

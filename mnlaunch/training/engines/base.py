@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate import Accelerator
 from accelerate.utils import is_peft_model
 from torch import Tensor, nn
@@ -19,6 +20,8 @@ from mnlaunch.training.accelerator import GatherStateDict, PlanLoader
 from mnlaunch.training.checkpoint.store import Storage
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.towers import is_in_adapter
+from mnlaunch.training.process import this_rank
+from mnlaunch.training.script_checks import running_line
 from mnlaunch.validation.options import optimizer_finding
 
 
@@ -49,7 +52,7 @@ class Engine(ABC):
         """Refuses an optimizer that looks at a full weight matrix, if each rank would show it only a part."""
         refusal = optimizer_finding(name)
         if refusal and (self.mesh.tp.size > 1 or self.zero_stage > 0):
-            raise Failure(refusal)
+            raise Failure(replace(refusal, file=this_rank.script, line=running_line()))
 
     @abstractmethod
     def adapt_accelerator(self, accelerator: Accelerator, plan_loader: PlanLoader) -> None:
@@ -83,9 +86,16 @@ class ShardingEngine(Engine):
 
     Attributes:
         name: As in a job's `parallel.engine`.
+        wrapper_methods: If the engine wraps a model in a module of its own, that module's methods that read the shards.
     """
 
     name: str
+    wrapper_methods: tuple[str, ...] = ()
+
+    @property
+    def shards_weights(self) -> bool:
+        """Whether a rank's parameters are only parts of the weights."""
+        return self.places_weights or self.zero_stage == 3
 
     @abstractmethod
     def shard_frozen(self, model: nn.Module) -> nn.Module:
@@ -115,6 +125,22 @@ class ShardingEngine(Engine):
             spill_to: A folder in whose files the engine may hold them, to spare host memory.
             with_base: Whether to gather a PEFT model's frozen weights too.
         """
+
+    @abstractmethod
+    def full_parameter(self, parameter: nn.Parameter, dtype: torch.dtype) -> Tensor:
+        """Gathers one weight on every rank's device. Call it inside `holding_only_shards`."""
+
+    @abstractmethod
+    def holding_only_shards(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Inside, the model has none of the weights that a forward pass has gathered."""
+
+    def dtype_for_script(self, parameter: nn.Parameter, loaded: torch.dtype) -> torch.dtype:
+        """The dtype in which a script gets back a weight that it gave the engine as `loaded`."""
+        return parameter.dtype
+
+    @abstractmethod
+    def release(self, model: nn.Module) -> None:
+        """Gives up a model, and frees its optimizer's state. `shard` may be called again afterwards."""
 
     def state_dict_gatherer(self, args: TrainingArguments) -> GatherStateDict | None:
         """What `accelerator.get_state_dict` is to call. None where accelerate's own gives the full weights."""

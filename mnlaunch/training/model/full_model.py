@@ -1,6 +1,9 @@
-"""Gives the full weights to the calls with which a script saves or merges a model, of which each rank holds shards."""
+"""Gives the full weights to the calls that save a sharded model.
 
-import copy
+They come from the Trainer, from methods that a script overrides, and from users of the Python API. Everywhere else, a
+script has the model's ordinary form: see `mnlaunch.training.script_model`.
+"""
+
 import inspect
 import math
 from collections.abc import Callable, Mapping
@@ -12,7 +15,6 @@ from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel, TrainingArguments
-from transformers.initialization import no_init_weights
 
 from mnlaunch.training.engines.base import ShardingEngine, saved_tensors
 from mnlaunch.training.model.tensor_parallel.plan import unwrapped
@@ -81,18 +83,11 @@ class FullModel:
         return stock(*args, **kwargs)
 
     def _unload(self, model: Any, name: str, stock: Method, /, *args: Any, **kwargs: Any) -> nn.Module:
-        """PEFT's `merge_and_unload` or `unload`, on an ordinary copy of the model. The sharded one stays as it is."""
-        base = unwrapped(model)
+        """PEFT's `merge_and_unload` or `unload`, which would leave the engine's model without its layers."""
         if not _has_shards(model.state_dict(keep_vars=True)):
             return stock(*args, **kwargs)
-        if getattr(base, "is_quantized", False):
-            message = f"{name} cannot rebuild a quantized model from its shards."
-            raise refusal(message, "save the adapter, and merge it with `mnlaunch export --base UNQUANTIZED`.")
-
-        weights = self._engine.full_weights(model, keep=True, with_base=True)
-        unloaded = getattr(_ordinary_copy(model, weights), name)(*args, **kwargs)
-        base.save_pretrained = unloaded.save_pretrained  # in one process, the two are the same object
-        return unloaded
+        fix = "call it in a job's `script`, after trainer.train(); or save the adapter, and run `mnlaunch export`."
+        raise refusal(f"{name} needs the full weights, and here each rank holds shards.", fix)
 
 
 def _peft_may_save_embeddings(base: Any) -> bool:
@@ -108,13 +103,13 @@ def _peft_may_save_embeddings(base: Any) -> bool:
     return bool(stored.get_text_config().vocab_size != base.config.get_text_config().vocab_size)
 
 
-def _is_shard(tensor: Tensor) -> bool:
+def is_shard(tensor: Tensor) -> bool:
     """Whether a model's tensor holds, at this moment, only a part of its weight."""
     return isinstance(tensor, DTensor) or split_of(tensor) is not None or tensor.numel() != _full_size(tensor)
 
 
 def _has_shards(tensors: Mapping[str, Tensor]) -> bool:
-    return any(_is_shard(tensor) for tensor in tensors.values())
+    return any(is_shard(tensor) for tensor in tensors.values())
 
 
 def _full_size(tensor: Tensor) -> int:
@@ -129,38 +124,8 @@ def _check_sizes(to_save: Mapping[str, Tensor], model: nn.Module) -> None:
     """Refuses to write a shard in the place of a weight."""
     for name, own in saved_tensors(model).items():
         tensor = to_save.get(name)
-        if tensor is None or (own.numel() == tensor.numel() and not _is_shard(own)):
+        if tensor is None or (own.numel() == tensor.numel() and not is_shard(own)):
             continue
         if isinstance(tensor, DTensor) or tensor.numel() < _full_size(own):
             message = f"The state dict to be saved has only this rank's shard of {name}."
             raise refusal(message, "call trainer.save_model(), or save_pretrained without state_dict, on every rank.")
-
-
-def _ordinary_copy(model: Any, weights: Mapping[str, Tensor]) -> Any:
-    """A new PEFT model on the CPU, with the adapters of `model` and these full weights."""
-    from peft import get_peft_model
-
-    base = unwrapped(model)
-    config = copy.deepcopy(base.config)
-    config._attn_implementation = None  # the job's may need a GPU
-    with no_init_weights():  # the placeholders are never written, so they take no memory
-        copied: Any = type(base)(config)
-    copied.tie_weights()
-    if base.can_generate():
-        copied.generation_config = copy.deepcopy(base.generation_config)
-
-    for name, adapter in copy.deepcopy(model.peft_config).items():
-        adapter.init_lora_weights = False  # some starts, such as PiSSA, would decompose the placeholders
-        if is_peft_model(copied):
-            copied.add_adapter(name, adapter)
-        else:
-            copied = get_peft_model(copied, adapter, adapter_name=name)
-    copied.base_model.set_adapter(model.active_adapters)
-
-    # Tied weights were gathered as one tensor, and become one parameter again.
-    state = dict(weights)
-    parameters: dict[int, nn.Parameter] = {}
-    for name, _ in copied.named_parameters(remove_duplicate=False):
-        state[name] = parameters.setdefault(id(weights[name]), nn.Parameter(weights[name], requires_grad=False))
-    copied.load_state_dict(state, assign=True)
-    return copied.train(model.training)

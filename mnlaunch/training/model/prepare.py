@@ -1,5 +1,7 @@
 """`prepare_model`: the steps that turn a loaded model into this rank's part of it."""
 
+from functools import partial
+
 from torch import nn
 from transformers import TrainingArguments
 
@@ -12,6 +14,8 @@ from mnlaunch.training.model.kernels.setup import use_kernels
 from mnlaunch.training.model.tensor_parallel.parallelize import keep_from_autotp, parallelize
 from mnlaunch.training.model.tensor_parallel.plan import plan_split
 from mnlaunch.training.model.tiled_mlp import tile_mlps
+from mnlaunch.training.process import this_rank
+from mnlaunch.training.script_model.holding import hold_frozen
 
 
 def prepare_model(
@@ -29,6 +33,16 @@ def prepare_model(
     Returns:
         The module to call for a forward pass. An engine may wrap a frozen model.
     """
+    engine = context.engine
+    prepare = partial(_prepare, model, context, args, frozen, splits_head)
+    if frozen and this_rank.script and isinstance(engine, ShardingEngine):
+        return hold_frozen(model, engine, args, prepare)  # for the trained model, `ModelKeeper` does the same
+    return prepare()
+
+
+def _prepare(
+    model: nn.Module, context: RankContext, args: TrainingArguments, frozen: bool, splits_head: bool
+) -> nn.Module:
     config, mesh, engine = context.config, context.mesh, context.engine
     align_grouped_products()
     if frozen:
@@ -43,7 +57,7 @@ def prepare_model(
         return engine.shard_frozen(model)
 
     tile_mlps(model, config.mlp_tiles)
-    if isinstance(engine, ShardingEngine) and (engine.places_weights or engine.zero_stage == 3):
+    if isinstance(engine, ShardingEngine) and engine.shards_weights:
         FullModel(engine, args).attach(model)
     engine.shard(model)
     return model

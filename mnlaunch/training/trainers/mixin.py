@@ -49,6 +49,8 @@ from mnlaunch.training.monitoring.speed import SpeedMeter
 from mnlaunch.training.process import this_rank
 from mnlaunch.training.real_rows import EvaluationLoader, RealRows, scale_loss
 from mnlaunch.training.sampler import LoaderPlan, exact_loader
+from mnlaunch.training.script_model.held_model import held_models
+from mnlaunch.training.script_model.keeper import ModelKeeper
 
 
 class ParallelTrainer(Trainer):
@@ -65,6 +67,7 @@ class ParallelTrainer(Trainer):
             loss, which may read the head's weight.
         rank_context: The config, the mesh and the engine.
         checkpoint_manager: None without DeepSpeed or FSDP2, where Trainer writes its own checkpoints.
+        model_keeper: Gives a script the model in its ordinary form, outside the methods that need its shards.
         guard: Stops all ranks when a step has gone wrong.
         has_stock_steps: Whether no script has replaced a method that makes, counts or scores the batches, other than
             a loss that `WeighsOwnLoss` wraps.
@@ -93,10 +96,10 @@ class ParallelTrainer(Trainer):
             script_checks.check_trainer(self, context.config)
 
         freeze_on_text(unwrapped(self.model), self.data_collator)
-        self._expert_load = ExpertLoad(self.model, mesh)  # it counts the experts before TP splits them
         if self.splits_head is None:
             self.splits_head = not any(own_method(type(self), name) for name in LOSS_METHODS)
-        prepare_model(self.model, context, self.args, splits_head=self.splits_head)
+        self.model_keeper = ModelKeeper(self, self._prepare_model)
+        self.model_keeper.take_model()
         if isinstance(context.engine, ShardingEngine):
             self.checkpoint_manager = CheckpointManager(context.config, context.engine, self.args)
             self.add_callback(self.checkpoint_manager.timer)
@@ -112,6 +115,17 @@ class ParallelTrainer(Trainer):
         self._is_in_micro_batch = False
         self._add_monitors()
 
+    def _prepare_model(self) -> nn.Module:
+        self._expert_load = ExpertLoad(self.model, self.mesh)  # it counts the experts before TP splits them
+        return prepare_model(self.model, self.rank_context, self.args, splits_head=bool(self.splits_head))
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
+        model = super().call_model_init(*args, **kwargs)
+        if self.checkpoint_manager:  # `train` has called it, and not `__init__`
+            self.model = model
+            self.model_keeper.take_model()
+        return model
+
     def _adapt_trl(self) -> None:
         from mnlaunch.compat.trl import modules, scoring
 
@@ -122,16 +136,12 @@ class ParallelTrainer(Trainer):
     @torch.enable_grad()  # the kernels' check needs gradients, and the first use may be in an evaluation
     def prepare_frozen(self, model: nn.Module) -> nn.Module:
         """Gives a reference, a teacher or a reward model the layout of the trained one. Returns the module to call."""
-        if "prepared_frozen" not in vars(model):  # an earlier Trainer may have had it
-            prepared = prepare_model(
-                model, self.rank_context, self.args, frozen=True, splits_head=bool(self.splits_head)
-            )
-            vars(model)["prepared_frozen"] = prepared
-        return vars(model)["prepared_frozen"]
+        return prepare_model(model, self.rank_context, self.args, frozen=True, splits_head=bool(self.splits_head))
 
     def create_context(self, args: TrainingArguments) -> RankContext:
         """Builds `rank_context`, unless a subclass has already needed it to load the model."""
         if not hasattr(self, "rank_context"):
+            held_models.wait_for_all("a new Trainer")
             self.rank_context = RankContext.create(args)
         return self.rank_context
 
@@ -203,10 +213,12 @@ class ParallelTrainer(Trainer):
         if manager is None:
             earlier_results.move_aside_without_engine(self.args, self.model, resume_from_checkpoint)
             return super().train(resume_from_checkpoint, *args, **kwargs)
-        if this_rank.script:
-            script_checks.check_training(self, self.rank_context.config)
 
-        with own_output_dir(self.args, self.rank_context, continues=resume_from_checkpoint is True):
+        with (
+            self.model_keeper.sharded("train"),
+            own_output_dir(self.args, self.rank_context, continues=resume_from_checkpoint is True),
+        ):
+            self.accelerator.keeps_engine = self.deepspeed is not None and self.model_init is None
             checkpoint = self._choose_checkpoint(manager, resume_from_checkpoint)
             store = manager.store
             self.remove_callback(MetricsFile)
@@ -259,7 +271,11 @@ class ParallelTrainer(Trainer):
         is_second_training = isinstance(self.optimizer, AcceleratedOptimizer)  # they are then the first one's
         self._scripts_optimizer = None if is_second_training else self.optimizer
         self._scripts_scheduler = None if is_second_training or self._created_lr_scheduler else self.lr_scheduler
-        model, loader = super()._prepare_for_training(max_steps, train_dataloader, stock_resume, **kwargs)
+        with self.model_keeper.starting_engine():
+            if manager and self.accelerator.keeps_engine:
+                model, loader = self._prepare_to_train_again(max_steps, train_dataloader)
+            else:
+                model, loader = super()._prepare_for_training(max_steps, train_dataloader, stock_resume, **kwargs)
         if manager:
             checkpoint = Path(resume_from_checkpoint) if resume_from_checkpoint else None
             self._start_engine_and_resume(manager, checkpoint, is_stream=not has_length(train_dataloader))
@@ -269,6 +285,18 @@ class ParallelTrainer(Trainer):
             self._layer_watch = LayerWatch(self.model, self.mesh)
         self._call_supervision_last()  # a resume may have restored other callbacks
         return model, self.loader_for_the_loop(loader)
+
+    def _prepare_to_train_again(self, max_steps: int, loader: DataLoader) -> tuple[nn.Module, DataLoader]:
+        """As in one process, the optimizer goes on and the schedule starts again. DeepSpeed would drop both."""
+        assert isinstance(self.engine, ShardingEngine)
+        if self.deepspeed.lr_scheduler is not None:
+            message = "A second train() cannot restart the schedule that DeepSpeed has made from its config."
+            raise script_checks.refusal(message, "make a new Trainer.")
+        if self._created_lr_scheduler:
+            self.lr_scheduler = None
+        self.callback_handler.lr_scheduler = self.create_scheduler(max_steps, self.engine.optimizer)
+        self.callback_handler.train_dataloader = loader
+        return self.model_wrapped, loader
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
         """Under DeepSpeed, Trainer has just dropped any optimizer that the script gave it. This puts it back."""
@@ -379,6 +407,7 @@ class ParallelTrainer(Trainer):
         with (
             self.real_rows.training_on(self._micro_batch),
             self._expert_load.counting(inputs, self.real_rows.is_padding),
+            self.model_keeper.checking_first_step(),
         ):
             self._is_in_micro_batch = True
             try:
@@ -441,17 +470,20 @@ class ParallelTrainer(Trainer):
 
     def evaluation_loop(self, dataloader: DataLoader, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         """Trainer's loop for `evaluate` and `predict`, on the batches of one process and without padding samples."""
+        with self.model_keeper.sharded("an evaluation"), self.model_keeper.running_forward():
+            return self._evaluate_batches(dataloader, *args, **kwargs)
+
+    def _evaluate_batches(self, dataloader: DataLoader, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         exact = exact_loader(dataloader) if self.has_stock_steps else None
         if exact is None:
-            with self.engine.evaluating(self):
-                return super().evaluation_loop(dataloader, *args, **kwargs)
+            return super().evaluation_loop(dataloader, *args, **kwargs)
 
         # One process knows that a stream's last batch is short only if accelerate dispatches its batches.
         knows_last_batch = has_length(exact.dataset) or self.accelerator.dispatch_batches is not False
         trims = knows_last_batch and self.gather_function != self.accelerator.gather
         loader = EvaluationLoader(exact, self.args.eval_batch_size, self.real_rows, self.mesh, trims)
         self.gather_function = loader.gather  # the loop sets it back
-        with self.engine.evaluating(self), self.accelerator.gathering("unpadded"):
+        with self.accelerator.gathering("unpadded"):
             output = super().evaluation_loop(loader, *args, **kwargs)
         self.callback_handler.eval_dataloader = dataloader  # which gives ordinary batches
         return output
@@ -497,23 +529,27 @@ class ParallelTrainer(Trainer):
             self.checkpoint_manager.write_optimizer_and_scheduler(Path(output_dir))
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Saves the full model, or its adapter. All ranks must call it: together they gather the weights."""
+        """Saves the full model, or its adapter. The ranks gather the weights together."""
         folder = Path(output_dir or self.args.output_dir)
-        if _internal_call and output_dir:  # a checkpoint's
-            self._write_model(folder)
-            return
-        with final_model.all_or_nothing(folder, self.args) as staging:
-            self._write_model(staging)
-            if self.checkpoint_manager:
-                self.checkpoint_manager.record_training(staging)
+        with self.model_keeper.saving() as weights:
+            if _internal_call and output_dir:  # a checkpoint's
+                self._write_model(folder, weights)
+                return
+            with final_model.all_or_nothing(folder, self.args) as staging:
+                self._write_model(staging, weights)
+                if self.checkpoint_manager:
+                    self.checkpoint_manager.record_training(staging)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
-    def _write_model(self, folder: Path) -> None:
+    def _write_model(self, folder: Path, weights: dict[str, Tensor] | None) -> None:
+        """Without `weights`, it is a collective that gathers them."""
         if self.checkpoint_manager is None:
             super().save_model(str(folder), _internal_call=True)
-        else:
+        elif weights is None:
             self._save(str(folder), state_dict=self.checkpoint_manager.full_weights(self.model))
+        else:
+            self._save(str(folder), state_dict=weights)
         if self.args.should_save:
             portable_save.complete(folder, self.model)
             results.follow_umask(folder)

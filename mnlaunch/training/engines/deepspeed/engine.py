@@ -1,13 +1,13 @@
 """DeepSpeed behind the engine interface."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary, ref
 
 import deepspeed
+import torch
 from accelerate import Accelerator
 from accelerate.utils import is_peft_model
 from deepspeed import DeepSpeedEngine
@@ -33,14 +33,13 @@ from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.monitoring.expert_load import expert_blocks
 
 _ADAM_CLASSES = ("Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam")
-# The engine that last trained each model. A script may hand the model on to another Trainer.
-_ENGINE_OF: WeakKeyDictionary[nn.Module, ref[DeepSpeedEngine]] = WeakKeyDictionary()
 
 
 class DeepSpeed(ShardingEngine):
     """ZeRO stages 0 to 3. accelerate calls `deepspeed.initialize`, and drives the backward pass and the step."""
 
     name = "deepspeed"
+    wrapper_methods = patches.METHODS_THAT_READ_SHARDS
 
     def __init__(self, settings: EngineSettings, layout: Layout, args: TrainingArguments) -> None:
         forget_deepspeed_plugin()
@@ -54,6 +53,7 @@ class DeepSpeed(ShardingEngine):
         self.optimizer_name = optimizer_in_config or str(args.optim.value)
         self._args = args
         self._engine: DeepSpeedEngine = None  # until `start`
+        self._frozen: dict[nn.Module, DeepSpeedEngine] = {}
 
     def adapt_accelerator(self, accelerator: Accelerator, plan_loader: PlanLoader) -> None:
         accelerator = change_class(accelerator, MeshAccelerator)
@@ -62,7 +62,6 @@ class DeepSpeed(ShardingEngine):
         accelerator.full_state_dict = self.state_dict_gatherer(self._args)
 
     def shard(self, model: nn.Module) -> None:
-        _end_earlier_engine(model)
         config = self._args.deepspeed_plugin.hf_ds_config
         zero.fill_sizes(config.config, model, self.mesh.tp.size)
         # ZeRO-3 gathers a module's weights for its own forward, and adapters on experts are used outside theirs.
@@ -71,12 +70,15 @@ class DeepSpeed(ShardingEngine):
         if self.mesh.tp.size > 1:  # without TP, `from_pretrained` or `deepspeed.initialize` places the weights
             saved_state.describe_splits(model)
             zero.place(model, config.config, self.mesh, config.dtype())
+        elif self.zero_stage == 3 and zero.is_unsharded(model):  # DeepSpeed would first put all of it on the device
+            zero.place(model, config.config, self.mesh, config.dtype())
         if cpu.wanted():
             cpu.tune()
 
     def shard_frozen(self, model: nn.Module) -> nn.Module:
         self.shard(model)
-        return self._forward_only_engine(model)
+        self._frozen[model] = self._forward_only_engine(model)
+        return self._frozen[model]
 
     @contextmanager
     def evaluating(self, trainer: Trainer) -> Iterator[None]:
@@ -118,9 +120,25 @@ class DeepSpeed(ShardingEngine):
         with zero.no_gather_in_flight(self._engine):
             return gather_state_dict(saved_tensors(model, with_base), partial(zero.gather_full, self.mesh, keep))
 
+    def full_parameter(self, parameter: nn.Parameter, dtype: torch.dtype) -> Tensor:
+        return zero.gather_on_device(self.mesh, parameter).to(dtype)
+
+    def holding_only_shards(self, model: nn.Module) -> AbstractContextManager[None]:
+        return zero.no_gather_in_flight(None if model in self._frozen else self._engine)
+
+    def release(self, model: nn.Module) -> None:
+        engine = self._frozen.pop(model, None)
+        if engine is None and self._engine is not None:
+            self.optimizer.state.clear()
+            engine, self._engine = self._engine, None
+        if engine is not None:
+            engine.empty_partition_cache()
+            engine.destroy()
+
     def start(self, model: DeepSpeedEngine, optimizer: Optimizer, storage: Storage) -> None:
+        if model is self._engine:  # a Trainer's second training
+            return
         engine = self._engine = model  # accelerate has wrapped the model and the optimizer in one object
-        _ENGINE_OF[engine.module] = ref(engine)
         mesh = self.mesh
         # transformers gives its time-out to the world alone, and NCCL's default for the other groups is 10 minutes.
         for group in {engine.data_parallel_group, mesh.tp.group}:
@@ -179,15 +197,3 @@ class DeepSpeed(ShardingEngine):
     def _loss_scaler(self) -> Any:
         optimizer = self._engine.optimizer
         return optimizer.loss_scaler if self.zero_stage else optimizer.loss_scale_config
-
-
-def _end_earlier_engine(model: nn.Module) -> None:
-    """Its hooks would take the gradients of the next training. The model may have gained or lost an adapter since."""
-    parameters = set(model.parameters())
-    for trained in list(_ENGINE_OF):
-        if parameters.isdisjoint(trained.parameters()):
-            continue
-        engine = _ENGINE_OF.pop(trained)()
-        if engine is not None:
-            engine.empty_partition_cache()
-            engine.destroy()

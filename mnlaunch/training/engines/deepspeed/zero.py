@@ -28,8 +28,13 @@ def fill_sizes(config: dict[str, Any], model: nn.Module, tp: int) -> None:
             zero[key] = size
 
 
+def is_unsharded(model: nn.Module) -> bool:
+    """Whether a model has only plain parameters: ZeRO-3 has not sharded it as it was loaded, nor is it quantized."""
+    return all(type(parameter) is nn.Parameter and not hasattr(parameter, "ds_id") for parameter in model.parameters())
+
+
 def place(model: nn.Module, config: dict[str, Any], mesh: Mesh, dtype: torch.dtype) -> None:
-    """Copies this rank's slices of a model that TP has just split to its device, and under ZeRO-3 shards them."""
+    """Copies this rank's slices of a model, which TP may have split, to its device, and under ZeRO-3 shards them."""
     is_stage_3 = config.get("zero_optimization", {}).get("stage") == 3
     first_sharded: Any = None  # DeepSpeed gives a sharded parameter the method that shards further ones
     for parameter in model.parameters():
@@ -49,8 +54,9 @@ def _shard_first_parameter(parameter: nn.Parameter, config: dict[str, Any], mesh
     settings = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": config["zero_optimization"]}
     if "aio" in config:  # for offload to NVMe
         settings["aio"] = config["aio"]
+    mpu = groups if mesh.tp.size > 1 else None
     module = nn.ParameterList([parameter])
-    deepspeed.zero.Init(module, mesh.shard.group, config_dict_or_path=settings, dtype=dtype, mpu=groups)
+    deepspeed.zero.Init(module, mesh.shard.group, config_dict_or_path=settings, dtype=dtype, mpu=mpu)
 
 
 def forward_only(config: dict[str, Any]) -> dict[str, Any]:
@@ -79,7 +85,14 @@ def no_gather_in_flight(engine: DeepSpeedEngine | None) -> Iterator[None]:
 
 def gather_full(mesh: Mesh, keep: bool, value: torch.Tensor) -> torch.Tensor | None:
     """A collective that undoes ZeRO's sharding and TP's split. The ranks that `keep` the tensor get it on the CPU."""
+    full = gather_on_device(mesh, value)
+    return full.to("cpu", copy=True) if keep else None
+
+
+def gather_on_device(mesh: Mesh, value: torch.Tensor) -> torch.Tensor:
+    """The same, for every rank. The result may be the parameter's own memory."""
     with deepspeed.zero.GatheredParameters(value):
         split = split_of(value)
-        full = all_gather(value.data, split, mesh.tp.group) if split else value.data
-        return full.to("cpu", copy=True) if keep else None
+        if split:
+            return all_gather(value.data, split, mesh.tp.group)
+        return value.data.clone() if hasattr(value, "ds_id") else value.data  # ZeRO-3 frees what it has gathered

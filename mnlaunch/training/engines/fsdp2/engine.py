@@ -1,6 +1,8 @@
 """FSDP2 behind the engine interface."""
 
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from mnlaunch.artifacts.manifest import Manifest
 from mnlaunch.compat import cpu
 from mnlaunch.compat.accelerate import fsdp
 from mnlaunch.compat.accelerate.accelerator import change_class
+from mnlaunch.compat.torch.fsdp import forget_states
 from mnlaunch.findings import Failure
 from mnlaunch.job.layout import Layout
 from mnlaunch.training.accelerator import PlanLoader
@@ -22,10 +25,10 @@ from mnlaunch.training.checkpoint.store import Storage
 from mnlaunch.training.engines.base import OptimizerSummary, ShardingEngine, gather_state_dict, saved_tensors
 from mnlaunch.training.engines.fsdp2.accelerator import FSDPAccelerator
 from mnlaunch.training.engines.fsdp2.checkpoint import TrainingState
-from mnlaunch.training.engines.fsdp2.gathering import gather_full
+from mnlaunch.training.engines.fsdp2.gathering import gather_full, gather_on_device
 from mnlaunch.training.engines.fsdp2.groups import make_groups
 from mnlaunch.training.engines.fsdp2.optimizer import ShardOptimizer
-from mnlaunch.training.engines.fsdp2.sharding import Sharder, local, reshard
+from mnlaunch.training.engines.fsdp2.sharding import Sharder, gather_once, keeping_gathered, local, reshard
 from mnlaunch.training.launch import EngineSettings
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.tensor_parallel.plan import unwrapped
@@ -73,12 +76,31 @@ class FSDP2(ShardingEngine):
 
     def shard_frozen(self, model: nn.Module) -> nn.Module:
         self._shard(model)
+        if self.mesh.shard.size == 1:
+            gather_once(model)
         return model
 
     def _shard(self, model: nn.Module) -> dict[Tensor, Tensor]:
         if self.mesh.tp.size == 1 and getattr(unwrapped(model), "is_quantized", False):
             raise Failure(QUANTIZED_WITHOUT_TP)
-        return self._sharder.shard(model)
+        replaced = self._sharder.shard(model)
+        if hasattr(model, "generate"):
+            vars(model)["generate"] = self._generating(model)
+        return replaced
+
+    def _generating(self, model: Any) -> Callable[..., Any]:
+        """`generate` for ranks with different prompts, which may finish after different numbers of tokens."""
+        stock = model.generate
+
+        @wraps(stock)
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            if self.zero_stage == 3 and getattr(self._args, "ds3_gather_for_generation", False):
+                with keeping_gathered(model):
+                    return stock(*args, **kwargs)
+            # Each token gathers each layer. transformers knows that only of a model without an adapter.
+            return stock(*args, **kwargs | {"synced_gpus": self.mesh.batch.size > 1})
+
+        return generate
 
     def blend(self, frozen: nn.Module, model: nn.Module, share: float) -> None:
         reshard(frozen)
@@ -94,6 +116,24 @@ class FSDP2(ShardingEngine):
         reshard(self._model)  # which may be the adapter around `model`
         reshard(model)
         return gather_state_dict(saved_tensors(model, with_base), partial(gather_full, self._sharder, keep, spill_to))
+
+    def full_parameter(self, parameter: nn.Parameter, dtype: torch.dtype) -> Tensor:
+        return gather_on_device(parameter, self._sharder, dtype)
+
+    @contextmanager
+    def holding_only_shards(self, model: nn.Module) -> Iterator[None]:
+        reshard(model)
+        yield
+
+    def dtype_for_script(self, parameter: nn.Parameter, loaded: torch.dtype) -> torch.dtype:
+        """Trained shards are in fp32 and frozen ones are not, which an ordinary model could not compute with."""
+        return torch.promote_types(loaded, self._sharder.dtype) if loaded.is_floating_point else loaded
+
+    def release(self, model: nn.Module) -> None:
+        reshard(model)
+        forget_states(model)
+        if model is self._model and hasattr(self, "_optimizer"):
+            self.optimizer.state.clear()
 
     def start(self, model: nn.Module, optimizer: Optimizer, storage: Storage) -> None:
         assert isinstance(optimizer, ShardOptimizer), "FSDPAccelerator has wrapped it"

@@ -14,7 +14,7 @@ from mnlaunch.training.model.tensor_parallel.splits import Split, split_of
 
 def gather_full(sharder: Sharder, keep: bool, spill_to: Path | None, value: Tensor) -> Tensor | None:
     """A collective that returns one full tensor on the CPU. See `ShardingEngine.full_weights` for the arguments."""
-    full = _gathered(value, sharder) if isinstance(value, DTensor) else value.detach()
+    full = gather_on_device(value, sharder, sharder.dtype) if isinstance(value, DTensor) else value.detach()
     if not keep:
         return None
     if spill_to:
@@ -22,11 +22,10 @@ def gather_full(sharder: Sharder, keep: bool, spill_to: Path | None, value: Tens
     return full.to("cpu", copy=True)
 
 
-def _gathered(parameter: DTensor, sharder: Sharder) -> Tensor:
+def gather_on_device(parameter: Tensor, sharder: Sharder, dtype: torch.dtype) -> Tensor:
     """Undoes FSDP2's sharding, and then TP's split."""
     groups = sharder.groups
-    dtype = sharder.dtype if parameter.is_floating_point() else None
-    shard = local(parameter).to(sharder.device, dtype)
+    shard = local(parameter).to(sharder.device, dtype if parameter.is_floating_point() else None)
     rows = rows_by_rank(parameter.shape[0], groups.shard.size())
     tp_slice = all_gather(shard, Split(0, rows), groups.shard)
     if hasattr(parameter, IS_SCALAR):

@@ -7,6 +7,7 @@ between forward passes, and never meet a matrix product, an embedding or a norm.
 import math
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -76,6 +77,28 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+def gather_once(model: nn.Module) -> None:
+    """With one shard, FSDP2 fails if it first gathers under `inference_mode`, as TRL runs a reward model."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.unshard()
+            module.reshard()
+
+
+@contextmanager
+def keeping_gathered(model: nn.Module) -> Iterator[None]:
+    """Inside, a layer at stage 3 stays gathered from its first forward pass on."""
+    layers = [module for module in model.modules() if isinstance(module, FSDPModule) and module is not model]
+    for layer in layers:
+        layer.set_reshard_after_forward(False, recurse=False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.set_reshard_after_forward(True, recurse=False)
+            layer.reshard()
 
 
 @dataclass(frozen=True)

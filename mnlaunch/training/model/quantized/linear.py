@@ -91,6 +91,11 @@ def quantize_shards(model: nn.Module, mesh: Mesh) -> None:
         vars(layer)["weight"] = placeholder  # no longer a parameter, and there for whoever asks its shape
 
 
+def is_marked(layer: nn.Module) -> bool:
+    """Whether a layer waits for `quantize_shards`."""
+    return "quantized_source" in vars(layer)
+
+
 def is_quantized(layer: nn.Module) -> bool:
     """Whether `quantize_shards` has given this layer a quantized weight."""
     return hasattr(layer, "quantized")
@@ -103,11 +108,7 @@ def quantized_product(layer: nn.Module, inputs: Tensor) -> Tensor:
 
 def _marked(model: nn.Module) -> dict[str, nn.Linear]:
     """The layers that wait for `quantize_shards`, by name."""
-    return {
-        name: layer
-        for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear) and "quantized_source" in vars(layer)
-    }
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear) and is_marked(layer)}
 
 
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
