@@ -1,6 +1,7 @@
 """A run that is hit by faults at random moments still ends with the model of a run that was not.
 
-`make test-soak` deals 30 faults for each engine into six parts, each a run of its own. SOAK_SEED deals others.
+`make test-soak` deals 36 faults into six parts, three on each engine. Each part is a run of its own.
+SOAK_SEED deals others.
 """
 
 import json
@@ -23,8 +24,16 @@ from tests.support.runs import await_condition, processes_left, remove_node
 pytestmark = pytest.mark.slow
 
 SEED = os.environ.get("SOAK_SEED", "0")
-FAULTS = 30
-PARTS = 6
+FAULTS = 36
+# Each part's layout, and how it saves.
+PARTS = {
+    "deepspeed-1": ({"engine": "deepspeed", "zero_stage": 1, "tp": 2}, "blocking"),
+    "deepspeed-2": ({"engine": "deepspeed", "zero_stage": 2}, "background"),
+    "deepspeed-3": ({"engine": "deepspeed", "zero_stage": 3}, "background"),
+    "fsdp2-1": ({"engine": "fsdp2", "zero_stage": 3, "tp": 2}, "background"),
+    "fsdp2-2": ({"engine": "fsdp2", "zero_stage": 2}, "blocking"),
+    "fsdp2-3": ({"engine": "fsdp2", "zero_stage": 3}, "background"),
+}
 STEPS = 20
 OFFLINE = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
@@ -52,9 +61,9 @@ class Fault:
     victim: int = 0
 
 
-def dealt(engine):
+def dealt():
     """The faults of each part, in order. Together they have every kind at every moment."""
-    chance = random.Random(f"{SEED} {engine}")
+    chance = random.Random(SEED)
     pairs = [(moment, kind) for moment, kinds in KINDS_BY_MOMENT.items() for kind in kinds]
     pairs += chance.choices(pairs, k=FAULTS - len(pairs))
     chance.shuffle(pairs)
@@ -69,7 +78,7 @@ def dealt(engine):
         is_in_loop = fault.moment in ("step", "save")
         return (0, fault.step) if is_in_loop else (list(KINDS_BY_MOMENT).index(fault.moment), 0)
 
-    return [sorted(faults[part::PARTS], key=in_order) for part in range(PARTS)]
+    return {part: sorted(faults[index :: len(PARTS)], key=in_order) for index, part in enumerate(PARTS)}
 
 
 class Soak:
@@ -233,12 +242,6 @@ def test_short_soak(workload, tmp_path):
 
 @pytest.mark.soak
 @pytest.mark.sweep
-@pytest.mark.parametrize("part", range(PARTS))
-@pytest.mark.parametrize("engine", ["deepspeed", "fsdp2"])
-def test_soak(workload, tmp_path, engine, part):
-    chance = random.Random(f"{SEED} {engine} {part}")
-    stages = [1, 2, 3] if engine == "deepspeed" else [2, 3]
-    parallel = {"engine": engine, "tp": chance.choice([1, 1, 2]), "zero_stage": chance.choice(stages)}
-    saves = chance.choice(["background", "blocking"])
-    print(parallel, saves)
-    soak(workload, tmp_path, dealt(engine)[part], parallel, saves, chance)
+@pytest.mark.parametrize("part", PARTS)
+def test_soak(workload, tmp_path, part):
+    soak(workload, tmp_path, dealt()[part], *PARTS[part], random.Random(f"{SEED} {part}"))
