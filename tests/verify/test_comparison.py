@@ -11,6 +11,7 @@ from mnlaunch.verify.script.plan import Logged, Plan, Record
 
 STEP = {"loss": 2.0, "grad_norm": 0.5, "learning_rate": 1e-3, "reward": 0.3, "entropy": 4.0}
 EVALUATION = {"eval_loss": 2.0, "eval_perplexity": 5e4, "eval_accuracy": 0.5, "eval_runtime": 1.0}
+EVALUATION |= {"eval_entropy": 3.0, "eval_cross_entropy": 2.0}
 WEIGHTS = {"head": torch.ones(2, 3), "norm": torch.ones(3)}
 
 
@@ -19,9 +20,10 @@ def run_in(folder, step=None, evaluation=None, weights=WEIGHTS, steps=2):
     logs = [Logged(trainer=1, step=1, values=STEP)]
     logs += [Logged(trainer=1, step=number, values=STEP | (step or {})) for number in range(2, steps + 1)]
     logs += [Logged(trainer=1, step=2, values=EVALUATION | changes) for changes in ({}, evaluation or {})]
-    (plan.files / "out/checkpoint-2").mkdir(parents=True)
+    for not_compared in ("out/checkpoint-2", f"out/mnlaunch/replaced-{folder.name}"):
+        (plan.files / not_compared).mkdir(parents=True)
+        save_file({"head": torch.rand(1)}, plan.files / not_compared / "model.safetensors")
     Record(logs=logs, trainers=1).write(plan)
-    save_file({"head": torch.rand(1)}, plan.files / "out/checkpoint-2/model.safetensors")
     if weights:
         save_file(weights, plan.files / "out/model.safetensors")
     return plan
@@ -42,6 +44,7 @@ def first_difference(folder, **changes):
         ({"steps": 1}, "is not logged here"),
         ({"steps": 3}, "one process does not take that step"),
         ({"evaluation": {"eval_accuracy": 0.6}}, "eval_accuracy at step 2"),
+        ({"evaluation": {"eval_cross_entropy": 2.1}}, "eval_cross_entropy at step 2"),
         ({"weights": None}, "/out is saved only in one process"),
         ({"weights": {"head": WEIGHTS["head"]}}, "norm in /out is saved only in one process"),
         ({"weights": WEIGHTS | {"head": torch.ones(0)}}, "has the shape [2, 3] in one process, and [0] here"),
@@ -52,6 +55,6 @@ def test_the_first_difference_is_named(tmp_path, changes, named):
     assert named in first_difference(tmp_path, **changes)
 
 
-def test_rounding_times_and_checkpoints_are_no_difference(tmp_path):
-    evaluation = {"eval_perplexity": 50_001.0, "eval_runtime": 9.0}
+def test_rounding_times_checkpoints_and_replaced_models_are_no_difference(tmp_path):
+    evaluation = {"eval_perplexity": 50_001.0, "eval_runtime": 9.0, "eval_entropy": 3.1}
     assert first_difference(tmp_path, step={"loss": 2.00001, "entropy": 5.0}, evaluation=evaluation) is None

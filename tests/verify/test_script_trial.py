@@ -14,9 +14,11 @@ pytestmark = pytest.mark.slow
 HARD_CODED = SCRIPTS.parents[1] / "verify/hard_coded.py"
 START = """
 import os, shutil, torch, datasets, transformers, trl
-data_args, args, model_args = trl.TrlParser((trl.ScriptArguments, trl.SFTConfig, trl.ModelConfig)).parse_args_and_config()
+parser = trl.TrlParser((trl.ScriptArguments, trl.SFTConfig, trl.ModelConfig))
+data_args, args, model_args = parser.parse_args_and_config()
 model, rows = model_args.model_name_or_path, datasets.load_dataset(data_args.dataset_name)["train"]
 """
+TWO_BY_TWO = {"cluster": {"nodes": 1, "procs_per_node": 4, "device": "cpu"}, "parallel": {"tp": 2}}
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +61,7 @@ def verify(project, script, train=None, **sections):
         with pytest.raises(BlockingIOError):
             server.accept()
     assert content_of(project) == before
+    print(result.output)
     report = json.loads(result.stdout)
     assert result.returncode == (0 if report["ok"] else 1), result.output
     return report | {"said": result.output}
@@ -73,6 +76,36 @@ def test_a_script_that_hard_codes_everything_is_verified_and_touches_nothing(pro
     assert codes(report) == [], report
     assert report["models"] == ["team/merged on the hub", "merged", "reports/today/head.pt", "runs/real"]
     assert report["differences"].keys() == {"loss", "grad_norm", "weights", "learning_rate", "evaluation"}
+
+
+@pytest.mark.sweep
+def test_a_script_that_logs_saves_twice_and_merges_matches(project):
+    script = f"""{START}
+class Logging(trl.SFTTrainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        self.log({{"rows": len(inputs["input_ids"])}})
+        return super().compute_loss(model, inputs, *args, **kwargs)
+trainer = Logging(model, args, train_dataset=rows, eval_dataset=rows, peft_config=trl.get_peft_config(model_args))
+trainer.train()
+trainer.model.save_pretrained(args.output_dir)
+trainer.save_model()
+trainer.model.merge_and_unload().save_pretrained(os.path.join(args.output_dir, "merged"))
+"""
+    report = verify(project, script, {"use_peft": True, "eval_strategy": "epoch"}, **TWO_BY_TWO)
+    assert codes(report) == [], report
+    assert report["models"] == ["runs/real", "runs/real/merged"]
+
+
+@pytest.mark.sweep
+def test_trls_grpo_script_matches_with_a_reward_function(project):
+    (project / "rewards.py").write_text(
+        "def like_the_answer(completions, completion, **_):\n"
+        "    return [-abs(len(ours) - len(real)) / 10 for ours, real in zip(completions, completion)]\n"
+    )
+    train = {"reward_funcs": ["rewards.like_the_answer"], "beta": 0.1, "eval_strategy": "epoch"}
+    report = verify(project, "trl.scripts.grpo", train, **TWO_BY_TWO)
+    assert codes(report) == [], report
+    assert report["differences"].keys() >= {"rewards", "loss", "weights", "evaluation"}
 
 
 @pytest.mark.sweep
@@ -117,7 +150,7 @@ trainer.save_model()
 def test_what_it_cannot_shrink_or_redirect_is_stopped_at_its_line(project, line, said):
     report = verify(project, f"{START}{line}\n")
     finding = report["findings"][0]
-    assert (finding["code"], finding["file"], finding["line"]) == ("verify-unsupported", "train.py", 5), report
+    assert (finding["code"], finding["file"], finding["line"]) == ("verify-unsupported", "train.py", 6), report
     assert said in finding["message"] + finding["fix"]
     assert "Running it with" not in report["said"]
 

@@ -23,7 +23,7 @@ LIMITS = {**parity.LIMITS, "learning_rate": 1e-6, "evaluation": 1e-4}
 
 # Times; and TRL's statistics, which are means or extremes over micro-batches in one process too.
 _NOT_COMPARED = re.compile(
-    r"(runtime|_per_second|_time|flos|entropy|mean_token_accuracy|num_tokens|tokens_seen|^epoch)$|clip_ratio/"
+    r"(runtime|_per_second|_time|flos|num_tokens|tokens_seen)$|^(eval_)?(epoch$|entropy$|clip_ratio/)"
 )
 _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth")
 
@@ -154,7 +154,8 @@ def _saved_models(files: Path) -> dict[Path, list[Path]]:
     for file in sorted(files.rglob("*")):
         path = file.relative_to(files)
         is_in_checkpoint = any(re.fullmatch(r"checkpoint-\d+", part) for part in path.parts[-3:-1])
-        if file.suffix not in _WEIGHT_FILES or is_in_checkpoint or not file.is_file():
+        is_replaced = path.match("mnlaunch/replaced-*/*")  # one process would have written over it
+        if file.suffix not in _WEIGHT_FILES or is_in_checkpoint or is_replaced or not file.is_file():
             continue
         is_saved_as_folder = re.fullmatch(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors", file.name)
         models.setdefault(path.parent if is_saved_as_folder else path, []).append(file)

@@ -46,6 +46,7 @@ _FIXED: dict[str, Any] = {
 }
 _NEED_A_GPU = ("use_vllm", "use_liger_kernel", "torch_compile")
 _AT_MOST = {"num_generations": 4, "max_completion_length": 16, "generation_max_length": 16, "ref_model_sync_steps": 2}
+_METHODS_OF_A_BATCH = ("training_step", "prediction_step", "compute_loss")
 _INTERVAL = 2  # between evaluations, and between checkpoints
 _PACKED_LENGTH = 128  # so that a few rows fill the steps
 
@@ -182,6 +183,8 @@ class _Recorder(TrainerCallback):
         self._trainer = record.trainers
 
     def on_log(self, args: Any, state: TrainerState, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if any(frame.f_code.co_name in _METHODS_OF_A_BATCH for frame in callers()):
+            return  # it is about one micro-batch, and the two runs have different ones
         numbers = {name: float(value) for name, value in logs.items() if isinstance(value, Real)}
         self._record.logs.append(Logged(trainer=self._trainer, step=state.global_step, values=numbers))
         self._record.write(self._plan)
