@@ -56,6 +56,13 @@ def train_options():
     yield "mnlaunch/job/train_options.json", as_json(option_kinds())
 
 
+def trl_scripts():
+    """The same for TRL's own scripts."""
+    from scripts.record_trl_scripts import record
+
+    yield "mnlaunch/validation/trl_scripts.json", record()
+
+
 def families():
     """Which model types TP can split, for planning a job where transformers is not installed."""
     from scripts.record_families import record
@@ -70,7 +77,7 @@ def packing():
     yield "mnlaunch/families/packing.json", record()
 
 
-GENERATORS = [configs, train_options, templates]
+GENERATORS = [configs, train_options, trl_scripts, templates]
 SLOW_GENERATORS = [families]
 SAMPLED_GENERATORS = [packing]  # CI checks only a part of what these write
 

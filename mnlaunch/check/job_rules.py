@@ -14,6 +14,7 @@ from mnlaunch.findings import Finding, ok
 from mnlaunch.job.layout import arithmetic_findings
 from mnlaunch.job.schema import Job
 from mnlaunch.preflight.checks.master import malformed
+from mnlaunch.validation.trl_scripts import unchecked_options
 from mnlaunch.validation.validate import job_findings
 
 
@@ -37,6 +38,7 @@ def own_findings(job: Job) -> Iterator[Finding]:
         procs = cluster.procs_per_node or requested.gpus
         if nodes and procs:
             yield from arithmetic_findings(job, nodes, procs)
+    yield from unchecked_options(job)
     yield from _master_address(job)
     uses_gloo = cluster.device == "cpu" or gloo.is_used_on_gpus(job)
     for name, value in job.env.items():

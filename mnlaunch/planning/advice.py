@@ -11,7 +11,7 @@ from mnlaunch.job.layout import Layout, arithmetic_findings
 from mnlaunch.planning.hardware import GIB, Hardware
 from mnlaunch.planning.search import MAX_NODES, Choice, Estimate, estimates, objections, smallest_cluster
 from mnlaunch.planning.setup import TrainingSetup
-from mnlaunch.validation.trl_trainers import doubt_of_plan
+from mnlaunch.validation.trl_trainers import depends_on_micro_batch, doubt_of_plan
 from mnlaunch.validation.validate import LAYOUT_CODES, job_findings
 
 
@@ -85,7 +85,8 @@ def make_plan(setup: TrainingSetup, hardware: Hardware) -> Plan:
         world = setup.layout.world_size
         if job.batch.global_:
             message = f"No valid layout of {world} ranks has a global batch of {job.batch.global_}."
-            findings.append(job.finding("batch-indivisible", "batch.global", message, f"use a multiple of {world}."))
+            rows = world * job.batch.micro if depends_on_micro_batch(job) else world
+            findings.append(job.finding("batch-indivisible", "batch.global", message, f"use a multiple of {rows}."))
             return Plan(setup, hardware, layouts=[], reasons=[], larger=None, findings=findings)
         without_tp = Layout(setup.layout.nodes, setup.layout.procs_per_node, micro_batch=job.batch.micro)
         setup = replace(setup, layout=without_tp)
@@ -220,6 +221,8 @@ def _caveats(setup: TrainingSetup) -> list[Finding]:
         doubts.append("Each DP replica is taken to hold the quantized weights. At tp 1, ZeRO-3 can shard some formats.")
     if job.script:
         doubts.append(doubt_of_plan(job))
+    if depends_on_micro_batch(job):
+        doubts.append("The loss depends on which rows share a micro-batch, so every layout keeps batch.micro.")
     if job.train.get("attn_implementation") == "eager":
         doubts.append("Eager attention keeps its scores too, which are not counted. sdpa does not keep them.")
     return [Finding("estimate-rough", doubt, severity="info") for doubt in doubts]

@@ -22,6 +22,7 @@ from mnlaunch.validation.long_sequences import (
     checkpointing_options_key,
     tiling_refusal,
 )
+from mnlaunch.validation.trl_trainers import depends_on_micro_batch
 from mnlaunch.validation.validate import parallel_findings
 
 MAX_NODES = 1024
@@ -201,22 +202,23 @@ def smallest_cluster(setup: TrainingSetup, hardware: Hardware, offloads: tuple[s
         if parallelism.zero_stage == 3:
             sequence_parallel[parallelism.tp] = parallelism.sequence_parallel
     offloads = tuple(offload for offload in offloads if offload in OFFLOADS[engine])
+    micro = setup.job.batch.micro if depends_on_micro_batch(setup.job) else 1
 
     def fitting(nodes: int, same_batch: bool = False) -> Estimate | None:
         for tp, offload in product(sequence_parallel, offloads):
             dp = nodes * procs_per_node // tp
-            if same_batch and batch % dp:
+            if same_batch and batch % (dp * micro):
                 continue
             choice = Choice(
                 tp,
                 zero_stage=3,
-                micro=1,
+                micro=micro,
                 offload=offload,
                 activation_checkpointing=True,
                 sequence_parallel=sequence_parallel[tp],
                 engine=engine,
             )
-            layout = Layout(nodes, procs_per_node, tp, accumulation=math.ceil(batch / dp))
+            layout = Layout(nodes, procs_per_node, tp, micro, accumulation=math.ceil(batch / (dp * micro)))
             leanest = with_choice(setup, choice, layout)
             plain = estimate(leanest, hardware)
             if plain.fits:
@@ -298,12 +300,15 @@ def _with_engine(setup: TrainingSetup, engine: str, shard_nodes: int | None) -> 
     replicas = own.nodes // (shard_nodes or own.nodes)
     # On CPUs, offload saves nothing.
     offloads = [offload for offload in OFFLOADS[engine] if setup.cuda or offload in ("none", setup.offload)]
+    keeps_micro = depends_on_micro_batch(setup.job)
     for tp, stage, sequence_parallel in _valid_parallelism(setup, own.world_size // replicas, engine):
         dp = own.world_size // tp
         if own.global_batch % dp:
             continue
         rows_per_group = own.global_batch // dp
         micros = [size for size in divisors(rows_per_group) if size <= MAX_MICRO or size == own.micro_batch]
+        if keeps_micro:
+            micros = [size for size in divisors(rows_per_group) if size == setup.job.batch.micro]
         for micro, offload in product(micros, offloads):
             if stage < LOWEST_STAGE[offload]:
                 continue

@@ -1,14 +1,28 @@
 """TRL's trainers that run only through a `script`, and what `data` and `plan` cannot judge for each."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 
-from mnlaunch.findings import Finding, UsageError, nearest
+from mnlaunch.findings import Finding, UsageError
 from mnlaunch.job.schema import Job
-from mnlaunch.job.script import TRL_SCRIPTS, is_module
+from mnlaunch.job.script import TRL_SCRIPTS
 from mnlaunch.job.text import read_bytes
 from mnlaunch.methods import METHODS
+from mnlaunch.methods.spec import TrainOptions
+
+
+def _never(_train: TrainOptions) -> bool:
+    return False
+
+
+def _grpo_has_batch_loss(train: TrainOptions) -> bool:
+    masks_by_entropy = train.get("top_entropy_quantile") not in (None, 1)
+    return train.get("loss_type") == "bnpo" or bool(train.get("entropy_coef")) or masks_by_entropy
+
+
+def _kto_has_batch_loss(train: TrainOptions) -> bool:
+    return train.get("loss_type") != "apo_zero_unpaired"
 
 
 @dataclass(frozen=True)
@@ -19,27 +33,29 @@ class ScriptTrainer:
         label: The name of its class, without "Trainer". In lower case, it is the name of TRL's script.
         columns: What it reads of a row.
         uncounted: What it needs beyond a step of SFT, which is all that `plan` estimates.
+        has_batch_loss: Whether a row's loss depends on the other rows of its micro-batch.
     """
 
     label: str
     columns: str
     uncounted: str
+    has_batch_loss: Callable[[TrainOptions], bool] = _never
 
 
 _PROMPTS = "`prompt`, and any columns that the reward functions take"
 _GENERATION = "the time and the KV cache of generation, any reward model, and the reference model if beta is not 0"
 TRAINERS = (
-    ScriptTrainer("GRPO", _PROMPTS, _GENERATION),
+    ScriptTrainer("GRPO", _PROMPTS, _GENERATION, _grpo_has_batch_loss),
     ScriptTrainer("RLOO", _PROMPTS, _GENERATION),
     ScriptTrainer("Distillation", "`prompt`", "the teacher, and the time and the KV cache of generation"),
     ScriptTrainer(
         "KTO",
         "`prompt`, `completion` and `label`, or `prompt`, `chosen` and `rejected`",
         "the reference model, and the forward passes for the KL term",
+        _kto_has_batch_loss,
     ),
     ScriptTrainer("Reward", "`chosen` and `rejected`, with or without `prompt`", "the second sequence of each pair"),
 )
-_SCRIPT_NAMES = (*METHODS, *(trainer.label.lower() for trainer in TRAINERS))
 
 
 def trainer_of(job: Job) -> ScriptTrainer | None:
@@ -81,14 +97,9 @@ def doubt_of_plan(job: Job) -> str:
     return doubt
 
 
-def name_findings(job: Job) -> list[Finding]:
-    """A finding for a name that TRL has no script of. Without TRL here, the nodes may have a release that does."""
-    script = job.script or ""
-    is_missing = script.startswith(TRL_SCRIPTS) and is_module(script) and job.script_file == script
-    name = script.removeprefix(TRL_SCRIPTS)
-    if not is_missing or name in _SCRIPT_NAMES:
-        return []
-    meant = nearest(name, _SCRIPT_NAMES)
-    fix = f"did you mean {TRL_SCRIPTS}{meant}?" if meant else f"choose one of {', '.join(_SCRIPT_NAMES)}."
-    message = f"TRL has no script named {name:.200}."
-    return [job.finding("path-missing", "script", message, fix, "error" if find_spec("trl") else "warning")]
+def depends_on_micro_batch(job: Job) -> bool:
+    """Whether another batch.micro would change what the job learns, so that `plan` must keep it."""
+    trainer = trainer_of(job)
+    if trainer is None:
+        return METHODS[job.method].has_batch_loss(job.train)
+    return trainer.has_batch_loss(job.train)

@@ -13,7 +13,7 @@ from mnlaunch.job.layout import ARITHMETIC_CODES
 from mnlaunch.job.load import layout_of
 from mnlaunch.job.schema import Job
 from mnlaunch.methods import METHODS, needs_decoder
-from mnlaunch.validation import long_sequences, model, options, script, trl_trainers
+from mnlaunch.validation import long_sequences, model, options, script, trl_scripts
 from mnlaunch.validation.known_keys import section_findings
 
 # The refusals that another engine, tp, ZeRO stage or micro batch would lift.
@@ -45,7 +45,8 @@ def job_findings(
     findings = section_findings(job) + (_slurm_findings(job) + _kubernetes_findings(job) if slurm else [])
     findings += _variable_findings(job)
     if files:
-        findings += trl_trainers.name_findings(job)
+        findings += trl_scripts.name_findings(job)
+    findings += trl_scripts.option_findings(job)
     read_script = files and os.path.isfile(job.script_file or "")
     findings += options.rule_findings(job, read_script)
     try:

@@ -12,7 +12,8 @@ from mnlaunch.findings import Failure
 from mnlaunch.job.load import job_from
 from mnlaunch.job.script import existing_file_of, is_module, run_as_main
 from mnlaunch.supervision.preload import read_script
-from mnlaunch.validation.trl_trainers import doubt_of_plan, name_findings, unchecked_data
+from mnlaunch.validation.trl_scripts import name_findings
+from mnlaunch.validation.trl_trainers import doubt_of_plan, unchecked_data
 
 FILES = ("plain.py", "kit/__init__.py", "kit/__main__.py", "kit/fit.py", "loose/deep/fit.py", "src/away.py", "bare")
 

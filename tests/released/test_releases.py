@@ -58,6 +58,20 @@ def test_a_released_status_is_still_read(record):
     assert (shown["step"], shown["total_steps"]) == (stored["step"], stored["total_steps"])
 
 
+def test_a_run_whose_options_are_now_refused_is_still_shown_and_exported(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "3696d8e", tmp_path / "job")
+    for name in ("deepspeed.yaml", "deepspeed/mnlaunch/job.yaml"):
+        with open(folder / name, "a") as job:
+            job.write("  lora_r: 8\n  eval_steps: 2\n  enable_jit_checkpoint: true\n")
+
+    def said_by(command, *flags):
+        return Process([*MNLAUNCH, command, "deepspeed.yaml", *flags], cwd=folder).wait().output
+
+    assert "3 errors" in said_by("check")
+    assert "finished, step 6/6" in said_by("status")
+    assert "Exported deepspeed/checkpoint-3" in said_by("export", "--out=exported")
+
+
 @each_job
 @pytest.mark.parametrize("same_layout", [True, False], ids=["same-layout", "another-layout"])
 @pytest.mark.slow
