@@ -138,12 +138,15 @@ def _loading_options(args: TrainingArguments, model_args: ModelConfig) -> dict[s
     """What `from_pretrained` gets."""
     # An engine computes in the training precision, so loading the model in another would only cost memory.
     has_engine = EngineSettings.of_arguments(args).name is not None
+    quantized = model_args
+    if model_args.dtype == "auto":  # TRL would make that bitsandbytes' compute dtype, which must be a real one
+        quantized = replace(model_args, dtype=str(compute_dtype(args)).removeprefix("torch."))
     options = {
         "revision": model_args.model_revision,
         "trust_remote_code": args.trust_remote_code,
         "attn_implementation": model_args.attn_implementation,
         "dtype": compute_dtype(args) if has_engine else model_args.dtype,
-        "quantization_config": get_quantization_config(model_args),
+        "quantization_config": get_quantization_config(quantized),
         **(args.model_init_kwargs or {}),
     }
     return {key: value for key, value in options.items() if value is not None}

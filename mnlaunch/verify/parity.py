@@ -25,6 +25,9 @@ STEPS = 4
 # noise in gradients that should be zero.
 PROBE = {"learning_rate": 3e-3, "weight_decay": 0.1, "max_grad_norm": 0.5, "adam_epsilon": 1e-5, "logging_steps": 1}
 
+# The stock process goes without these. They change no result, and stock TRL fails on some of their keys.
+CHECKPOINTING_OPTIONS = ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs")
+
 StepMetrics = dict[str, Any]  # one line of metrics.jsonl
 
 

@@ -19,7 +19,7 @@ from mnlaunch.training.model.loading import read_config, skeleton_of
 from mnlaunch.training.model.tensor_parallel.plan import plan_split
 from mnlaunch.verify import tiny
 from mnlaunch.verify.layout import MICRO, SmallLayout, layout_sections, world_size
-from mnlaunch.verify.parity import LIMITS, PROBE, STEPS, Differences, train_stock
+from mnlaunch.verify.parity import CHECKPOINTING_OPTIONS, LIMITS, PROBE, STEPS, Differences, train_stock
 from mnlaunch.verify.shrinking import shrink
 
 _ROWS = 99
@@ -76,7 +76,7 @@ class Trial(SmallLayout):
 
     def train_reference(self) -> None:
         """Trains the stock process, which is this one."""
-        train = self.job["train"]
+        train = {name: value for name, value in self.job["train"].items() if name not in CHECKPOINTING_OPTIONS}
         depends_on_micro_batch = self.has_routers or self.method.has_batch_loss(train)
         micro = MICRO if depends_on_micro_batch else None
         with open(self.folder / "reference.log", "w") as log, contextlib.redirect_stderr(log):

@@ -107,6 +107,21 @@ def test_t5_takes_the_token_count_and_ignores_it():
     assert model(ids, labels=ids, num_items_in_batch=100).loss == model(ids, labels=ids).loss
 
 
+def test_trl_cannot_restore_checkpointing_of_some_layers():
+    import torch
+    from transformers import LlamaForCausalLM
+    from trl.models.utils import disable_gradient_checkpointing
+
+    from mnlaunch.verify import tiny
+
+    model = LlamaForCausalLM(tiny.llama()).train()
+    model.gradient_checkpointing_enable()
+    with disable_gradient_checkpointing(model, {"every_n_layers": 2}):
+        pass
+    with pytest.raises((TypeError, ValueError), match="every_n_layers"):
+        model(torch.tensor([[3, 4]]))
+
+
 CPU_PROBE = """
 from accelerate import PartialState
 from transformers import TrainingArguments

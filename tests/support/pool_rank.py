@@ -65,7 +65,8 @@ def run(case):
     order = json.loads((case / "case.json").read_text())
     env = {"ACCELERATE_DEEPSPEED_CONFIG_FILE": str(case / "ds_config.json")}
     vars(this_rank).update(vars(RankProcess(job_config=RankConfig.read(case / RANK_FILE))))
-    with mock.patch.dict(os.environ, env | order["env"]):
+    # `datasets` swaps os.environ for a copy when it maps in parallel, which would keep this case's variables.
+    with mock.patch.object(os, "environ", os.environ), mock.patch.dict(os.environ, env | order["env"]):
         try:
             if not order["call"]:
                 return {"value": train(order["argv"])}

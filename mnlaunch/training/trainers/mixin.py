@@ -127,8 +127,9 @@ class ParallelTrainer(Trainer):
         return model
 
     def _adapt_trl(self) -> None:
-        from mnlaunch.compat.trl import modules, scoring
+        from mnlaunch.compat.trl import checkpointing, modules, scoring
 
+        checkpointing.keep_options_across_pauses()
         modules.prepare_second_models_by_accelerator()
         if self.mesh.tp.size > 1:
             scoring.score_heads_with(token_scores, applies_to=split_of)

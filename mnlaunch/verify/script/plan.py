@@ -1,7 +1,7 @@
 """What `verify` tells a process that runs the script, and what that process reports back."""
 
+import inspect
 import os
-import sys
 import sysconfig
 import traceback
 from pathlib import Path
@@ -121,7 +121,7 @@ def is_users(file: str) -> bool:
 def callers() -> list[FrameType]:
     """The frames that led here, innermost first, without those of `verify` itself."""
     here = str(Path(__file__).parent)
-    frames = [frame for frame, _line in traceback.walk_stack(sys._getframe())]
+    frames = [frame for frame, _line in traceback.walk_stack(inspect.currentframe())]
     return [frame for frame in frames if not frame.f_code.co_filename.startswith(here)]
 
 

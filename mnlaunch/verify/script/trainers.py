@@ -14,7 +14,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from mnlaunch.compat import interception
 from mnlaunch.compat.interception import bound_arguments, changing_argument, intercept
 from mnlaunch.findings import Failure
-from mnlaunch.verify.parity import PROBE, STEPS
+from mnlaunch.verify.parity import CHECKPOINTING_OPTIONS, PROBE, STEPS
 from mnlaunch.verify.script.models import check_size
 from mnlaunch.verify.script.outputs import Outputs
 from mnlaunch.verify.script.plan import Logged, Plan, Record, callers, is_users, unsupported
@@ -117,6 +117,9 @@ class Trainers:
             args.use_cpu = True
             args.deepspeed = None
             args.fsdp = None
+            for name in CHECKPOINTING_OPTIONS:
+                if _has(args, name):
+                    setattr(args, name, None)
 
     def _set_batch(self, args: TrainingArguments) -> None:
         stated = (args.per_device_train_batch_size, args.gradient_accumulation_steps)
