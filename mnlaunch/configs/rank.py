@@ -20,6 +20,7 @@ VARIABLES = {
     "sequence_parallel": "MNLAUNCH_SEQUENCE_PARALLEL",
     "mlp_tiles": "MNLAUNCH_MLP_TILES",
     "kernels": "MNLAUNCH_KERNELS",
+    "balance": "MNLAUNCH_BALANCE",
     "saves": "MNLAUNCH_SAVES",
     "debug_layers": "MNLAUNCH_DEBUG_LAYERS",
     "seconds_to_stop": WARNING_VARIABLE,
@@ -37,6 +38,8 @@ class RankConfig(BaseModel):
         world_size: How many ranks must join. None if only the launcher knows.
         micro_batch: The rows of a micro-batch, if the job has decided them.
         accumulation: The micro-batches of a step, if the job has decided them.
+        balance: The job's `batch.balance`.
+        fills_memory: Whether the job leaves `batch.micro` unset, so that the device's memory bounds a micro-batch.
         sequence_parallel: Whether TP also splits the activations between its blocks.
         mlp_tiles: Into how many chunks of the sequence each MLP's work is cut.
         kernels: The job's `kernels`.
@@ -54,6 +57,8 @@ class RankConfig(BaseModel):
     world_size: PositiveInt | None = None
     micro_batch: PositiveInt | None = None
     accumulation: PositiveInt | None = None
+    balance: Annotated[Literal["auto", "off"], BeforeValidator(switch)] = "auto"
+    fills_memory: bool = False
     sequence_parallel: bool = False
     mlp_tiles: PositiveInt = 1
     kernels: Annotated[Literal["auto", "on", "off"], BeforeValidator(switch)] = "auto"
@@ -70,6 +75,8 @@ class RankConfig(BaseModel):
             world_size=layout.world_size,
             micro_batch=layout.micro_batch,
             accumulation=layout.accumulation,
+            balance=job.batch.balance,
+            fills_memory=job.batch.given_micro is None,
             sequence_parallel=job.parallel.sequence_parallel,
             mlp_tiles=job.parallel.mlp_tiles,
             kernels=job.kernels,

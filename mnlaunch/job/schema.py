@@ -110,10 +110,16 @@ class Parallel(Section):
 
 
 class Batch(Section):
-    """The `batch` section: the rows of an optimizer step, and of one micro-batch."""
+    """The `batch` section: the rows of an optimizer step, and how they are dealt to micro-batches."""
 
     global_: Count | None = Field(default=None, alias="global")
-    micro: Count = 1
+    given_micro: Count | None = Field(default=None, alias="micro")
+    balance: Annotated[Literal["auto", "off"], BeforeValidator(switch)] = "auto"
+
+    @property
+    def micro(self) -> int:
+        """The rows of a micro-batch as the loader makes it, before any balancing."""
+        return self.given_micro or 1
 
 
 class Supervise(Section):

@@ -25,7 +25,8 @@ kernels: auto              # auto (fused on GPUs) | on (on CPUs too) | off
 
 batch:
   global: 32               # sequences per optimizer step; accumulation = global / (micro x dp)
-  micro: 2                 # sequences per forward pass
+  # micro: 2               # bounds a forward pass, in rows of the longest length; unset, the device's memory does
+  # balance: auto          # auto | off: regroup a step's rows into balanced micro-batches without padding
 
 train:                     # TRL's own option names, passed through
   model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -360,7 +360,7 @@ def with_choice(setup: TrainingSetup, choice: Choice, layout: Layout) -> Trainin
     put(choice.keys(job), sections, job)
     update = {
         "parallel": job.parallel.model_copy(update=sections["parallel"]),
-        "batch": job.batch.model_copy(update=sections["batch"]),
+        "batch": job.batch.model_copy(update={"given_micro": sections["batch"]["micro"]}),
         "train": sections["train"],
     }
     return replace(setup, job=job.model_copy(update=update), layout=layout)
