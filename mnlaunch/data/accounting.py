@@ -6,9 +6,11 @@ tokenized, and not as they are read, since a script may still map or filter them
 
 import re
 from functools import cached_property, lru_cache
+from itertools import pairwise
 
-from mnlaunch.data.cells import MAX_TEXT, BadRow, as_text, parsed, plain_name, squeezed, texts_in
-from mnlaunch.data.formats import TOOL_COLUMNS, Form, Standardizer
+from mnlaunch.data.cells import BadRow, as_text, check_size, parsed, plain_name, size_of, squeezed, texts_in, words_of
+from mnlaunch.data.formats import TOKEN_COLUMNS, TOOL_COLUMNS, Form, Standardizer
+from mnlaunch.data.marks import MARK_WORDS, check_marks
 from mnlaunch.data.messages import has_media
 from mnlaunch.data.report import RowFault
 from mnlaunch.data.table import Row
@@ -31,18 +33,26 @@ _CONTENT_WORDS = _words(
     """
     text content system prompt instruction question query problem input context passage document history message
     conversation dialog dialogue persona choice option schema table tool function answer output response completion
-    solution target reply chosen reasoning thinking thought cot rationale explanation summary translation
+    solution target reply chosen reasoning thinking thought cot rationale explanation summary translation sentence
     """
 )
 _MEDIA_WORDS = _words("image img picture audio speech wav video")
 # Or by the first, as in `original_question`, for a text that the row was made from or that it is preferred to.
 _SOURCE_WORDS = _words("original orig raw meta metadata rejected num n is has")
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+# Or for a measure of a text, as in `score_chosen`.
+_MEASURE_WORDS = _words("score scores rating reward rank quality len length tokens count avg mean")
+# These names hold a label in most data sets, and the input or the system text in some.
+_TWO_WAY_WORDS = _words("source src task role info")
+_LONG_TEXT = re.compile(r"(?:\b[^\W\d_]{1,30}[,.:']? ){7}|[\u0e00-\u0e7f\u3000-\u9fff\uff0c]{20}")
+_METADATA_NAMES = ("tool_choice",)
+_CONTENT_NAMES = ("code", "sql", "a", "b", "c", "d", "e")  # the letters are the choices of a question
 _LABEL = re.compile(r"[!-~]*|(?=.{,48}$)(?:[ -~]|[À-ɏ])*(?<![.?!:])|\w{,8}")
 _LABEL_WORDS = 4
 
 # The columns that mark a whole row as one not to imitate, as KTO's `label` does.
 _VERDICTS = ("label", "kto_tag", "desirable", "weight", "loss_weight", "train")
+_FALSE_VERDICTS = ("loss", "correct", "is_correct")  # a number in these is a loss, or the index of a choice
+_ROW_WEIGHTS = ("weight", "loss_weight", "sample_weight", "loss_scale")
 _UNWANTED = ("false", "0", "0.0", "-1", "bad", "undesirable", "rejected")
 
 _FORM_COLUMNS = {
@@ -66,22 +76,22 @@ def account_for(form: Form, row: Row, standard: Standardizer) -> list[RowFault]:
         standard: What has brought it into that form.
 
     Returns:
-        An error for each column whose content would be lost.
+        An error for each column whose content would be lost, or that would not be obeyed.
 
     Raises:
         BadRow: The row is too large, is marked as not to be trained, or has media in a message.
     """
     if standard.is_of_first_rules:  # a resumed run keeps the rows that it was trained on
         return []
-    if form == "input_ids":  # its other columns are what the tokens were made of
-        _check_size(len(row["input_ids"]), "tokens")
-        return []
+    if form == "input_ids":
+        check_size(len(row["input_ids"]), " tokens")
+        return _faults_beside_tokens(row)
     own = _FORM_COLUMNS.get(form, (standard.text_field,))
     if isinstance(row[own[0]], list):
-        _check_parts(row, own)
+        _check_messages(row, own)
         own += TOOL_COLUMNS
     trained = _Trained([row.get(name) for name in own])
-    _check_size(trained.size, "characters")
+    check_size(trained.size, "B of text")
 
     faults = []
     for name, value in row.items():
@@ -92,7 +102,11 @@ def account_for(form: Form, row: Row, standard: Standardizer) -> list[RowFault]:
         kind = _kind_of(name)
         if plain_name(name) == "source" and row.get("target") is not None:  # of a translation
             kind = "content"
-        if kind == "media" and parsed(value):
+        if kind == "metadata" and _is_input_under_a_labels_name(name, value):
+            kind = "content"
+        if _is_mask_or_weight(name, value):
+            faults.append(_unapplied(name, "give the turns that are not to be trained `weight: 0`"))
+        elif kind == "media" and parsed(value):
             what = f"its column {name:.80} names images, sound or video, and only text would be trained"
             faults.append(RowFault("data-column-unread", "error", what, _LEAVE_OUT))
         elif kind != "metadata" and not trained.covers(_texts_of(value, kind)):
@@ -102,20 +116,68 @@ def account_for(form: Form, row: Row, standard: Standardizer) -> list[RowFault]:
     return faults
 
 
-def _check_size(size: int, unit: str) -> None:
-    if size > MAX_TEXT:
-        raise BadRow(f"it has more than the limit of {MAX_TEXT >> 20} Mi {unit}", "split it into several rows.")
+def _faults_beside_tokens(row: Row) -> list[RowFault]:
+    """A tokenized row's other columns are what the tokens were made of, unless they say how to train them."""
+    faults = []
+    for name, given in row.items():
+        plain = plain_name(name)
+        if plain in (*TOKEN_COLUMNS, "special_tokens_mask"):
+            continue
+        value = parsed(given)
+        if plain == "loss_mask" and value == row.get("assistant_masks"):  # which it has become
+            continue
+        is_labels = plain == "label" and isinstance(value, list) and row.get("labels") is None
+        if is_labels or _is_mask_or_weight(name, value):
+            faults.append(_unapplied(name, "rename it to labels or assistant_masks in an entry of `datasets`"))
+        elif plain == "position_ids" and _starts_again(value):
+            faults.append(_unapplied(name, "give each sequence a row of its own, and set packing"))
+    return faults
 
 
-def _check_parts(row: Row, columns: tuple[str, ...]) -> None:
+def _starts_again(positions: object) -> bool:
+    """Whether the positions count up from 0 more than once, as those of packed sequences do."""
+    return isinstance(positions, list) and sum(pair == (0, 1) for pair in pairwise(positions)) > 1
+
+
+def _is_mask_or_weight(name: str, given: object) -> bool:
+    """Whether the column masks or weighs a part of the row, or all of it. One of only ones changes nothing."""
+    words = words_of(name)
+    if MARK_WORDS.isdisjoint(words):
+        return False
+    value = parsed(given)
+    if isinstance(value, list):
+        return any(item != 1 for item in value)
+    if words == ("mask",):  # NeMo's names a role
+        return bool(value)
+    is_weight = plain_name(name) in _ROW_WEIGHTS and isinstance(value, int | float | str)
+    return is_weight and re.fullmatch(r"(?!1(\.0*)?$)-?[\d.]+", str(value).strip()) is not None
+
+
+def _unapplied(name: str, fix: str) -> RowFault:
+    what = f"its column {name:.80} seems to say how the row is to be trained, and would not be obeyed"
+    return RowFault("data-column-unread", "error", what, f"{fix}; or, {_LEAVE_OUT}")
+
+
+def _is_input_under_a_labels_name(name: str, value: object) -> bool:
+    """Whether a column such as `task` or `source` holds whole sentences."""
+    words = words_of(name)
+    if not isinstance(value, str) or not words or words[0] in _SOURCE_WORDS:
+        return False
+    return words[-1] in _TWO_WAY_WORDS and _LONG_TEXT.search(value) is not None and parsed(value) is value
+
+
+def _check_messages(row: Row, columns: tuple[str, ...]) -> None:
     for name in columns:
+        for message in row[name]:
+            if len(message) > 2:
+                check_marks(message)
         if any(map(has_media, row[name])):
             fix = "give the row's images in a column named `images`. Sound and video cannot be trained on."
             raise BadRow("a message has an image, sound or video among its parts, which would be lost", fix)
 
 
 def _check_verdict(name: str, value: object) -> None:
-    is_marked = plain_name(name) in _VERDICTS or (plain_name(name) == "loss" and value is False)
+    is_marked = plain_name(name) in _VERDICTS or (plain_name(name) in _FALSE_VERDICTS and str(value).lower() == "false")
     if is_marked and isinstance(value, str | int | float) and str(value).strip().lower() in _UNWANTED:
         fix = (
             "leave such rows out with dataset_skip_invalid, or learn from them with KTO in a `script`. "
@@ -127,12 +189,16 @@ def _check_verdict(name: str, value: object) -> None:
 @lru_cache(maxsize=4096)
 def _kind_of(name: str) -> str:
     """What a name says of its column: "metadata", "content", "media" or "unknown"."""
-    words = [word.lower() for word in _WORD.findall(name)]
+    words = words_of(name)
     if not words:
         return "unknown"
+    if plain_name(name) in _CONTENT_NAMES:
+        return "content"
+    if len(words) > 1 and len(words[-1]) <= 2 and words[-1] not in _METADATA_WORDS:  # option_a, text_en
+        words = words[:-1]
     first = {words[0], words[0].removesuffix("s")}
     last = {words[-1], words[-1].removesuffix("s"), re.sub("ies$", "y", words[-1])}
-    if words[0] in _SOURCE_WORDS:
+    if words[0] in _SOURCE_WORDS or words[0] in _MEASURE_WORDS or plain_name(name) in _METADATA_NAMES:
         return "metadata"
     if last & _MEDIA_WORDS or (first & _MEDIA_WORDS and last & {"url", "path", "file"}):
         return "media"
@@ -165,7 +231,7 @@ class _Trained:
 
     def __init__(self, values: list[object]) -> None:
         self._keyed = list(texts_in(values))
-        self.size = sum(len(text) for _, text in self._keyed)
+        self.size = sum(size_of(text) for _, text in self._keyed)
 
     @cached_property
     def _texts(self) -> set[str]:

@@ -8,9 +8,12 @@ import unicodedata
 from collections.abc import Iterator
 from functools import lru_cache
 
-# The most characters of text, or token ids, in one row. A tokenizer needs some hundred bytes of memory for each.
+# The most bytes of text, or token ids, in one row. A tokenizer needs some hundred bytes of memory for each.
 MAX_TEXT = 4 << 20
+# Four words in a row, or a run of a script that is written without spaces.
+PROSE = re.compile(r"(?:\b[^\W\d_]{1,30}[,.']? ){3}[^\W\d_]|[\u0e00-\u0e7f\u3040-\u9fff]{6}")
 
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _STRING = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
 # A piece of what NumPy prints: its own additions, a value or a value's end, or anything else.
 _NUMPY_PIECE = re.compile(rf"(?P<added>array\(|,\s*dtype=[^()]*\)|\))|(?P<value>{_STRING}|[\w.+-]+|[\]}}])|\S")
@@ -29,6 +32,23 @@ def plain_name(name: str) -> str:
     """The name of a column, a key or a role in the standard spelling: `system_prompt`, for `System Prompt:`."""
     name = unicodedata.normalize("NFKC", name)
     return name.strip().rstrip(".:").lower().replace(" ", "_").replace("-", "_")
+
+
+@lru_cache(maxsize=4096)
+def words_of(name: str) -> tuple[str, ...]:
+    """The Latin words of a name, in small letters: `question` and `id`, for `questionID` or `question_id`."""
+    return tuple(word.lower() for word in _WORD.findall(name))
+
+
+def size_of(text: str) -> int:
+    """A text's bytes in UTF-8. Each may become a token."""
+    return len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
+
+
+def check_size(size: int, what: str) -> None:
+    """Raises BadRow for a size above MAX_TEXT. `what` continues "4 Mi", as in "B of text"."""
+    if size > MAX_TEXT:
+        raise BadRow(f"it has more than the limit of {MAX_TEXT >> 20} Mi{what}", "split it into several rows.")
 
 
 def as_text(value: object, name: str) -> str:

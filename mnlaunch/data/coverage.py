@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from mnlaunch.data.cells import PROSE
 from mnlaunch.data.chat import REASONING_KEYS, Chat, Message, TextKind, texts_of, with_texts
 
 _MARKER = re.compile(r"marker\d+x")
@@ -21,8 +22,6 @@ _TEXT_KEYS = re.compile(
     r"(.*_)?(text|value|content|message|refusal|thought|analysis|rationale|answer|response|result|output|plan)s?", re.I
 )
 _METADATA_KEYS = re.compile(r"name|meta(data)?|headers?|source|model|country|state|language", re.I)
-# Four words in a row, or a run of a script that is written without spaces.
-_PROSE = re.compile(r"(?:\b[^\W\d_]{1,30}[,.']? ){3}[^\W\d_]|[\u0e00-\u0e7f\u3040-\u9fff]{6}")
 
 
 class Piece(NamedTuple):
@@ -144,7 +143,7 @@ def _texts_under_other_keys(message: Message) -> Iterator[tuple[str, Piece]]:
         if key in _STANDARD_KEYS or (key == "name" and message["role"] == "tool"):
             continue
         for text in _strings_in(value):
-            is_prose = _PROSE.search(text) and not _METADATA_KEYS.fullmatch(key)
+            is_prose = PROSE.search(text) and not _METADATA_KEYS.fullmatch(key)
             is_metadata = not is_prose and not _TEXT_KEYS.fullmatch(key)
             yield text, Piece(f"the `{key:.40}` of a message", is_metadata)
 

@@ -142,7 +142,7 @@ class Fitting:
             is_lost = not self.trained_tokens(kept) and self.trained_tokens(full) > 0
             faults.append(self.dropped_fault if is_lost else self.cut_fault)
         if self.context and self.needed_length(kept) > self.context.length:
-            faults.append(self._context_fault(self.context))
+            faults.append(self._context_fault(self.context, full.is_text))
         return Fitted(kept, self._stored(full, kept), faults)
 
     def _is_overlong(self, tokens: Tokens) -> bool:
@@ -207,12 +207,14 @@ class Fitting:
         what = f"it is longer than max_length ({self.max_length}), and dataset_overlong is error"
         return RowFault("data-too-long", "error", what, f"set dataset_overlong to cut or drop, or {_RAISE_MAX_LENGTH}")
 
-    def _context_fault(self, context: Context) -> RowFault:
+    def _context_fault(self, context: Context, is_text: bool) -> RowFault:
         """A job may train past the context by setting max_length, if the model can run that."""
         what = f"it is longer than the model's context of {context.length:,} tokens"
         fix = (
             f"set max_length to {context.length} or less, to cut such rows; with dataset_overlong: drop, to drop them."
         )
+        if is_text and not self.packing:
+            fix = f"set packing, which splits plain text and keeps all of it; or {fix}"
         is_chosen = self.max_length is not None and not context.is_table
         return RowFault("data-too-long", "warning" if is_chosen else "error", what, fix)
 

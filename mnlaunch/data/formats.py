@@ -37,7 +37,8 @@ CONTEXTS = ("input", "context")  # they follow the question in the user's turn
 CONVERSATIONS = ("messages", "conversations", "conversation", "dialog", "dialogue", "chat", "turns", "contents")
 TOOL_COLUMNS = ("tools", "functions", "chat_template_kwargs")
 
-_TOKEN_COLUMNS = ("input_ids", "labels", "completion_mask", "assistant_masks", "attention_mask")
+_SOURCES = ("source", "source_text", "src")
+TOKEN_COLUMNS = ("input_ids", "labels", "completion_mask", "assistant_masks", "attention_mask")
 # These get their standard spelling. Other columns keep theirs.
 _TRL_COLUMNS = ("text", "prompt", "completion", "messages", "tools", "input_ids", "chosen", "rejected")
 _TEXT_FIELD = "<dataset_text_field>"  # stands for that column in the table of forms
@@ -98,17 +99,19 @@ class _Cells:
 
 
 def _tokens(cells: _Cells, _ids: str) -> Row:
-    columns = {name: _token_list(cells, name) for name in _TOKEN_COLUMNS if cells.first((name,))}
-    if cells.first(("loss_mask",)) and "assistant_masks" not in columns and "labels" not in columns:
+    columns = {name: _token_list(cells, name) for name in TOKEN_COLUMNS if cells.first((name,))}
+    if cells.first(("loss_mask",)) and "assistant_masks" not in columns:
         columns["assistant_masks"] = _token_list(cells, "loss_mask")
     return columns
 
 
 def _token_list(cells: _Cells, name: str) -> list[int]:
     values = parsed(cells.take(name))
-    if not isinstance(values, list) or not set(map(type, values)) <= {int, bool}:
-        raise BadRow(f"its {name} must be a list of whole numbers")
-    return values
+    if isinstance(values, list) and set(map(type, values)) <= {int, bool}:
+        return values
+    if isinstance(values, list) and "mask" in name and all(value in (0, 1) for value in values):  # 0.0 and 1.0
+        return list(map(int, values))
+    raise BadRow(f"its {name} must be a list of whole numbers")
 
 
 def _text(cells: _Cells, name: str) -> Row:
@@ -150,6 +153,18 @@ def _question_and_answer(cells: _Cells, question: str, answer: str) -> Row:
     prompt = _question(cells, question)
     completion = _answer_to(prompt, cells, answer)
     return {"prompt": _prompt_turns(cells, prompt), "completion": _answer_turns(completion), **_tools(cells)}
+
+
+def _instruction_and_instance(cells: _Cells, instruction: str, name: str) -> Row:
+    """Self-Instruct's format has an instruction's `input` and `output` in a list."""
+    instances = parsed(cells.replace(name))
+    if not isinstance(instances, list) or len(instances) != 1 or not isinstance(instances[0], dict):
+        raise BadRow(f"its {name} must be a list of one input and output", "give each instance a row of its own.")
+    instance = instances[0]
+    if "output" not in instance or not instance.keys() <= {"input", "output"}:
+        raise BadRow(f"its {name} must have an output, and nothing else but an input")
+    row = _read({"instruction": cells.take(instruction), **instance}, _EXAMPLES, "text").row
+    return {"prompt": _with_system(cells, row["prompt"]), "completion": row["completion"]}
 
 
 def _answer_to(prompt: str | list[Message], cells: _Cells, name: str) -> str | list[Message]:
@@ -218,6 +233,11 @@ def _tools(cells: _Cells, are_bare: bool = False) -> Row:
     if not tools and cells.first(("functions",)) and isinstance(parsed(cells.peek("functions")), list):
         tools = parsed(cells.take("functions"))
         are_bare = True
+    if isinstance(tools, list) and len(tools) == 1 and isinstance(tools[0], dict) and len(tools[0]) == 1:
+        declared = tools[0].get("functionDeclarations") or tools[0].get("function_declarations")  # Gemini's
+        if isinstance(declared, list):
+            tools = declared
+            are_bare = True
     if isinstance(tools, list) and (
         are_bare or any(isinstance(tool, dict) and "input_schema" in tool for tool in tools)
     ):
@@ -327,6 +347,9 @@ _EXAMPLES = (
     _Convention("Alpaca", (("instruction",), ("output",)), _question_and_answer),
     _Convention("question and answer", (QUESTIONS, ANSWERS), _question_and_answer),
     _Convention("conversation", (CONVERSATIONS,), _conversation),
+    _Convention("context and response", (("context",), ("response",)), _question_and_answer),
+    _Convention("source and target", (_SOURCES, ("target", "target_text", "tgt")), _question_and_answer),
+    _Convention("Self-Instruct", (("instruction",), ("instances",)), _instruction_and_instance),
 )
 _CHOSEN = ("chosen_messages", "chosen_response", "response_chosen", "chosen_answer", "preferred", "response_j")
 _REJECTED = ("rejected_messages", "rejected_response", "response_rejected", "rejected_answer", "response_k", "rejected")
@@ -414,7 +437,7 @@ def _ignored_by_first_rules(row: Row, standard: Standardizer) -> set[str]:
         read = {"system"}
     else:
         read = {"instruction", "input", "system", "history"}
-    ignored = {*QUESTIONS, *CONTEXTS, *SYSTEMS, *HISTORIES} - read
+    ignored = {*QUESTIONS, *CONTEXTS, *SYSTEMS, *HISTORIES, "loss_mask"} - read
     return {name for name in row if plain_name(name) in ignored and name != standard.text_field}
 
 

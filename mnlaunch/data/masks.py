@@ -119,8 +119,9 @@ class ChatTokens:
                 tokens = self._tokens_in(self._turns.whole(index))
             except TurnNotFound:
                 raise UnusableRow(_UNMARKED) from None
-            is_answer = self._rendering.chat.messages[index]["role"] == "assistant"
-            ranges.append(self._with_end_token(tokens) if is_answer else tokens)
+            if self._rendering.chat.messages[index]["role"] == "assistant":
+                tokens = self._with_blanks(self._with_end_token(tokens))
+            ranges.append(tokens)
         return [1 - bit for bit in self._mask(ranges)]
 
     def completion_mask(self, prompt_turns: int) -> Mask:
@@ -159,6 +160,13 @@ class ChatTokens:
         if self._end_tokens is None:
             return tokens
         return range(tokens.start, self._end_tokens.through_end_of_turn(self.ids, tokens.stop))
+
+    def _with_blanks(self, tokens: range) -> range:
+        """With the white space that follows, which a template may write only when another turn comes."""
+        stop = tokens.stop
+        while self._end_tokens and stop < len(self.ids) and self._end_tokens.is_blank(self.ids[stop]):
+            stop += 1
+        return range(tokens.start, stop)
 
     def _mask(self, ranges: Iterable[range]) -> Mask:
         mask = [0] * len(self.ids)

@@ -4,28 +4,26 @@ A standard message has a `role`, and a `content` as one text or `tool_calls`. On
 `weight: 0`. Its other keys stay as they are.
 """
 
+import json
 import re
 from collections.abc import Container, Iterable
 from typing import Any
 
-from mnlaunch.data.cells import BadRow, as_text, parsed, plain_name
+from mnlaunch.data.cells import PROSE, BadRow, as_text, parsed, plain_name, texts_in
 from mnlaunch.data.chat import Message
+from mnlaunch.data.marks import MARKS, is_masked, with_weight
 from mnlaunch.job.option_types import as_list
 
 # The names of the two sides of an exchange, as a row's columns or as a turn's keys. The first that is present counts.
-QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "human", "user", "input", "inputs", "q")
-ANSWERS: tuple[str, ...] = (
-    "output",
-    "response",
-    "completion",
-    "solution",
-    "answer",
-    "assistant",
-    "gpt",
-    "bot",
-    "reply",
+QUESTIONS = (
+    *("instruction", "prompt", "question", "query", "problem", "human", "user", "input", "inputs", "q"),
+    *("questions", "request", "input_text", "user_input", "user_message", "user_prompt"),
 )
-ANSWERS += ("target", "targets", "outputs", "a")
+ANSWERS = (
+    *("output", "response", "completion", "solution", "answer", "assistant", "gpt", "bot", "reply"),
+    *("target", "targets", "outputs", "a", "answers", "output_text", "target_text", "tgt"),
+    *("assistant_message", "assistant_response"),
+)
 
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
@@ -42,18 +40,13 @@ _ROLES = {
 _SIMPLE_ROLES = {*_STANDARD_ROLES, "human", "gpt"}
 _PAYLOADS = ("content", "tool_calls", "tool_responses")  # a message needs one of these
 
-# The keys that mark a turn, each with the value that masks it.
-_MARKS = {
-    **dict.fromkeys(("weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"), False),
-    **dict.fromkeys(("loss", "train", "training", "trainable"), False),
-    **dict.fromkeys(("mask", "masked"), True),
-}
-_MARKS_OF_SPANS = ("train_detail", "training_detail")
-_SWITCHES = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_PARTS = ("reasoning", "thinking")
-_CALL_PARTS = ("tool_use", "tool_call", "function_call")
+_CALL_PARTS = ("tool_use", "tooluse", "tool_call", "function_call", "functioncall")
+_RESULT_PARTS = ("tool_result", "toolresult", "function_response", "functionresponse")
+_TEXT_KEYS = ("text", "content", "value", *_REASONING_PARTS)
+_NOTES_ON_A_PART = ("annotations", "citations", "logprobs")  # an API adds them to what a model has written
+_CALL_ID_KEYS = ("tool_use_id", "tooluseid", "tool_call_id", "id")
 _MEDIA = re.compile(r"image|audio|video")
 _LIST_OF_MAPPINGS = re.compile(r"\s*\[\s*\{")
 _PRINTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from)['"]\s*:""")
@@ -128,7 +121,7 @@ def standard_messages(value: object, name: str) -> list[Message]:
         return [_checked(message) for message in messages]
     standard = []
     for message in messages:
-        standard += [_checked(_with_weight(piece)) for piece in _without_parts(message)]
+        standard += [_checked(with_weight(piece)) for piece in _without_parts(message)]
     return standard
 
 
@@ -209,33 +202,6 @@ def _checked(message: Message) -> Message:
     return message
 
 
-def _with_weight(given: Message) -> Message:
-    """The message with `weight: 0` if one of its marks masks it, and with no other mark."""
-    message = {key: value for key, value in given.items() if plain_name(str(key)) not in _MARKS}
-    if _is_masked(given):
-        message["weight"] = 0
-    return message
-
-
-def _is_masked(marked: Message) -> bool:
-    """Whether the marks on a message, or on a part of its content, say not to train it."""
-    verdicts = set()
-    for key, value in marked.items():
-        name = plain_name(str(key))
-        if name in _MARKS_OF_SPANS and value:
-            raise BadRow(f"a message has {key}, and only whole turns can be masked", "mark the turn with `weight: 0`.")
-        if name not in _MARKS or value == "":
-            continue
-        switch = _SWITCHES.get(str(value).strip().lower())
-        if switch is None:
-            reason = f"a message has the {key} {value!r:.40}, and a turn is either trained or masked"
-            raise BadRow(reason, "give 0 or 1, or false or true.")
-        verdicts.add(switch == _MARKS[name])
-    if len(verdicts) > 1:
-        raise BadRow("a message is marked both as trained and as masked", "keep one of its marks.")
-    return True in verdicts
-
-
 def _without_parts(given: Message) -> list[Message]:
     """The message with its content as one text. Each tool result among its parts becomes a message before it.
 
@@ -260,12 +226,12 @@ def _without_parts(given: Message) -> list[Message]:
         if part is None:
             raise BadRow(f"a message's content is {content!r:.60}, and must be text or a list of parts")
         kind = _kind_of(part)
-        masks.add(_is_masked(part))
+        masks.add(is_masked(part))
         if kind in _REASONING_PARTS or part.get("thought") is True:
             thoughts.append(_text_of(part))
         elif kind in _CALL_PARTS:
             message["tool_calls"] = [*message.get("tool_calls", ()), _call_of(part)]
-        elif kind == "tool_result":
+        elif kind in _RESULT_PARTS:
             results.append(_result_of(part))
         elif kind in _TEXT_PARTS:
             texts.append(_text_of(part))
@@ -306,8 +272,11 @@ def _is_text(part: dict[str, Any]) -> bool:
 
 
 def _text_of(part: dict[str, Any]) -> str:
-    keys = [key for key in ("text", "content", "value", *_REASONING_PARTS) if key in part]
+    keys = [key for key in _TEXT_KEYS if key in part]
     filled = [key for key in keys if part[key] != ""]
+    for key in sorted(part.keys() - {*keys, *_NOTES_ON_A_PART}):
+        if any(PROSE.search(text) for _, text in texts_in(part[key])):
+            raise BadRow(f"a part of a message has text under {key:.40}, which would be lost", 'put it into "text".')
     if not keys or len(filled) > 1:
         raise BadRow(f"a message has the part {part!r:.60}, which must have one text", 'give it as "text".')
     return as_text(part[filled[0]], "message's text") if filled else ""
@@ -331,17 +300,26 @@ def _call_of(part: dict[str, Any]) -> dict[str, Any]:
     inner = first_of(("value", "content", *_CALL_PARTS), part)
     if inner:
         return _tool_call(parsed(part[inner]))
-    return _tool_call({key: value for key, value in part.items() if key not in _MARKS and key != "cache_control"})
+    return _tool_call({key: value for key, value in part.items() if key not in MARKS and key != "cache_control"})
 
 
 def _result_of(part: dict[str, Any]) -> Message:
-    key = first_of(_CONTENT_KEYS, part)
-    result = {"role": "tool", "content": content_text(part[key], "tool result") if key else ""}
-    unread = part.keys() - {key, "type", "tool_use_id", "tool_call_id", "name", "is_error", "cache_control", *_MARKS}
+    """The tool's message that a part holds: in its own keys, or under one key, as Gemini and Bedrock have it."""
+    wrapper = first_of(_RESULT_PARTS, part)
+    if wrapper and len(part) == 1:
+        part = _part(part[wrapper]) or part
+    key = first_of((*_CONTENT_KEYS, "response"), part)
+    unread = part.keys() - {key, "type", "name", "is_error", "status", "cache_control", *_CALL_ID_KEYS, *MARKS}
     if unread:
         raise BadRow(f"a tool result has the key {min(unread):.40}", 'give its text as "content".')
-    if call_id := part.get("tool_use_id") or part.get("tool_call_id"):
-        result["tool_call_id"] = call_id
+
+    result = {"role": "tool", "content": ""}
+    if key == "response" and not isinstance(part[key], str):
+        result["content"] = json.dumps(part[key], ensure_ascii=False, default=str)
+    elif key:
+        result["content"] = content_text(part[key], "tool result")
+    if id_key := first_of(_CALL_ID_KEYS, part):
+        result["tool_call_id"] = part[id_key]
     if "name" in part:
         result["name"] = part["name"]
     return result
@@ -367,10 +345,10 @@ def as_function(item: object) -> object:
     """Wraps a bare `{"name": ...}` as `{"type": "function", "function": ...}`. Anything else stays as it is."""
     if not isinstance(item, dict) or "name" not in item or "function" in item:
         return item
-    function = {key: value for key, value in item.items() if key not in ("id", "type")}
+    function = {key: value for key, value in item.items() if key not in ("id", "toolUseId", "type")}
     if "input_schema" in function:  # Anthropic's name
         function["parameters"] = function.pop("input_schema")
     wrapped = {"type": "function", "function": function}
-    if "id" in item:
-        return {"id": item["id"], **wrapped}
+    if id_key := first_of(("id", "toolUseId"), item):
+        return {"id": item[id_key], **wrapped}
     return wrapped

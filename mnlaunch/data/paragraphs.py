@@ -7,6 +7,7 @@ from mnlaunch.data.files import read_rows
 
 _SAMPLE_LINES = 1000
 _FEWEST_PARAGRAPHS = 3  # of several lines each. A stray empty line among rows makes two
+_MOST_LINES = 50  # of a paragraph, on average. Rarer empty lines part chapters, whose lines are the paragraphs
 _SHORTEST_WRAPPED_LINE = 30
 _WRAPPED_SHARE = 0.25
 
@@ -32,7 +33,8 @@ def has_paragraphs(path: Path) -> bool:
             wrapped += 1
         is_in_paragraph = are_adjacent
     has_capitals = any(text != text.lower() for _, text in lines)  # or a small letter first says nothing
-    return paragraphs >= _FEWEST_PARAGRAPHS or (has_capitals and wrapped > _WRAPPED_SHARE * len(lines))
+    is_parted = paragraphs >= max(_FEWEST_PARAGRAPHS, len(lines) / _MOST_LINES)
+    return is_parted or (has_capitals and wrapped > _WRAPPED_SHARE * len(lines))
 
 
 def _runs_on(line: str, next_line: str) -> bool:

@@ -29,7 +29,7 @@ from mnlaunch.data.sources import IMAGE_COLUMNS
 from mnlaunch.data.splits import DataSplit, Options, Rows, column_names
 from mnlaunch.data.table import Row, rows_of, rows_per_batch
 from mnlaunch.data.template import MODEL
-from mnlaunch.data.tokenizing import NO_TURNS, RowTokenizer
+from mnlaunch.data.tokenizing import NO_TURNS, NOTHING_TO_LEARN, RowTokenizer
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.mixture import accepted
 from mnlaunch.runtime.processes import end_with_parent
@@ -141,6 +141,8 @@ class Preparer:
             if train:
                 findings += _overlap(train, evaluation)
         accepted_codes = accepted(self._options)
+        if row_rules.are_first(self._options):  # it was a warning when the run began
+            accepted_codes += (NOTHING_TO_LEARN.code,)
         for index, finding in enumerate(findings):
             if finding.code in accepted_codes:
                 findings[index] = replace(finding, severity="warning")
@@ -293,8 +295,8 @@ def _judged(prepared: Prepared, noun: str) -> list[Finding]:
     findings = []
     for fault, seen in report.faults.items():
         is_unasked_drop = fault == fitting.dropped_fault and fitting.overlong != "drop"
-        if is_complete and is_unasked_drop and seen.count > total / 2:
-            fix = f"{fault.fix} To go on with the rest, add {fault.code} to dataset_accept."
+        if is_complete and (is_unasked_drop or fault == NOTHING_TO_LEARN) and seen.count > total / 2:
+            fix = f"{fault.fix} To go on all the same, add {fault.code} to dataset_accept."
             fault = fault._replace(severity="error", fix=fix)
         elif is_complete and fault == NO_TURNS and seen.count == total:
             fault = fault._replace(severity="error")

@@ -33,6 +33,7 @@ from mnlaunch.methods import METHODS
 logger = logging.getLogger("mnlaunch")
 
 MOST_BINS = 12
+_LEADING_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -272,15 +273,20 @@ def _spans(tokens: Tokens, model: Model) -> list[Span]:
         ids = tokens.input_ids
         trained = [False] + [label != IGNORED for label in tokens.labels[1:]]  # nothing predicts the first token
     spans = []
-    end = 0
-    shown = ""
+    start = 0
     for is_trained, run in groupby(trained):
-        end += len(list(run))
-        # From the start each time, since a tokenizer drops the space before the first token that it decodes.
-        text = model.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False).rstrip("\ufffd")
-        spans.append(Span(text[len(shown) :], is_trained))
-        shown = text
+        end = start + len(list(run))
+        # With some tokens before them, since a tokenizer drops the space before the first token that it decodes.
+        lead = max(start - _LEADING_TOKENS, 0)
+        before = _decoded(ids[lead:start], model)
+        spans.append(Span(_decoded(ids[lead:end], model)[len(before) :], is_trained))
+        start = end
     return spans
+
+
+def _decoded(ids: list[int], model: Model) -> str:
+    """The tokens' text, without a last character that they only begin."""
+    return model.tokenizer.decode(ids, clean_up_tokenization_spaces=False).rstrip("\ufffd")
 
 
 def histogram(lengths: Counter[int]) -> list[Bin]:

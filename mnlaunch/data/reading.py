@@ -24,6 +24,12 @@ from mnlaunch.job.mixture import DataSource
 MOST_BAD_ROWS = 10
 
 _MOST_LAYOUTS = 1000
+# A row that lacks its instruction or its question would be read as one of these.
+_PARTIAL_FORMS = {
+    "question and answer": "a question and an answer",
+    "context and response": "only a context and a response",
+    "source and target": "only a source and a target",
+}
 _ROWS_FILE = "rows.arrow"
 _ORIGINS_FILE = "places.arrow"
 _COPIES_FILE = "copies.npy"
@@ -273,8 +279,8 @@ def _shape(reading: Reading) -> str:
     """What the rows of one file must have in common."""
     if reading.form == "prompt and completion" and not reading.is_chat:
         return "prompt and completion as plain text"
-    if reading.convention == "question and answer":  # as an Alpaca row that lacks its instruction would be read
-        return "a question and an answer"
+    if reading.convention in _PARTIAL_FORMS:
+        return _PARTIAL_FORMS[reading.convention]
     return reading.form
 
 

@@ -20,7 +20,7 @@ from transformers import (
 
 from mnlaunch.artifacts import row_rules
 from mnlaunch.data.accounting import account_for
-from mnlaunch.data.cells import BadRow
+from mnlaunch.data.cells import BadRow, check_size, size_of
 from mnlaunch.data.chat import Chat
 from mnlaunch.data.formats import Form, Standardizer, alpaca_as_text, is_alpaca, messages_of
 from mnlaunch.data.masks import ChatTokens, EndTokens, Mask
@@ -36,7 +36,7 @@ from mnlaunch.findings import Failure, Finding
 IGNORED = -100  # the label of a token that is not trained
 TEMPLATE_SUFFIXES = (".jinja", ".j2")  # by which TRL tells a template file from a model
 
-_NOTHING_TO_LEARN = RowFault(
+NOTHING_TO_LEARN = RowFault(
     "data-nothing-to-learn",
     "warning",
     "it has nothing to learn: its text, its completion or the assistant's part is empty or missing",
@@ -283,6 +283,8 @@ class RowTokenizer:
                     raise BadRow("its labels or masks are not as long as its input_ids")
         if labels is None:
             labels = _labels(ids, masks)
+        elif not self._first_rules and not self.model.config.is_encoder_decoder:
+            labels = _labels(labels, masks)
         if row.get("attention_mask") is not None and not self._first_rules:
             ids, labels = self._without_padding(ids, labels, row["attention_mask"])
 
@@ -290,7 +292,7 @@ class RowTokenizer:
         if used and (min(used) < 0 or max(used) >= self.model.vocabulary_size):
             reason = f"it has token ids outside the model's vocabulary of {self.model.vocabulary_size}"
             raise BadRow(reason, "tokenize it with this model's tokenizer, or give the text.")
-        faults = [_NOTHING_TO_LEARN] if is_unlabelled(labels) else []
+        faults = [NOTHING_TO_LEARN] if is_unlabelled(labels) else []
         return Tokens(ids, labels, faults, is_text=labels == ids)
 
     def _without_padding(self, ids: list[int], labels: list[int], mask: list[int]) -> tuple[list[int], list[int]]:
@@ -310,10 +312,11 @@ class RowTokenizer:
         return list(compress(ids, mask)), labels[:end]
 
     def _given_masks(self, row: Row) -> list[Mask]:
-        """The masks of a pretokenized row that TRL would apply."""
+        """The masks of a pretokenized row. By default, TRL applies a completion_mask only beside the two texts."""
         completion_only = self._completion_only
         if completion_only is None:
-            completion_only = row.get("prompt") is not None and row.get("completion") is not None
+            has_texts = row.get("prompt") is not None and row.get("completion") is not None
+            completion_only = has_texts or not self._first_rules
         names = ["assistant_masks"]
         if completion_only:
             names.append("completion_mask")
@@ -325,7 +328,7 @@ class RowTokenizer:
         text = target.removesuffix(eos)
         faults = []
         if not text.strip():
-            faults.append(_NOTHING_TO_LEARN)
+            faults.append(NOTHING_TO_LEARN)
         if not eos:
             faults.append(_NO_END)
         if self.model.config.is_encoder_decoder:
@@ -367,6 +370,8 @@ class RowTokenizer:
         messages = [_without_mark(message) for message in messages]
         given = Chat(messages, row.get("tools"), row.get("chat_template_kwargs") or {})
         rendering = self._template.render(given)
+        if not self._first_rules:  # the headers of many short turns can be far longer than their texts
+            check_size(size_of(rendering.text), "B of text")
         end_tokens = None if self._first_rules else self._end_tokens
         tokens = ChatTokens(self._tokenizer, self._template, rendering, end_tokens)
 
@@ -406,7 +411,7 @@ class RowTokenizer:
         """What is wrong with a conversation, of which `answers` are the assistant's messages that are trained."""
         faults = []
         if not any(map(_says_something, answers)) or is_unlabelled(labels):
-            faults.append(_NOTHING_TO_LEARN)
+            faults.append(NOTHING_TO_LEARN)
         elif messages[-1] is answers[-1] and not self._ends_turn(labels):
             faults.append(_NO_END)
         for role in unknown_roles(messages):

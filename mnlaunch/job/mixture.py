@@ -17,7 +17,13 @@ from mnlaunch.job.option_types import as_list
 from mnlaunch.job.schema import Job, folded
 
 # Errors that rest on a judgement, which `dataset_accept` turns into warnings.
-ACCEPTABLE = ("data-rows-dropped", "data-template-drops", "data-column-unread", "packing-unchecked")
+ACCEPTABLE = (
+    "data-rows-dropped",
+    "data-template-drops",
+    "data-column-unread",
+    "data-nothing-to-learn",
+    "packing-unchecked",
+)
 BUILDERS = ("json", "csv", "parquet")  # as a `path`, these only say that `data_files` are of that kind
 ALL_BUILDERS = (*BUILDERS, "text", "arrow")  # with those whose files only `datasets` reads
 DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet)(\.gz|\.bz2|\.xz)?", re.IGNORECASE | re.DOTALL)

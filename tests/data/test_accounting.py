@@ -8,12 +8,13 @@ from typer.testing import CliRunner
 
 from mnlaunch.cli.app import app
 from mnlaunch.data import accounting
-from mnlaunch.data.cells import BadRow
+from mnlaunch.data.cells import MAX_TEXT, BadRow
 from mnlaunch.data.formats import Standardizer
 from tests.support.data import TOOLS, alpaca, assistant, chat, load, user, write_rows
 
 CHAT = {"messages": [user("Which river runs through Bern?"), assistant("The Aare.")]}
 TEXT = {"text": "Bern lies on the Aare."}
+IDS = {"input_ids": [5, 6, 7, 8]}
 
 
 def faults(row):
@@ -30,6 +31,9 @@ def faults(row):
         CHAT | {"text": "<user>Which river runs through Bern?<bot>The Aare."},
         CHAT | {"chosen": CHAT["messages"], "rejected": [assistant("The Nile, of course.")]},
         TEXT | {"label": 0, "title": "The rivers of the Swiss plateau"},
+        CHAT | {"score_chosen": 8.5, "rating_of_answer": "4", "tool_choice": "auto", "weight": "1.0", "loss": 0.7},
+        CHAT | {"source": "A forum on the rivers", "task": "Open question", "country_code": "CH", "correct": 0},
+        IDS | {"position_ids": [1, 0, 1, 2], "loss_mask": [0.0, 0.0, 1.0, 1.0], "weights": [1, 1, 1, 1], "label": 3},
     ],
 )
 def test_metadata_and_copies_may_go_unused(row):
@@ -51,6 +55,17 @@ def test_metadata_and_copies_may_go_unused(row):
         (TEXT | {"tools": TOOLS}, "tools"),
         ({"question": "Which?", "choices": ["Aare", "Mur"], "answer": "A"}, "choices"),
         ({"instruction": "Translate.", "source": "Fluss", "target": "River"}, "source"),
+        ({"question": "Which?", "A": "Aare", "B": "Mur"}, "B"),
+        ({"question": "Which?", "option_a": "Mur", "answer": "A"}, "option_a"),
+        (TEXT | {"sql": "SELECT 1"}, "sql"),
+        (CHAT | {"task": "Answer as a ferry captain would, and keep it short."}, "task"),
+        (CHAT | {"loss_mask": [0, 1]}, "loss_mask"),
+        (CHAT | {"weight": 0.5}, "weight"),
+        (CHAT | {"mask": "User"}, "mask"),
+        (IDS | {"label": [-100, 6, 7, 8]}, "label"),
+        (IDS | {"assistant_tokens_mask": [0, 0, 1, 1]}, "assistant_tokens_mask"),
+        (IDS | {"assistant_masks": [0, 1, 1, 1], "loss_mask": [0, 0, 1, 1]}, "loss_mask"),
+        (IDS | {"position_ids": [0, 1, 0, 1]}, "position_ids"),
     ],
 )
 def test_a_column_that_would_be_lost_is_an_error(row, column):
@@ -65,7 +80,9 @@ def test_a_column_that_would_be_lost_is_an_error(row, column):
         ({"prompt": "Q", "completion": "A", "Label": "FALSE"}, "not to be imitated"),
         (alpaca(1) | {"kto_tag": False}, "not to be imitated"),
         ({"messages": [user([{"type": "input_audio", "input_audio": {}}]), assistant("A wren.")]}, "sound"),
-        ({"text": "a" * (accounting.MAX_TEXT + 1)}, "limit of 4 Mi characters"),
+        (alpaca(1) | {"is_correct": False}, "not to be imitated"),
+        ({"text": "a" * (MAX_TEXT + 1)}, "limit of 4 MiB"),
+        ({"text": "水" * (MAX_TEXT // 2)}, "limit of 4 MiB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -80,6 +97,13 @@ def test_a_saved_table_is_checked_too_and_the_error_can_be_accepted(data, tmp_pa
     assert data.findings(**source)["data-column-unread"].severity == "error"
     assert data.findings(**source, dataset_accept="data-column-unread")["data-column-unread"].severity == "warning"
     assert data.findings(datasets=[{"path": source["dataset_name"], "columns": ["messages"]}]) == {}
+
+
+def test_rows_that_mostly_have_no_answer_are_an_error(data):
+    rows = [CHAT, *[{"messages": [user("What is 1 plus 2?")], "ground_truth": "3"}] * 2]
+    code = "data-nothing-to-learn"
+    assert data.findings(rows)[code].severity == "error"
+    assert data.findings(rows, dataset_accept=code)[code].severity == "warning"
 
 
 def test_a_script_gets_the_columns_and_rows_that_it_may_still_map_or_filter(tmp_path):

@@ -206,8 +206,9 @@ def test_a_text_file(tmp_path, sample_by, expected):
         ("ANNA:\nWhich river?\n\nBEN:\nThe Aare.\n\nANNA:\nThanks.\n", 3),
         ("One.\nTwo.\n\nThree.\nFour.\n", 4),
         ("bern lies on a bend of the cold aare\n" * 4, 4),
+        (("Bern lies on the Aare.\n" * 100 + "\n") * 3, 300),
     ],
-    ids=["wrapped", "paragraphs", "a stray empty line", "small letters"],
+    ids=["wrapped", "paragraphs", "a stray empty line", "small letters", "chapters"],
 )
 def test_lines_that_belong_together_stay_one_row(tmp_path, content, rows):
     (tmp_path / "a.txt").write_text(content)

@@ -70,6 +70,7 @@ def test_a_conversation_in_any_form(row, expected):
     [
         data.chat(0) | {"tools": json.dumps(TOOLS)},
         data.chat(0) | {"functions": [TOOLS[0]["function"]]},
+        data.chat(0) | {"tools": [{"functionDeclarations": [TOOLS[0]["function"]]}]},
         data.sharegpt(0) | {"tools": json.dumps([TOOLS[0]["function"]])},
     ],
 )
@@ -99,6 +100,7 @@ def test_text_stays_text():
         ({"instruction": None, "input": "Q", "output": "A"}, "instruction is null"),
         ({"question": "Q", "answer": ["A", "B"]}, "must be text"),
         ({"input_ids": ["a"]}, "whole numbers"),
+        ({"instruction": "Q", "instances": [{"output": "A"}, {"output": "B"}]}, "list of one input and output"),
     ],
 )
 def test_a_bad_row(row, said):
@@ -127,6 +129,32 @@ EXCHANGE = [user("Q"), assistant("A")]
         ({"query": "Q", "response": "A", "history": []}, EXCHANGE),
         ({"prompt": "Q", "response": "A", "history": json.dumps(EXCHANGE)}, EXCHANGE * 2),
         ({"input": "Q", "output": "A"}, EXCHANGE),
+        ({"request": "Q", "response": "A"}, EXCHANGE),
+        ({"input_text": "Q", "output_text": "A"}, EXCHANGE),
+        ({"Context": "Q", "Response": "A"}, EXCHANGE),
+        ({"source": "Q", "target": "A"}, EXCHANGE),
+        ({"instruction": "Q", "instances": [{"input": "C", "output": "A"}]}, [user("Q\n\nC"), assistant("A")]),
+        (
+            {
+                "contents": [
+                    {"role": "model", "parts": [{"functionCall": {"name": "add", "args": {"a": 1}}}]},
+                    {"role": "user", "parts": [{"functionResponse": {"name": "add", "response": {"sum": 1}}}]},
+                ]
+            },
+            [call({"a": 1}, content=""), {"role": "tool", "content": '{"sum": 1}', "name": "add"}],
+        ),
+        (
+            {
+                "messages": [
+                    assistant([{"toolUse": {"toolUseId": "7", "name": "add", "input": {"a": 1}}}]),
+                    user([{"toolResult": {"toolUseId": "7", "content": [{"text": "1"}]}}]),
+                ]
+            },
+            [
+                assistant("") | {"tool_calls": [{"id": "7", "type": "function", "function": BARE_CALL}]},
+                RESULT | {"tool_call_id": "7"},
+            ],
+        ),
         ({"instruction": "Q", "context": "C", "response": "A"}, [user("Q\n\nC"), assistant("A")]),
         ({"prompt": "Q", "completion": "A", "system": "S", "history": [["Q", "A"]]}, [SYSTEM, *EXCHANGE * 2]),
         (
@@ -177,6 +205,7 @@ def test_forms_beside_trls(row, expected):
         ({"Train": "False"}, True),
         ({"loss_weight": 0.0}, True),
         ({"masked": True}, True),
+        ({"label": False}, True),
         ({"content": [{"type": "text", "text": "A", "train": False}]}, True),
         ({"weight": 1}, False),
         ({"loss": None, "masked": False}, False),
@@ -197,11 +226,13 @@ def test_a_mark_becomes_weight_0(mark, is_masked):
         (assistant([{"type": "text", "body": "A"}]), "must have one text"),
         (assistant([{"type": "citation", "text": "A"}]), "type 'citation'"),
         (assistant(["A", "B"]), "list of parts"),
+        (assistant("A") | {"do_train": False}, "may say that it is not to be trained"),
+        (assistant([{"type": "text", "text": "A", "note": "The Aare runs through Bern."}]), "text under note"),
     ],
 )
 def test_a_message_that_would_be_misread(message, said):
     with pytest.raises(BadRow, match=said):
-        standard({"messages": [user("Q"), message]})
+        account_for(*standard({"messages": [user("Q"), message]}), standard)
 
 
 def test_a_stored_run_keeps_ignoring_what_it_ignored():

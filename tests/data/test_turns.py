@@ -219,3 +219,32 @@ def test_padding_under_an_attention_mask_is_removed(tokenizing):
     assert tokenizing(PLAIN, **FIRST_RULES)(row).input_ids == row["input_ids"]
     for mask in ([1, 1], [1, 1, 2, 2, 0]):
         assert [fault.code for fault in tokenizing(PLAIN)(row | {"attention_mask": mask}).faults] == ["data-invalid"]
+
+
+@pytest.mark.parametrize("labels", [{}, {"labels": [5, 6, 7, 8]}])
+@pytest.mark.parametrize("name", ["completion_mask", "loss_mask"])
+def test_the_mask_of_a_tokenized_row_is_obeyed(tokenizing, name, labels):
+    row = {"input_ids": [5, 6, 7, 8], name: [0, 0, 1, 1], **labels}
+    assert tokenizing(PLAIN)(row).labels == [IGNORED, IGNORED, 7, 8]
+    assert tokenizing(PLAIN, **FIRST_RULES)(row).labels == [5, 6, 7, 8]
+
+
+def test_the_first_rules_ignore_a_weight_that_is_refused_today(tokenizing):
+    row = {"messages": [user("Q"), assistant("A") | {"weight": 0.5}]}
+    assert [fault.code for fault in tokenizing(PLAIN)(row).faults] == ["data-invalid"]
+    assert shown(tokenizing(PLAIN, **FIRST_RULES), row) == "⟦<|start|>user:Q<|end|><|start|>assistant:A<|end|>⟧"
+
+
+def test_a_masked_turn_takes_the_line_break_after_it_along(tokenizing):
+    turn = (
+        "<|start|>{{ m.role }}:{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|end|>"
+        "{{ '' if loop.last else '\\n' }}{% endgeneration %}{% else %}{{ m.content }}<|end|>{% endif %}"
+    )
+    row = {"messages": [user("Q1"), assistant("Bad") | {"weight": 0}, user("Q2"), assistant("A2")]}
+    assert shown(tokenizing(template(turn), **ASSISTANT), row).partition("⟦")[2] == "A2<|end|>⟧"
+
+
+def test_the_size_limit_holds_for_the_rendering(tokenizing):
+    row = {"messages": [user("Q"), assistant("A")] * 30}
+    [fault] = tokenizing(template(TURN + "{{ '-' * 100000 }}"))(row).faults
+    assert "limit of 4 MiB" in fault.what
