@@ -14,7 +14,9 @@ from mnlaunch.job.text import read_text
 
 CONFIG_FILE = "adapter_config.json"
 MERGE_FIRST = "merge it with `mnlaunch export ADAPTER --out FOLDER`, and give that folder as model_name_or_path."
+KEEP_ITS_OPTIONS = f"remove it, to train on from that adapter. Otherwise {MERGE_FIRST}"
 
+_ALL_LINEAR = ["all-linear"]
 # TRL's name for each option of an adapter, and PEFT's.
 _OPTIONS = {
     "lora_r": "r",
@@ -30,10 +32,18 @@ _OPTIONS = {
 
 @dataclass(frozen=True)
 class SavedAdapter:
-    """An adapter's folder, and the `settings` in its adapter_config.json."""
+    """A saved adapter.
+
+    Attributes:
+        folder: Where it is.
+        settings: What its adapter_config.json holds.
+        wants_all_linear: Whether the job asks for `all-linear`. PEFT saves the modules' names in its place, so only the
+            base model can tell whether they are all.
+    """
 
     folder: Path
     settings: dict[str, Any]
+    wants_all_linear: bool = False
 
     @classmethod
     def named_by(cls, train: Mapping[str, Any], env: Mapping[str, str] | None = None) -> "SavedAdapter | None":
@@ -53,7 +63,7 @@ class SavedAdapter:
         if not base or not isinstance(base, str):
             message = "It is no JSON object that names the adapter's base model."
             raise UsageError(Finding("invalid-value", message, "set base_model_name_or_path in it.", file=str(file)))
-        return cls(file.parent, settings)
+        return cls(file.parent, settings, _comparable(train.get("lora_target_modules")) == _ALL_LINEAR)
 
     @property
     def base(self) -> str:
@@ -88,12 +98,11 @@ class SavedAdapter:
         for name in ("use_peft", *_OPTIONS):
             if given.get(name) is None:
                 continue
-            if _comparable(given[name]) not in (_comparable(saved.get(name)), ["all-linear"]):
+            if _comparable(given[name]) not in (_comparable(saved.get(name)), _ALL_LINEAR):
                 message = (
                     f"{name} is {given[name]!r:.80}, and the adapter in {self.folder} has {saved.get(name)!r:.80}."
                 )
-                fix = f"remove it, to train on from that adapter. Otherwise {MERGE_FIRST}"
-                findings.append(Finding("contradiction", message, fix))
+                findings.append(Finding("contradiction", message, KEEP_ITS_OPTIONS))
         return findings
 
 
@@ -121,3 +130,11 @@ def with_adapter_options(job: Job) -> Job:
     if adapter is None:
         return job
     return job.model_copy(update={"train": job.train | adapter.options})
+
+
+def on_base_model(job: Job) -> Job:
+    """The job as one that makes a new adapter like the one that it trains on from, if it does."""
+    adapter = None if job.script else SavedAdapter.named_by(job.train, job.env)
+    if adapter is None:
+        return job
+    return job.model_copy(update={"train": adapter.on_base(job.train) | adapter.options})

@@ -9,6 +9,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from mnlaunch.cluster.gpus import Gpu
+from mnlaunch.families.adapter import on_base_model
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.load import job_from
@@ -54,6 +55,7 @@ class Trial(SmallLayout):
     @classmethod
     def of(cls, job: Job, folder: Path, gpu: Gpu | None = None) -> "Trial":
         """Writes the shrunken model and its data into `folder`. Only the real model's config is read."""
+        job = on_base_model(job)
         sections = layout_sections(job, gpu)
         small = shrink(_splittable_config(job), job.parallel.tp)
         _write_model_and_data(small, METHODS[job.method], folder)

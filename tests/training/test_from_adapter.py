@@ -20,7 +20,7 @@ def write_adapter(model, folder, **settings):
 
     torch.manual_seed(1)
     base = transformers.AutoModelForCausalLM.from_pretrained(model)
-    config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], task_type="CAUSAL_LM", **settings)
+    config = peft.LoraConfig(r=4, task_type="CAUSAL_LM", **{"target_modules": ["q_proj", "down_proj"]} | settings)
     adapted = peft.get_peft_model(base, config)
     for parameter in adapted.parameters():
         if parameter.requires_grad:
@@ -102,6 +102,31 @@ def test_an_adapter_that_lacks_weights_is_refused(workload, tmp_path):
     adapter = SavedAdapter.named_by({"model_name_or_path": str(tmp_path)})
     with pytest.raises(Failure, match=r"only one of the two has .*k_proj"):
         with_saved_adapter(AutoModelForCausalLM.from_pretrained(workload.model), adapter, keeps_dtype=False)
+
+
+def test_all_linear_is_taken_only_for_an_adapter_that_has_all(workload, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    from mnlaunch.families.adapter import SavedAdapter
+    from mnlaunch.training.model.adapter import with_saved_adapter
+
+    def load(folder):
+        adapter = SavedAdapter.named_by({"model_name_or_path": folder, "lora_target_modules": "all-linear"})
+        return with_saved_adapter(AutoModelForCausalLM.from_pretrained(workload.model), adapter, keeps_dtype=False)
+
+    full = write_adapter(workload.model, tmp_path / "all", target_modules="all-linear", modules_to_save=["lm_head"])
+    assert any(name.endswith("k_proj") for name in load(full).targeted_module_names)
+    with pytest.raises(Failure, match=r"leaves out .*k_proj"):
+        load(write_adapter(workload.model, tmp_path / "some"))
+
+
+def test_verify_shrinks_the_base_and_gives_it_such_an_adapter(workload, tmp_path):
+    from mnlaunch.verify.trial import Trial
+
+    adapter = write_adapter(workload.model, tmp_path / "adapter")
+    job = job_from(workload.data_of_job(tmp_path, train={"model_name_or_path": adapter}))
+    train = Trial.of(job, tmp_path / "trial").job["train"]
+    assert (train["use_peft"], train["lora_r"]) == (True, 4)
 
 
 @pytest.mark.slow

@@ -1,11 +1,17 @@
 """Puts a saved adapter on its base model, ready to be trained on."""
 
+import re
+
 from peft import LoraConfig, PeftModel, get_peft_model, load_peft_weights, set_peft_model_state_dict
 from safetensors import SafetensorError
+from torch import nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
-from mnlaunch.families.adapter import MERGE_FIRST, SavedAdapter
+from mnlaunch.families.adapter import KEEP_ITS_OPTIONS, MERGE_FIRST, SavedAdapter
 from mnlaunch.findings import Failure, Finding
+
+_PEFTS_OWN = re.compile(r"\.(base_layer|lora_[AB]|modules_to_save|original_module)\b")
 
 
 def with_saved_adapter(base: PreTrainedModel, adapter: SavedAdapter, *, keeps_dtype: bool) -> PeftModel:
@@ -33,7 +39,18 @@ def with_saved_adapter(base: PreTrainedModel, adapter: SavedAdapter, *, keeps_dt
     unmatched = [*result.unexpected_keys, *trained.intersection(result.missing_keys)]
     if unmatched:
         raise _unfit(adapter, f"only one of the two has {min(unmatched)}")
+    if adapter.wants_all_linear:
+        _check_all_linear(base, adapter)
     return model
+
+
+def _check_all_linear(adapted: PreTrainedModel, adapter: SavedAdapter) -> None:
+    """Refuses an adapter that leaves out a linear layer, other than the head."""
+    for name, module in adapted.named_modules():
+        is_linear = isinstance(module, nn.Linear | Conv1D) and module is not adapted.get_output_embeddings()
+        if is_linear and not _PEFTS_OWN.search(name):
+            message = f"lora_target_modules is all-linear, and the adapter in {adapter.folder} leaves out {name}."
+            raise Failure(Finding("contradiction", message, KEEP_ITS_OPTIONS))
 
 
 def _unfit(adapter: SavedAdapter, reason: str) -> Failure:
