@@ -17,7 +17,7 @@ def logits(setup: TrainingSetup) -> float:
     tokens = setup.tokens
     # A logit comes in the job's precision, and then twice in fp32: the softmax and its gradient.
     per_logit = setup.element + 2 * FP32
-    if setup.job.script:
+    if setup.holds_logits:
         return per_logit * tokens * setup.model.vocab
     if setup.layout.tp > 1:
         chunk = CUDA_CHUNK if setup.cuda else CPU_CHUNK
@@ -130,15 +130,24 @@ def _attention(setup: TrainingSetup) -> float:
     if shard.attention.replicated or shard.attention.norms_across_heads:  # the norms of queries and keys
         total += _rms_norm_element(setup) * (queries + keys)
 
-    if not setup.cuda and (shard.attention_dropout or shard.position_buckets):
-        # With dropout or a trained bias, the CPU has no fused kernel: the scores are kept, in fp32.
+    if _keeps_scores(setup):
         scores = shard.heads * setup.length
-        if shard.attention_dropout:
+        if shard.attention_dropout or setup.eager_attention:
             scores *= 3
         return total + FP32 * (3 * queries + scores) + _inputs(setup, [row])
     # SDPA keeps its queries, keys, values and output, and one log-sum-exp for each head.
     total += setup.element * (2 * queries + 2 * keys)
     return total + FP32 * shard.heads + _inputs(setup, [row], saved_anyway=True)
+
+
+def _keeps_scores(setup: TrainingSetup) -> bool:
+    """Whether attention has no fused kernel, and so keeps its scores in fp32."""
+    shard = setup.shard
+    if setup.eager_attention:
+        return True
+    if setup.cuda:  # only flash attention takes grouped heads, and it needs 16 bits
+        return setup.element == FP32 and shard.kv_heads < shard.heads
+    return bool(shard.attention_dropout or shard.position_buckets)
 
 
 def _saved_mlp(setup: TrainingSetup) -> float:

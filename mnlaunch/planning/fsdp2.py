@@ -36,7 +36,9 @@ def buffers(setup: TrainingSetup) -> float:
     shard = setup.shard
     all_weights = used(setup, shard)
     layer = (all_weights - root(shard)) / shard.blocks
-    gathered = all_weights if setup.stage == 2 else root(shard) + layer
+    gathered = root(shard) + layer
+    if setup.stage == 2 or setup.keeps_gathered:
+        gathered = 2 * all_weights if setup.holds_reference else all_weights
     root_gradients = 0 if setup.lora else root(shard)
     layer_gradients = (elements(setup.trained(shard)) - root_gradients) / shard.blocks
     # The next layer arrives, and the last one's gradients leave, while this one runs.

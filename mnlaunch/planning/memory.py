@@ -96,6 +96,8 @@ def device_memory(setup: TrainingSetup) -> Memory:
         # The optimizer's fp32 gradients exist only during its step, when the activations are gone.
         stepping = _step_gradients(setup) - saved - logits if offload == "none" else 0
         buffers = max(working + _gathered(setup), stepping) + _buckets(setup)
+    if setup.reduces_once:
+        buffers += FP32 * elements(setup.trained(setup.shard))
     if not setup.cuda:
         buffers += CPU_PROCESS
     return Memory(
@@ -113,6 +115,9 @@ def _gathered(setup: TrainingSetup) -> float:
     if setup.stage < 3 or (setup.layout.dp == 1 and setup.offload != "all"):
         return 0
     held = setup.held(setup.shard)
+    if setup.keeps_gathered:
+        models = 2 if setup.holds_reference else 1
+        return models * setup.element * elements(held)
     kept = setup.kept(setup.shard)
     largest = max(size for size, _ in held)
     wanted = kept.always + kept.until_backward + largest + setup.zero("stage3_prefetch_bucket_size")

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mnlaunch.configs.deepspeed import deepspeed_config, zero_sizes
-from mnlaunch.families.catalog import experts_of
+from mnlaunch.families.catalog import experts_of, has_known_sizes, tested_family
+from mnlaunch.families.packing import APART, packed_rows_in
 from mnlaunch.families.quantization import bytes_per_weight
 from mnlaunch.families.shape import Linear, Shape, shards
 from mnlaunch.findings import UsageError, ok
@@ -102,12 +103,18 @@ class TrainingSetup:
         layout: The ranks and the batch.
         model: The full model's sizes.
         cuda: Whether it runs on GPUs.
+        token_budget: Its `Room`'s `tokens`.
+        keeps_gathered: As in its `Room`.
+        reduces_once: As in its `Room`.
     """
 
     job: Job
     layout: Layout
     model: Shape
     cuda: bool
+    token_budget: int = 0
+    keeps_gathered: bool = False
+    reduces_once: bool = False
 
     @property
     def stage(self) -> int:
@@ -135,6 +142,11 @@ class TrainingSetup:
         if not self.quantized or not self.lora or self.model.experts > 1:
             return None
         return bytes_per_weight(quantization(self.job, self.model.config))
+
+    @property
+    def has_known_memory(self) -> bool:
+        """Whether the estimate is good enough to spend memory by. ZeRO-3 shards only some quantized formats."""
+        return has_known_sizes(self.model.config) and not (self.quantized and self.quantized_element is None)
 
     @property
     def element(self) -> int:
@@ -200,9 +212,60 @@ class TrainingSetup:
         return train
 
     @property
-    def tokens(self) -> int:
-        """The tokens of one micro-batch."""
+    def holds_logits(self) -> bool:
+        """Whether the loss needs the full logits, as a script's may. TRL's own losses do only for SFT's smoothing."""
+        smooths = self.job.method == "sft" and as_number(self.job.train.get("label_smoothing_factor"))
+        return bool(self.job.script or smooths)
+
+    @property
+    def eager_attention(self) -> bool:
+        return self.job.train.get("attn_implementation") == "eager"
+
+    @cached_property
+    def moves_rows(self) -> bool:
+        """Whether a step's rows are dealt anew. Not where a row's loss depends on the others of its micro-batch."""
+        if self.job.batch.balance == "off" or self.job.script:
+            return False
+        return not self.method.has_batch_loss(self._method_options) and not self._has_router_loss
+
+    @property
+    def _has_router_loss(self) -> bool:
+        coefficient = as_number(self.job.train.get("router_aux_loss_coef"))
+        if coefficient is None:
+            coefficient = self.model.config.value("router_aux_loss_coef", 1)
+        return self.model.experts > 1 and coefficient != 0
+
+    @cached_property
+    def joins_rows(self) -> bool:
+        """Whether the dealt rows are joined into fewer micro-batches, without padding."""
+        return self.moves_rows and packed_rows_in(self.model.config) == APART
+
+    @property
+    def fills_memory(self) -> bool:
+        """Whether the device's memory bounds a micro-batch, and not `batch.micro`."""
+        return self.moves_rows and self.job.batch.given_micro is None and not self.eager_attention
+
+    @property
+    def masks_joined_rows(self) -> bool:
+        """Whether joined rows get one attention mask over all their tokens, for want of a variable-length kernel."""
+        config = self.model.config
+        if "flash" in str(self.job.train.get("attn_implementation")):
+            return False
+        return self.job.kernels == "off" or not tested_family(config.model_type, config.text_type)
+
+    @property
+    def _most_loader_tokens(self) -> int:
         return self.layout.micro_batch * self.length * self.method.sequences_per_row
+
+    @property
+    def most_step_tokens(self) -> int:
+        """The tokens of a rank's step, if every row is as long as it may be."""
+        return self.layout.accumulation * self._most_loader_tokens
+
+    @property
+    def tokens(self) -> int:
+        """The most tokens of one micro-batch."""
+        return max(self._most_loader_tokens, self.token_budget)
 
     @cached_property
     def runs_reference(self) -> bool:

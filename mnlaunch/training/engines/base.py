@@ -16,6 +16,7 @@ from transformers import Trainer, TrainingArguments
 
 from mnlaunch.artifacts.manifest import Manifest
 from mnlaunch.findings import Failure
+from mnlaunch.planning.room import Room
 from mnlaunch.training.accelerator import GatherStateDict, PlanLoader
 from mnlaunch.training.checkpoint.store import Storage
 from mnlaunch.training.mesh import Mesh
@@ -59,7 +60,7 @@ class Engine(ABC):
         """Turns the Trainer's new Accelerator into this engine's subclass of it. It comes before `shard`."""
 
     @abstractmethod
-    def shard(self, model: nn.Module) -> None:
+    def shard(self, model: nn.Module, room: Room) -> None:
         """Takes over the model to train. TP has split it, and it has no optimizer yet."""
 
     def evaluating(self, trainer: Trainer) -> AbstractContextManager[None]:
@@ -98,7 +99,7 @@ class ShardingEngine(Engine):
         return self.places_weights or self.zero_stage == 3
 
     @abstractmethod
-    def shard_frozen(self, model: nn.Module) -> nn.Module:
+    def shard_frozen(self, model: nn.Module, room: Room) -> nn.Module:
         """As `shard`, for a second model that only runs forward, such as DPO's reference.
 
         It may come before or after `start`. `local_shard` and `full_weights` then work on `model` too.

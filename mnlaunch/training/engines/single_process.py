@@ -6,6 +6,7 @@ from transformers import TrainingArguments
 
 from mnlaunch.compat.accelerate.accelerator import change_class
 from mnlaunch.job.layout import Layout
+from mnlaunch.planning.room import Room
 from mnlaunch.training.accelerator import MetricsAccelerator, PlanLoader
 from mnlaunch.training.engines.base import Engine
 from mnlaunch.training.mesh import Mesh
@@ -26,5 +27,5 @@ class SingleProcess(Engine):
     def adapt_accelerator(self, accelerator: Accelerator, plan_loader: PlanLoader) -> None:
         change_class(accelerator, MetricsAccelerator)
 
-    def shard(self, model: nn.Module) -> None:
+    def shard(self, model: nn.Module, room: Room) -> None:
         """There is nothing to shard."""

@@ -7,6 +7,7 @@ from transformers import TrainingArguments
 
 from mnlaunch.compat.transformers.experts import align_grouped_products
 from mnlaunch.findings import Failure
+from mnlaunch.planning.room import Room
 from mnlaunch.training.context import RankContext
 from mnlaunch.training.engines.base import ShardingEngine
 from mnlaunch.training.model.full_model import FullModel
@@ -19,7 +20,12 @@ from mnlaunch.training.script_model.holding import hold_frozen
 
 
 def prepare_model(
-    model: nn.Module, context: RankContext, args: TrainingArguments, frozen: bool = False, splits_head: bool = True
+    model: nn.Module,
+    context: RankContext,
+    args: TrainingArguments,
+    room: Room,
+    frozen: bool = False,
+    splits_head: bool = True,
 ) -> nn.Module:
     """Splits a model for TP, gives it its kernels, and hands it to the engine. All ranks must call it.
 
@@ -27,6 +33,7 @@ def prepare_model(
         model: It has any adapter already. It is changed in place.
         context: This rank's.
         args: The trainer's, for the precision and the options that choose kernels.
+        room: What the engine may keep on the device.
         frozen: Whether it is a second model that only runs forward, such as DPO's reference.
         splits_head: Whether TP splits the embeddings and the head too.
 
@@ -34,14 +41,14 @@ def prepare_model(
         The module to call for a forward pass. An engine may wrap a frozen model.
     """
     engine = context.engine
-    prepare = partial(_prepare, model, context, args, frozen, splits_head)
+    prepare = partial(_prepare, model, context, args, room, frozen, splits_head)
     if frozen and this_rank.script and isinstance(engine, ShardingEngine):
         return hold_frozen(model, engine, args, prepare)  # for the trained model, `ModelKeeper` does the same
     return prepare()
 
 
 def _prepare(
-    model: nn.Module, context: RankContext, args: TrainingArguments, frozen: bool, splits_head: bool
+    model: nn.Module, context: RankContext, args: TrainingArguments, room: Room, frozen: bool, splits_head: bool
 ) -> nn.Module:
     config, mesh, engine = context.config, context.mesh, context.engine
     align_grouped_products()
@@ -54,12 +61,12 @@ def _prepare(
     use_kernels(model, args, mesh, config)
     if frozen:
         assert isinstance(engine, ShardingEngine), "otherwise TRL prepares its second models itself"
-        return engine.shard_frozen(model)
+        return engine.shard_frozen(model, room)
 
     tile_mlps(model, config.mlp_tiles)
     if isinstance(engine, ShardingEngine) and engine.shards_weights:
         FullModel(engine, args).attach(model)
-    engine.shard(model)
+    engine.shard(model, room)
     return model
 
 

@@ -26,6 +26,7 @@ from mnlaunch.compat import hub, startup
 from mnlaunch.compat.transformers import mean_loss
 from mnlaunch.compat.transformers.loop import LOOP_METHODS, LOSS_METHODS, STEP_METHODS, own_method
 from mnlaunch.methods import MethodSpec
+from mnlaunch.planning.room import Room
 from mnlaunch.supervision.rank.progress import SupervisedCallback
 from mnlaunch.training import inputs, length_groups, portable_save, script_checks, workers
 from mnlaunch.training.checkpoint import earlier_results, final_model, model_card
@@ -48,6 +49,7 @@ from mnlaunch.training.monitoring.metrics import MetricsFile
 from mnlaunch.training.monitoring.speed import SpeedMeter
 from mnlaunch.training.process import this_rank
 from mnlaunch.training.real_rows import EvaluationLoader, RealRows, scale_loss
+from mnlaunch.training.room import room_of
 from mnlaunch.training.sampler import LoaderPlan, exact_loader
 from mnlaunch.training.script_model.held_model import held_models
 from mnlaunch.training.script_model.keeper import ModelKeeper
@@ -66,6 +68,7 @@ class ParallelTrainer(Trainer):
         splits_head: Whether TP splits the head and the embeddings. By default it does, unless a script has its own
             loss, which may read the head's weight.
         rank_context: The config, the mesh and the engine.
+        room: What the device has memory for, beyond the layout's needs. It is the same on all ranks.
         checkpoint_manager: None without DeepSpeed or FSDP2, where Trainer writes its own checkpoints.
         model_keeper: Gives a script the model in its ordinary form, outside the methods that need its shards.
         guard: Stops all ranks when a step has gone wrong.
@@ -77,6 +80,7 @@ class ParallelTrainer(Trainer):
     method_spec: ClassVar[MethodSpec | None] = None
     splits_head: bool | None = None
     rank_context: RankContext
+    room: Room
     checkpoint_manager: CheckpointManager | None = None
     optimizer: Any
     lr_scheduler: Any
@@ -117,7 +121,13 @@ class ParallelTrainer(Trainer):
 
     def _prepare_model(self) -> nn.Module:
         self._expert_load = ExpertLoad(self.model, self.mesh)  # it counts the experts before TP splits them
-        return prepare_model(self.model, self.rank_context, self.args, splits_head=bool(self.splits_head))
+        self.room = room_of(self.rank_context, self.args, self.model, self._has_stock_loss())
+        return prepare_model(self.model, self.rank_context, self.args, self.room, splits_head=bool(self.splits_head))
+
+    def _has_stock_loss(self) -> bool:
+        """Whether the loss is TRL's for SFT or DPO, whose memory is known."""
+        has_own_method = any(own_method(type(self), name) for name in LOSS_METHODS)
+        return self.method_spec is not None and self.compute_loss_func is None and not has_own_method
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
         model = super().call_model_init(*args, **kwargs)
@@ -137,7 +147,9 @@ class ParallelTrainer(Trainer):
     @torch.enable_grad()  # the kernels' check needs gradients, and the first use may be in an evaluation
     def prepare_frozen(self, model: nn.Module) -> nn.Module:
         """Gives a reference, a teacher or a reward model the layout of the trained one. Returns the module to call."""
-        return prepare_model(model, self.rank_context, self.args, frozen=True, splits_head=bool(self.splits_head))
+        room = self.room if self._has_stock_loss() else Room()  # only DPO's reference has been counted
+        splits_head = bool(self.splits_head)
+        return prepare_model(model, self.rank_context, self.args, room, frozen=True, splits_head=splits_head)
 
     def create_context(self, args: TrainingArguments) -> RankContext:
         """Builds `rank_context`, unless a subclass has already needed it to load the model."""

@@ -24,6 +24,7 @@ from mnlaunch.compat.deepspeed.checkpoints import read_files_with
 from mnlaunch.compat.torch import distributed
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.layout import Layout
+from mnlaunch.planning.room import Room
 from mnlaunch.training.accelerator import MeshAccelerator, PlanLoader
 from mnlaunch.training.checkpoint.store import Storage
 from mnlaunch.training.engines.base import OptimizerSummary, ShardingEngine, gather_state_dict, saved_tensors
@@ -61,7 +62,7 @@ class DeepSpeed(ShardingEngine):
         accelerator.plan_loader = plan_loader
         accelerator.full_state_dict = self.state_dict_gatherer(self._args)
 
-    def shard(self, model: nn.Module) -> None:
+    def shard(self, model: nn.Module, room: Room) -> None:
         config = self._args.deepspeed_plugin.hf_ds_config
         zero.fill_sizes(config.config, model, self.mesh.tp.size)
         # ZeRO-3 gathers a module's weights for its own forward, and adapters on experts are used outside theirs.
@@ -75,8 +76,8 @@ class DeepSpeed(ShardingEngine):
         if cpu.wanted():
             cpu.tune()
 
-    def shard_frozen(self, model: nn.Module) -> nn.Module:
-        self.shard(model)
+    def shard_frozen(self, model: nn.Module, room: Room) -> nn.Module:
+        self.shard(model, room)
         self._frozen[model] = self._forward_only_engine(model)
         return self._frozen[model]
 

@@ -20,6 +20,7 @@ from mnlaunch.compat.accelerate.accelerator import change_class
 from mnlaunch.compat.torch.fsdp import forget_states
 from mnlaunch.findings import Failure
 from mnlaunch.job.layout import Layout
+from mnlaunch.planning.room import Room
 from mnlaunch.training.accelerator import PlanLoader
 from mnlaunch.training.checkpoint.store import Storage
 from mnlaunch.training.engines.base import OptimizerSummary, ShardingEngine, gather_state_dict, saved_tensors
@@ -67,14 +68,14 @@ class FSDP2(ShardingEngine):
         self._accelerator.scales_loss = self._args.fp16
         fsdp.leave_precision_to_fsdp(accelerator)
 
-    def shard(self, model: nn.Module) -> None:
+    def shard(self, model: nn.Module, room: Room) -> None:
         self._model = model
         self._accelerator.replaced = self._shard(model)
         self._accelerator.units = [module for module in model.modules() if isinstance(module, FSDPModule)]
         if cpu.wanted():
             cpu.schedule_as_batch()
 
-    def shard_frozen(self, model: nn.Module) -> nn.Module:
+    def shard_frozen(self, model: nn.Module, room: Room) -> nn.Module:
         self._shard(model)
         if self.mesh.shard.size == 1:
             gather_once(model)
