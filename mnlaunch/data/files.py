@@ -36,6 +36,11 @@ _LIST_START = re.compile(r"\[\s*")
 _ROW_START = re.compile(r"\n(?=[^\s}\]])")  # a line that is neither indented nor the end of an indented row
 _DELIMITERS = ",;\t|"
 _LONGEST_NAME = 200  # of a column, for telling a header from a row quickly
+# Texts with no comma between them, an array inside a mapping, or messages in Python's quotes.
+_PRINTED_LIST = re.compile(
+    r"""\[(?:'[^']*+'|"[^"]*+")\s+['"]|\{'[^{}]{1,200}?': array\(\[|\[\{'(?:role|content)': .*'(?:role|content)': """,
+    re.DOTALL,
+)
 _QUOTING = 'put quotes around a cell that holds a quote, a delimiter or a line break, and write each " in it as "".'
 
 # The keys under which a file of one object has its list of rows, and those that may stand beside them.
@@ -334,17 +339,22 @@ def _is_header_again(cells: list[str], header: list[str], line: int) -> bool:
     return names == expected
 
 
-def _csv_row(cells: list[str], header: list[str]) -> dict[str, str] | BadRow:
+def _csv_row(cells: list[str], header: list[str]) -> dict[str, object] | BadRow:
     if len(cells) < len(header) or any(cells[len(header) :]):
         reason = f"it has {len(cells)} cells, and the header ({', '.join(header):.200}) has {len(header)}"
         return BadRow(reason, f"the first line must name the columns; {_QUOTING}")
-    row = {}
+    row: dict[str, object] = {}
     for number, (name, cell) in enumerate(zip(header, cells, strict=False), 1):
         if name:
-            row[name] = cell
+            row[name] = _cell_value(cell)
         elif cell.strip() and not cell.strip().isdigit():  # pandas writes its index under no name
             row[f"column {number}"] = cell
     return row
+
+
+def _cell_value(cell: str) -> object:
+    """A cell's text, unless it is plainly a list that pandas or `Dataset.to_csv` has printed, and so is no text."""
+    return parsed(cell) if _PRINTED_LIST.match(cell) else cell
 
 
 def _check_quotes(cells: list[str], delimiter: str, line: int) -> None:

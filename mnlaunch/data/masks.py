@@ -28,6 +28,8 @@ class EndTokens:
     Attributes:
         ids: Its end-of-sequence token, and the one that its chat template writes after the assistant's text.
         spellings: Those tokens as text.
+        closes_turns: Whether the chat template writes one of them after the assistant's last text.
+        prompt_ending: How a prompt that the template has rendered ends, if that has a special token. Else empty.
         between_turns: The special token that follows the assistant's text when another turn comes, if one does.
         tokenizer_adds_start: Whether the tokenizer puts the beginning-of-sequence token before every text.
         tokenizer_adds_end: Whether it puts the end-of-sequence token after every text.
@@ -41,6 +43,10 @@ class EndTokens:
         closers = [token for token in ending if token in self._special]
         self.ids = {token for token in (tokenizer.eos_token_id, *closers[:1]) if token is not None}
         self.spellings = tuple(tokenizer.convert_ids_to_tokens(sorted(self.ids)))
+        self.closes_turns = bool(closers)
+        prompt_ending = template.generation_prompt().strip()
+        is_distinct = not self._special.isdisjoint(tokenizer.encode(prompt_ending, add_special_tokens=False))
+        self.prompt_ending = prompt_ending if is_distinct else ""
         following = tokenizer.encode(template.turn_ending(is_last=False).strip(), add_special_tokens=False)
         self.between_turns = next((token for token in following[:1] if token in self._special), None)
         bare = tokenizer.encode("a", add_special_tokens=False)

@@ -8,6 +8,9 @@ from pathlib import Path
 from mnlaunch.findings import Failure, Finding, listed
 
 _NUMBERED = re.compile(r"(?P<prefix>.*?)(?P<index>\d{1,9})[-_]of[-_](?P<total>\d{1,9})(?!\d)")
+# With no total in their names, as in part-3.jsonl. Spark's names go on after the number, and may skip some.
+_COUNTED = re.compile(r"(?P<prefix>.*(?:part|shard|chunk|train)[-_.]?)(?P<index>\d{1,6})(?P<suffix>\.[a-z\d.]+)", re.I)
+_FIX = "download or copy the rest. To train on a part, name each of its files in `data_files`."
 _SHOWN = 5
 
 
@@ -22,11 +25,30 @@ def check_shards(files: list[Path]) -> None:
             groups[file.parent, shard["prefix"]].append(shard)
     for (folder, prefix), shards in groups.items():
         _check_one_set(folder, shards)
-        missing = _missing(folder, prefix, shards[0])
-        if missing:
-            message = f"Its numbered shards are not complete: it lacks {missing}."
-            fix = "download or copy the rest. To train on a part, name each of its files in `data_files`."
-            raise Failure(Finding("data-shards-incomplete", message, fix, file=str(folder)))
+        _refuse_missing(folder, _missing(folder, prefix, shards[0]))
+
+    series = {}
+    for file in files:
+        if counted := _COUNTED.fullmatch(file.name):
+            series[file.parent, counted["prefix"], counted["suffix"]] = len(counted["index"])
+    for (folder, prefix, suffix), width in series.items():
+        gap = _first_gap(folder, prefix, suffix)
+        _refuse_missing(folder, f"{prefix}{gap:0{width}}{suffix}" if gap else "")
+
+
+def _refuse_missing(folder: Path, missing: str) -> None:
+    if missing:
+        message = f"Its numbered shards are not complete: it lacks {missing}."
+        raise Failure(Finding("data-shards-incomplete", message, _FIX, file=str(folder)))
+
+
+def _first_gap(folder: Path, prefix: str, suffix: str) -> int | None:
+    """The first number that a series of files skips. One that starts above 1, or is sparse, is no series of shards."""
+    matches = (_COUNTED.fullmatch(file.name) for file in folder.iterdir())
+    present = {int(each["index"]) for each in matches if each and (each["prefix"], each["suffix"]) == (prefix, suffix)}
+    if min(present) > 1 or max(present) > 2 * len(present):
+        return None
+    return next((index for index in range(min(present), max(present)) if index not in present), None)
 
 
 def _check_one_set(folder: Path, shards: list[re.Match[str]]) -> None:

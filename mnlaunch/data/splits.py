@@ -211,6 +211,12 @@ def open_splits(options: Options, cache: Cache, sample: int | None = None, *, ke
 
     standard = Standardizer.of(options)
     is_sampled = any(source.fraction is not None for source in sources) and not standard.is_of_first_rules
+    if is_sampled and len(sources) == 1 and sources[0].fraction != 1:
+        message = (
+            f"fraction is {sources[0].fraction:g}, and an entry's share of a mixture that has no other is all of it."
+        )
+        fix = "remove it. To train on a part of a data set, give a `split` such as train[:10%]."
+        raise Failure(Finding("contradiction", message, fix, file=sources[0].label))
     rules = ReadingRules(standard, sample, options["seed"] if is_sampled else None, skipping.allowance(options))
     mixer = _Mixer(rules, options["dataset_streaming"], cache, findings)
     train = mixer.join([_pick(data_set, data_set.source.split_name) for data_set in opened])

@@ -139,6 +139,13 @@ class ChatTemplate:
         text = self._try(Chat(messages, None, {})) or ""
         return text.partition("marker0x")[2]
 
+    def generation_prompt(self) -> str:
+        """All that follows the text of a question, to ask for its answer. Empty if it does not show that."""
+        if not self._tokenizer.chat_template:
+            return ""
+        chat = Chat([{"role": "user", "content": "marker0x"}], None, {})
+        return (self._try(chat, prompted=True) or "").partition("marker0x")[2]
+
     @property
     def is_trls_variant(self) -> bool:
         """Whether the generation blocks are TRL's, and not those of the model's own template."""

@@ -368,6 +368,8 @@ class RowTokenizer:
         """A conversation, through the chat template. Its first `prompt_turns` messages are the row's prompt."""
         masked_turns = {index for index, message in enumerate(messages) if message.get("weight") == 0}
         messages = [_without_mark(message) for message in messages]
+        if not self._first_rules:
+            messages = [self._unrendered(message) for message in messages]
         given = Chat(messages, row.get("tools"), row.get("chat_template_kwargs") or {})
         rendering = self._template.render(given)
         if not self._first_rules:  # the headers of many short turns can be far longer than their texts
@@ -398,6 +400,22 @@ class RowTokenizer:
         labels += closing
         faults += self._chat_faults(messages, trained_answers, labels)
         return Tokens(tokens.ids + closing, labels, faults, is_chat=True)
+
+    def _unrendered(self, message: Message) -> Message:
+        """The message without an end token that the template would repeat. Raises BadRow for a rendered prompt."""
+        content = message.get("content")
+        if not isinstance(content, str):
+            return message
+        ends = self._end_tokens
+        text = content.rstrip()
+        if message["role"] == "user" and ends.prompt_ending and text.endswith(ends.prompt_ending):
+            fix = "to train it as it is, rename its columns to prompt and completion in an entry of `datasets`."
+            raise BadRow("its question has been through the chat template already, and would go through it again", fix)
+        if message["role"] == "assistant" and ends.closes_turns:
+            for spelling in ends.spellings:
+                if text.endswith(spelling):
+                    return message | {"content": text.removesuffix(spelling)}
+        return message
 
     def _missing_end(self, messages: list[Message], answers: list[Message], labels: list[int]) -> list[int]:
         """Under assistant_only_loss, the last turn's end token, if the template writes it only between turns."""

@@ -244,3 +244,35 @@ def test_files_that_were_joined_have_one_header(tmp_path):
     (tmp_path / "b.csv").write_text(CSV + "completion,prompt\nA,Q\n")
     with pytest.raises(Failure, match=r"b\.csv:5\n.*second header"):
         load(tmp_path / "b.csv")
+
+
+@pytest.mark.parametrize("answer", [["A", "B"], {"text": ["A"]}])
+def test_a_list_that_to_csv_has_printed_is_no_text(tmp_path, answer):
+    datasets.Dataset.from_list([{"question": "Q", "answer": answer}]).to_csv(tmp_path / "a.csv")
+    with pytest.raises(Failure, match="must be text"):
+        load(tmp_path / "a.csv")
+
+
+def test_messages_that_to_csv_has_printed_stay_messages_beside_a_text(tmp_path):
+    question, answer = chat(0)["messages"]
+    datasets.Dataset.from_list([{"prompt": question["content"], "completion": [answer]}]).to_csv(tmp_path / "a.csv")
+    assert load(tmp_path / "a.csv")[0].to_list() == [{"prompt": [question], "completion": [answer]}]
+
+
+@pytest.mark.parametrize(
+    ("numbers", "is_whole"), [("0 1 2", True), ("1 100", True), ("2021 2023", True), ("0 2", False)]
+)
+def test_shards_without_a_total_skip_no_number(tmp_path, numbers, is_whole):
+    for number in numbers.split():
+        (tmp_path / f"part-{number}.jsonl").write_text('{"text": "a"}')
+    if is_whole:
+        assert len(load(tmp_path / "part-*.jsonl")[0]) == len(numbers.split())
+    else:
+        with pytest.raises(Failure, match=r"lacks part-1\.jsonl"):
+            load(tmp_path / "part-*.jsonl")
+
+
+def test_a_fraction_on_the_only_entry_is_refused(tmp_path):
+    (tmp_path / "a.txt").write_text("a\nb\n")
+    with pytest.raises(Failure, match=r"fraction is 0\.5"):
+        load(datasets=[{"path": str(tmp_path / "a.txt"), "fraction": 0.5}])

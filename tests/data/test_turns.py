@@ -248,3 +248,13 @@ def test_the_size_limit_holds_for_the_rendering(tokenizing):
     row = {"messages": [user("Q"), assistant("A")] * 30}
     [fault] = tokenizing(template(TURN + "{{ '-' * 100000 }}"))(row).faults
     assert "limit of 4 MiB" in fault.what
+
+
+def test_an_answer_that_has_its_end_token_gets_no_second(tokenizing):
+    row = {"question": "Q", "answer": "A<|end|>\n"}
+    assert shown(tokenizing(PLAIN), row) == "<|start|>user:Q<|end|><|start|>assistant:⟦A<|end|>⟧"
+
+
+def test_a_rendered_question_is_not_rendered_again(tokenizing):
+    [fault] = tokenizing(PLAIN)({"prompt": "<|start|>user:Q<|end|><|start|>assistant:", "response": "A"}).faults
+    assert "through the chat template already" in fault.what
