@@ -99,6 +99,7 @@ def random_trainer(job: Job, layout: Layout) -> "ParallelTrainer":
     from mnlaunch.training import sft
 
     this_rank.job_config = RankConfig.of_job(job, layout)
+    this_rank.is_measured = True
     trainer = sft.prepare(script_flags(job, layout))
     randomise(trainer.model, trainer.engine.local_shard)  # before the optimizer copies the weights
     if METHODS[job.method].runs_reference(job.train):

@@ -34,6 +34,7 @@ class RankProcess:
         input_options: The options that name the model and the data, once `parse_options` has read them.
         mesh: The latest Trainer's, for the libraries' functions that are given no Trainer.
         trainings: How many trainings the script has begun in each output_dir.
+        is_measured: Whether it runs alone, on placeholders for the model and the data, as for `plan --measure`.
         has_stepped: Whether any training of the script has run a step.
     """
 
@@ -43,6 +44,7 @@ class RankProcess:
     flag_settings: Mapping[str, Any] = field(default_factory=dict)
     input_options: Mapping[str, Any] = field(default_factory=dict)
     mesh: "Mesh | None" = None
+    is_measured: bool = False
     trainings: Counter[Path] = field(default_factory=Counter)
     has_stepped: bool = False
 

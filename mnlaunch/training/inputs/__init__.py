@@ -37,6 +37,8 @@ def compare_files_between_nodes(options: Mapping[str, Any], mesh: Mesh) -> None:
     The data is compared in full, since the data cache needs its hashes next. Of the model only samples are compared
     yet: it is hashed while the data is prepared and the model loads, and `of_run` waits for that.
     """
+    if this_rank.is_measured:  # there are no other ranks to hash their shares
+        return
     name = os.path.expanduser(options.get("model_name_or_path") or "")
     model_files = files.of_model(files.folder_of(name, options))
     if mesh.layout.nodes > 1:
@@ -57,6 +59,8 @@ def of_run(
         settings: Options that must be the same on every rank too. They are not returned.
         mesh: All its ranks take part.
     """
+    if this_rank.is_measured:
+        return {}
     options = this_rank.input_options
     tokenizer = getattr(processor, "tokenizer", processor)
     script = files.of_script()
