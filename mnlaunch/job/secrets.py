@@ -40,16 +40,21 @@ _ADDRESSES = [
     re.compile(pattern, re.ASCII)
     for pattern in (
         rf"://(?P<secret>[^/\s:@\[]{{0,200}}+:{_LITERAL}(?!\d{{1,5}}/)[^\s,\"']{{1,300}}?)@(?!sha256:|[^\s/@]*@)",
-        rf"://(?P<secret>[^/\s:@]{{0,200}}+:{_LITERAL}[^/\s@]{{1,2000}}+)@(?!sha256:)",
+        rf"://(?P<secret>[^/\s:]{{0,200}}+:{_LITERAL}[^/\s@]{{1,2000}}+)@(?!sha256:)",  # the user may hold @ too
+        # Any password, where only the text after the @ looks like a host.
+        rf"://(?P<secret>[\w%-]{{1,200}}+:{_LITERAL}[^\s@\"']{{1,300}}+)@(?:[\w-]{{1,63}}+\.){{1,9}}[a-z]{{2,24}}[:/]",
         r"://(?P<secret>(?=[A-Za-z]*\d)[A-Za-z0-9]{24,200}+)@",  # a token in the user's place
         # With no scheme, it takes a port or a proxy's setting to tell one from `--signal=B:USR1@60`.
         rf"(?<![\w/@:.%\\-])(?P<secret>[\w.%\\-]{{1,200}}+:(?!/){_LITERAL}[^\s,\"']{{1,500}})@(?!sha256:)[\w.-]+:\d+\b",
-        rf"(?i:proxy)[\"']?[=: ]+[\"']?(?P<secret>[\w.%\\-]{{1,200}}+:(?!/){_LITERAL}[^\s,\"']{{1,500}})@",
+        rf"(?i:proxy)[\"']?[=: ]+[\"']?(?:\w+://)?+(?P<secret>[\w.%@\\-]{{1,200}}+:{_LITERAL}[^\s\"']{{1,500}})@",
     )
 ]
-# Whoever has a webhook's URL can post to it. It is known by a word or a service in it, and by its generated part.
-_URL = re.compile(r"(?:https?://|(?=hooks\.|discord\.))(?P<host>[^/\s\"']{1,300}+)/(?P<path>[^\s\"'<>]{1,2000}+)", re.ASCII)
-_WEBHOOK = re.compile(r"(?<![a-z])(web)?hook(s|b2)?(?![a-z])|hc-ping\.com/|api\.telegram\.org/bot", re.IGNORECASE)
+# Whoever has a webhook's URL can post to it. It is known by its service, or by a word in it and a generated part.
+_URL = re.compile(r"(?:https?://|(?=hooks\.|discord\.))(?P<host>[^/\s\"']{1,300}+)/(?P<path>[^\s\"'<>]{1,2000}+)")
+_WEBHOOK_SERVICE = re.compile(
+    r"hooks\.(slack|zapier)\.com/|discord(app)?\.com/api/webhooks/|maker\.ifttt\.com/|hc-ping\.com/|telegram\.org/bot"
+)
+_WEBHOOK_WORD = re.compile(r"(?<![a-z])(web)?hook(s|b2)?(?![a-z])", re.IGNORECASE)
 _CODE_HOSTS = ("github.com", "githubusercontent.com", "gitlab.com", "huggingface.co")  # their paths hold commits
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 # NAME=, ${NAME:-, --name, "name": and so on, up to the value.
@@ -165,10 +170,18 @@ def _secrets_in_addresses(text: str) -> Iterator[tuple[int, int]]:
             for address in pattern.finditer(text):
                 yield address.span("secret")
     for url in _URL.finditer(text):
-        is_webhook = _WEBHOOK.search(url[0]) and not url["host"].endswith(_CODE_HOSTS)
-        is_generated = _is_random(url["path"]) or _UUID.search(url["path"]) or re.search(r"\w{20}", url["path"])
-        if is_webhook and is_generated and "$" not in url["path"]:
+        if _is_webhook(url["host"], url["path"]):
             yield url.span("path")
+
+
+def _is_webhook(host: str, path: str) -> bool:
+    """Whether this URL's path is a webhook's secret, and not a variable or a placeholder for one."""
+    if "$" in path or path.startswith("*") or host.endswith(_CODE_HOSTS):
+        return False
+    if _WEBHOOK_SERVICE.search(f"{host}/{path}"):
+        return True
+    is_generated = _is_random(path) or _UUID.search(path) or re.search(r"\w{20}", path)
+    return bool(is_generated and _WEBHOOK_WORD.search(f"{host}/{path}"))
 
 
 def _secret_values(text: str, variables: Collection[str]) -> Iterator[tuple[int, int]]:
