@@ -20,6 +20,7 @@ from mnlaunch.runtime.processes import is_alive
 BEAT_SECONDS = 2.0
 EXPIRY_SECONDS = 30.0  # without a beat, after which another run may take over
 _LEAST_BEATS_WATCHED = 3  # however old the last one looks, since its time is from another clock
+_START_TIME_FIELD = 19  # in /proc/PID/stat, counted from the one after the name
 
 
 class Beat(BaseModel):
@@ -38,7 +39,7 @@ class Beat(BaseModel):
     @classmethod
     def now(cls) -> "Beat":
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        machine = f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
+        machine = f"{socket.gethostname()} {boot} {_pid_namespace()} {os.getuid()}"
         return cls(host=socket.gethostname(), machine=machine, pid=os.getpid(), time=time.time())
 
     @classmethod
@@ -129,6 +130,19 @@ class Lease:
                 return
             except OSError:  # storage that fails is the run's to report
                 pass
+
+
+def _pid_namespace() -> str:
+    """Names this process's namespace of process ids, by its number and by when its first process started.
+
+    The kernel gives an ended container's number to the next, and a pod's replacement has the same host name and pid.
+    """
+    number = os.readlink("/proc/self/ns/pid")
+    try:
+        fields_after_name = Path("/proc/1/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:  # a host may hide other users' processes
+        return number
+    return f"{number} {int(fields_after_name[_START_TIME_FIELD])}"
 
 
 def _is_held(path: Path) -> bool:

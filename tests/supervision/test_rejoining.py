@@ -1,6 +1,7 @@
 """When a pod waits for another's replacement."""
 
 import signal
+import sys
 
 from mnlaunch.findings import Finding
 from mnlaunch.job.load import job_from, layout_of
@@ -8,6 +9,7 @@ from mnlaunch.supervision.output_dir import OutputDir
 from mnlaunch.supervision.restarts import Rejoining
 from mnlaunch.supervision.submission import Submission
 from mnlaunch.supervision.verdict import Verdict, stopped
+from tests.support.hosts import Process, require_namespaces
 
 EVICTED = stopped(signal.SIGTERM, "Node 1", "Saved.", 3, requeue=True)
 
@@ -54,3 +56,18 @@ def test_only_a_new_submission_overwrites_again(tmp_path):
     assert start("first") is None
     assert (start("second") / "metrics.jsonl").exists()
     assert start("first") is None
+
+
+POD = """
+import os, pathlib, sys
+from mnlaunch.supervision.lease import Lease
+os.readlink = lambda _: "pid:[1]"  # the kernel reuses a namespace's number, unless another process is quicker
+lease = Lease(pathlib.Path(sys.argv[1]), 0)
+print(lease.take() if sys.argv[2] == "killed" else lease.local_holder())
+"""
+
+
+def test_a_killed_pod_s_replacement_on_the_same_machine_does_not_take_itself_for_the_old_one(tmp_path):
+    require_namespaces()
+    pod = ["unshare", "--pid", "--fork", "--mount-proc", sys.executable, "-c", POD, tmp_path]
+    assert [Process([*pod, role]).wait().output for role in ("killed", "replacement")] == ["True\n", "None\n"]
