@@ -24,6 +24,7 @@ from mnlaunch.findings import Failure, Finding, show
 from mnlaunch.methods import method_of, needs_decoder
 from mnlaunch.training import hub_access, inputs
 from mnlaunch.training.config_file import with_config_file
+from mnlaunch.training.devices import require_working_gpus
 from mnlaunch.training.flags import is_given
 from mnlaunch.training.launch import EngineSettings, launched_layout
 from mnlaunch.training.mesh import Mesh
@@ -56,6 +57,7 @@ def parse_options(argv: list[str] | None = None) -> tuple[DataArguments, Trainin
     hub_access.make_kernels_opt_in()
 
     argv = with_config_file(sys.argv[1:] if argv is None else argv)
+    require_working_gpus(argv)
     data, args, model, job = parse_flags(argv)
     this_rank.flag_settings = job.rank_settings()
 

@@ -14,6 +14,7 @@ def run(script: str, argv: list[str]) -> None:
     """Runs a script, which is a path or a module's name, as Python would with these arguments."""
     this_rank.script = existing_file_of(script)
     # Each library is patched when the script imports it, so that a script pays only for what it uses.
+    register_post_import_hook(lambda _: _require_working_gpus(argv), "accelerate")
     register_post_import_hook(_start_gloo_on_cpu, "accelerate")
     register_post_import_hook(_count_workers_in_accelerate, "accelerate")
     register_post_import_hook(_count_workers_in_arguments, "transformers.training_args")
@@ -37,6 +38,12 @@ def _leave_models(has_failed: bool) -> None:
     """Other ranks may still need this one's shards. A script that made no Trainer has not imported that code."""
     if module := sys.modules.get("mnlaunch.training.script_model.held_model"):
         module.held_models.end(has_failed)
+
+
+def _require_working_gpus(flags: list[str]) -> None:
+    from mnlaunch.training.devices import require_working_gpus
+
+    require_working_gpus(flags)
 
 
 def _start_gloo_on_cpu(_accelerate: ModuleType) -> None:
