@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -18,6 +18,7 @@ _OVERWRITE = (
 )
 _RESUME = "Go on from output_dir's checkpoints although the job has changed or has finished."
 _SHORTEST_FREEZE_SECONDS = 60
+_LONGEST_FREEZE_SECONDS = 10**9  # bash counts them
 
 
 def run(
@@ -63,21 +64,22 @@ def run(
         missing = missing_for_a_run(built_in=not job.script)  # told to all nodes, by preflight
         placement = replace(placement, problems=placement.problems + missing)
         node = Run(job, placement, timeout, _start_mode(overwrite, resume), os.environ)
-        with _watchdog(job.supervise.stall_timeout) if placement.node_rank == 0 else nullcontext():
+        with _watchdog(placement.node_rank, job.supervise.stall_timeout):
             raise typer.Exit(node.until_the_end())
 
 
-def _watchdog(stall_timeout: float) -> AbstractContextManager[None]:
-    """Node 0 ends the job when any other node freezes. This ends it when node 0 does."""
+def _watchdog(node_rank: int, stall_timeout: float) -> AbstractContextManager[None]:
+    """Ends this node if it freezes, so that it holds neither its GPUs nor, as node 0, the whole allocation."""
     from mnlaunch.configs.sbatch import END_FILE
     from mnlaunch.runtime.watchdog import killed_if_frozen
 
-    seconds = max(round(stall_timeout), _SHORTEST_FREEZE_SECONDS)
+    seconds = round(min(max(stall_timeout, _SHORTEST_FREEZE_SECONDS), _LONGEST_FREEZE_SECONDS))
     last_words = (
-        f"✗ node-lost\n  Node 0's mnlaunch has been frozen for {seconds} s, and is being killed.\n"
+        f"✗ node-lost\n  Node {node_rank}'s mnlaunch has been frozen for {seconds} s, and is being killed.\n"
         "  Fix: run the same command again: it resumes from the newest complete checkpoint."
     )
-    return killed_if_frozen(seconds, last_words, os.environ.get(END_FILE, ""))
+    status_file = os.environ.get(END_FILE, "") if node_rank == 0 else ""
+    return killed_if_frozen(seconds, last_words, status_file)
 
 
 def _start_mode(overwrite: bool, resume: bool) -> Literal["overwrite", "resume", "safe"]:

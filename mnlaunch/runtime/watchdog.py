@@ -1,12 +1,11 @@
 """Ends this process if it freezes, since a launcher would otherwise wait for it for ever."""
 
 import contextlib
+import os
 import shutil
+import signal
 import subprocess
-import threading
 from collections.abc import Iterator
-
-from mnlaunch.runtime.blocking import in_thread
 
 _BEAT_SECONDS = 0.5
 
@@ -30,7 +29,11 @@ kill -KILL "$PPID"
 
 @contextlib.contextmanager
 def killed_if_frozen(seconds: int, last_words: str, status_file: str = "") -> Iterator[None]:
-    """While the body runs, a child process kills this one once it has not run for `seconds`. That needs bash.
+    """While the body runs, a child process kills this one once its main thread has not run for `seconds`.
+
+    The beats come from a handler of SIGALRM, which Python runs in the main thread, also while that sleeps or waits for
+    a lock. A thread of their own would go on beating while the main one is stuck in the kernel, as on a dead mount.
+    Without bash, nothing is watched.
 
     Args:
         last_words: What the child then prints.
@@ -41,17 +44,19 @@ def killed_if_frozen(seconds: int, last_words: str, status_file: str = "") -> It
         yield
         return
     command = [bash, "--norc", "-c", _SCRIPT, "mnlaunch-watchdog", str(seconds), last_words, status_file]
-    ended = threading.Event()
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env={}, bufsize=0) as watchdog:
+        assert watchdog.stdin
+        pipe = watchdog.stdin.fileno()
+        os.set_blocking(pipe, False)
 
-        def beat() -> None:
-            assert watchdog.stdin
-            while not ended.wait(_BEAT_SECONDS):
-                watchdog.stdin.write(b"\n")
+        def beat(*_: object) -> None:
+            with contextlib.suppress(OSError):  # the watchdog itself was killed or stopped
+                os.write(pipe, b"\n")
 
-        in_thread(beat)
+        signal.signal(signal.SIGALRM, beat)
+        signal.setitimer(signal.ITIMER_REAL, _BEAT_SECONDS, _BEAT_SECONDS)
         try:
             yield
         finally:
-            ended.set()
+            signal.setitimer(signal.ITIMER_REAL, 0)
             watchdog.kill()

@@ -11,11 +11,12 @@ import pytest
 pytestmark = pytest.mark.slow
 
 WATCHED = """
-import sys
+import ctypes, sys
 from mnlaunch.runtime.watchdog import killed_if_frozen
-with killed_if_frozen(3, "it's $(frozen)", sys.argv[1]):
+with killed_if_frozen(2, "it's $(frozen)", sys.argv[1]):
     print("ready", flush=True)
-    sys.stdin.read()
+    if sys.stdin.readline():
+        ctypes.CDLL(None).system(b"read line")  # like a call on a dead mount, it lets other threads run
 """
 
 
@@ -35,9 +36,14 @@ def test_a_frozen_process_is_killed(watched, tmp_path):
     assert (watched.stderr.read(), (tmp_path / "status").read_text()) == ("it's $(frozen)\n", "1\n")
 
 
-def test_a_pause_of_the_whole_job_is_no_freeze(watched):
+def test_a_process_whose_main_thread_is_stuck_is_killed(watched):
+    print("get stuck", file=watched.stdin, flush=True)
+    assert watched.wait(60) == -signal.SIGKILL
+
+
+def test_neither_a_pause_of_the_whole_job_nor_a_long_wait_is_a_freeze(watched):
     os.killpg(watched.pid, signal.SIGSTOP)
-    time.sleep(4)
+    time.sleep(3)
     os.killpg(watched.pid, signal.SIGCONT)
-    time.sleep(1.5)
+    time.sleep(3.5)
     assert watched.communicate(timeout=60) == ("", "") and watched.returncode == 0
