@@ -25,6 +25,8 @@ _WEIGHTS = ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.spm", "*.codes", "*.bpe")
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "*.spm")
 _PARALLEL_DOWNLOADS = 8
+# Where the cache is under each of these. The first that is set counts.
+_CACHE_VARIABLES = {"HF_HUB_CACHE": "", "HF_HOME": "hub", "XDG_CACHE_HOME": "huggingface/hub"}
 
 Answer = TypeVar("Answer")
 
@@ -78,9 +80,7 @@ class HubModel:
         env = env or {}
         loading = loading_options(train)
         revision = loading.get("revision") or train.get("model_revision") or "main"
-        cache_dir = loading.get("cache_dir") or env.get("HF_HUB_CACHE")
-        if not cache_dir and "HF_HOME" in env:
-            cache_dir = os.path.join(env["HF_HOME"], "hub")
+        cache_dir = loading.get("cache_dir") or _moved_cache(env)
         return cls(
             name=str(name),
             revision=str(revision),
@@ -225,6 +225,15 @@ def loading_options(train: Mapping[str, Any]) -> Mapping[str, Any]:
     """The arguments that these `train` options give to `from_pretrained` in `model_init_kwargs`."""
     given = train.get("model_init_kwargs")
     return given if isinstance(given, Mapping) else {}
+
+
+def _moved_cache(env: Mapping[str, str]) -> str | None:
+    """The hub's cache for ranks that get these variables on top of this process's. None if they do not move it."""
+    if not any(map(env.get, _CACHE_VARIABLES)):
+        return None
+    environ = {**os.environ, **env}
+    variable = next(filter(environ.get, _CACHE_VARIABLES))
+    return str(Path(environ[variable], _CACHE_VARIABLES[variable]))
 
 
 @contextmanager

@@ -3,11 +3,13 @@
 import json
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
+from safetensors import safe_open
 
-from tests.support.hosts import MNLAUNCH, Process
+from tests.support.hosts import MNLAUNCH, Process, require_namespaces
 from tests.support.hub import NAME, Hub
 
 JOB = Path(__file__).parent / "released/0fc37e3"
@@ -41,11 +43,11 @@ def goes_offline(rank):
     return result.stdout.strip() == "1"
 
 
-def command(hub, folder, *words, name=NAME):
+def command(hub, folder, *words, name=NAME, wrap=()):
     train = {"model_name_or_path": name, "dataset_name": str(JOB / "data"), "output_dir": str(folder / "out")}
     job = {"cluster": {"nodes": 1, "procs_per_node": 1, "device": "cpu"}, "precision": "fp32", "train": train}
     (folder / "job.yaml").write_text(json.dumps(job))
-    return Process([*MNLAUNCH, words[0], "job.yaml", *words[1:]], hub.env, folder).wait()
+    return Process([*wrap, *MNLAUNCH, words[0], "job.yaml", *words[1:]], hub.env, folder).wait()
 
 
 def preflight_errors(hub, folder, **job):
@@ -101,9 +103,34 @@ def test_preflight_names_a_gated_model_whose_files_anyone_may_list(hub, tmp_path
     assert error["code"] == "hub-unavailable" and "it is gated" in error["message"]
 
 
+def shard(folder):
+    with safe_open(folder / "model.safetensors", "numpy") as weights:
+        index = {"metadata": {}, "weight_map": dict.fromkeys(weights.keys(), "part-1.safetensors")}
+    (folder / "model.safetensors").rename(folder / "part-1.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("words", [["run", "--set=train.max_steps=1"], ["preflight", "--no-collective"]])
+def test_a_user_with_no_home_needs_no_setting(hub, words):
+    """As in a pod that is not root's. The user may read everything, since the checkout may lie in root's home."""
+    require_namespaces()
+    shard(hub.folder)
+    user = ["setpriv", "--reuid=54321", "--regid=54321", "--clear-groups"]
+    user += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    user += ["env", "-uHF_HOME", "-uXDG_CACHE_HOME", "-uUSER", "-uLOGNAME", "HOME=/"]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        folder.chmod(0o777)
+        shutil.copytree(JOB / "data", folder / "data")
+        hub.env["TMPDIR"] = name
+        result = command(hub, folder, *words, "--local", "--set=train.dataset_name=data", wrap=user)
+        assert result.returncode == 0, result.output
+        assert list(folder.glob("mnlaunch-cache-54321/home/huggingface/hub/**/model.safetensors.index.json"))
+
+
 def test_shards_are_those_that_the_index_names(hub):
-    (hub.folder / "model.safetensors").rename(hub.folder / "part-1.safetensors")
-    (hub.folder / "model.safetensors.index.json").write_text('{"weight_map": {"x": "part-1.safetensors"}}')
+    shard(hub.folder)
     assert goes_offline(start_rank(hub))
     assert [name for name in hub.downloads() if name.endswith((".safetensors", ".bin"))] == ["part-1.safetensors"]
 

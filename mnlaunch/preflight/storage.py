@@ -11,6 +11,7 @@ from pathlib import Path
 
 from mnlaunch.artifacts.fingerprints import sha256_of
 from mnlaunch.artifacts.room import SaveSchedule
+from mnlaunch.cluster.home_cache import home_cache_environment
 from mnlaunch.cluster.shared_storage import Marker
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.hub import HUB_NAME, HubModel
@@ -94,7 +95,8 @@ def _script_input(script: str) -> InputPath:
 def _with_model_sizes(model: InputPath, job: Job) -> InputPath:
     # A user's script may take any kind of name, so only the built-in trainer's is looked up on the hub.
     if not job.script:
-        hub_model = HubModel.of(job.train, job.env)
+        ranks_env = {**job.env, **home_cache_environment({**os.environ, **job.env})}
+        hub_model = HubModel.of(job.train, ranks_env)
         if hub_model:
             model = _with_size_on_hub(model, hub_model)
     if as_bool(job.train.get("use_peft")):
