@@ -19,6 +19,7 @@ from pydantic import Field
 
 import mnlaunch
 from mnlaunch.cluster import gloo, nccl
+from mnlaunch.cluster.container import output_problem
 from mnlaunch.cluster.gpus import Gpu, visible_gpus
 from mnlaunch.cluster.home_cache import data_cache_problem
 from mnlaunch.cluster.interfaces import Interface, list_interfaces, resolve
@@ -44,7 +45,7 @@ COMPARED_PACKAGES = ("torch", "accelerate", "deepspeed", "transformers", "trl", 
 _PACKAGE = re.compile(rf"({'|'.join(COMPARED_PACKAGES)}|bitsandbytes|nvidia_nccl)(?:_cu\d+)?-([^-]+)\.dist-info")
 _LONGEST_VALUE = 200
 _RESOLVE_SECONDS = 2
-_CACHE_SECONDS = 5
+_PROBLEMS_SECONDS = 5
 _STORAGE_SECONDS = 20
 
 
@@ -101,10 +102,8 @@ async def gather_facts(job: Job, placement: Placement, environ: Mapping[str, str
     )
 
     problems = list(placement.problems)
-    if job.train and not job.script:
-        cache_problem = await bounded(lambda: data_cache_problem(environ), _CACHE_SECONDS, None)
-        if cache_problem:
-            problems.append(replace(cache_problem, nodes=(name,)))
+    for problem in await bounded(lambda: _storage_problems(job, environ), _PROBLEMS_SECONDS, list[Finding]()):
+        problems.append(replace(problem, nodes=(name,)))
 
     on_gpus = placement.device == "cuda"
     gpus = await asyncio.to_thread(visible_gpus, environ) if on_gpus else []
@@ -155,6 +154,16 @@ def allowed_variables(environ: Mapping[str, str]) -> dict[str, str]:
         if _ALLOWED.fullmatch(name) and not is_secret_name(name):
             allowed[name] = redact(environ[name])[:1000]
     return allowed
+
+
+def _storage_problems(job: Job, environ: Mapping[str, str]) -> list[Finding]:
+    """Where the ranks could not write, or would lose what they wrote. This blocks for ever on a dead mount."""
+    problems = []
+    if job.train or job.script:
+        problems.append(output_problem(job.output_dir))
+    if job.train and not job.script:
+        problems.append(data_cache_problem(environ))
+    return [problem for problem in problems if problem]
 
 
 def _interfaces() -> tuple[Interface, ...]:
