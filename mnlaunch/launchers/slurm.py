@@ -43,6 +43,8 @@ _ENDED = {
 }
 # The reasons for which a job stays PENDING until someone steps in.
 _NEVER_STARTS = {"DependencyNeverSatisfied", "JobHoldMaxRequeue", "launch_failed_requeued_held"}
+# By default, Slurm also queues a job that asks for more than its partition, QOS or account allows any one job.
+_OVER_A_LIMIT = re.compile(r"PartitionTimeLimit|BadConstraints|(QOS|Assoc)Max\w+PerJob(Limit)?")
 
 # sbatch reads an option from SBATCH_ and its name, or else from these variables. Either beats the script's own line.
 _OTHER_VARIABLES = {
@@ -79,6 +81,13 @@ class JobState:
     name: str
     reason: str
     exit_status: int  # as a shell reports it
+    has_several_partitions: bool = False  # the reason then holds for only one of them
+
+    @property
+    def never_starts(self) -> bool:
+        """Whether the job stays in the queue until someone steps in."""
+        is_over_a_limit = bool(_OVER_A_LIMIT.fullmatch(self.reason)) and not self.has_several_partitions
+        return self.name == "PENDING" and (self.reason in _NEVER_STARTS or is_over_a_limit)
 
 
 class _Answer(NamedTuple):
@@ -149,9 +158,9 @@ class SlurmLauncher(Launcher):
         last = None
         while True:
             if state := _state(self._job_id, self._cluster, self.environ):
-                if state.name == "PENDING" and state.reason in _NEVER_STARTS:
+                if state.never_starts:
                     message = f"Slurm will not start job {self._job_id} by itself: {state.reason}."
-                    fix = f"see `scontrol show job {self._job_id}`; then release it, or cancel it and submit again."
+                    fix = f"see `scontrol show job {self._job_id}`; it stays queued until you change or cancel it."
                     raise Failure(Finding("job-failed", message, fix))
                 if state != last and state.name == "PENDING" and state.reason != "None":
                     typer.echo(printable(f"Job {self._job_id} is waiting: {state.reason}"), err=True)
@@ -245,7 +254,8 @@ def _state(job_id: str, cluster: str, environ: Mapping[str, str]) -> JobState | 
     if not answer.worked or not found:
         return None
     status = int(found["status"]) or exit_status(-int(found["signal"]))
-    return JobState(found["name"], found.groupdict().get("reason", ""), status)
+    has_several_partitions = bool(re.search(r"^ +Partition=\S*,", answer.text, re.M))
+    return JobState(found["name"], found.groupdict().get("reason", ""), status, has_several_partitions)
 
 
 class _Tail:

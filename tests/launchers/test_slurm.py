@@ -161,6 +161,12 @@ def test_follow_ends_when_slurm_will_never_start_the_job(slurm, tmp_path):
     assert result.returncode == 1 and "DependencyNeverSatisfied" in result.stdout, result.output
 
 
+def test_follow_ends_when_the_job_is_too_long_for_its_partition(slurm, tmp_path):
+    path = write_job(tmp_path, slurm={"partition": "urgent", "time": 600})
+    result = slurm.run([*MNLAUNCH, "submit", path, "--follow"], cwd=tmp_path, timeout=60)
+    assert result.returncode == 1 and "by itself: PartitionTimeLimit" in result.stdout, result.output
+
+
 def test_an_ordinary_user_s_tasks_can_read_the_job(slurm):
     folder = slurm.folder / "nobody"
     folder.mkdir()
@@ -341,6 +347,7 @@ def test_the_container_template_runs_a_script_through_its_runtime(slurm, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_tp_with_zero3_through_submit_matches_one_process(slurm, tmp_path, workload):
     path = workload.job(tmp_path, cluster={"nodes": 2, "procs_per_node": 2}, parallel={"tp": 2, "zero_stage": 3})
     result = slurm.run([*MNLAUNCH, "submit", path, "--follow"], cwd=tmp_path, timeout=600)

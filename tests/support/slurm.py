@@ -37,7 +37,7 @@ MessageTimeout=30
 GresTypes=gpu
 NodeName=node-[0-{last}] CPUs=4 RealMemory=4000 Gres=gpu:2
 PartitionName=main Nodes=ALL Default=YES PriorityTier=1 GraceTime=120
-PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
+PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF MaxTime=60
 """
 UNFINISHED = {"PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "REQUEUED"}
 
