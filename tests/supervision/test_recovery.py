@@ -74,6 +74,7 @@ def test_a_users_trainer_that_spins_is_named_and_resumes_from_unshared_storage(w
     workload.assert_matches(tmp_path / "node-0/out")
 
 
+@pytest.mark.sweep
 def test_a_trainer_with_a_slow_data_loader_on_one_rank_gets_a_warning(workload, tmp_path):
     job = workload.job(
         tmp_path,

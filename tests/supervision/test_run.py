@@ -79,6 +79,7 @@ def test_a_second_start_leaves_the_run_alone_and_a_killed_rank_is_named_on_every
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_a_stopped_rank_is_named_with_its_stack(net, tmp_path):
     nodes = start(net, loop_job(tmp_path, supervise={"stall_timeout": 5}))
     await_text(nodes[0], "did step 3.")
@@ -197,6 +198,7 @@ def test_a_collective_that_one_rank_calls_alone_is_named(net, tmp_path):
     assert "collective-mismatch" in verdict and "network" not in verdict
     assert re.search(r"Rank 1 on node-1: in all_reduce, .*loop.py:\d+ in misbehave", verdict), verdict
     assert re.search(r"Rank 0 on node-0: in all_reduce, .*loop.py:\d+ in <module>", verdict), verdict
+    assert b"all_reduce" in (tmp_path / "out/mnlaunch/logs/flight-recorder/rank_0").read_bytes()
 
 
 @pytest.mark.slow

@@ -164,6 +164,7 @@ def test_on_slurm_a_hung_node_does_not_hold_the_allocation_and_a_downed_node_0_r
         until(lambda: slurm.show(job_id)["Restarts"] == "1", lambda: str(slurm.show(job_id)), 60)
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 def test_on_slurm_a_frozen_node_0_does_not_hold_the_allocation(tmp_path):
     with Slurm(3) as slurm:
@@ -221,6 +222,7 @@ def test_over_ssh_a_spare_stands_in_for_a_host_that_is_down_from_the_start(tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_over_ssh_a_spare_and_then_fewer_nodes_end_as_an_uninterrupted_run(workload, tmp_path):
     job = elastic_job(workload, tmp_path, hosts=["node-0", "node-1", "node-2"])
     with SshHosts(3) as ssh:
