@@ -11,7 +11,7 @@ cluster:
 
 parallel:
   tp: 1
-  zero_stage: 2
+  zero_stage: 3
   sequence_parallel: false
   offload: none
 
@@ -19,7 +19,6 @@ precision: bf16
 
 batch:
   global: 128              # pairs; each is two sequences
-  micro: 8
 
 train:
   model_name_or_path: meta-llama/Llama-3.1-8B-Instruct   # or the output_dir of sft/llama-8b.yaml

@@ -9,7 +9,7 @@ cluster:
 
 parallel:
   tp: 1
-  zero_stage: 2
+  zero_stage: 3
   sequence_parallel: false
   offload: none
 
@@ -17,7 +17,6 @@ precision: bf16
 
 batch:
   global: 128
-  micro: 8
 
 train:
   model_name_or_path: meta-llama/Llama-3.1-8B-Instruct

@@ -10,7 +10,7 @@ cluster:
 
 parallel:
   tp: 1
-  zero_stage: 2
+  zero_stage: 3
   sequence_parallel: false
   offload: none
 
@@ -18,7 +18,6 @@ precision: bf16
 
 batch:
   global: 128
-  micro: 8
 
 train:
   model_name_or_path: meta-llama/Llama-3.1-8B-Instruct

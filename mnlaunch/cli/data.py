@@ -36,6 +36,7 @@ def data(
     rows: Annotated[int, typer.Option(min=0, max=1000, metavar="N", help="How many rendered rows to show.")] = 3,
 ) -> None:
     """Check every row of the job's data, show what is trained on, and fill the cache that the ranks read."""
+    from mnlaunch.cli.data_length import note_splits
     from mnlaunch.job.load import load_job
     from mnlaunch.validation.trl_trainers import unchecked_data
     from mnlaunch.validation.validate import validate
@@ -50,6 +51,7 @@ def data(
             from mnlaunch.data.preview import histogram, preview
 
             result = preview(job, rows)
+        note_splits(job, result.splits)
         findings += result.findings + result.notes
         findings += _limits_of_the_check(job, result.splits.get("train"))
 

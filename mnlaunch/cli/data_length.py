@@ -1,50 +1,77 @@
-"""The length of sequence that `mnlaunch plan` assumes for a job that sets no max_length."""
+"""The lengths of a job's data: noted by `mnlaunch data`, and found for `mnlaunch plan`."""
 
 from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from mnlaunch.artifacts import row_rules
 from mnlaunch.cli.data import LIBRARIES, as_on_a_rank
 from mnlaunch.data.paths import is_here, local_files
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.mixture import sources_of
 from mnlaunch.job.schema import Job
-from mnlaunch.job.train import row_rules_of
-from mnlaunch.planning.setup import USUAL_LENGTH
+from mnlaunch.methods import METHODS
+from mnlaunch.planning.lengths import Lengths, note_lengths, noted_lengths
+from mnlaunch.planning.setup import USUAL_LENGTH, states_length
+
+if TYPE_CHECKING:
+    from mnlaunch.data.preparing import Prepared
 
 _MOST_BYTES = 64 << 20  # of data files that are measured in full
-_FIX = "run `mnlaunch data JOB` to see the longest row, and plan with --set train.max_length=N."
+_FIX = "run `mnlaunch data JOB` first, or plan with --set train.max_length=N."
 
 
-def with_length_of_data(job: Job) -> tuple[Job, list[Finding]]:
-    """The job with its longest sequence as max_length, where its data can be measured here, and a note on that."""
+def note_splits(job: Job, splits: dict[str, "Prepared"]) -> None:
+    """Keeps the lengths of the job's prepared splits for `plan` and `run`. A stream's first rows do not tell them."""
+    lengths = _lengths_of(job, splits)
+    if lengths is None or any(split.is_sample for split in splits.values()):
+        return
+    folders = [Path(source.path) for source in sources_of(job.train) if source.is_local and Path(source.path).is_dir()]
+    note_lengths(job, lengths, [*local_files(job.train), *folders])
+
+
+def lengths_of_data(job: Job) -> tuple[Lengths | None, list[Finding]]:
+    """Those that `mnlaunch data` has noted. Else a job without max_length is measured here, and gets a note on that."""
+    if noted := noted_lengths(job):
+        return noted, []
     has_data = job.train.get("dataset_name") or job.train.get("datasets")
-    has_length = job.train.get("max_length") is not None or row_rules_of(job) == row_rules.FIRST
-    if job.script or has_length or not has_data:
-        return job, []
+    if job.script or states_length(job) or not has_data:
+        return None, []
     try:
-        length, is_complete = _measured(job)
+        lengths, is_complete = _measured(job)
     except Failure:  # `mnlaunch data` says why
-        length, is_complete = None, False
+        lengths, is_complete = None, False
 
-    if length is None:
+    if lengths is None:
         guess = "the model's context" if "max_length" in job.train else f"{USUAL_LENGTH:,} tokens"
         message = f"No max_length is set, and the rows cannot be measured here. The longest is taken to fill {guess}."
-        return job, [Finding("estimate-rough", message, _FIX, "info")]
+        return None, [Finding("estimate-rough", message, _FIX, "info")]
+    longest = lengths.longest
     if is_complete:
-        message = f"No max_length is set, so this is for the data's longest sequence, of {length:,} tokens."
-        note = Finding("estimate-rough", message, severity="info")
-    else:
-        message = f"No max_length is set. The longest of the first rows has {length:,} tokens; others may have more."
-        note = Finding("estimate-rough", message, _FIX, "warning")
-    return job.model_copy(update={"train": job.train | {"max_length": length}}), [note]
+        message = f"No max_length is set, so this is for the data's longest sequence, of {longest:,} tokens."
+        return lengths, [Finding("estimate-rough", message, severity="info")]
+    message = f"No max_length is set. The longest of the first rows has {longest:,} tokens; others may have more."
+    return lengths, [Finding("estimate-rough", message, _FIX, "warning")]
 
 
-def _measured(job: Job) -> tuple[int | None, bool]:
-    """The longest sequence, if it can be found, and whether all rows were measured."""
+def _measured(job: Job) -> tuple[Lengths | None, bool]:
+    """The lengths, if they can be found, and whether all rows were measured."""
     if not all(map(is_here, sources_of(job.train))) or not all(map(find_spec, LIBRARIES)):
         return None, False
     is_complete = sum(file.stat().st_size for file in local_files(job.train)) <= _MOST_BYTES
     with as_on_a_rank(job):
-        from mnlaunch.data.preview import sequence_length
+        from mnlaunch.data.preview import prepared_splits
 
-        return sequence_length(job, sample=not is_complete), is_complete
+        return _lengths_of(job, prepared_splits(job, sample=not is_complete)), is_complete
+
+
+def _lengths_of(job: Job, splits: dict[str, "Prepared"]) -> Lengths | None:
+    """None if the rows are left to TRL, or none can be used."""
+    train = splits.get("train")
+    if train is None or not train.report.counts.tokens or not train.report.counts.sequences:
+        return None
+    counts = train.report.counts
+    longest = max(split.sequence_length for split in splits.values())
+    if train.fitting.packing and train.split.streaming:  # its packs are made while it trains
+        return Lengths(mean=train.sequence_length, longest=longest)
+    mean = counts.tokens / counts.sequences / METHODS[job.method].sequences_per_row
+    return Lengths(min(mean, longest), longest, counts.sequences)

@@ -48,7 +48,7 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """List the layouts with their memory and traffic, and recommend one."""
-    from mnlaunch.cli.data_length import with_length_of_data
+    from mnlaunch.cli.data_length import lengths_of_data
     from mnlaunch.families.adapter import with_adapter_options
     from mnlaunch.families.catalog import shape_of
     from mnlaunch.families.config import find_config, read_config
@@ -67,8 +67,9 @@ def plan(
         cluster = _cluster_to_plan(job, from_flags, from_report)
         model = shape_of(read_config(model_config or find_config(job, download=True)))
         layout = starting_layout(job, cluster.nodes, cluster.procs_per_node)
-        sized_job, length_notes = with_length_of_data(with_adapter_options(job))
-        result = advice.make_plan(TrainingSetup(sized_job, layout, model, cluster.hardware.cuda), cluster.hardware)
+        lengths, length_notes = lengths_of_data(job)
+        setup = TrainingSetup(with_adapter_options(job), layout, model, cluster.hardware.cuda, lengths)
+        result = advice.make_plan(setup, cluster.hardware)
 
         if not as_json:
             typer.echo(printable(table.render(result, [cluster.note], everything)))
@@ -92,13 +93,16 @@ def _measure(result: "Plan", estimate: "Estimate | None") -> "Comparison":
     """Run rank 0 of the estimate's layout on this machine, and set what it used beside the estimate."""
     from mnlaunch.measure.launch import measure, refusal
     from mnlaunch.measure.measurement import Comparison
-    from mnlaunch.planning.search import with_choice
+    from mnlaunch.planning import search
 
     if estimate is None:
         message = "There is no layout to measure: the job's own is refused, or with --write none fits."
         fix = "set a layout from the table, or add --write to take the recommended one."
         raise Failure(result.setup.job.finding("measure-failed", "parallel", message, fix))
-    setup = with_choice(result.setup, estimate.choice, estimate.layout)
+    # The measured rows all have the greatest length, so the time is estimated for such rows too.
+    setup = search.with_choice(result.setup, estimate.choice, estimate.layout).with_length(result.setup.length)
+    estimate = search.estimate(setup, result.hardware)
+    setup = estimate.room.spent_in(setup)
     if reason := refusal(setup):
         raise Failure(reason)
     typer.echo(f"Measuring rank 0 of {estimate.choice}: loading, then four steps.", err=True)

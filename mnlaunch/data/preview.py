@@ -185,24 +185,24 @@ def sample_findings(job: Job) -> list[Finding]:
         return splits.findings + preparer.findings(train, evaluations)
 
 
-def sequence_length(job: Job, *, sample: bool) -> int | None:
-    """The most tokens of a sequence that the job trains or evaluates, without the network.
+def prepared_splits(job: Job, *, sample: bool) -> dict[str, Prepared]:
+    """The job's splits as in a `Preview`, for their counts and lengths. It does not use the network.
 
     Args:
         job: The job.
         sample: Whether to measure only the first rows of each data set. Otherwise the tokens stay in the cache.
 
     Returns:
-        None if the rows are left to TRL, or none can be used.
+        Nothing if the rows are left to TRL.
     """
     options = options_of(job)
     with tempfile.TemporaryDirectory(prefix="mnlaunch-data-") as scratch:
         cache = Cache(Path(scratch)) if sample else Cache.default()
         splits = open_splits(options, cache, SAMPLE_ROWS if sample else None)
         if not is_preparable(splits.train.rows, options):
-            return None
+            return {}
         preparer = Preparer(tokenizer_of(_model(job, options, fetch=False), options), options, cache)
-        return max(split.sequence_length for split in _prepared(preparer, splits).values()) or None
+        return _prepared(preparer, splits)
 
 
 def _left_to_trl(job: Job) -> Finding:

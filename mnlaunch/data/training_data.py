@@ -25,6 +25,7 @@ class TrainingData:
     Attributes:
         training_rows: The tokenized training set.
         has_chats: Whether the chat template rendered any of its rows.
+        longest_sequence: The most tokens of a sequence in any of the sets. None if a stream may have longer ones.
     """
 
     def __init__(
@@ -39,6 +40,10 @@ class TrainingData:
 
         self.training_rows = training.rows
         self.has_chats = training.report.has_chats
+        splits = [training, *evaluated]
+        self.longest_sequence: int | None = None
+        if not any(split.is_sample for split in splits):
+            self.longest_sequence = max(split.sequence_length for split in splits)
         self._given_and_prepared = [(training.rows, training), *zip(evaluations, evaluated, strict=True)]
 
     @classmethod

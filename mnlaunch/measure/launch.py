@@ -1,13 +1,14 @@
 """Starts the measured rank in a process of its own, and turns its end into a measurement or a finding."""
 
 import json
+import math
 import os
 import re
 import signal
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from mnlaunch.cluster.limits import usable_memory
@@ -18,13 +19,16 @@ from mnlaunch.job.layout import Layout
 from mnlaunch.job.schema import Job
 from mnlaunch.job.secrets import redact
 from mnlaunch.measure.measurement import Measurement
+from mnlaunch.planning.batches import rows_per_micro_batch
 from mnlaunch.planning.hardware import GIB
 from mnlaunch.planning.memory import device_memory, host_memory
+from mnlaunch.planning.room import Room
 from mnlaunch.planning.setup import TrainingSetup
 from mnlaunch.runtime.processes import end_with_parent
 
 # The files through which this process and the measured rank talk.
 JOB = "job.yaml"
+ROOM = "room.json"
 RESULT = "result.json"
 MAX_MICRO_BATCHES = 2  # a step's further ones need no more memory than its second, and take as long as its first
 MAX_STEPS = 50  # fp16 skips steps until its loss scale fits
@@ -55,14 +59,15 @@ def refusal(setup: TrainingSetup) -> Finding | None:
 
 
 def measure(setup: TrainingSetup) -> Measurement:
-    """Trains a few steps as rank 0 of the setup's layout, with random weights."""
+    """Trains a few steps as rank 0 of the setup's layout and with its room, with random weights."""
     with tempfile.TemporaryDirectory(prefix="mnlaunch-measure-") as name:
         folder = Path(name)
         job, layout = shortened(setup, folder)
         write_file(folder / JOB, frozen_job(job))
+        write_file(folder / ROOM, json.dumps(asdict(Room.of(setup))))
         config_file = os.path.abspath(setup.model.config.file)
         command = [sys.executable, "-P", "-m", "mnlaunch.measure.rank", name, config_file]
-        command.append(str(setup.layout.accumulation))
+        command.append(str(_full_micro_batches(setup)))
         returncode = _run(command, environment(job, layout, folder), folder / "log", setup.job)
         if not (folder / RESULT).exists():
             raise Failure(_crash(setup.job, returncode, folder / "log"))
@@ -72,10 +77,16 @@ def measure(setup: TrainingSetup) -> Measurement:
     return Measurement.from_dict(result)
 
 
+def _full_micro_batches(setup: TrainingSetup) -> float:
+    """How many micro-batches of the greatest size a step's rows would make."""
+    return setup.layout.accumulation * setup.layout.micro_batch / rows_per_micro_batch(setup)
+
+
 def shortened(setup: TrainingSetup, folder: Path) -> tuple[Job, Layout]:
     """The job with a few short steps, on placeholders in `folder` for its model and data. It saves nothing."""
     job = setup.job
-    layout = replace(setup.layout, accumulation=min(setup.layout.accumulation, MAX_MICRO_BATCHES))
+    rows = rows_per_micro_batch(setup) * min(math.ceil(_full_micro_batches(setup)), MAX_MICRO_BATCHES)
+    layout = replace(setup.layout, accumulation=rows // setup.layout.micro_batch)
     train = {key: value for key, value in job.train.items() if not _LEFT_OUT.fullmatch(key)}
     train.pop("gradient_accumulation_steps", None)
     if not setup.model.config.quantized:  # packed weights have no placeholder

@@ -45,6 +45,7 @@ class Comparison:
     def to_dict(self) -> dict[str, Any]:
         return {
             **asdict(self.estimate.choice),
+            "micro": self.estimate.layout.micro_batch,
             "device": self.measured.device,
             "fits": self.fits,
             "peak_bytes": self.measured.peak.used,

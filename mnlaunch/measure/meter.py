@@ -81,7 +81,7 @@ class StepTimer(TrainerCallback):
     def is_done(self) -> bool:
         return len(self.steps) >= WARM_UP_STEPS + TIMED_STEPS
 
-    def step_seconds(self, accumulation: int) -> float:
+    def step_seconds(self, micro_batches: float) -> float:
         """The time of a step with this many micro-batches, which may be more than were run."""
         timed = self.steps[WARM_UP_STEPS:]
-        return statistics.mean((accumulation - 1) * seconds[0] + seconds[-1] for seconds in timed)
+        return statistics.mean((micro_batches - 1) * seconds[0] + seconds[-1] for seconds in timed)

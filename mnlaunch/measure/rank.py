@@ -1,4 +1,4 @@
-"""The measured rank: `python -m mnlaunch.measure.rank FOLDER CONFIG_FILE ACCUMULATION` trains FOLDER's job alone."""
+"""The measured rank: `python -m mnlaunch.measure.rank FOLDER CONFIG_FILE MICRO_BATCHES` trains FOLDER's job alone."""
 
 import json
 import os
@@ -16,9 +16,10 @@ from mnlaunch.job.layout import Layout
 from mnlaunch.job.load import layout_of, load_job
 from mnlaunch.job.option_types import as_bool
 from mnlaunch.job.schema import Job
-from mnlaunch.measure.launch import JOB, MAX_STEPS, RESULT
+from mnlaunch.measure.launch import JOB, MAX_STEPS, RESULT, ROOM
 from mnlaunch.measure.measurement import Measurement
 from mnlaunch.methods import METHODS
+from mnlaunch.planning.room import Room
 from mnlaunch.training import hub_access
 from mnlaunch.training.process import this_rank
 
@@ -26,19 +27,20 @@ if TYPE_CHECKING:  # the libraries read whether to stay offline as they are impo
     from mnlaunch.training.trainers.mixin import ParallelTrainer
 
 
-def main(folder: Path, config_file: Path, accumulation: int) -> None:
-    """Writes the measurement, or the findings, into `folder`. `accumulation` is the real job's."""
+def main(folder: Path, config_file: Path, micro_batches: float) -> None:
+    """Writes the measurement, or the findings, into `folder`. `micro_batches` are those of the real job's step."""
     try:
         with explaining_imports():
-            result = asdict(_measure(folder, config_file, accumulation))
+            result = asdict(_measure(folder, config_file, micro_batches))
     except Failure as failure:
         result = {"findings": [finding.to_dict() for finding in failure.findings]}
     (folder / RESULT).write_text(json.dumps(result))
 
 
-def _measure(folder: Path, config_file: Path, accumulation: int) -> Measurement:
+def _measure(folder: Path, config_file: Path, micro_batches: float) -> Measurement:
     job = load_job(folder / JOB)
     layout = layout_of(job, job.cluster.nodes or 1, job.cluster.procs_per_node or 1)
+    this_rank.planned_room = Room(**json.loads((folder / ROOM).read_bytes()))
     hub_access.before_imports(script_flags(job, layout), built_in=True)
 
     import torch
@@ -63,7 +65,7 @@ def _measure(folder: Path, config_file: Path, accumulation: int) -> Measurement:
     if not timer.is_done:
         message = f"With random weights, fp16 overflowed in nearly all of {MAX_STEPS} steps."
         raise Failure(Finding("measure-failed", message, "pass --set precision=bf16, which takes the same memory."))
-    return Measurement(meter.device_name(), meter.peak_memory(), timer.step_seconds(accumulation))
+    return Measurement(meter.device_name(), meter.peak_memory(), timer.step_seconds(micro_batches))
 
 
 def write_placeholders(job: Job, layout: Layout, folder: Path, config_file: Path) -> None:
@@ -108,4 +110,4 @@ def random_trainer(job: Job, layout: Layout) -> "ParallelTrainer":
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), float(sys.argv[3]))

@@ -9,10 +9,21 @@ from mnlaunch.findings import Finding, UsageError, ok
 from mnlaunch.job.engines import ENGINE_NAMES
 from mnlaunch.job.layout import Layout, arithmetic_findings
 from mnlaunch.planning.hardware import GIB, Hardware
-from mnlaunch.planning.search import MAX_NODES, Choice, Estimate, estimates, objections, smallest_cluster
+from mnlaunch.planning.search import (
+    MAX_NODES,
+    Choice,
+    Estimate,
+    estimates,
+    is_plain,
+    objections,
+    smallest_cluster,
+    with_micro,
+)
 from mnlaunch.planning.setup import TrainingSetup
 from mnlaunch.validation.trl_trainers import depends_on_micro_batch, doubt_of_plan
 from mnlaunch.validation.validate import LAYOUT_CODES, job_findings
+
+_CLEARLY_FASTER = 0.95
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,8 @@ class Plan:
             "tower_parameters": self.setup.model.tower_parameters,
             "device_bytes": round(self.hardware.device_bytes),
             "network_bytes_per_s": round(self.hardware.network),
+            "mean_length": round(self.setup.lengths.mean),
+            "longest_length": self.setup.length,
             "recommended": self._row(self.recommended),
             "reasons": self.reasons,
             "current": self._row(self.current),
@@ -97,7 +110,8 @@ def make_plan(setup: TrainingSetup, hardware: Hardware) -> Plan:
         larger = None
         if best.choice.offload != "none":
             larger = smallest_cluster(setup, hardware, ("none",))
-        return Plan(setup, hardware, layouts, _reasons(best, layouts, hardware, larger), larger, findings)
+        reasons = _reasons(best, layouts, hardware, larger) + _other_way_to_batch(setup, best, hardware)
+        return Plan(setup, hardware, layouts, reasons, larger, findings)
 
     clusters = _larger_clusters(setup, hardware)
     findings.append(_nothing_fits(setup, hardware, layouts, clusters))
@@ -165,6 +179,24 @@ def _reasons(best: Estimate, layouts: list[Estimate], hardware: Hardware, larger
     return reasons
 
 
+def _other_way_to_batch(setup: TrainingSetup, best: Estimate, hardware: Hardware) -> list[str]:
+    """A sentence, if the job would be clearly faster with `batch.micro` than without, or the other way round."""
+    filling = with_micro(setup, None)
+    if not filling.fills_memory:
+        return []
+    other = with_micro(setup, 1) if setup.fills_memory else filling
+    engine = best.choice.engine
+    rivals = estimates(other, hardware, among=lambda choice: choice.engine == engine and is_plain(choice, best))
+    if not rivals or not rivals[0].fits:
+        return []
+    rival = rivals[0]
+    share = rival.seconds.total / best.seconds.total
+    if share > _CLEARLY_FASTER:
+        return []
+    way = "With batch.micro, which may use more of the memory" if setup.fills_memory else "Without batch.micro"
+    return [f"{way}, the best ({rival.choice}) takes {share:.2f} times as long."]
+
+
 def _need(estimate: Estimate, hardware: Hardware) -> str:
     """The memory for lack of which a layout does not fit."""
     if estimate.memory.total > hardware.usable_bytes:
@@ -223,8 +255,8 @@ def _caveats(setup: TrainingSetup) -> list[Finding]:
         doubts.append(doubt_of_plan(job))
     if depends_on_micro_batch(job):
         doubts.append("The loss depends on which rows share a micro-batch, so every layout keeps batch.micro.")
-    if job.train.get("attn_implementation") == "eager":
-        doubts.append("Eager attention keeps its scores too, which are not counted. sdpa does not keep them.")
+    if setup.eager_attention:
+        doubts.append("Eager attention keeps its scores, which are counted roughly. sdpa does not keep them.")
     return [Finding("estimate-rough", doubt, severity="info") for doubt in doubts]
 
 

@@ -2,6 +2,7 @@
 
 import psutil
 
+from mnlaunch.families.adapter import with_adapter_options
 from mnlaunch.families.catalog import shape_of
 from mnlaunch.families.config import find_config, read_config
 from mnlaunch.findings import Failure, Finding
@@ -9,22 +10,24 @@ from mnlaunch.job.layout import Layout
 from mnlaunch.job.schema import Job
 from mnlaunch.planning import memory
 from mnlaunch.planning.hardware import GIB, USABLE, Hardware, Measured, hardware_of
+from mnlaunch.planning.lengths import noted_lengths
 from mnlaunch.planning.search import estimates
 from mnlaunch.planning.setup import TrainingSetup
 
 
-def _setup(job: Job, layout: Layout, cuda: bool) -> TrainingSetup | None:
+def setup_at_hand(job: Job, layout: Layout, cuda: bool) -> TrainingSetup | None:
     """None when the model's config.json is not at hand, or describes a model whose size would be a guess."""
     try:
         model = shape_of(read_config(find_config(job, download=False)))
+        job_with_adapter = with_adapter_options(job)
     except Failure:
         return None
-    return TrainingSetup(job, layout, model, cuda)
+    return TrainingSetup(job_with_adapter, layout, model, cuda, noted_lengths(job))
 
 
 def checkpoint_bytes(job: Job) -> float:
     """The size of one of the job's checkpoints, or 0 if it is not known. It hardly depends on the layout."""
-    setup = _setup(job, Layout(1, 1), cuda=True)
+    setup = setup_at_hand(job, Layout(1, 1), cuda=True)
     return memory.checkpoint_bytes(setup) if setup else 0
 
 
@@ -41,7 +44,7 @@ def fit_findings(
         on_cpus: Whether the ranks will run on CPUs, although the job does not say so.
     """
     cuda = job.cluster.device != "cpu" and not on_cpus
-    setup = _setup(job, layout, cuda)
+    setup = setup_at_hand(job, layout, cuda)
     if setup is None or layout.tp > setup.model.max_tp:
         return []
     if setup.quantized and layout.tp == 1:  # ZeRO-3 shards some formats, and not others

@@ -1,6 +1,7 @@
 """What FSDP2 holds and gathers on one rank, where that differs from DeepSpeed."""
 
 from mnlaunch.families.shape import Shape
+from mnlaunch.planning.batches import micro_batches
 from mnlaunch.planning.setup import FP32, ModelStates, TrainingSetup, elements, tensor_count
 
 BLOCK_HEADER = 1700  # the bytes that torch's distributed checkpoint spends on each block that a rank writes
@@ -37,7 +38,7 @@ def buffers(setup: TrainingSetup) -> float:
     all_weights = used(setup, shard)
     layer = (all_weights - root(shard)) / shard.blocks
     gathered = root(shard) + layer
-    if setup.stage == 2 or setup.keeps_gathered:
+    if gathers_once(setup):
         gathered = 2 * all_weights if setup.holds_reference else all_weights
     root_gradients = 0 if setup.lora else root(shard)
     layer_gradients = (elements(setup.trained(shard)) - root_gradients) / shard.blocks
@@ -54,8 +55,12 @@ def checkpoint_state(setup: TrainingSetup) -> float:
     return (FP32 + setup.moment_bytes) * elements(trained) + BLOCK_HEADER * blocks
 
 
+def gathers_once(setup: TrainingSetup) -> bool:
+    return setup.stage == 2 or setup.keeps_gathered
+
+
 def gathered_in_a_step(setup: TrainingSetup, shard: Shape) -> float:
-    """The elements that a step gathers: once at stage 2, and else for each forward and each backward pass."""
-    if setup.stage == 2:
+    """The elements that a step gathers: once, or else for each forward and each backward pass."""
+    if gathers_once(setup):
         return used(setup, shard)
-    return setup.layout.accumulation * (2 * used(setup, shard) - root(shard))
+    return micro_batches(setup).number * (2 * used(setup, shard) - root(shard))

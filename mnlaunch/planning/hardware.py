@@ -103,14 +103,15 @@ class Measured:
 def read_report(path: Path) -> Measured:
     """Reads the output of `mnlaunch preflight --json`. Raises UsageError for any other file."""
     try:
-        return _measured(json.loads(read_text(path)))
+        return measured_in(json.loads(read_text(path)))
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
         message = "It is not a preflight report that this version can read."
         fix = "make one with `mnlaunch preflight JOB --json > report.json`."
         raise UsageError(Finding("file-unreadable", message, fix, file=str(path))) from None
 
 
-def _measured(report: dict[str, Any]) -> Measured:
+def measured_in(report: dict[str, Any]) -> Measured:
+    """The figures in a preflight report, given as plain data."""
     if report["format"] != 1:
         raise ValueError("another format")
     layout = report["layout"]

@@ -4,8 +4,10 @@
 free at the moment, so a resumed run decides as the first one did.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 
+from mnlaunch.planning.batches import micro_batches
 from mnlaunch.planning.memory import device_memory
 from mnlaunch.planning.setup import TrainingSetup
 
@@ -40,6 +42,11 @@ class Room:
     tokens: int = 0
     keeps_gathered: bool = False
     reduces_once: bool = False
+
+    @classmethod
+    def of(cls, setup: TrainingSetup) -> "Room":
+        """The room that a setup has spent."""
+        return cls(setup.token_budget, setup.keeps_gathered, setup.reduces_once)
 
     def spent_in(self, setup: TrainingSetup) -> TrainingSetup:
         """The setup as it runs with this room."""
@@ -83,18 +90,21 @@ def _with_most_tokens(room: Room, setup: TrainingSetup, limit: float, most: int)
     most = min(most, MOST_GPU_TOKENS if setup.cuda else MOST_CPU_TOKENS)
     if setup.masks_joined_rows:
         most = min(most, MOST_MASKED_TOKENS)
-    for tokens in reversed(_TOKEN_STEPS):
-        larger = replace(room, tokens=min(tokens, most, setup.most_step_tokens))
-        if _fits(larger, setup, limit):
-            return larger
-    return room
+    most = min(most, setup.most_step_tokens)
+    largest = replace(room, tokens=most)
+    if _fits(largest, setup, limit):
+        return largest
+    smaller = [replace(room, tokens=tokens) for tokens in _TOKEN_STEPS if tokens < most]
+    fitting = bisect_left(smaller, True, key=lambda candidate: not _fits(candidate, setup, limit))
+    return smaller[fitting - 1] if fitting else room
 
 
 def _fits(room: Room, setup: TrainingSetup, limit: float) -> bool:
+    if room == Room(room.tokens) and room.tokens < setup.length:  # a longer row runs alone, as it would with no room
+        setup = setup.with_length(room.tokens)
     return device_memory(room.spent_in(setup)).total <= limit
 
 
 def _may_have_several_micro_batches(room: Room, setup: TrainingSetup) -> bool:
-    if setup.layout.accumulation == 1:
-        return False
-    return not setup.joins_rows or room.tokens < setup.most_step_tokens
+    with_longest_rows = setup.with_length(setup.length)
+    return micro_batches(room.spent_in(with_longest_rows)).number > 1

@@ -2,17 +2,19 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from mnlaunch.findings import Finding
 from mnlaunch.job.engines import ENGINE_NAMES, OFFLOADS, STAGES
 from mnlaunch.job.layout import Layout, divisors
 from mnlaunch.job.schema import LOWEST_STAGE, Job, Parallel
 from mnlaunch.planning import memory, traffic
+from mnlaunch.planning.batches import MicroBatches, micro_batches
 from mnlaunch.planning.hardware import USABLE, Hardware
+from mnlaunch.planning.room import Room, room_for
 from mnlaunch.planning.setup import TrainingSetup, checkpointing_key
 from mnlaunch.planning.speed import Seconds, step_seconds
 from mnlaunch.validation.long_sequences import (
@@ -37,11 +39,14 @@ Values = dict[tuple[str, ...], Any]  # a number, a switch, a word or None, by it
 
 @dataclass(frozen=True)
 class Choice:
-    """The settings that `plan` chooses for a job. Each field is the job key or the option of that name."""
+    """The settings that `plan` chooses for a job. Each field is the job key or the option of that name.
+
+    `micro` is None where the job leaves it to the device's memory.
+    """
 
     tp: int
     zero_stage: int
-    micro: int
+    micro: int | None
     offload: str
     activation_checkpointing: bool
     sequence_parallel: bool
@@ -57,7 +62,7 @@ class Choice:
         return cls(
             tp=parallel.tp,
             zero_stage=parallel.zero_stage,
-            micro=setup.job.batch.micro,
+            micro=None if setup.fills_memory else setup.job.batch.micro,
             offload=parallel.offload,
             activation_checkpointing=setup.checkpointing,
             sequence_parallel=parallel.sequence_parallel,
@@ -67,6 +72,11 @@ class Choice:
             mlp_tiles=parallel.mlp_tiles,
         )
 
+    @property
+    def recomputation(self) -> tuple[bool, int, int]:
+        """The settings that save a token's memory by computing again."""
+        return self.activation_checkpointing, self.every_n_layers, self.mlp_tiles
+
     def keys(self, job: Job) -> Values:
         """The job keys that say this. The rarer ones are left out where the job has them so already."""
         values: Values = {}
@@ -75,7 +85,8 @@ class Choice:
                 values["parallel", name] = getattr(self, name)
         for name in ("tp", "zero_stage", "sequence_parallel", "offload"):
             values["parallel", name] = getattr(self, name)
-        values["batch", "micro"] = self.micro
+        if self.micro:
+            values["batch", "micro"] = self.micro
         values["train", checkpointing_key(job)] = self.activation_checkpointing
         if self.mlp_tiles != job.parallel.mlp_tiles:
             values["parallel", "mlp_tiles"] = self.mlp_tiles
@@ -87,7 +98,9 @@ class Choice:
         words = []
         if self.engine != "deepspeed":
             words.append(ENGINE_NAMES[self.engine])
-        words += [f"tp {self.tp}", f"ZeRO-{self.zero_stage}", f"micro batch {self.micro}"]
+        words += [f"tp {self.tp}", f"ZeRO-{self.zero_stage}"]
+        if self.micro:
+            words.append(f"micro batch {self.micro}")
         if self.shard_nodes:
             words.append(f"shard_nodes {self.shard_nodes}")
         if self.offload != "none":
@@ -110,6 +123,8 @@ class Estimate:
     Attributes:
         choice: The settings.
         layout: The ranks and the batch that follow from them.
+        room: How a rank spends its spare memory. The other figures include that.
+        micro_batches: Those of an ordinary step.
         memory: The peak on one device.
         host_bytes: The peak on one node.
         network_bytes: What one node sends in a step.
@@ -120,6 +135,8 @@ class Estimate:
 
     choice: Choice
     layout: Layout
+    room: Room
+    micro_batches: MicroBatches
     memory: memory.Memory
     host_bytes: float
     network_bytes: float
@@ -131,8 +148,14 @@ class Estimate:
         device = {**vars(self.memory), "total": self.memory.total}
         return {
             **vars(self.choice),
+            "micro": self.layout.micro_batch,
             "dp": self.layout.dp,
             "accumulation": self.layout.accumulation,
+            "micro_batches": self.micro_batches.number,
+            "micro_batch_tokens": round(self.micro_batches.tokens),
+            "token_budget": self.room.tokens or None,
+            "keeps_gathered": self.room.keeps_gathered,
+            "reduces_once": self.room.reduces_once,
             "fits": self.fits,
             "device_bytes": {name: round(size) for name, size in device.items()},
             "host_bytes": round(self.host_bytes),
@@ -151,12 +174,16 @@ class _Parallelism(NamedTuple):
 
 def estimate(setup: TrainingSetup, hardware: Hardware) -> Estimate:
     """The cost of the settings that the setup's job has."""
+    room = room_for(setup, hardware.device_bytes)
+    setup = room.spent_in(setup)
     device = memory.device_memory(setup)
     host = memory.host_memory(setup)
     fits_host = not hardware.host_bytes or host <= USABLE * hardware.host_bytes
     return Estimate(
         choice=Choice.of(setup),
         layout=setup.layout,
+        room=room,
+        micro_batches=micro_batches(setup),
         memory=device,
         host_bytes=host,
         network_bytes=traffic.between_nodes(setup),
@@ -166,18 +193,29 @@ def estimate(setup: TrainingSetup, hardware: Hardware) -> Estimate:
     )
 
 
-def estimates(setup: TrainingSetup, hardware: Hardware) -> list[Estimate]:
-    """Every valid layout with the job's global batch. Those that fit come first, by speed; then the rest, by size."""
+def estimates(
+    setup: TrainingSetup, hardware: Hardware, among: Callable[[Choice], bool] | None = None
+) -> list[Estimate]:
+    """Every valid layout with the job's global batch. Those that fit come first, by speed; then the rest, by size.
+
+    `among` narrows the search. It is asked before any recomputation is chosen.
+    """
     own = Choice.of(setup)
     found = []
     for alternative in _alternatives(setup):
-        found += _ways_to_recompute(alternative, own, hardware)
+        if among is None or among(Choice.of(alternative)):
+            found += _ways_to_recompute(alternative, own, hardware)
 
     def order(candidate: Estimate) -> tuple[float, float, float]:
         cost = _cost(candidate, own.engine, hardware) if candidate.fits else math.inf
         return cost, candidate.memory.total, candidate.host_bytes
 
     return sorted(found, key=order)
+
+
+def is_plain(choice: Choice, known: Estimate) -> bool:
+    """For a narrow search: TP between nodes, and more offload than a `known` layout's, make nothing much faster."""
+    return known.layout.procs_per_node % choice.tp == 0 and choice.offload in ("none", known.choice.offload)
 
 
 def _cost(candidate: Estimate, own_engine: str, hardware: Hardware) -> float:
@@ -212,7 +250,7 @@ def smallest_cluster(setup: TrainingSetup, hardware: Hardware, offloads: tuple[s
             choice = Choice(
                 tp,
                 zero_stage=3,
-                micro=micro,
+                micro=None if setup.fills_memory else micro,
                 offload=offload,
                 activation_checkpointing=True,
                 sequence_parallel=sequence_parallel[tp],
@@ -245,8 +283,8 @@ def _changed(setup: TrainingSetup, hardware: Hardware, **changes: Any) -> Estima
 def _ways_to_recompute(setup: TrainingSetup, own: Choice, hardware: Hardware) -> list[Estimate]:
     """The variants of one layout, which `setup` has with every layer checkpointed.
 
-    They are: no layer and every layer checkpointed; between or beyond those, the least recomputation that fits; and
-    `own`, the job's choice, if it has this layout.
+    They are: no layer and every layer checkpointed; between or beyond those, the least recomputation that fits, with
+    no less room; and `own`, the job's choice, if it has this layout.
     """
     no_layer = _changed(setup, hardware, activation_checkpointing=False)
     every_layer = estimate(setup, hardware)
@@ -254,12 +292,12 @@ def _ways_to_recompute(setup: TrainingSetup, own: Choice, hardware: Hardware) ->
     if not every_layer.fits:
         if tiled := _tiled(setup, hardware):
             found.append(tiled)
-    elif not no_layer.fits:
+    elif not no_layer.fits or no_layer.room != every_layer.room:
         for interval in INTERVALS:
             if interval >= setup.model.blocks:
                 continue
             some_layers = _changed(setup, hardware, every_n_layers=interval)
-            if some_layers.fits:
+            if some_layers.fits and (some_layers.room == every_layer.room or not no_layer.fits):
                 found.append(some_layers)
                 break
 
@@ -300,7 +338,7 @@ def _with_engine(setup: TrainingSetup, engine: str, shard_nodes: int | None) -> 
     replicas = own.nodes // (shard_nodes or own.nodes)
     # On CPUs, offload saves nothing.
     offloads = [offload for offload in OFFLOADS[engine] if setup.cuda or offload in ("none", setup.offload)]
-    keeps_micro = depends_on_micro_batch(setup.job)
+    keeps_micro = depends_on_micro_batch(setup.job) or setup.fills_memory
     for tp, stage, sequence_parallel in _valid_parallelism(setup, own.world_size // replicas, engine):
         dp = own.world_size // tp
         if own.global_batch % dp:
@@ -315,7 +353,7 @@ def _with_engine(setup: TrainingSetup, engine: str, shard_nodes: int | None) -> 
             choice = Choice(
                 tp,
                 stage,
-                micro,
+                None if setup.fills_memory else micro,
                 offload,
                 activation_checkpointing=True,
                 sequence_parallel=sequence_parallel,
@@ -360,7 +398,15 @@ def with_choice(setup: TrainingSetup, choice: Choice, layout: Layout) -> Trainin
     put(choice.keys(job), sections, job)
     update = {
         "parallel": job.parallel.model_copy(update=sections["parallel"]),
-        "batch": job.batch.model_copy(update={"given_micro": sections["batch"]["micro"]}),
+        "batch": job.batch.model_copy(update={"given_micro": choice.micro}),
         "train": sections["train"],
     }
     return replace(setup, job=job.model_copy(update=update), layout=layout)
+
+
+def with_micro(setup: TrainingSetup, micro: Literal[1] | None) -> TrainingSetup:
+    """The setup with `batch.micro` unset, or set so that the search varies it."""
+    layout = setup.layout
+    single_rows = replace(layout, micro_batch=1, accumulation=layout.accumulation * layout.micro_batch)
+    batch = setup.job.batch.model_copy(update={"given_micro": micro})
+    return replace(setup, job=setup.job.model_copy(update={"batch": batch}), layout=single_rows)

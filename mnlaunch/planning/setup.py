@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mnlaunch.artifacts import row_rules
 from mnlaunch.configs.deepspeed import deepspeed_config, zero_sizes
 from mnlaunch.families.catalog import experts_of, has_known_sizes, tested_family
 from mnlaunch.families.packing import APART, packed_rows_in
@@ -19,8 +20,9 @@ from mnlaunch.job.layout import ARITHMETIC_CODES, Layout, arithmetic_findings
 from mnlaunch.job.load import layout_of, load_job
 from mnlaunch.job.option_types import as_bool
 from mnlaunch.job.schema import Job
-from mnlaunch.job.train import options
+from mnlaunch.job.train import options, row_rules_of
 from mnlaunch.methods import METHODS, MethodSpec
+from mnlaunch.planning.lengths import Lengths
 from mnlaunch.validation import long_sequences
 from mnlaunch.validation.options import (
     VOCABULARY_LAYERS,
@@ -103,6 +105,7 @@ class TrainingSetup:
         layout: The ranks and the batch.
         model: The full model's sizes.
         cuda: Whether it runs on GPUs.
+        seen_lengths: Those of the job's data, where they are known.
         token_budget: Its `Room`'s `tokens`.
         keeps_gathered: As in its `Room`.
         reduces_once: As in its `Room`.
@@ -112,6 +115,7 @@ class TrainingSetup:
     layout: Layout
     model: Shape
     cuda: bool
+    seen_lengths: Lengths | None = None
     token_budget: int = 0
     keeps_gathered: bool = False
     reduces_once: bool = False
@@ -192,10 +196,27 @@ class TrainingSetup:
         return 1 - self.recomputed / tiles if tiles > 1 else 0
 
     @cached_property
-    def length(self) -> int:
-        """The tokens of a sequence. Every one is taken to be as long as it may be."""
+    def lengths(self) -> Lengths:
+        """The data's. Where those are not known, every sequence is taken to be as long as it may be."""
+        if self.seen_lengths:
+            return self.seen_lengths
         given = self.job.train.get("max_length", self.job.train.get("max_seq_length", USUAL_LENGTH))
-        return _count(given, self.model.max_length or 512)
+        length = _count(given, self.model.max_length or 512)
+        return Lengths(mean=length, longest=length)
+
+    @property
+    def length(self) -> int:
+        """The tokens of the longest sequence."""
+        return self.lengths.longest
+
+    @property
+    def has_known_length(self) -> bool:
+        """Whether no sequence is longer than `length`."""
+        return self.seen_lengths is not None or states_length(self.job)
+
+    def with_length(self, length: int) -> "TrainingSetup":
+        """The setup for data whose sequences all have this length."""
+        return replace(self, seen_lengths=Lengths(mean=length, longest=length))
 
     @property
     def method(self) -> MethodSpec:
@@ -221,15 +242,18 @@ class TrainingSetup:
     def eager_attention(self) -> bool:
         return self.job.train.get("attn_implementation") == "eager"
 
+    @property
+    def balances(self) -> bool:
+        """Whether the job is taken to be balanced. A script is only if its loss and collator turn out to be stock."""
+        return self.job.batch.balance == "auto" and not self.job.script
+
     @cached_property
     def moves_rows(self) -> bool:
         """Whether a step's rows are dealt anew. Not where a row's loss depends on the others of its micro-batch."""
-        if self.job.batch.balance == "off" or self.job.script:
-            return False
-        return not self.method.has_batch_loss(self._method_options) and not self._has_router_loss
+        return self.balances and not self.method.has_batch_loss(self._method_options) and not self.has_router_loss
 
     @property
-    def _has_router_loss(self) -> bool:
+    def has_router_loss(self) -> bool:
         coefficient = as_number(self.job.train.get("router_aux_loss_coef"))
         if coefficient is None:
             coefficient = self.model.config.value("router_aux_loss_coef", 1)
@@ -237,13 +261,14 @@ class TrainingSetup:
 
     @cached_property
     def joins_rows(self) -> bool:
-        """Whether the dealt rows are joined into fewer micro-batches, without padding."""
-        return self.moves_rows and packed_rows_in(self.model.config) == APART
+        """Whether a micro-batch's rows are joined, without padding."""
+        return self.balances and packed_rows_in(self.model.config) == APART
 
     @property
     def fills_memory(self) -> bool:
         """Whether the device's memory bounds a micro-batch, and not `batch.micro`."""
-        return self.moves_rows and self.job.batch.given_micro is None and not self.eager_attention
+        can_fill = self.moves_rows and self.joins_rows and self.has_known_memory and not self.eager_attention
+        return can_fill and self.job.batch.given_micro is None
 
     @property
     def masks_joined_rows(self) -> bool:
@@ -376,6 +401,8 @@ class TrainingSetup:
     def kept(self, shard: Shape) -> KeptGathered:
         """What stays gathered of `shard` under ZeRO-3."""
         tensors = _without(self.held(shard), shard.towers)  # text uses no tower
+        if self.keeps_gathered:
+            return KeptGathered(elements(tensors), 0)
         always = self.persistent(tensors)
         # A weight is used again after twice the weights that follow it, and is kept if that is near enough.
         until_backward = min(elements(tensors) - always, self.zero("stage3_max_reuse_distance") / 2)
@@ -417,6 +444,11 @@ def tensor_count(tensors: Tensors) -> int:
 
 def _without(tensors: Tensors, others: Iterable[tuple[int, int]]) -> Tensors:
     return list((Counter(tensors) - Counter(others)).elements())
+
+
+def states_length(job: Job) -> bool:
+    """Whether the job's rows are cut: at its max_length, or at TRL's if an earlier release began the run."""
+    return job.train.get("max_length") is not None or row_rules_of(job) == row_rules.FIRST
 
 
 def checkpointing_key(job: Job) -> str:

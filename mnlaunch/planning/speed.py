@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from mnlaunch.families.shape import Linear
 from mnlaunch.planning import fsdp2, traffic
+from mnlaunch.planning.batches import MicroBatches, micro_batches
 from mnlaunch.planning.hardware import Hardware
 from mnlaunch.planning.setup import FP32, TrainingSetup, elements, tensor_count
 
@@ -27,31 +28,32 @@ class Seconds:
 def step_seconds(setup: TrainingSetup, hardware: Hardware) -> Seconds:
     """The time of a step, on the rank with the largest shard."""
     layout = setup.layout
-    compute = layout.accumulation * _micro_batch_seconds(setup, hardware)
+    batches = micro_batches(setup)
+    compute = batches.number * _micro_batch_seconds(setup, batches, hardware)
     spent = {"tp": 0.0, "dp": 0.0, "replicas": 0.0}
     for flow in traffic.flows(setup):
         seconds_per_byte = max(flow.links_out(layout) / hardware.network, 1 / hardware.local)
         latency = flow.rounds * min(flow.ranks(layout) - 1, LONGEST_RING) * hardware.latency
         spent[flow.group] += flow.per_link(layout) * seconds_per_byte + latency
 
-    # DP traffic hides behind compute. Before stage 2, and between hybrid sharding's replicas, gradients are sent
-    # during the last backward pass only.
+    # DP traffic hides behind compute. Gradients that are reduced once a step, as they are between hybrid sharding's
+    # replicas, are sent during the last backward pass only.
     behind_all = hardware.overlap * compute
-    behind_last = behind_all / layout.accumulation
-    hidden = min(spent["dp"], behind_all if setup.stage >= 2 else behind_last)
+    behind_last = behind_all / batches.number
+    hidden = min(spent["dp"], behind_all if traffic.reductions(setup) > 1 else behind_last)
     hidden += min(spent["replicas"], behind_last, behind_all - hidden)
     # Hidden traffic still takes the GPU's time, so that less traffic always wins.
     waiting = sum(spent.values()) - 0.9 * hidden + _offload_seconds(setup)
     return Seconds(compute + _optimizer_seconds(setup, hardware), waiting)
 
 
-def _micro_batch_seconds(setup: TrainingSetup, hardware: Hardware) -> float:
+def _micro_batch_seconds(setup: TrainingSetup, batches: MicroBatches, hardware: Hardware) -> float:
     """The forward and the backward pass of one micro-batch."""
     shard = setup.shard
     # The multiply-adds of one token's forward pass.
     mlp = _weights(shard.mlp_linears)
     layers = _weights(shard.attention_linears) + mlp * shard.expert_use
-    scores = shard.attentions * shard.heads * shard.head_dim * setup.length
+    scores = shard.attentions * shard.heads * shard.head_dim * setup.lengths.mean
     head = shard.vocab * shard.hidden
 
     products = 2 if setup.lora else 3  # forward, the input's gradient, the weight's gradient
@@ -60,7 +62,7 @@ def _micro_batch_seconds(setup: TrainingSetup, hardware: Hardware) -> float:
     flops += 2 * (setup.mlp_reruns * mlp + reference)
     # Each tile's products are smaller, and so less efficient.
     tiling = 2 * (products + setup.recomputed + setup.mlp_reruns) * mlp * (setup.mlp_tiles - 1)
-    work = flops * setup.tokens + (flops + tiling) * hardware.half_speed_tokens
+    work = flops * batches.tokens + (flops + tiling) * hardware.half_speed_tokens
     rate = hardware.flops
     if setup.cuda and setup.element == FP32:  # without tensor cores
         rate /= 8
@@ -69,18 +71,20 @@ def _micro_batch_seconds(setup: TrainingSetup, hardware: Hardware) -> float:
     stream_bytes: float = 20 * shard.norms * shard.hidden * setup.element
     if setup.sequence_parallel:
         stream_bytes /= setup.layout.tp
-    return work / rate + stream_bytes * setup.tokens / hardware.memory_rate + _sharding_seconds(setup, hardware)
+    return (
+        work / rate + stream_bytes * batches.tokens / hardware.memory_rate + _sharding_seconds(setup, batches, hardware)
+    )
 
 
 def _weights(linears: list[Linear]) -> int:
     return sum(linear.inputs * linear.outputs * linear.copies for linear in linears)
 
 
-def _sharding_seconds(setup: TrainingSetup, hardware: Hardware) -> float:
+def _sharding_seconds(setup: TrainingSetup, batches: MicroBatches, hardware: Hardware) -> float:
     """What the engine's hooks and copies add to a micro-batch."""
     shard = setup.shard
     if setup.fsdp2:  # it copies the weights out of each all-gather's buffer, and the gradients into another
-        copied = fsdp2.gathered_in_a_step(setup, shard) / setup.layout.accumulation + elements(setup.trained(shard))
+        copied = fsdp2.gathered_in_a_step(setup, shard) / batches.number + elements(setup.trained(shard))
         return 2 * hardware.hook * shard.blocks + 2 * setup.element * copied / hardware.memory_rate
     if setup.stage == 3:
         return 2 * hardware.hook * tensor_count(setup.held(shard))
@@ -101,8 +105,9 @@ def _offload_seconds(setup: TrainingSetup) -> float:
     if setup.offload == "none":
         return 0
     layout = setup.layout
-    moved = (layout.accumulation + 1) * elements(setup.trained(setup.shard))
+    batches = micro_batches(setup).number
+    moved = (batches + 1) * elements(setup.trained(setup.shard))
     if setup.offload == "all":
-        moved += 2 * layout.accumulation * elements(setup.held(setup.shard))
+        moved += 2 * batches * elements(setup.held(setup.shard))
     element = FP32 if setup.fsdp2 else setup.element
     return moved * element / layout.dp_shard / PCIE

@@ -11,7 +11,7 @@ SHOWN = 10  # rows, without --all
 OF_OTHER_ENGINE = 3  # of those rows
 BAR = 10  # characters for a full device
 _HEADS = (
-    *("", "engine", "tp", "ZeRO", "micro", "offload", "ckpt", "tiles", "SP"),
+    *("", "engine", "tp", "ZeRO", "micro", "offload", "ckpt", "tiles", "SP", "once"),
     *("weight", "grad", "optim", "activ", "logit", "buffer", "total", ""),
     *("host", "network", "disk", "time"),
 )
@@ -36,6 +36,7 @@ def render(plan: Plan, notes: list[str], everything: bool) -> str:
         "",
         "> recommended, * the job's, x does not fit. Memory is in GiB: weight to total for a device, host for a node.",
         "engine: ds is DeepSpeed, and fsdp2/N shards inside groups of N nodes.",
+        "micro: rows, or with a t the most tokens. once a step: w gathers the weights, g reduces the gradients.",
         "network: sent by a node in a step. disk: one checkpoint. time: of a step, relative.",
     ]
     if len(shown) < len(plan.layouts):
@@ -63,7 +64,10 @@ def _title(setup: TrainingSetup) -> str:
     if setup.method.row_form == "pair":
         batch += " pairs x 2"
     cluster = f"{layout.nodes} x {layout.procs_per_node} ranks"
-    return f"{title}, {setup.job.precision}; {batch} x {setup.length} tokens a step on {cluster}"
+    tokens = f"{setup.lengths.mean:.0f} tokens"
+    if round(setup.lengths.mean) < setup.length:
+        tokens += f" (the longest {setup.length})"
+    return f"{title}, {setup.job.precision}; {batch} x {tokens} a step on {cluster}"
 
 
 def _selection(plan: Plan) -> list[Estimate]:
@@ -99,11 +103,12 @@ def _row(estimate: Estimate, plan: Plan) -> tuple[str, ...]:
         engine,
         str(choice.tp),
         str(choice.zero_stage),
-        str(choice.micro),
+        _micro_batch(estimate),
         _SHORT_NAMES.get(choice.offload, choice.offload),
         checkpointing,
         str(choice.mlp_tiles) if choice.mlp_tiles > 1 else "-",
         _yes(choice.sequence_parallel),
+        _once_a_step(estimate),
         *map(_gib, astuple(estimate.memory)),
         _gib(estimate.memory.total),
         _bar(estimate.memory.total / plan.hardware.device_bytes),
@@ -112,6 +117,21 @@ def _row(estimate: Estimate, plan: Plan) -> tuple[str, ...]:
         size(estimate.checkpoint_bytes),
         time,
     )
+
+
+def _micro_batch(estimate: Estimate) -> str:
+    if estimate.room.tokens:
+        return f"{estimate.room.tokens}t"
+    return str(estimate.layout.micro_batch)
+
+
+def _once_a_step(estimate: Estimate) -> str:
+    letters = ""
+    if estimate.room.keeps_gathered:
+        letters += "w"
+    if estimate.room.reduces_once:
+        letters += "g"
+    return letters or "-"
 
 
 def _marks(estimate: Estimate, plan: Plan) -> str:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from mnlaunch.job.layout import Layout
 from mnlaunch.planning import fsdp2
+from mnlaunch.planning.batches import micro_batches
 from mnlaunch.planning.setup import Tensors, TrainingSetup, elements, tensor_count
 
 
@@ -84,9 +85,10 @@ def _tp_flow(setup: TrainingSetup) -> Flow:
     # An all-gather and a reduce-scatter make an all-reduce, but gloo's reduce-scatter is a full all-reduce.
     rounds_per_sum = 3 if setup.sequence_parallel and not setup.cuda else 2
     replicated = _summed_gradients(setup)
-    payload = (sums * rounds_per_sum * setup.tokens * model.hidden + 2 * elements(replicated)) * setup.element
+    batches = micro_batches(setup)
+    payload = (sums * rounds_per_sum * batches.tokens * model.hidden + 2 * elements(replicated)) * setup.element
     rounds = (sums + 2 * model.blocks * (tiles - 1)) * rounds_per_sum + 2 * tensor_count(replicated)
-    return Flow("tp", setup.layout.accumulation * payload, setup.layout.accumulation * rounds)
+    return Flow("tp", batches.number * payload, batches.number * rounds)
 
 
 def _summed_gradients(setup: TrainingSetup) -> Tensors:
@@ -107,9 +109,16 @@ def _summed_gradients(setup: TrainingSetup) -> Tensors:
     return tensors
 
 
+def reductions(setup: TrainingSetup) -> int:
+    """How often a step reduces the gradients over the ranks that shard them."""
+    if setup.stage < 2 or setup.reduces_once:
+        return 1
+    return micro_batches(setup).number
+
+
 def _zero_flows(setup: TrainingSetup) -> list[Flow]:
     """DeepSpeed's collectives: the gradients' reduction, and from stage 1 the gathering of the weights."""
-    micro_batches = setup.layout.accumulation
+    times = reductions(setup)
     trained = setup.mean_over_shards(lambda shard: elements(setup.trained(shard)))
     gradients = trained * setup.element
     full_buckets = trained / max(1, setup.zero("reduce_bucket_size"))
@@ -117,12 +126,11 @@ def _zero_flows(setup: TrainingSetup) -> list[Flow]:
     if setup.stage == 0:
         return [Flow("dp", 2 * gradients, 2 * buckets)]
     if setup.stage < 3:
-        # DeepSpeed all-reduces each bucket and keeps its own partition. Stage 2 does so after every backward pass.
-        times = micro_batches if setup.stage == 2 else 1
+        # DeepSpeed all-reduces each bucket and keeps its own partition.
         reduction = Flow("dp", times * 2 * gradients, times * 2 * buckets)
         updated_weights = Flow("dp", gradients, 2)
         return [reduction, updated_weights]
-    reduction = Flow("dp", micro_batches * gradients, micro_batches * buckets, direct=not setup.cuda)
+    reduction = Flow("dp", times * gradients, times * buckets, direct=not setup.cuda)
     return [reduction, _zero3_gathers(setup)]
 
 
@@ -133,9 +141,11 @@ def _zero3_gathers(setup: TrainingSetup) -> Flow:
     uses = 2  # forward and backward
     if setup.runs_reference:
         uses = 3
-        if setup.lora:  # a second forward pass voids ZeRO-3's trace, and it then keeps nothing
+        if (
+            setup.lora and not setup.keeps_gathered
+        ):  # a second forward pass voids ZeRO-3's trace, and it then keeps nothing
             always = until_backward = 0
-    gathered = always + setup.layout.accumulation * (uses * (held - always) - until_backward)
+    gathered = always + micro_batches(setup).number * (uses * (held - always) - until_backward)
     # The towers' small tensors are gathered after each step like all others, although text does not use them.
     gathered += setup.persistent(setup.model.towers)
     return Flow("dp", gathered * setup.element, gathered / held * tensor_count(setup.held(setup.shard)))
@@ -147,9 +157,10 @@ def _fsdp2_flows(setup: TrainingSetup) -> list[Flow]:
     units = setup.model.blocks + 1
     gradients = setup.element * setup.mean_over_shards(lambda shard: elements(setup.trained(shard)))
     gathered = setup.element * setup.mean_over_shards(lambda shard: fsdp2.gathered_in_a_step(setup, shard))
-    gathers = 1 if setup.stage == 2 else 2 * layout.accumulation
+    gathers = 1 if fsdp2.gathers_once(setup) else 2 * micro_batches(setup).number
+    times = reductions(setup)
     return [
-        Flow("dp", layout.accumulation * gradients, layout.accumulation * units, direct=not setup.cuda),
+        Flow("dp", times * gradients, times * units, direct=not setup.cuda),
         Flow("dp", gathered, units * gathers),
         Flow("replicas", 2 * gradients / layout.dp_shard, 2 * units),
     ]

@@ -108,7 +108,7 @@ def _with_values(text: str, values: Values) -> str:
     mapping_indent = len(first_indent[1]) if first_indent else 2
     yaml.indent(mapping=mapping_indent, sequence=sequence_indent, offset=dash_offset)
 
-    words = {path: _word(value) for path, value in values.items()}
+    words = {path: yaml_word(value) for path, value in values.items()}
     edited = io.StringIO()
     yaml.dump(_updated(data, words), edited)
     if _COMMENT.findall(edited.getvalue()) != _COMMENT.findall(body):
@@ -116,7 +116,7 @@ def _with_values(text: str, values: Values) -> str:
     return f"{head}{edited.getvalue()}{tail}"
 
 
-def _word(value: object) -> str:
+def yaml_word(value: object) -> str:
     """A value as YAML spells it."""
     return "null" if value is None else str(value).lower()
 
@@ -167,5 +167,5 @@ def _prove(job: Job, draft: Path, values: Values, unwritten: list[str], best: Es
 
 
 def _refusal(job: Job, values: Values, reason: str) -> Failure:
-    settings = ", ".join(f"{'.'.join(path)}: {_word(value)}" for path, value in values.items())
+    settings = ", ".join(f"{'.'.join(path)}: {yaml_word(value)}" for path, value in values.items())
     return Failure(Finding("layout-not-written", f"It was left as it is: {reason}.", f"set {settings}.", file=job.file))

@@ -1,6 +1,7 @@
 """One attempt on one node: preflight, the generated files, and supervision until there is a verdict."""
 
 import asyncio
+import contextlib
 from functools import partial
 
 from mnlaunch.configs.accelerate import launch_arguments, rank_environment
@@ -8,7 +9,9 @@ from mnlaunch.configs.files import as_json, frozen_job, write_configs, write_fil
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.layout import arithmetic_findings
 from mnlaunch.job.schema import Job
+from mnlaunch.planning.faster import faster_layout_findings
 from mnlaunch.planning.fit import fit_findings
+from mnlaunch.planning.hardware import measured_in
 from mnlaunch.preflight.node import Session, preflight_session
 from mnlaunch.preflight.rendezvous import Options
 from mnlaunch.preflight.report import PreflightReport
@@ -131,4 +134,7 @@ class Attempt:
         host_bytes = min(node.memory_bytes for node in report.nodes)
         on_cpus = self._placement.device == "cpu"
         fit = fit_findings(self._job, self._layout, device_bytes, host_bytes, on_cpus)
-        return [*arithmetic, *job_findings(self._job), *fit]
+        faster = []
+        with contextlib.suppress(Exception):  # advice on speed is never a reason not to start
+            faster = faster_layout_findings(self._job, self._layout, measured_in(report.to_dict()))
+        return [*arithmetic, *job_findings(self._job), *fit, *faster]

@@ -19,6 +19,7 @@ from mnlaunch.supervision.rank.heartbeat import Heartbeat
 from mnlaunch.training.launch import EngineSettings
 
 if TYPE_CHECKING:
+    from mnlaunch.planning.room import Room
     from mnlaunch.training.mesh import Mesh
 
 
@@ -32,6 +33,7 @@ class RankProcess:
         heartbeat: The connection to the node's agent, under `mnlaunch run`.
         flag_settings: The fields of `RankConfig` that `parse_options` found among the flags.
         input_options: The options that name the model and the data, once `parse_options` has read them.
+        planned_room: Under `plan --measure`, the room on the cluster's devices, which may differ from this one.
         mesh: The latest Trainer's, for the libraries' functions that are given no Trainer.
         trainings: How many trainings the script has begun in each output_dir.
         is_measured: Whether it runs alone, on placeholders for the model and the data, as for `plan --measure`.
@@ -43,6 +45,7 @@ class RankProcess:
     heartbeat: Heartbeat | None = None
     flag_settings: Mapping[str, Any] = field(default_factory=dict)
     input_options: Mapping[str, Any] = field(default_factory=dict)
+    planned_room: "Room | None" = None
     mesh: "Mesh | None" = None
     is_measured: bool = False
     trainings: Counter[Path] = field(default_factory=Counter)

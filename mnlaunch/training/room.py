@@ -3,7 +3,7 @@
 import math
 from dataclasses import astuple
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 import torch
@@ -26,6 +26,7 @@ from mnlaunch.training.launch import EngineSettings
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.tensor_parallel.plan import unwrapped
 from mnlaunch.training.precision import precision_of
+from mnlaunch.training.process import this_rank
 
 UNSTATED_LENGTH = 4096  # the tokens of a row, for a Trainer whose arguments have no max_length
 
@@ -44,7 +45,9 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _UNCOUNTED_SHARE = 0.02  # of its parameters, that a model may have beyond those that its config gives
 
 
-def room_of(context: RankContext, args: TrainingArguments, model: nn.Module, has_stock_loss: bool) -> Room:
+def room_of(
+    context: RankContext, args: TrainingArguments, model: nn.Module, has_stock_loss: bool, longest: int | None
+) -> Room:
     """A collective that gives all ranks the room that each of them has.
 
     Args:
@@ -52,9 +55,14 @@ def room_of(context: RankContext, args: TrainingArguments, model: nn.Module, has
         args: The trainer's.
         model: With any adapter, before TP or the engine has changed it.
         has_stock_loss: Whether it is scored by TRL's SFT or DPO loss. Any other is taken to hold the full logits.
+        longest: The tokens of the data's longest sequence, if all of it has been tokenized.
     """
+    if this_rank.planned_room:
+        return this_rank.planned_room
     device_bytes = _device_bytes(context.mesh)
     setup = _setup_of(context, args, model, has_stock_loss)
+    if setup and longest:
+        setup = setup.with_length(longest)
     own = room_for(setup, device_bytes) if setup else Room()
     by_rank = context.mesh.exchange(astuple(own))
     tokens, keeps_gathered, reduces_once = (min(column) for column in zip(*by_rank, strict=True))
@@ -136,7 +144,7 @@ def _zero_section(args: TrainingArguments) -> dict[str, Any]:
 def _parallel_section(context: RankContext, args: TrainingArguments) -> Parallel:
     zero = _zero_section(args)
     offloaded = {key for key in ("offload_optimizer", "offload_param") if _is_offloaded(zero.get(key))}
-    offload = "optimizer" if offloaded else "none"
+    offload: Literal["none", "optimizer", "all"] = "optimizer" if offloaded else "none"
     if "offload_param" in offloaded or EngineSettings.of_arguments(args).offloads:
         offload = "all"
     config = context.config

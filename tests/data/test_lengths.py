@@ -13,7 +13,7 @@ from mnlaunch.artifacts.manifest import Manifest
 from mnlaunch.cli.app import app
 from mnlaunch.data.context import Context, context_of
 from mnlaunch.data.preview import preview
-from mnlaunch.job.load import job_from
+from mnlaunch.job.load import job_from, load_job
 
 CONTEXT = 2000
 
@@ -136,5 +136,19 @@ def test_the_rules_are_those_of_the_checkpoint_that_is_resumed(tmp_path):
 def test_plan_sizes_from_the_data(data, model):
     job = data.job_file(examples(10, 1500), model)
     cluster = ["--set=cluster.nodes=1", "--set=cluster.procs_per_node=2", "--device-memory=80GB"]
-    assert "x 1500 tokens a step" in CliRunner().invoke(app, ["plan", job, *cluster]).output
+    assert "x 755 tokens (the longest 1500) a step" in CliRunner().invoke(app, ["plan", job, *cluster]).output
     assert "x 64 tokens a step" in CliRunner().invoke(app, ["plan", job, *cluster, "--set=train.max_length=64"]).output
+
+
+def test_plan_takes_the_lengths_that_data_has_seen_until_the_rows_change(data, model):
+    job = data.job_file(examples(10, 50, 1500), model, max_length=120)
+    plan = ["plan", job, "--set=cluster.nodes=1", "--set=cluster.procs_per_node=2", "--device-memory=80GB"]
+    assert "x 120 tokens a step" in CliRunner().invoke(app, plan).output
+
+    CliRunner().invoke(app, ["data", job], catch_exceptions=False)
+    assert "x 60 tokens (the longest 120) a step" in CliRunner().invoke(app, plan).output
+    assert "x 64 tokens a step" in CliRunner().invoke(app, [*plan, "--set=train.max_length=64"]).output
+
+    with open(load_job(job).train["dataset_name"], "a") as rows:
+        rows.write("\n")
+    assert "x 120 tokens a step" in CliRunner().invoke(app, plan).output

@@ -187,7 +187,7 @@ def test_warns_only_of_a_layout_that_will_not_fit(tmp_path):
     (warning,) = fit_findings(*local_job(tmp_path, parallel={"zero_stage": 0}), 80 * GIB)
     assert (warning.code, warning.severity) == ("does-not-fit", "warning")
     assert "will not fit" in warning.message
-    assert "recommends FSDP2, tp" in warning.fix
+    assert "recommends tp 1, ZeRO-3" in warning.fix
     (guess,) = fit_findings(*local_job(tmp_path, parallel={"zero_stage": 0}), None)
     assert "if it is an 80 GB GPU" in guess.message
 
@@ -230,11 +230,12 @@ CLUSTER = "cluster: {nodes: 2, procs_per_node: 8}\n"
         (ROOT / "mnlaunch" / "job" / "template.yaml")
         .read_text()
         .replace("# nodes", "nodes")
-        .replace("# procs", "procs"),
+        .replace("# procs", "procs")
+        .replace("# max_length", "max_length"),
         CLUSTER.strip(),
         f"---\n{CLUSTER}parallel:   # empty\nbatch: null\ntrain: {{}}\n...\n",
         f"{CLUSTER}Parallel:\n    TP: '8'  # é\n    Zero-Stage:\n\n# about the batch\nbatch: {{micro: 2}}\n",
-        f"{CLUSTER}train:\n  gradient_checkpointing: no\n"
+        f"{CLUSTER}train:\n  gradient_checkpointing: no\n  use_peft: true\n"
         "  lora_target_modules:\n  - q_proj\n  run_name: |\n    a\n\n# end\n",
         f"# above\n---\n{CLUSTER}env: {{A: True, B: 010}}\nslurm:\n    time: 12:00:00  # noon\n...\n# below\n",
         f"{CLUSTER}parallel: {{engine: fsdp2, shard_nodes: 2}}\n",

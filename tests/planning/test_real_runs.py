@@ -2,6 +2,7 @@
 
 import pytest
 
+from mnlaunch.planning.room import Room
 from tests.support.real_runs import CASES, EXPERT_LORA, run_case
 
 TOLERANCES = {"states": 0.02, "activations": 0.15, "traffic": 0.10, "checkpoint": 0.05}
@@ -16,8 +17,9 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.sample(7)
 def test_estimates_match_what_a_run_holds_and_sends(case, pool, folder):
-    pairs = run_case(pool, folder, CASES[case]).pairs()
-    errors = {term: estimated / measured - 1 for term, (estimated, measured) in pairs.items()}
+    run = run_case(pool, folder, CASES[case])
+    assert all(Room(**rank["room"]) == Room.of(run.setup) for rank in run.ranks)
+    errors = {term: estimated / measured - 1 for term, (estimated, measured) in run.pairs().items()}
     assert all(abs(errors[term]) <= limit for term, limit in TOLERANCES.items()), errors
 
 

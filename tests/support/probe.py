@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack
+from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
 
@@ -92,6 +93,7 @@ class Probe(TrainerCallback):
             "weights": sum(weights.values()),
             "optimizer": sum(size for address, size in optimizer.items() if address not in weights),
             "steps": steps,
+            "room": asdict(self.trainer.room),
         }
 
 

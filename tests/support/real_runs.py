@@ -17,6 +17,8 @@ from mnlaunch.families.catalog import shape_of
 from mnlaunch.families.config import find_config, read_config
 from mnlaunch.job.load import job_from, layout_of
 from mnlaunch.planning import memory, traffic
+from mnlaunch.planning.hardware import CPU
+from mnlaunch.planning.room import room_for
 from mnlaunch.planning.setup import TrainingSetup
 from tests.support.pool import Pool
 from tests.support.workload import merged
@@ -49,6 +51,7 @@ CASES = {
     "dp 4, ZeRO-1, bf16": ("llama", 1, 1, 1, _BF16),
     "dp 4, ZeRO-2, checkpointing": ("llama", 1, 2, 1, _RECOMPUTE),
     "dp 4, ZeRO-3": ("llama", 1, 3, 1, {}),
+    "dp 4, ZeRO-3, no micro": ("llama", 1, 3, None, {}),
     "tp 2, ZeRO-0, bf16": ("llama", 2, 0, 4, _BF16),
     "tp 2, ZeRO-1, SP": ("llama", 2, 1, 2, _SPLIT),
     "tp 2, ZeRO-3": ("llama", 2, 3, 2, {}),
@@ -129,7 +132,8 @@ def measured(pool, folder, model, *changes):
     setup = TrainingSetup(
         job, layout_of(job, 2, 2), shape_of(read_config(find_config(job, download=False))), cuda=False
     )
-    return Run(setup, pool.run(data, measure, timeout=600))
+    room = room_for(setup, CPU.device_bytes)
+    return Run(room.spent_in(setup), pool.run(data, measure, timeout=600))
 
 
 def run_case(pool, folder, case):

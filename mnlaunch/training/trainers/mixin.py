@@ -9,7 +9,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
@@ -54,6 +54,9 @@ from mnlaunch.training.sampler import LoaderPlan, exact_loader
 from mnlaunch.training.script_model.held_model import held_models
 from mnlaunch.training.script_model.keeper import ModelKeeper
 
+if TYPE_CHECKING:  # a script need not import TRL
+    from mnlaunch.training.trainers.trl_inputs import TRLInputs
+
 
 class ParallelTrainer(Trainer):
     """Trains what one process would, on any mix of TP and ZeRO or FSDP2.
@@ -85,6 +88,7 @@ class ParallelTrainer(Trainer):
     optimizer: Any
     lr_scheduler: Any
     gather_function: Callable[[Any], Any]
+    _trl_inputs: "TRLInputs | None" = None
     _scripts_scheduler: LRScheduler | None = None
     _scripts_optimizer: Optimizer | None = None
     _supervision: SupervisedCallback | None = None
@@ -121,7 +125,9 @@ class ParallelTrainer(Trainer):
 
     def _prepare_model(self) -> nn.Module:
         self._expert_load = ExpertLoad(self.model, self.mesh)  # it counts the experts before TP splits them
-        self.room = room_of(self.rank_context, self.args, self.model, self._has_stock_loss())
+        data = self._trl_inputs.data if self._trl_inputs else None
+        longest = data.longest_sequence if data else None
+        self.room = room_of(self.rank_context, self.args, self.model, self._has_stock_loss(), longest)
         return prepare_model(self.model, self.rank_context, self.args, self.room, splits_head=bool(self.splits_head))
 
     def _has_stock_loss(self) -> bool:
