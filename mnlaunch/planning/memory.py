@@ -97,7 +97,7 @@ def device_memory(setup: TrainingSetup) -> Memory:
         stepping = _step_gradients(setup) - saved - logits if offload == "none" else 0
         buffers = max(working + _gathered(setup), stepping) + _buckets(setup)
     if setup.reduces_once:
-        buffers += FP32 * elements(setup.trained(setup.shard))
+        buffers += setup.element * elements(setup.trained(setup.shard))
     if not setup.cuda:
         buffers += CPU_PROCESS
     return Memory(
@@ -117,7 +117,8 @@ def _gathered(setup: TrainingSetup) -> float:
     held = setup.held(setup.shard)
     if setup.keeps_gathered:
         models = 2 if setup.holds_reference else 1
-        return models * setup.element * elements(held)
+        in_flight = 3 * setup.zero("stage3_prefetch_bucket_size")
+        return setup.element * (models * elements(held) + in_flight)
     kept = setup.kept(setup.shard)
     largest = max(size for size, _ in held)
     wanted = kept.always + kept.until_backward + largest + setup.zero("stage3_prefetch_bucket_size")

@@ -19,8 +19,6 @@ CPU_SHARE = 0.5
 # Beyond this many tokens, a micro-batch's fixed costs no longer count.
 MOST_GPU_TOKENS = 32768
 MOST_CPU_TOKENS = 4096
-# Without an attention kernel for joined rows, the mask and the time grow with the square of the tokens.
-MOST_MASKED_TOKENS = 1024
 # A micro-batch gets up to this many before any memory goes to weights or gradients.
 FIRST_TOKENS = 8192
 # The steps are coarse, so that devices of nearly the same size decide alike.
@@ -32,11 +30,10 @@ class Room:
     """What there is memory for. `Room()` spends nothing.
 
     Attributes:
-        tokens: The most tokens of one joined micro-batch, both halves of a DPO pair counted. It is 0 where
+        tokens: The most tokens of one micro-batch, with any padding and both halves of a DPO pair. It is 0 where
             `batch.micro` bounds a micro-batch, or nothing is known. A longer row has a micro-batch to itself.
         keeps_gathered: Whether stage 3 gathers the weights once a step, and keeps them. DPO's reference is counted too.
-        reduces_once: Whether stages 2 and 3 add up a step's full gradients on the rank, in up to 32 bits, and reduce
-            them once.
+        reduces_once: Whether stages 2 and 3 add up a step's full gradients on the rank, and reduce them once.
     """
 
     tokens: int = 0
@@ -88,8 +85,6 @@ def _with_most_tokens(room: Room, setup: TrainingSetup, limit: float, most: int)
     if not setup.fills_memory:
         return room
     most = min(most, MOST_GPU_TOKENS if setup.cuda else MOST_CPU_TOKENS)
-    if setup.masks_joined_rows:
-        most = min(most, MOST_MASKED_TOKENS)
     most = min(most, setup.most_step_tokens)
     largest = replace(room, tokens=most)
     if _fits(largest, setup, limit):

@@ -106,6 +106,7 @@ class TrainingSetup:
         model: The full model's sizes.
         cuda: Whether it runs on GPUs.
         seen_lengths: Those of the job's data, where they are known.
+        trainer_balances: Whether the Trainer regroups its micro-batches. None outside a rank, where the job tells.
         token_budget: Its `Room`'s `tokens`.
         keeps_gathered: As in its `Room`.
         reduces_once: As in its `Room`.
@@ -116,6 +117,7 @@ class TrainingSetup:
     model: Shape
     cuda: bool
     seen_lengths: Lengths | None = None
+    trainer_balances: bool | None = None
     token_budget: int = 0
     keeps_gathered: bool = False
     reduces_once: bool = False
@@ -242,10 +244,17 @@ class TrainingSetup:
     def eager_attention(self) -> bool:
         return self.job.train.get("attn_implementation") == "eager"
 
-    @property
+    @cached_property
     def balances(self) -> bool:
-        """Whether the job is taken to be balanced. A script is only if its loss and collator turn out to be stock."""
-        return self.job.batch.balance == "auto" and not self.job.script
+        """Whether the micro-batches are regrouped. Only its trainer can tell that of a script."""
+        if self.trainer_balances is not None:
+            return self.trainer_balances
+        train = self.job.train
+        config = self.model.config
+        compiles_model = as_bool(train.get("torch_compile")) and self.layout.tp == 1 and not self.fsdp2
+        needs_padded_batch = self.holds_logits or compiles_model or as_number(train.get("neftune_noise_alpha"))
+        is_stock_decoder = not config.is_encoder_decoder and not config.has_remote_code
+        return self.job.batch.balance == "auto" and is_stock_decoder and not needs_padded_batch
 
     @cached_property
     def moves_rows(self) -> bool:
@@ -261,22 +270,17 @@ class TrainingSetup:
 
     @cached_property
     def joins_rows(self) -> bool:
-        """Whether a micro-batch's rows are joined, without padding."""
-        return self.balances and packed_rows_in(self.model.config) == APART
+        """Whether a micro-batch's rows lie end to end. The model and its attention kernel must keep them apart."""
+        config = self.model.config
+        attention = str(self.job.train.get("attn_implementation") or "sdpa")
+        is_tested = tested_family(config.model_type, config.text_type) is not None
+        has_our_kernel = attention.endswith("sdpa") and is_tested and self.job.kernels != "off"
+        return self.balances and (has_our_kernel or "flash" in attention) and packed_rows_in(config) == APART
 
     @property
     def fills_memory(self) -> bool:
         """Whether the device's memory bounds a micro-batch, and not `batch.micro`."""
-        can_fill = self.moves_rows and self.joins_rows and self.has_known_memory and not self.eager_attention
-        return can_fill and self.job.batch.given_micro is None
-
-    @property
-    def masks_joined_rows(self) -> bool:
-        """Whether joined rows get one attention mask over all their tokens, for want of a variable-length kernel."""
-        config = self.model.config
-        if "flash" in str(self.job.train.get("attn_implementation")):
-            return False
-        return self.job.kernels == "off" or not tested_family(config.model_type, config.text_type)
+        return self.moves_rows and self.has_known_memory and self.job.batch.given_micro is None
 
     @property
     def _most_loader_tokens(self) -> int:
@@ -401,8 +405,6 @@ class TrainingSetup:
     def kept(self, shard: Shape) -> KeptGathered:
         """What stays gathered of `shard` under ZeRO-3."""
         tensors = _without(self.held(shard), shard.towers)  # text uses no tower
-        if self.keeps_gathered:
-            return KeptGathered(elements(tensors), 0)
         always = self.persistent(tensors)
         # A weight is used again after twice the weights that follow it, and is kept if that is near enough.
         until_backward = min(elements(tensors) - always, self.zero("stage3_max_reuse_distance") / 2)

@@ -86,7 +86,7 @@ def _sharding_seconds(setup: TrainingSetup, batches: MicroBatches, hardware: Har
     if setup.fsdp2:  # it copies the weights out of each all-gather's buffer, and the gradients into another
         copied = fsdp2.gathered_in_a_step(setup, shard) / batches.number + elements(setup.trained(shard))
         return 2 * hardware.hook * shard.blocks + 2 * setup.element * copied / hardware.memory_rate
-    if setup.stage == 3:
+    if setup.stage == 3 and not setup.keeps_gathered:
         return 2 * hardware.hook * tensor_count(setup.held(shard))
     return 0
 

@@ -135,15 +135,18 @@ def _zero_flows(setup: TrainingSetup) -> list[Flow]:
 
 
 def _zero3_gathers(setup: TrainingSetup) -> Flow:
+    if setup.keeps_gathered:  # frozen weights, and a reference's, are gathered only once in a run
+        trained = setup.mean_over_shards(lambda shard: elements(setup.trained(shard)))
+        buckets = trained / max(1, setup.zero("stage3_prefetch_bucket_size"))
+        return Flow("dp", trained * setup.element, min(buckets, tensor_count(setup.trained(setup.shard))) + 1)
+
     held = setup.mean_over_shards(lambda shard: elements(setup.held(shard))) - setup.model.tower_parameters
     always = setup.mean_over_shards(lambda shard: setup.kept(shard).always)
     until_backward = setup.mean_over_shards(lambda shard: setup.kept(shard).until_backward)
     uses = 2  # forward and backward
     if setup.runs_reference:
         uses = 3
-        if (
-            setup.lora and not setup.keeps_gathered
-        ):  # a second forward pass voids ZeRO-3's trace, and it then keeps nothing
+        if setup.lora:  # a second forward pass voids ZeRO-3's trace, and it then keeps nothing
             always = until_backward = 0
     gathered = always + micro_batches(setup).number * (uses * (held - always) - until_backward)
     # The towers' small tensors are gathered after each step like all others, although text does not use them.

@@ -45,8 +45,7 @@ def test_llama_8b_at_tp_8_gathers_and_reduces_once_a_step(tmp_path):
         ({"parallel": {"tp": 8, "zero_stage": 2}}, Room(32768, False, True)),
         ({"parallel": {"tp": 8, "zero_stage": 1}}, Room(32768, False, False)),
         ({"parallel": {"tp": 8, "offload": "optimizer"}}, Room(32768, False, False)),
-        ({"kernels": "off"}, Room(1024, True, True)),
-        ({"train": {"attn_implementation": "eager"}}, Room(0, True, True)),
+        ({"train": {"neftune_noise_alpha": 5}}, Room(0, True, True)),
         ({"method": "dpo", "train": {"loss_type": "aot"}}, Room(0, True, True)),
         ({"config": {"model_type": "unheard-of"}}, Room()),
     ],
@@ -61,9 +60,11 @@ def test_rows_of_any_length_are_still_joined_but_nothing_is_kept(tmp_path):
     assert room_for(replace(setup, seen_lengths=INSTRUCTIONS), 80 * GIB) == Room(8 * 719, keeps_gathered=True)
 
 
-def test_a_loss_that_holds_the_logits_gets_fewer_tokens(tmp_path):
-    stock, smoothed = (setup_of(tmp_path, train={"label_smoothing_factor": factor}) for factor in (0, 0.1))
-    assert room_for(smoothed, 80 * GIB).tokens < room_for(stock, 80 * GIB).tokens
+@pytest.mark.parametrize("sections", [{"script": "train.py"}, {"train": {"attn_implementation": "eager"}}])
+def test_full_logits_and_attention_scores_leave_room_for_fewer_tokens(tmp_path, sections):
+    stock = setup_of(tmp_path, **TP_8)
+    hungrier = replace(setup_of(tmp_path, **TP_8, **sections), trainer_balances=True)
+    assert 0 < room_for(hungrier, 32 * GIB).tokens < room_for(stock, 32 * GIB).tokens
 
 
 @pytest.mark.parametrize(
