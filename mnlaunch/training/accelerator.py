@@ -119,8 +119,12 @@ class MeshAccelerator(MetricsAccelerator):
         return self.full_state_dict(self.unwrap_model(model, keep_torch_compile=False))
 
     def _prepare_deepspeed(self, *args: Any) -> Any:
+        from mnlaunch.compat.deepspeed.engine import expose_optimizer_defaults
+
         with workers.counting_ranks():  # DeepSpeed checks its batch against the ranks, before it knows of TP
-            return super()._prepare_deepspeed(*args)
+            prepared = super()._prepare_deepspeed(*args)
+        expose_optimizer_defaults(prepared)
+        return prepared
 
     def prepare_data_loader(self, data_loader: DataLoader, *args: Any, **kwargs: Any) -> DataLoader:
         if self.mesh.tp.size == 1 and data_loader.batch_sampler is None:  # the data set makes its own batches

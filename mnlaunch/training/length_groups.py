@@ -64,7 +64,7 @@ class LengthGroups(Sampler[int]):
         generator = torch.Generator().manual_seed(args.seed)
         started = 0
         for epoch in range(self._epoch + 1):
-            loaders = epoch + 1 + self._evaluations_before(epoch)
+            loaders = self._loaders_started(epoch)
             for _ in range(loaders - started):
                 torch.empty((), dtype=torch.int64).random_(generator=generator)
             started = loaders
@@ -73,11 +73,12 @@ class LengthGroups(Sampler[int]):
         global_batch = self._trainer.get_total_train_batch_size(args)
         return iter(get_length_grouped_indices(self._lengths, global_batch, generator=generator))
 
-    def _evaluations_before(self, epoch: int) -> int:
-        """They are counted in the log, which a checkpoint holds too."""
-        count = 0
+    def _loaders_started(self, epoch: int) -> int:
+        """How many have started when this epoch's has. The evaluations are in the log, which a checkpoint holds too."""
+        evaluations = []
         for entry in self._trainer.state.log_history:
-            is_evaluation = any(name.startswith("eval") and name.endswith("_runtime") for name in entry)
-            if is_evaluation and entry.get("epoch", 0) <= epoch:
-                count += 1
-        return count
+            if entry.get("epoch", 0) <= epoch:
+                evaluations += [name for name in entry if name.startswith("eval") and name.endswith("_runtime")]
+        if self._trainer.args.dataloader_persistent_workers:  # each loader then starts only once
+            return 1 + len(set(evaluations))
+        return epoch + 1 + len(evaluations)

@@ -46,6 +46,7 @@ RESUMED = {**SAVES, "resume_from_checkpoint": "checkpoint-2"}
 METRICS = {"Trainer.compute_metrics": True}
 PACKED = {"packing": True, "max_length": 32}
 SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 2}
+PERSISTENT = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
 ADAM = {"optim": "adamw_torch"}
 OWN_OPTIMIZER = ("optim", "adam_beta1", "adam_beta2")
 # With these, stock does not resume where it stopped, so there is nothing to compare with.
@@ -75,6 +76,7 @@ VARIATIONS = [
     Variation({"lr_scheduler_type": "cosine"}),
     Variation({"lr_scheduler_type": "constant"}),
     Variation({"lr_scheduler_kwargs": {"power": 3.0}}, {"lr_scheduler_type": "polynomial"}),
+    Variation({"lr_scheduler_kwargs": {"min_lr": 9e-4}}, {"lr_scheduler_type": "cosine_with_min_lr"}),
     Variation(
         {"lr_scheduler_type": "reduce_lr_on_plateau", "lr_scheduler_kwargs": {"patience": 0, "threshold": 0.9}},
         {"eval_steps": 1},
@@ -86,6 +88,7 @@ VARIATIONS = [
     Variation({"train_sampling_strategy": "sequential"}),
     Variation({"train_sampling_strategy": "batch_rebalance"}, kinds=(SFT, PLAIN)),
     Variation({"train_sampling_strategy": "group_by_length"}, kinds=(SFT, PLAIN)),
+    Variation({"train_sampling_strategy": "group_by_length"}, PERSISTENT, (SFT, PLAIN)),
     Variation(
         {"length_column_name": "size"},
         {"train_sampling_strategy": "group_by_length", "remove_unused_columns": False},
@@ -284,8 +287,10 @@ NO_EFFECT_WITH = {
         ("attn_implementation", "pad_token", "dataset_num_proc", "model_revision", "trust_remote_code", "dtype"),
         ({}, TRL, ()),
     ),
+    # In one process too, it changes what group_by_length draws. A variation compares that.
+    "dataloader_persistent_workers": ({"dataloader_num_workers": 1}, (SFT, DPO, PLAIN), ("train_sampling_strategy",)),
     **dict.fromkeys(
-        ("dataloader_persistent_workers", "dataloader_prefetch_factor", "dataloader_multiprocessing_context"),
+        ("dataloader_prefetch_factor", "dataloader_multiprocessing_context"),
         ({"dataloader_num_workers": 1}, (SFT, DPO, PLAIN), ()),
     ),
 }

@@ -18,7 +18,7 @@ LENGTHS = st.lists(st.integers(1, 50), min_size=1, max_size=70)
 
 def trainer_with(global_batch, micro, log_history=()):
     return SimpleNamespace(
-        args=SimpleNamespace(seed=5, per_device_train_batch_size=micro),
+        args=SimpleNamespace(seed=5, per_device_train_batch_size=micro, dataloader_persistent_workers=False),
         state=SimpleNamespace(log_history=log_history),
         get_total_train_batch_size=lambda _args: global_batch,
     )

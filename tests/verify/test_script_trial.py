@@ -61,7 +61,6 @@ def verify(project, script, train=None, **sections):
         with pytest.raises(BlockingIOError):
             server.accept()
     assert content_of(project) == before
-    print(result.output)
     report = json.loads(result.stdout)
     assert result.returncode == (0 if report["ok"] else 1), result.output
     return report | {"said": result.output}
@@ -83,7 +82,8 @@ def test_a_script_that_logs_saves_twice_and_merges_matches(project):
     script = f"""{START}
 class Logging(trl.SFTTrainer):
     def compute_loss(self, model, inputs, *args, **kwargs):
-        self.log({{"rows": len(inputs["input_ids"])}})
+        if self.is_world_process_zero():
+            self.log({{"rows": len(inputs["input_ids"])}})
         return super().compute_loss(model, inputs, *args, **kwargs)
 trainer = Logging(model, args, train_dataset=rows, eval_dataset=rows, peft_config=trl.get_peft_config(model_args))
 trainer.train()
@@ -92,17 +92,17 @@ trainer.save_model()
 trainer.model.merge_and_unload().save_pretrained(os.path.join(args.output_dir, "merged"))
 """
     report = verify(project, script, {"use_peft": True, "eval_strategy": "epoch"}, **TWO_BY_TWO)
-    assert codes(report) == [], report
+    assert codes(report) == [], report["said"]
     assert report["models"] == ["runs/real", "runs/real/merged"]
 
 
 @pytest.mark.sweep
 def test_trls_grpo_script_matches_with_a_reward_function(project):
     (project / "rewards.py").write_text(
-        "def like_the_answer(completions, completion, **_):\n"
-        "    return [-abs(len(ours) - len(real)) / 10 for ours, real in zip(completions, completion)]\n"
+        "def as_long(prompts, completions, **_):\n"
+        "    return [-abs(len(prompt) - len(answer)) / 10 for prompt, answer in zip(prompts, completions)]\n"
     )
-    train = {"reward_funcs": ["rewards.like_the_answer"], "beta": 0.1, "eval_strategy": "epoch"}
+    train = {"reward_funcs": ["rewards.as_long"], "beta": 0.1, "eval_strategy": "epoch"}
     report = verify(project, "trl.scripts.grpo", train, **TWO_BY_TWO)
     assert codes(report) == [], report
     assert report["differences"].keys() >= {"rewards", "loss", "weights", "evaluation"}

@@ -1,7 +1,7 @@
 """Patches and private names of DeepSpeed's engine."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,14 @@ def refuse_autotp(refusal: Callable[[], Exception]) -> None:
         return partition(engine, model, *args, **kwargs)
 
     _PARTITION.replace(only_if_split)
+
+
+def expose_optimizer_defaults(prepared: Iterable[Any]) -> None:
+    """Gives ZeRO's wrapper the optimizer's `defaults`, where the schedules with a final rate read the first one."""
+    for engine in prepared:
+        is_training = isinstance(engine, DeepSpeedEngine) and engine.basic_optimizer is not None
+        if is_training and not hasattr(engine.optimizer, "defaults"):
+            engine.optimizer.defaults = engine.basic_optimizer.defaults
 
 
 def skip_batch_check(engine: DeepSpeedEngine) -> None:

@@ -112,7 +112,9 @@ class DPOTrainer(PrecomputesReference, trl.DPOTrainer, ParallelTrainer):
         self._means["train" if training else "eval"].add(metrics, weight, by_token)
 
     def log(self, *args: Any, **kwargs: Any) -> None:
-        if not self.model.training and not self._means["eval"].is_empty:
+        # A script's loss may log in the middle of an evaluation, on one rank alone.
+        has_evaluated = not self.model.training and not self.real_rows.is_evaluating
+        if has_evaluated and not self._means["eval"].is_empty:
             record_metrics(self, "eval", self._means["eval"].take(), self._total_train_tokens)
         super().log(*args, **kwargs)
 

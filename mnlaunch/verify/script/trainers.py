@@ -184,11 +184,15 @@ class _Recorder(TrainerCallback):
         self._plan = plan
         self._record = record
         self._trainer = record.trainers
+        self._incomplete: set[str] = set()
 
     def on_log(self, args: Any, state: TrainerState, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if any(frame.f_code.co_name in _METHODS_OF_A_BATCH for frame in callers()):
-            return  # it is about one micro-batch, and the two runs have different ones
-        numbers = {name: float(value) for name, value in logs.items() if isinstance(value, Real)}
+            # It is about one micro-batch, and the two runs have different ones. TRL also empties its metrics into it.
+            self._incomplete |= {name for name in logs if name.startswith("eval_") and name != "eval_loss"}
+            return
+        complete = {name: value for name, value in logs.items() if name not in self._incomplete}
+        numbers = {name: float(value) for name, value in complete.items() if isinstance(value, Real)}
         self._record.logs.append(Logged(trainer=self._trainer, step=state.global_step, values=numbers))
         self._record.write(self._plan)
 

@@ -147,6 +147,8 @@ class DeepSpeed(ShardingEngine):
                 distributed.set_timeout(group, self._args.ddp_timeout)
         if not self.zero_stage:
             patches.fix_stage_0(engine)
+        if self.zero_stage == 3:
+            zero.gather_for_dora(engine.module)
         if not storage.is_shared:
             patches.use_node_local_storage(engine, mesh.tp.size, mesh.shard.size, storage.first_rank)
         if mesh.tp.size > 1:

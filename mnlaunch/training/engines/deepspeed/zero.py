@@ -9,6 +9,7 @@ import deepspeed
 import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.utils import groups
+from peft.tuners.lora import LoraLayer
 from torch import nn
 
 from mnlaunch.configs.deepspeed import zero_sizes
@@ -96,3 +97,20 @@ def gather_on_device(mesh: Mesh, value: torch.Tensor) -> torch.Tensor:
         if split:
             return all_gather(value.data, split, mesh.tp.group)
         return value.data.clone() if hasattr(value, "ds_id") else value.data  # ZeRO-3 frees what it has gathered
+
+
+def gather_for_dora(model: nn.Module) -> None:
+    """Tells ZeRO-3 of the weights that DoRA reads outside their own modules.
+
+    ZeRO-3 notices such a read only if the weight is not gathered at the time, as small ones are after a resume. The
+    recomputation of a checkpointed layer would then find it empty.
+    """
+    for layer in model.modules():
+        if not isinstance(layer, LoraLayer):
+            continue
+        for adapter, dora in layer.lora_magnitude_vector.items():
+            weights = list(layer.get_base_layer().parameters())
+            if adapter in layer.lora_A:
+                weights.append(layer.lora_A[adapter].weight)
+            for weight in weights:
+                deepspeed.zero.register_external_parameter(dora, weight)
