@@ -60,11 +60,11 @@ def sparse_model(folder: Path) -> list[Path]:
 
 
 def time_first_start(folder: Path) -> None:
-    """Prints how fast one thread hashes a real file, and how long the model would take it at that rate."""
+    """Prints how fast a real file of two pieces, 4.3 GB, is hashed, and how long the model would take at that rate."""
     file = folder / "weights"
     block = os.urandom(1 << 24)
     with file.open("wb") as written:
-        for _ in range(64):
+        for _ in range(256):
             written.write(block)
         os.fsync(written.fileno())
         os.posix_fadvise(written.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

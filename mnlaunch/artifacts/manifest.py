@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 from typing_extensions import TypedDict
@@ -27,6 +27,21 @@ class FileEntry(TypedDict):
 
     size: int
     xxh3_64: list[str]
+
+
+class QuantizedBase(BaseModel):
+    """How bitsandbytes quantized a base model as it was loaded. With it, an export gets the same values again.
+
+    Attributes:
+        is_nested: Whether the scales were quantized too.
+        dtype: That the weights were cast to first. None is their stored one.
+        skipped: The modules that the job left unquantized. None is transformers' own choice.
+    """
+
+    kind: Literal["nf4", "fp4", "int8"]
+    is_nested: bool = False
+    dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    skipped: list[str] | None = None
 
 
 class Manifest(BaseModel):
@@ -76,6 +91,7 @@ class Manifest(BaseModel):
     options: dict[str, Any] = {}
     changes: list[dict[str, Any]] = []
     inputs: dict[str, dict[str, Any]] | None = None
+    quantized_base: QuantizedBase | None = None
 
     optimizer_steps: int = 0
     loss_scale: float = 1.0
@@ -108,6 +124,11 @@ def manifest_of(folder: Path, name: str = MANIFEST) -> Manifest | None:
         return Manifest.model_validate(fields)
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
+
+
+def record_of(folder: Path) -> Manifest | None:
+    """What a checkpoint or a saved model says of its training."""
+    return manifest_of(folder) or manifest_of(folder, MODEL_RECORD)
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:

@@ -31,7 +31,7 @@ def of_run(output_dir: Path, resume_from: str | bool | None, resumes_by_default:
         resume_from: Trainer's `resume_from_checkpoint`.
         resumes_by_default: Whether it resumes from output_dir without being asked to, as a job does.
     """
-    candidates = []
+    candidates: list[Path] = []
     if resume_from is True or (resumes_by_default and resume_from is not False):
         candidates += filter(_has_optimizer_state, checkpoints_in(output_dir).values())
     if isinstance(resume_from, str) and Path(resume_from).is_dir():

@@ -13,7 +13,7 @@ from mnlaunch.cli.output import conclude, reporting
 _SOURCE = "A job file, its output_dir, a checkpoint-N folder, or any model or adapter folder."
 _BASE = "Where the base model is now, a folder or a hub name. By default, where it was in training."
 _DTYPE = "bfloat16, float16, float32, or auto: as stored, but float32 if that would lose an adapter's update."
-_OTHER_BASE = "Merge even into a model that the adapter was not trained on."
+_OTHER_BASE = "Merge even into a model that the adapter was not trained on, or into a QLoRA base unquantized."
 
 
 def export(

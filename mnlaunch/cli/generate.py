@@ -25,8 +25,9 @@ def generate(
     overrides: Overrides = None,
 ) -> None:
     """Write the accelerate, DeepSpeed, sbatch and Kubernetes files, and print each node's command."""
+    from mnlaunch.artifacts.generated import sparing_users_files
     from mnlaunch.cluster.placement import known
-    from mnlaunch.configs.files import write_configs, write_file
+    from mnlaunch.configs.files import config_names, write_configs, write_file
     from mnlaunch.configs.kubernetes.manifests import Manifests, as_manifest_text
     from mnlaunch.configs.sbatch import sbatch_script
     from mnlaunch.configs.sbatch_options import requested_size, sbatch_options
@@ -55,11 +56,14 @@ def generate(
                 warnings.append(_unknown_master(job))
 
         script = sbatch_script(job, sbatch_options(job, nodes, Path.cwd(), checkpoint_size), Path.cwd())
-        accelerate_config = write_configs(job, layout, out, for_plain_launch=True)
-        write_file(out / "job.sbatch", script)
+        texts = {"job.sbatch": script}
         if manifests:
-            write_file(out / "kubernetes.yaml", as_manifest_text(manifests.objects))
+            texts["kubernetes.yaml"] = as_manifest_text(manifests.objects)
             warnings += manifests.warnings
+        with sparing_users_files(out, [*config_names(job), *texts], lambda line: typer.echo(printable(line), err=True)):
+            accelerate_config = write_configs(job, layout, out, for_plain_launch=True)
+            for name, text in texts.items():
+                write_file(out / name, text)
 
         show(arithmetic_findings(job, nodes, procs) + warnings, err=True)
         typer.echo(f"# {layout}")

@@ -103,7 +103,7 @@ class AttachedAdapter:
         if unmatched:
             raise _misfit(f"Only one of the adapter and the base model has {unmatched[0].removeprefix(_PREFIX)}.")
 
-        replaced = {}
+        replaced: dict[str, Tensor] = {}
         for group in self.tied_groups:
             for name in group:
                 parameter = getattr(owners[name], name.rpartition(".")[2])

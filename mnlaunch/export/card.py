@@ -27,7 +27,7 @@ def write_card(folder: Path, origin: Origin, form: str, dtype: str, is_adapter: 
         is_adapter: Whether they are an adapter's.
     """
     metadata: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers"}
-    facts = {}
+    facts: dict[str, object] = {}
     if isinstance(origin.base, HubModel):
         metadata["base_model"] = origin.base.name
         metadata["base_model_relation"] = "adapter" if is_adapter else "finetune"

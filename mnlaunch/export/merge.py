@@ -1,7 +1,8 @@
 """Merges an adapter with PEFT's own arithmetic, one layer at a time, on a model that holds no weights."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,8 +14,10 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
+from mnlaunch.artifacts.manifest import QuantizedBase
 from mnlaunch.export.adapter import AttachedAdapter, config_of
 from mnlaunch.export.precision import Survival
+from mnlaunch.export.quantized import as_in_training, quantized_weights
 from mnlaunch.export.weights import StoredWeights
 from mnlaunch.findings import Failure, Finding
 
@@ -45,13 +48,14 @@ class Merger:
         adapter: The adapter's folder.
         base: The base model's folder.
         stored: The base model's weights.
+        quantized: How they were quantized in training, if they were.
 
     Attributes:
         config_changes: The keys of the base's config that the merge changes. Complete once `tensors` has ended.
         is_classifier: Whether the merged model has the adapter's classification head in place of the base's head.
     """
 
-    def __init__(self, adapter: Path, base: Path, stored: StoredWeights) -> None:
+    def __init__(self, adapter: Path, base: Path, stored: StoredWeights, quantized: QuantizedBase | None) -> None:
         self._stored = stored
         attached = AttachedAdapter(adapter, base, _mergeable_config(adapter))
         self.config_changes = attached.config_changes
@@ -68,6 +72,12 @@ class Merger:
                 keys = _stored_parts(self._model, name)
                 if keys and all(key in stored.meta for key in keys):
                     self._parts[name] = keys
+
+        self._rounding: dict[str, Callable[[Tensor], Tensor]] = {}  # by key
+        if quantized:
+            for name, is_transposed in quantized_weights(self._model, quantized).items():
+                for key in [self._keys[name]] if name in self._keys else self._parts.get(name, []):
+                    self._rounding[key] = partial(as_in_training, settings=quantized, is_transposed=is_transposed)
 
         self._replaced = attached.attach()
         self._changed_groups = []
@@ -94,7 +104,12 @@ class Merger:
                     left_out.add(self._keys[name])
         for key in self._stored.meta:
             if key not in left_out:
-                yield key, self._stored.read(key)
+                yield key, self._read(key)
+
+    def _read(self, key: str) -> Tensor:
+        """One of the base's tensors, with the values that it had in training."""
+        tensor = self._stored.read(key)
+        return self._rounding[key](tensor) if key in self._rounding else tensor
 
     def _merged_group(self, names: list[str], survival: Survival) -> Iterator[tuple[str, Tensor]]:
         """Merges the names of one parameter. An adapter on only one of two tied weights unties them."""
@@ -179,7 +194,7 @@ class Merger:
         shape = self._shapes[name]
         other_shape = f"The base model's files hold {name} in another shape than the model does."
         if name in self._parts:
-            stacked = torch.cat([self._stored.read(key) for key in self._parts[name]]).float()
+            stacked = torch.cat([self._read(key) for key in self._parts[name]]).float()
             if stacked.numel() != shape.numel():
                 raise _refusal(other_shape)
             return stacked.view(shape)
@@ -188,7 +203,7 @@ class Merger:
         stored_names = [tied for tied in (name, *self._tied_to[name]) if tied in self._keys]
         if not stored_names:
             raise _refusal(f"The base model's files hold {name} in another form than the model does.")
-        tensor = self._stored.read(self._keys[stored_names[0]]).float()
+        tensor = self._read(self._keys[stored_names[0]]).float()
         if tensor.shape == shape:
             return tensor
         if "vocab_size" not in self.config_changes or tensor.shape[1:] != shape[1:]:

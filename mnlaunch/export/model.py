@@ -56,7 +56,7 @@ class ExportReport:
 def write_model(request: Request, say: Say) -> ExportReport:
     """Exports into `request.out`, which gets a whole model or none. `say` takes progress lines."""
     out = request.out.resolve()
-    is_adapter = bool(weight_files(request.source, ADAPTER_WEIGHTS)) and not weight_files(request.source)
+    is_adapter = bool(weight_files(request.source, ADAPTER_WEIGHTS))  # a full model beside it may be its base
     try:
         with staged(out) as folder:
             export = _Export(request, folder, say)
@@ -144,7 +144,10 @@ class _Export:
         stored = StoredWeights(base)
         check_tensors(stored, base)
         check_not_empty(StoredWeights(self._source, ADAPTER_WEIGHTS), self._source)
-        merger = Merger(self._source, base, stored)
+        quantized = None if self._request.allows_other_base else self._origin.quantized_base
+        if quantized:
+            self._say(f"The adapter was trained on the base in {quantized.kind}, so it is merged into those values.")
+        merger = Merger(self._source, base, stored, quantized)
         tokenizer = SavedTokenizer.of_source(self._source, self._origin) or SavedTokenizer.of_base(base, self._origin)
 
         self._write_merged_weights(merger, stored, config)
@@ -164,6 +167,10 @@ class _Export:
         form = (
             f"A LoRA adapter, merged into its base model. The weights keep {self.report.update_kept:.1%} of its update."
         )
+        if quantized:
+            form += f" The base's weights have the values that they had in training, when they were {quantized.kind}."
+        elif self._origin.quantized_base:
+            form += " The adapter was trained on a quantized base, and this one is not."
         if any(finding.code == "input-mismatch" for finding in self.report.findings):
             form += " The adapter was trained on another model than this base."
         write_card(self._folder, self._origin, form, self.report.dtype)
@@ -222,10 +229,9 @@ class _Export:
         portable.add_older_names(self._folder)
 
         form = "An adapter, to be loaded beside its base model."
-        end_of_turn = tokenizer.end_of_turn()
-        if end_of_turn is not None:
-            form += f" It ends a turn with the token {end_of_turn}, which must be among the server's stop tokens."
-            self._say(f"An adapter has no generation config: have the server stop at the token {end_of_turn}.")
+        if ends := tokenizer.ends_of_turn():
+            form += f" The server's stop tokens must include those that end its turn: {ends}."
+            self._say(f"An adapter has no generation config: add {ends} to the server's stop tokens.")
         write_card(self._folder, self._origin, form, self.report.dtype, is_adapter=True)
 
     def _check_adapter(self, stored: StoredWeights) -> None:

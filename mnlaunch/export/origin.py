@@ -8,7 +8,7 @@ from typing import Any
 
 from mnlaunch.artifacts.fingerprints import THREADS, Fingerprint, model_files, tokenizer_files
 from mnlaunch.artifacts.inputs import Inputs, RunInput, changed_since
-from mnlaunch.artifacts.manifest import MODEL_RECORD, Manifest, checkpoints_in, manifest_of
+from mnlaunch.artifacts.manifest import Manifest, QuantizedBase, checkpoints_in, manifest_of, record_of
 from mnlaunch.export.files import read_json
 from mnlaunch.export.request import Request
 from mnlaunch.findings import Failure, Finding, first_lines
@@ -37,11 +37,15 @@ class Origin:
     def of(cls, request: Request) -> "Origin":
         source = request.source
         job = _job_beside(source) or request.job
-        manifest = manifest_of(source) or manifest_of(source, MODEL_RECORD)
+        manifest = record_of(source)
         # A final model of release 0.1.0 has no manifest, but may have its run's checkpoints beside it.
         manifests = [manifest, *map(manifest_of, checkpoints_in(source).values())]
         inputs = next((found.inputs for found in manifests if found and found.inputs), {})
         return cls(job, manifest, inputs, _base_of(request, request.job or job))
+
+    @property
+    def quantized_base(self) -> QuantizedBase | None:
+        return self.manifest.quantized_base if self.manifest else None
 
     def base_at_hand(self) -> Path | None:
         """The base model's folder, if it is here without a download. It may lack the weights."""

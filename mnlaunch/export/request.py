@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mnlaunch.artifacts import results
-from mnlaunch.artifacts.manifest import FORMAT, MANIFEST, checkpoints_in, damage, damage_text, manifest_of
+from mnlaunch.artifacts.fingerprints import Fingerprint
+from mnlaunch.artifacts.manifest import FORMAT, MANIFEST, checkpoints_in, damage, damage_text, manifest_of, record_of
 from mnlaunch.export.destination import require_free
 from mnlaunch.findings import Failure, Finding, UsageError
 from mnlaunch.job.load import load_job
@@ -84,7 +85,7 @@ class Request:
 def _weights_in(folder: Path) -> tuple[Path, list[Finding]]:
     """The folder itself if it has a model, and else its newest checkpoint whose model is intact, with warnings."""
     candidates = [folder]
-    if not results.final_model(folder) and not (folder / MANIFEST).exists():
+    if not (folder / MANIFEST).exists() and not _has_trained_model(folder):
         candidates = list(checkpoints_in(folder).values())
     faults = []
     for candidate in candidates:
@@ -103,6 +104,20 @@ def _weights_in(folder: Path) -> tuple[Path, list[Finding]]:
         raise Failure(Finding("checkpoint-damaged", "\n".join(faults), fix))
     message = "It holds no model, and no checkpoint with one."
     raise Failure(Finding("path-missing", message, "train first, or give another folder.", file=str(folder)))
+
+
+def _has_trained_model(folder: Path) -> bool:
+    """False also if the folder's model is the one that its checkpoints started from, as when a run trains in place."""
+    if not results.final_model(folder):
+        return False
+    newest = next(filter(None, map(record_of, checkpoints_in(folder).values())), None)
+    if newest is None or not newest.inputs:
+        return True
+    for path in results.weights(folder):
+        recorded = newest.inputs.get(f"model/{path.name}")
+        if not recorded or not Fingerprint(**recorded).matches(Fingerprint.of_file(path, whole=False)):
+            return True
+    return False
 
 
 def _is_exported(name: str) -> bool:

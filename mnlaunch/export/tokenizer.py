@@ -1,6 +1,5 @@
 """The exported tokenizer: the one that the model was trained with, complete, and the tokens at which it stops."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from mnlaunch.export import files
 from mnlaunch.export.origin import Origin
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.option_types import as_list
+from mnlaunch.training.stop_tokens import ends_of_turn
 
 _FILES = (
     "tokenizer.json",
@@ -30,7 +30,6 @@ _FILES = (
     "additional_chat_templates",
 )
 _SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
-_REPLY = "This is the reply"
 _RESTORE = "restore the tokenizer's files, or export a checkpoint of that run."
 
 
@@ -93,26 +92,9 @@ class SavedTokenizer:
         own_names = self.loaded.vocab_files_names.values() if self.loaded is not None else ()
         files.copy(self.folder, [*_FILES, *own_names], folder)
 
-    def end_of_turn(self) -> int | None:
-        """The added token with which the chat template ends the assistant's last turn, if it has one."""
-        tokenizer = self.loaded
-        if tokenizer is None or not tokenizer.chat_template:
-            return None
-        forms: list[Callable[[str], object]] = [str, lambda text: [{"type": "text", "text": text}]]
-        for content in forms:  # a multimodal template may take only a list of parts
-            chat = [{"role": "user", "content": content("Hello")}, {"role": "assistant", "content": content(_REPLY)}]
-            try:
-                text = str(tokenizer.apply_chat_template(chat, tokenize=False))
-            except Exception:  # a template is a program, and can raise anything
-                continue
-            _, reply, ending = text.rpartition(_REPLY)
-            if not reply:
-                continue
-            tokens = tokenizer.encode(ending, add_special_tokens=False)
-            visible = [token for token in tokens if tokenizer.decode([token]).strip()]
-            if visible and visible[-1] in tokenizer.get_added_vocab().values():
-                return int(visible[-1])
-        return None
+    def ends_of_turn(self) -> list[int]:
+        """The tokens with which the chat template ends the assistant's turn."""
+        return [] if self.loaded is None else ends_of_turn(self.loaded)
 
     def add_stop_tokens(self, config: dict[str, Any], folder: Path) -> None:
         """Makes generation stop at the tokenizer's end token and at the end of a turn.
@@ -136,9 +118,7 @@ class SavedTokenizer:
             config["eos_token_id"] = end_of_text
         if end_of_text is not None and end_of_text not in stops:
             stops.insert(0, end_of_text)
-        end_of_turn = self.end_of_turn()
-        if end_of_turn is not None and end_of_turn not in stops:
-            stops.append(end_of_turn)
+        stops += [token for token in self.ends_of_turn() if token not in stops]
 
         if stops != _stop_tokens(generation):
             generation["eos_token_id"] = stops

@@ -5,6 +5,7 @@ machines' clocks to agree.
 """
 
 import contextlib
+import errno
 import os
 import socket
 import threading
@@ -15,12 +16,31 @@ from pathlib import Path
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
+from mnlaunch.findings import Finding
 from mnlaunch.runtime.processes import is_alive
 
 BEAT_SECONDS = 2.0
 EXPIRY_SECONDS = 30.0  # without a beat, after which another run may take over
 _LEAST_BEATS_WATCHED = 3  # however old the last one looks, since its time is from another clock
 _START_TIME_FIELD = 19  # in /proc/PID/stat, counted from the one after the name
+
+IN_USE = Finding(
+    "output-in-use",
+    "Another run is writing to this output_dir now.",
+    "wait for it or end it, or choose another train.output_dir.",
+)
+DISPLACED = Finding(
+    "output-in-use",
+    "This node's heartbeat in output_dir paused for so long that another run took over, or its file was removed.",
+    "look for another run with `mnlaunch status`. If there is none, run the same command again.",
+)
+
+
+def unusable(what: str, error: OSError) -> Finding:
+    """The finding for an output_dir that cannot be written. `what` begins its sentence."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Finding("disk-full", f"{what}: {error.strerror}.", "free some space, or choose another folder.")
+    return Finding("path-unwritable", f"{what}: {error.strerror}.", "choose a writable folder.")
 
 
 class Beat(BaseModel):

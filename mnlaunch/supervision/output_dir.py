@@ -1,7 +1,6 @@
 """Decides whether a job may write to its output_dir. Only a flag overwrites a finished run or another job's results."""
 
 import contextlib
-import errno
 import json
 import time
 from dataclasses import dataclass, field, replace
@@ -17,7 +16,7 @@ from mnlaunch.configs.files import as_json, write_file
 from mnlaunch.findings import Failure, Finding, first_lines, listed
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.schema import Job
-from mnlaunch.supervision.lease import Lease
+from mnlaunch.supervision.lease import IN_USE, Lease, unusable
 from mnlaunch.supervision.logs import Logs
 from mnlaunch.supervision.submission import Submission
 
@@ -31,11 +30,6 @@ _DATA_REVISIONS = "data-revisions.json"  # the commits of hub data sets, which a
 _OVERWRITE = (
     "choose another train.output_dir; or pass --overwrite to start afresh, which moves the checkpoints, "
     "metrics and model to mnlaunch/replaced-*/ and deletes nothing"
-)
-_IN_USE = Finding(
-    "output-in-use",
-    "Another `mnlaunch run` is writing to this output_dir now.",
-    "wait for it or end it, or choose another train.output_dir.",
 )
 
 
@@ -102,7 +96,7 @@ class OutputDir:
         It takes this node's lease, and changes nothing that was there.
         """
         try:
-            problem = None if self.lease.take() else _IN_USE
+            problem = None if self.lease.take() else IN_USE
             self._found = self._read_records()
             is_repeat = self.submission.may_be_repeated and self.submission.name in self._submissions()
             if self.mode == "overwrite" and is_repeat:
@@ -110,7 +104,7 @@ class OutputDir:
             checks = {"safe": self._taken, "resume": self._not_resumable, "overwrite": self._holds_input}
             problem = problem or checks[mode or self.mode]()
         except OSError as error:
-            problem = _unusable("Cannot use output_dir", error)
+            problem = unusable("Cannot use output_dir", error)
         return [replace(problem, file=self.job.output_dir)] if problem else []
 
     def _read_records(self) -> dict[str, str]:
@@ -261,7 +255,7 @@ class OutputDir:
             if self.mode == "overwrite":
                 moved_to = self._move_results_aside(stamp)
         except OSError as error:
-            raise Failure(replace(_unusable("Cannot prepare output_dir", error), file=str(self.path))) from None
+            raise Failure(replace(unusable("Cannot prepare output_dir", error), file=str(self.path))) from None
 
         self._claimed = {"job": identity(self.job, self.layout)}
         submissions = self._submissions()
@@ -329,10 +323,4 @@ class OutputDir:
                 except (FileNotFoundError, PermissionError):  # it is not this run's
                     pass
                 except OSError as error:
-                    raise Failure(replace(_unusable("Cannot sync it", error), file=str(path))) from None
-
-
-def _unusable(what: str, error: OSError) -> Finding:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return Finding("disk-full", f"{what}: {error.strerror}.", "free some space, or choose another folder.")
-    return Finding("path-unwritable", f"{what}: {error.strerror}.", "choose a writable folder.")
+                    raise Failure(replace(unusable("Cannot sync it", error), file=str(path))) from None

@@ -6,12 +6,14 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.runtime.blocking import bounded
 from mnlaunch.supervision.console import Console
+from mnlaunch.supervision.lease import DISPLACED
 from mnlaunch.supervision.logs import Logs
 from mnlaunch.supervision.output_dir import OutputDir
 from mnlaunch.supervision.status import StatusFile, write_verdict
@@ -67,9 +69,7 @@ class RunStorage:
 
     def _give_way(self) -> None:
         """Ends the run at once, as Ctrl-C does, and writes nothing more to a folder that is now another run's."""
-        message = "This node's heartbeat there paused for so long that another run took over, or its file was removed."
-        fix = "look for another run with `mnlaunch status`. If there is none, run the same command again."
-        self.displacement = Finding("output-in-use", message, fix, nodes=(self._host,), file=self.output.job.output_dir)
+        self.displacement = replace(DISPLACED, nodes=(self._host,), file=self.output.job.output_dir)
         self.claimed = False
         if self._status:
             self._status.abandon()

@@ -45,7 +45,7 @@ def test_generated_files_are_clean_alone_and_together(tmp_path, parallel):
     Path("job.yaml").write_text(job)
     Path("a.py").write_text("from trl import SFTTrainer\nSFTTrainer().train()\n")
     assert run("generate", "job.yaml", "--out", "out").exit_code == 0
-    files = sorted(Path("out").iterdir())
+    files = sorted(Path("out").glob("[!.]*"))
     assert {"accelerate.yaml", "ds_config.json", "job.sbatch"} <= {file.name for file in files}
     assert not any(complaints(file) for file in files)
     assert complaints(*files) == complaints("job.yaml", *files) == []

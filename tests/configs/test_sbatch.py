@@ -256,7 +256,7 @@ def generate(tmp_path, cluster, *python_flags):
 
 def test_generate_writes_four_files_and_each_node_s_command_without_torch(tmp_path):
     result, commands = generate(tmp_path, {"hosts": ["me@a slots=4", "b slots=4"]}, "-Ximporttime")
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+    assert {path.name for path in (tmp_path / "out").glob("[!.]*")} == {
         "accelerate.yaml",
         "ds_config.json",
         "rank.json",

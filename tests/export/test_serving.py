@@ -13,7 +13,19 @@ from safetensors.torch import load_file
 from mnlaunch.artifacts.manifest import MODEL_RECORD, Manifest
 from mnlaunch.verify import tiny
 from tests.support.data import write_chat_model
-from tests.support.exports import EVERY, codes, edit_json, export, load, refusal, write_adapter
+from tests.support.exports import (
+    EVERY,
+    codes,
+    edit_json,
+    edit_weights,
+    export,
+    inputs_of,
+    load,
+    logits,
+    refusal,
+    write_adapter,
+    write_checkpoint,
+)
 from tests.support.families import CONFIGS
 
 
@@ -67,9 +79,21 @@ def test_a_dtype_that_is_asked_for_says_what_it_keeps(tmp_path, base):
     assert report["update_kept"] < 0.9 and report["findings"][0]["severity"] == "warning"
 
 
-@pytest.mark.parametrize("has_generation_config", [True, False])
-def test_a_base_model_that_was_taught_to_chat_stops_at_the_end_of_its_turn(tmp_path, has_generation_config):
-    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|start|>{{ '\\n' }}{% endfor %}"
+TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|start|>{{ '\\n' }}{% endfor %}"
+TEMPLATES = {
+    "an end token": TURNS,
+    "then the end of the text, as Phi-3's": TURNS + "<|end|>",
+    "then always a prompt": TURNS + "assistant:",
+    "only the next turn's start, as GLM's": "{% for m in messages %}<|start|>{{ m.role }}: {{ m.content }}{% endfor %}",
+}
+
+
+@pytest.mark.parametrize(
+    ("template", "has_generation_config"),
+    [(TURNS, False), *((template, True) for template in TEMPLATES.values())],
+    ids=["no generation config", *TEMPLATES],
+)
+def test_a_base_model_that_was_taught_to_chat_stops_at_the_end_of_its_turn(tmp_path, template, has_generation_config):
     base = tmp_path / "base"
     write_chat_model(base, None)
     if not has_generation_config:
@@ -80,6 +104,18 @@ def test_a_base_model_that_was_taught_to_chat_stops_at_the_end_of_its_turn(tmp_p
     export(tmp_path / "adapter", "--out", tmp_path / "out")
 
     assert load(tmp_path / "out").generation_config.eos_token_id == [1, 2]
+
+
+def test_a_run_in_its_bases_folder_never_exports_that_base(tmp_path, base):
+    trained = tmp_path / "trained"
+    shutil.copytree(base, trained)
+    edit_weights(trained / "model.safetensors", lambda weights: weights["lm_head.weight"].mul_(2))
+    write_checkpoint(base / "checkpoint-3", trained, inputs=inputs_of(base))
+    assert export(base, "--out", tmp_path / "unfinished")["source"] == str(base / "checkpoint-3")
+
+    wanted = write_adapter(load(base), base)
+    export(base, "--out", tmp_path / "merged")
+    torch.testing.assert_close(logits(load(tmp_path / "merged")), wanted, atol=1e-4, rtol=1e-4)
 
 
 def write_job(run, **train):

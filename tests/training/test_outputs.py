@@ -12,6 +12,7 @@ import pytest
 from mnlaunch.artifacts import results
 from mnlaunch.artifacts.manifest import MODEL_RECORD, checkpoints_in, manifest_of
 from mnlaunch.findings import Failure
+from mnlaunch.supervision.lease import Lease
 from tests.support.interruptions import stop_after
 
 ENGINES = ["deepspeed", "fsdp2"]
@@ -81,6 +82,11 @@ def files_that_a_push_uploads(trainer):
     return {operation.path_in_repo for operation in commit.call_args.kwargs["operations"]}
 
 
+def one_process(workload, out, *flags):
+    inputs = [f"--model_name_or_path={workload.model}", f"--dataset_name={workload.data}"]
+    return [*inputs, f"--output_dir={out}", "--use_cpu=true", "--bf16=false", *flags]
+
+
 @pytest.mark.slow
 def test_one_process_keeps_them_too_and_publishes_none(workload, tmp_path):
     from mnlaunch.training import sft
@@ -89,8 +95,7 @@ def test_one_process_keeps_them_too_and_publishes_none(workload, tmp_path):
     (out / "checkpoint-1").mkdir(parents=True)
     for name in ("README.md", "model.safetensors", "checkpoint-1/optimizer.pt"):
         (out / name).write_text("earlier")
-    flags = [f"--model_name_or_path={workload.model}", f"--dataset_name={workload.data}", f"--output_dir={out}"]
-    trainer = sft.prepare([*flags, "--max_steps=1", "--use_cpu=true", "--bf16=false"])
+    trainer = sft.prepare(one_process(workload, out, "--max_steps=1"))
     trainer.train()
     trainer.save_model()
     assert kept(out, "model.safetensors") == kept(out, "checkpoint-1/optimizer.pt") == [b"earlier"]
@@ -98,6 +103,41 @@ def test_one_process_keeps_them_too_and_publishes_none(workload, tmp_path):
 
     uploaded = files_that_a_push_uploads(trainer)
     assert "model.safetensors" in uploaded and not [path for path in uploaded if path.startswith("mnlaunch/")]
+
+
+@pytest.mark.slow
+def test_neither_metrics_nor_a_push_in_training_replace_a_users_file(workload, tmp_path):
+    from huggingface_hub import HfApi
+
+    from mnlaunch.training import sft
+
+    out = tmp_path / "out"
+    out.mkdir()
+    for name in ("config.json", "metrics.jsonl"):
+        (out / name).write_text("mine")
+    trainer = sft.prepare(one_process(workload, out, "--max_steps=2", "--save_steps=1"))
+    trainer.args.push_to_hub = True
+    with mock.patch.object(HfApi, "upload_folder") as upload:
+        trainer.train()
+    trainer.args.push_to_hub = False
+    trainer.save_model()
+
+    assert upload.call_count == 2
+    assert kept(out, "config.json") == kept(out, "metrics.jsonl") == [b"mine"]
+    assert not kept(out, "model.safetensors")  # the pushed ones were this run's
+
+
+def test_a_plain_launch_stays_out_of_a_folder_that_another_run_is_writing_to(pool, workload, tmp_path):
+    out = tmp_path / "out"
+    (out / "checkpoint-9").mkdir(parents=True)
+    other_run = Lease(out / "mnlaunch", node=1)
+    assert other_run.take()
+    try:
+        with pytest.raises(Failure, match="output-in-use"):
+            pool.run(workload.data_of_job(tmp_path), launched_plainly, world_size=None)
+    finally:
+        other_run.release()
+    assert list(checkpoints_in(out)) == [9] and not list(out.glob("mnlaunch/*"))
 
 
 class StoppedError(Exception):
@@ -184,6 +224,17 @@ def test_no_half_hour_of_training_is_unsaved(pool, workload, tmp_path, train, sa
     job = workload.data_of_job(tmp_path, train=train | {"max_steps": 5})
     assert pool.run(job, train_with_long_steps, minutes=8) == [saved] * 4
     assert {step: manifest_of(path).resumable for step, path in checkpoints_in(tmp_path / "out").items()} == left
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "saved", "left"),
+    [([], [3, 6, 7], [7]), (["--save_steps=4", "--save_total_limit=2"], [3, 4, 7], [7, 4])],
+    ids=["default", "with a limit"],
+)
+def test_nor_is_it_in_one_process(workload, tmp_path, flags, saved, left):
+    assert train_with_long_steps(one_process(workload, tmp_path, "--max_steps=7", *flags), minutes=8) == saved
+    assert list(checkpoints_in(tmp_path)) == left
 
 
 class MakesFolder:

@@ -106,6 +106,7 @@ def test_best_model_is_kept_and_loaded(pool, workload, tmp_path):
     assert checkpoints(out) == ["checkpoint-2", "checkpoint-6"]
     best = read_weights(out / "checkpoint-2")
     assert all(tensor.equal(best[name]) for name, tensor in read_weights(out).items())
+    assert json.loads((out / "mnlaunch-model.json").read_text())["step"] == 2  # which the exported card states
     lines = read_metrics(out)
     assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
     assert lines[0]["initial_eval_loss"] > lines[5]["eval_loss"]

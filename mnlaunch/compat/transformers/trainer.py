@@ -36,10 +36,10 @@ Target(f"{_TRAINER}._get_train_sampler", "train_dataset")
 Target(f"{_TRAINER}._track_num_input_tokens", "inputs")
 Target(f"{_TRAINER}._prepare_inputs", "inputs")
 Target(f"{_TRAINER}._load_best_model", "")
+Target(f"{_TRAINER}._push_from_checkpoint", "checkpoint_folder")
 
 # Private methods that it only calls.
 Target(f"{_TRAINER}._save", "output_dir state_dict")
-Target(f"{_TRAINER}._push_from_checkpoint", "checkpoint_folder")
 
 # Who calls the overrides, and the public methods whose overrides would do nothing if they were renamed.
 Target(f"{_TRAINER}.__init__", uses="create_accelerator_and_postprocess model_accepts_loss_kwargs")

@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 from mnlaunch.artifacts import results
 from mnlaunch.artifacts.manifest import checkpoints_in
 from mnlaunch.training.checkpoint import final_model
+from mnlaunch.training.process import this_rank
 
 logger = logging.getLogger("mnlaunch")
 
@@ -32,10 +33,13 @@ def checkpoints_after(folder: Path, start: Path | None) -> list[Path]:
     return later
 
 
-def move_aside(folder: Path, stamp: str, checkpoints: list[Path], model: nn.Module) -> None:
+def move_aside(folder: Path, stamp: str, checkpoints: list[Path], model: nn.Module, *, resumed: bool) -> None:
     """Moves these checkpoints and the final model to the folder's mnlaunch/replaced-STAMP/, and copies the metrics.
 
     What `model` was loaded from stays, since a restart needs it. One rank on each storage calls this.
+
+    Args:
+        resumed: Whether the training goes on from the folder's newest checkpoint, and so keeps the metrics' lines.
     """
     if not folder.is_dir():
         return
@@ -44,10 +48,13 @@ def move_aside(folder: Path, stamp: str, checkpoints: list[Path], model: nn.Modu
     moved = [path for path in checkpoints if not (source and source.is_relative_to(path.resolve()))]
     if source != folder.resolve():
         moved += results.weights(folder)
-    if not moved:
+    # `mnlaunch run` has made sure that any metrics are this job's own.
+    metrics = folder / results.METRICS
+    loses_metrics = not resumed and not this_rank.heartbeat and metrics.is_file() and metrics.stat().st_size > 0
+    if not moved and not loses_metrics:
         return
     # The rest is only copied: a script may have saved its tokenizer already, and the metrics go on.
-    copied = {*results.beside_weights(folder), folder / results.METRICS}
+    copied = {*results.beside_weights(folder), metrics}
     logger.info(f"The earlier results are now in {results.keep(folder, stamp, moved, copied)}")
     final_model.allow_replacing(copied if source != folder.resolve() else ())
 
@@ -63,8 +70,8 @@ def move_aside_without_engine(args: TrainingArguments, model: nn.Module, request
         return
     if requested is True:
         if checkpoints_in(folder):  # or else Trainer refuses
-            move_aside(folder, results.new_stamp(), [], model)
+            move_aside(folder, results.new_stamp(), [], model, resumed=True)
     elif not requested:
-        move_aside(folder, results.new_stamp(), checkpoints_after(folder, None), model)
+        move_aside(folder, results.new_stamp(), checkpoints_after(folder, None), model, resumed=False)
     elif Path(requested).is_dir():
-        move_aside(folder, results.new_stamp(), checkpoints_after(folder, Path(requested)), model)
+        move_aside(folder, results.new_stamp(), checkpoints_after(folder, Path(requested)), model, resumed=False)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from transformers import TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
 
 from mnlaunch.artifacts import results
 from mnlaunch.training.checkpoint import model_card
@@ -48,6 +49,22 @@ def all_or_nothing(folder: Path, args: TrainingArguments) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
+@contextmanager
+def copying_model(checkpoint: Path, folder: Path) -> Iterator[None]:
+    """Inside, Trainer may copy a checkpoint's model and tokenizer into `folder`, as it does for a push to the hub."""
+    namesakes = [folder / path.name for path in results.final_model(checkpoint) if path.name != TRAINER_STATE_NAME]
+    kept = [path for path in namesakes if os.path.lexists(path) and not _loses_nothing(path, checkpoint / path.name)]
+    if kept:
+        _keep(folder, kept, ())
+    yield
+    allow_replacing(namesakes)
+
+
+def _keep(folder: Path, moved: list[Path], copied: Iterable[Path]) -> None:
+    aside = results.keep(folder, results.new_stamp(), moved, copied)
+    logger.info(f"To make room for the model, these are now in {aside}: {', '.join(path.name for path in moved)}")
+
+
 def allow_replacing(paths: Iterable[Path]) -> None:
     """Lets a later save write over these files, as long as they stay as they are now."""
     _replaceable.update(_identity(path) for path in paths if path.exists())
@@ -69,8 +86,7 @@ def _make_room(folder: Path, staging: Path) -> None:
     copied = results.final_model(folder) if kept else []  # so that the kept weights still load
     kept += [path for path in others if not _loses_nothing(path, staging / path.name)]
     if kept:
-        aside = results.keep(folder, results.new_stamp(), kept, set(copied) - set(kept))
-        logger.info(f"To make room for the model, these are now in {aside}: {', '.join(path.name for path in kept)}")
+        _keep(folder, kept, set(copied) - set(kept))
 
     for path in weights:
         path.unlink(missing_ok=True)

@@ -30,6 +30,7 @@ from mnlaunch.training.checkpoint.store import CheckpointStore
 from mnlaunch.training.checkpoint.timer import SaveTimer
 from mnlaunch.training.engines.base import ShardingEngine
 from mnlaunch.training.inputs import Inputs
+from mnlaunch.training.model.quantized.loading import quantized_base
 from mnlaunch.training.model.tensor_parallel.plan import unwrapped
 from mnlaunch.training.precision import precision_of
 from mnlaunch.training.process import this_rank
@@ -208,7 +209,7 @@ class CheckpointManager:
         unrelated = [] if resumed_newest else earlier_results.checkpoints_after(folder, self._named_start)
         stamp = self._mesh.gather(results.new_stamp())[0]
         if self.store.is_writer:
-            earlier_results.move_aside(folder, stamp, unrelated, self._run.model)
+            earlier_results.move_aside(folder, stamp, unrelated, self._run.model, resumed=resumed_newest)
         self._mesh.barrier()
         self.store.disown(unrelated)  # one may have stayed, as the model that the run starts from
 
@@ -335,10 +336,10 @@ class CheckpointManager:
         spill_to = None if self._is_saving_to_memory else Path(self._args.output_dir)
         return self._engine.full_weights(model, self._args.should_save, spill_to)
 
-    def record_training(self, folder: Path) -> None:
+    def record_training(self, folder: Path, step: int) -> None:
         """Notes beside a saved model what it was trained on, if it has been. It is no collective."""
         if self._args.should_save and self._model_record:
-            update = {"step": self._run.state.global_step, "resumable": False, "changes": self._changes}
+            update = {"step": step, "resumable": False, "changes": self._changes}
             self._model_record.model_copy(update=update).write(folder, MODEL_RECORD)
 
     def _layout(self) -> dict[str, Any]:
@@ -370,5 +371,6 @@ class CheckpointManager:
             options=resuming.recorded_options(self._args, run.model, run.method, self._engine.stored_options()),
             changes=copy.deepcopy(self._changes),
             inputs={name: asdict(found.fingerprint) for name, found in self._inputs.items()},
+            quantized_base=quantized_base(run.model, self._args),
             **asdict(self._engine.optimizer_summary()),
         )

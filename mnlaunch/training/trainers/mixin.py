@@ -8,6 +8,7 @@ import math
 import sys
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -31,8 +32,11 @@ from mnlaunch.supervision.rank.progress import SupervisedCallback
 from mnlaunch.training import inputs, length_groups, portable_save, script_checks, workers
 from mnlaunch.training.checkpoint import earlier_results, final_model, model_card
 from mnlaunch.training.checkpoint.manager import CheckpointManager, TrainingRun
+from mnlaunch.training.checkpoint.ownership import leasing_output_dir
 from mnlaunch.training.checkpoint.resuming import StreamPosition, place_in_stream, recorded_options
 from mnlaunch.training.checkpoint.several_trainings import own_output_dir
+from mnlaunch.training.checkpoint.stock_checkpoints import StockCheckpoints
+from mnlaunch.training.checkpoint.timer import SaveTimer
 from mnlaunch.training.context import RankContext
 from mnlaunch.training.engines.base import Engine, ShardingEngine
 from mnlaunch.training.loss import token_scores
@@ -92,6 +96,9 @@ class ParallelTrainer(Trainer):
     _scripts_scheduler: LRScheduler | None = None
     _scripts_optimizer: Optimizer | None = None
     _supervision: SupervisedCallback | None = None
+    _stock_checkpoints: StockCheckpoints  # if there is no checkpoint_manager
+    _save_timer: SaveTimer
+    _best_step_loaded: int | None = None
 
     # Construction
 
@@ -110,8 +117,12 @@ class ParallelTrainer(Trainer):
         self.model_keeper.take_model()
         if isinstance(context.engine, ShardingEngine):
             self.checkpoint_manager = CheckpointManager(context.config, context.engine, self.args)
-            self.add_callback(self.checkpoint_manager.timer)
+            self._save_timer = self.checkpoint_manager.timer
             self.accelerator.second_models = self
+        else:
+            self._stock_checkpoints = StockCheckpoints(self.args, mesh)
+            self._save_timer = self._stock_checkpoints.timer
+        self.add_callback(self._save_timer)
         if "trl" in sys.modules:  # a script need not import it
             self._adapt_trl()
         hub.never_upload(results.PRIVATE)
@@ -229,16 +240,21 @@ class ParallelTrainer(Trainer):
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         """Trainer's `train`, from the checkpoint that `CheckpointManager.choose` picks."""
         manager = self.checkpoint_manager
+        self._best_step_loaded = None
         if manager is None:
-            earlier_results.move_aside_without_engine(self.args, self.model, resume_from_checkpoint)
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+            with leasing_output_dir(self.args, self.mesh):
+                self._stock_checkpoints.start(self.model, self.method_spec, self._compare_inputs())
+                earlier_results.move_aside_without_engine(self.args, self.model, resume_from_checkpoint)
+                return super().train(resume_from_checkpoint, *args, **kwargs)
 
         with (
+            leasing_output_dir(self.args, self.mesh),
             self.model_keeper.sharded("train"),
             own_output_dir(self.args, self.rank_context, continues=resume_from_checkpoint is True),
         ):
             self.accelerator.keeps_engine = self.deepspeed is not None and self.model_init is None
-            checkpoint = self._choose_checkpoint(manager, resume_from_checkpoint)
+            manager.follow_output_dir()
+            checkpoint = manager.choose(resume_from_checkpoint, self._compare_inputs())
             store = manager.store
             self.remove_callback(MetricsFile)
             self.add_callback(MetricsFile(store.folder / results.METRICS if store.is_writer else None))
@@ -246,12 +262,10 @@ class ParallelTrainer(Trainer):
             manager.saver.finish()
         return output
 
-    def _choose_checkpoint(self, manager: CheckpointManager, requested: str | bool | None) -> Path | None:
-        manager.follow_output_dir()
+    def _compare_inputs(self) -> inputs.Inputs:
         options = recorded_options(self.args, self.model, self.method_spec)
         model_config = getattr(self.model, "config", None)
-        found = inputs.of_run(model_config, self.processing_class, self.train_dataset, options, self.mesh)
-        return manager.choose(requested, found)
+        return inputs.of_run(model_config, self.processing_class, self.train_dataset, options, self.mesh)
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         if self.checkpoint_manager is None:  # an engine loads its own shards, once it has started
@@ -466,18 +480,17 @@ class ParallelTrainer(Trainer):
     def _maybe_log_save_evaluate(self, tr_loss: Tensor, grad_norm: float | None, *args: Any, **kwargs: Any) -> None:
         """Trainer calls this after each optimizer step, and once more at the end of an epoch."""
         self.guard.after_step(self.state.global_step, grad_norm, self.control)
-        if self.checkpoint_manager is None:
-            super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
-            return
-        saver = self.checkpoint_manager.saver
-        saver.after_step()
+        saver = self.checkpoint_manager.saver if self.checkpoint_manager else None
+        if saver:
+            saver.after_step()
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
         if self._owes_a_save():  # under save_strategy "best", an evaluation has called it off
             self.control.should_save = True
             super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
-        if self.control.should_training_stop:
-            saver.finish()
-        saver.before_step()
+        if saver:
+            if self.control.should_training_stop:
+                saver.finish()
+            saver.before_step()
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:
@@ -512,12 +525,12 @@ class ParallelTrainer(Trainer):
     def _owes_a_save(self) -> bool:
         """Whether a signal or the clock asks for a checkpoint of this step that a run can resume from."""
         stops_on_signal = self._supervision is not None and self._supervision.stops_run
-        return stops_on_signal or (self.checkpoint_manager is not None and self.checkpoint_manager.timer.is_due)
+        return stops_on_signal or self._save_timer.is_due
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         manager = self.checkpoint_manager
         if manager is None:
-            super()._save_checkpoint(*args, **kwargs)
+            self._stock_checkpoints.save(partial(super()._save_checkpoint, *args, **kwargs), self.state)
             return
         self.store_flos()
         stops_on_signal = self._supervision is not None and self._supervision.stops_run
@@ -529,6 +542,11 @@ class ParallelTrainer(Trainer):
         checkpoint = manager.save(self._write_own_files, callbacks, self.control, tokens, must_block, needs_state)
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(checkpoint))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self.is_world_process_zero() and self.args.hub_strategy != "end":  # or else Trainer does nothing
+            with final_model.copying_model(Path(checkpoint_folder), Path(self.args.output_dir)):
+                super()._push_from_checkpoint(checkpoint_folder)
 
     def _write_own_files(self, folder: Path) -> None:
         """This rank's files of a checkpoint. They go through Trainer's methods, which a script may have extended."""
@@ -553,13 +571,21 @@ class ParallelTrainer(Trainer):
         with self.model_keeper.saving() as weights:
             if _internal_call and output_dir:  # a checkpoint's
                 self._write_model(folder, weights)
+                if self.checkpoint_manager is None:  # it has no manifest
+                    self._record_training(folder)
                 return
             with final_model.all_or_nothing(folder, self.args) as staging:
                 self._write_model(staging, weights)
-                if self.checkpoint_manager:
-                    self.checkpoint_manager.record_training(staging)
+                self._record_training(staging)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _record_training(self, folder: Path) -> None:
+        step = self._best_step_loaded or self.state.global_step
+        if self.checkpoint_manager:
+            self.checkpoint_manager.record_training(folder, step)
+        else:
+            self._stock_checkpoints.record_training(folder, step, self.state.max_steps)
 
     def _write_model(self, folder: Path, weights: dict[str, Tensor] | None) -> None:
         """Without `weights`, it is a collective that gathers them."""
@@ -574,6 +600,7 @@ class ParallelTrainer(Trainer):
             results.follow_umask(folder)
 
     def _load_best_model(self) -> None:
+        self._best_step_loaded = self.state.best_global_step
         if self.checkpoint_manager is None:
             super()._load_best_model()
         else:

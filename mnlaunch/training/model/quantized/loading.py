@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from mnlaunch.artifacts.fingerprints import weight_files
+from mnlaunch.artifacts.manifest import QuantizedBase
 from mnlaunch.compat.transformers import models
 from mnlaunch.families.blocks import Unsplittable
 from mnlaunch.families.quantization import ONLY_LINEAR_LAYERS, check_blocks, gptq_format, method_of
@@ -22,7 +23,7 @@ from mnlaunch.training.model.quantized.formats import FourBit, Gptq
 from mnlaunch.training.model.quantized.linear import ShardReader, mark
 
 
-def quantization_of(config: PreTrainedConfig, options: Mapping[str, Any]) -> dict[str, Any]:
+def quantization_of(config: PreTrainedConfig | None, options: Mapping[str, Any]) -> dict[str, Any]:
     """The settings with which a model is quantized, or none. As for transformers, a checkpoint's own come first.
 
     Args:
@@ -38,6 +39,29 @@ def quantization_of(config: PreTrainedConfig, options: Mapping[str, Any]) -> dic
             return dict(asked)
         asked = BitsAndBytesConfig.from_dict(asked)  # for its defaults
     return dict(asked.to_dict()) if asked else {}
+
+
+def quantized_base(model: nn.Module, args: TrainingArguments) -> QuantizedBase | None:
+    """How bitsandbytes has quantized a trainer's model, for a manifest. None if it has not."""
+    config = getattr(model, "config", None)
+    options = getattr(args, "model_init_kwargs", None) or {}
+    if stored := getattr(config, "quantization_config", None):  # transformers has loaded it
+        settings = stored if isinstance(stored, dict) else stored.to_dict()
+        dtype = getattr(config, "dtype", None)
+    else:
+        settings = quantization_of(config, options)
+        dtype = options.get("dtype")
+    if not settings or method_of(settings) != "bitsandbytes":
+        return None
+    dtype_name = str(dtype).removeprefix("torch.")
+    return QuantizedBase.model_validate(
+        {
+            "kind": "int8" if settings.get("load_in_8bit") else settings.get("bnb_4bit_quant_type", "fp4"),
+            "is_nested": bool(settings.get("bnb_4bit_use_double_quant")),
+            "dtype": dtype_name if dtype_name in ("bfloat16", "float16", "float32") else None,
+            "skipped": settings.get("llm_int8_skip_modules"),
+        }
+    )
 
 
 def require_library(settings: Mapping[str, Any]) -> None:
