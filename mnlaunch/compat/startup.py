@@ -32,6 +32,7 @@ MODULES = {
     "transformers.hub_kernels": "transformers",
     "transformers.layers": "transformers",
     "transformers.models": "transformers",
+    "transformers.saving": "transformers",
     "transformers.trainer": "transformers",
     "transformers.world_size": "transformers",
     "accelerate.accelerator": "accelerate",

@@ -121,6 +121,9 @@ class MeshAccelerator(MetricsAccelerator):
     def _prepare_deepspeed(self, *args: Any) -> Any:
         from mnlaunch.compat.deepspeed.engine import expose_optimizer_defaults
 
+        if self.mesh.tp.size > 1 and all(isinstance(each, DataLoader) for each in args):
+            # accelerate would make process groups for each loader, and so need all ranks to ask for it together.
+            return tuple(self.prepare_data_loader(each) for each in args)
         with workers.counting_ranks():  # DeepSpeed checks its batch against the ranks, before it knows of TP
             prepared = super()._prepare_deepspeed(*args)
         expose_optimizer_defaults(prepared)

@@ -3,7 +3,9 @@
 import inspect
 import traceback
 from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from mnlaunch.compat.transformers.loop import NOT_UNDER_TP, own_method
@@ -58,26 +60,61 @@ def _check_trls_options(trainer: "Trainer", config: RankConfig) -> None:
 
 
 def check_gradient_hooks(model: "nn.Module", config: RankConfig) -> None:
-    """Refuses a hook on a parameter that would get a part of the gradient under TP."""
-    from mnlaunch.compat.torch.fsdp import gradient_hooks
+    """Refuses a hook on a parameter that would get a part of the gradient, or would never be called."""
+    from mnlaunch.compat.torch.fsdp import accumulation_hooks, gradient_hooks
 
-    if config.tp == 1:
-        return
     for name, parameter in model.named_parameters():
+        for late_hook in accumulation_hooks(parameter):
+            message = f"The hook on {name} waits for the summed gradient, which the engine holds in shards of its own."
+            raise refusal(message, "remove the hook.", scripts_function(late_hook))
+        if config.tp == 1:
+            continue
         for hook in gradient_hooks(parameter):
             message = f"The gradient hook on {name} would get only this rank's part of the gradient."
-            fix = "remove the hook, or set parallel.tp to 1."
-            raise refusal(message, fix, hook if inspect.isfunction(hook) else None)
+            raise refusal(message, "remove the hook, or set parallel.tp to 1.", scripts_function(hook))
+
+
+def scripts_function(callee: object) -> Callable[..., Any] | None:
+    """The function that runs when `callee` is called, if the user wrote it."""
+    while isinstance(callee, partial):
+        callee = callee.func
+    if callable(callee) and not inspect.isroutine(callee):
+        callee = type(callee).__call__
+    if not inspect.isroutine(callee):
+        return None
+    for function in (inspect.unwrap(callee), callee):  # a decorator may be the user's, or what it wraps
+        code = getattr(function, "__code__", None)
+        if code and is_scripts_file(code.co_filename):
+            return function
+    return None
+
+
+def callers(module_name: str) -> list[CodeType]:
+    """Who has called into this module: torch's functions from the innermost on, and last the first other one."""
+    codes = []
+    for frame, _line in traceback.walk_stack(inspect.currentframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module in (module_name, __name__):
+            continue
+        codes.append(frame.f_code)
+        if not module.startswith("torch."):
+            break
+    return codes
 
 
 def is_scripts_file(path: str) -> bool:
     """Whether the code in this file is the user's: the script, or a module beside it that is not installed."""
     if this_rank.script is None:
         return False
+    return _is_beside(path, this_rank.script)
+
+
+@cache
+def _is_beside(path: str, script: str) -> bool:
     file = Path(path).resolve()
     is_installed = "site-packages" in file.parts or "dist-packages" in file.parts
     is_ours = file.is_relative_to(Path(__file__).resolve().parents[1])
-    return file.is_relative_to(Path(this_rank.script).resolve().parent) and not is_installed and not is_ours
+    return file.is_file() and file.is_relative_to(Path(script).resolve().parent) and not is_installed and not is_ours
 
 
 def refusal(message: str, fix: str, method: Callable[..., Any] | None = None) -> Failure:

@@ -33,7 +33,7 @@ from mnlaunch.training.options import DataArguments, parse_flags
 from mnlaunch.training.precision import compute_dtype
 from mnlaunch.training.process import rank_config, set_up_environment, this_rank
 from mnlaunch.training.row_settings import RecordRules, settle_rules
-from mnlaunch.training.script_model.loading import loads_unsharded
+from mnlaunch.training.script_model.loading import make_under_zero3
 from mnlaunch.training.trainers.mixin import ParallelTrainer
 
 __all__ = ["load_splits", "make_trainer", "parse_options", "reporting"]
@@ -53,7 +53,7 @@ def parse_options(argv: list[str] | None = None) -> tuple[DataArguments, Trainin
         cpu.start_gloo()
         cpu.allow_bf16()
         peft.train_new_tokens_on_cpu()
-    models.load_unsharded(without_tp_too=loads_unsharded)
+    models.load_unsharded(make_under_zero3)
     hub_access.make_kernels_opt_in()
 
     argv = with_config_file(sys.argv[1:] if argv is None else argv)

@@ -19,7 +19,8 @@ def run(script: str, argv: list[str]) -> None:
     register_post_import_hook(_count_workers_in_accelerate, "accelerate")
     register_post_import_hook(_count_workers_in_arguments, "transformers.training_args")
     register_post_import_hook(_allow_bf16_on_cpu, "transformers.training_args")
-    register_post_import_hook(_load_models_unsharded, "transformers.modeling_utils")
+    register_post_import_hook(_watch_loading_and_saving, "transformers.modeling_utils")
+    register_post_import_hook(_check_saved_adapters, "peft.peft_model")
     register_post_import_hook(_extend_trainers, "transformers.trainer")
     register_post_import_hook(_refuse_autotp, "deepspeed")
     register_post_import_hook(option_checks.check_peft_options, "trl.trainer.utils")
@@ -72,11 +73,20 @@ def _allow_bf16_on_cpu(_training_args: ModuleType) -> None:
         cpu.allow_bf16()
 
 
-def _load_models_unsharded(_modeling_utils: ModuleType) -> None:
-    from mnlaunch.compat.transformers import models
-    from mnlaunch.training.script_model.loading import loads_unsharded
+def _watch_loading_and_saving(_modeling_utils: ModuleType) -> None:
+    from mnlaunch.compat.transformers import models, saving
+    from mnlaunch.training.script_model.empty_parameters import check_saving
+    from mnlaunch.training.script_model.loading import make_under_zero3
 
-    models.load_unsharded(without_tp_too=loads_unsharded)
+    models.load_unsharded(make_under_zero3)
+    saving.check_before(saving.MODELS, check_saving)
+
+
+def _check_saved_adapters(_peft_model: ModuleType) -> None:
+    from mnlaunch.compat.transformers import saving
+    from mnlaunch.training.script_model.empty_parameters import check_saving
+
+    saving.check_before(saving.ADAPTERS, check_saving)
 
 
 def _extend_trainers(_trainer: ModuleType) -> None:

@@ -18,8 +18,6 @@ from torch import Tensor
 from mnlaunch.compat.accelerate import operations
 from mnlaunch.training.launch import EngineSettings
 from mnlaunch.training.mesh import Axis
-from mnlaunch.training.model.tensor_parallel.collectives import all_gather
-from mnlaunch.training.model.tensor_parallel.splits import Split
 from mnlaunch.training.process import rank_config, this_rank
 
 View = Literal["workers", "ranks", "alone"]
@@ -48,7 +46,10 @@ class Workers(Axis):
         own = torch.atleast_1d(own.detach())
         if self.size == 1:
             return own.clone()
-        return all_gather(own.contiguous(), Split(0, (len(own),) * self.size), self.group)
+        own = own.contiguous()
+        by_worker = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(by_worker, own, self.group)
+        return torch.cat(by_worker)
 
     def _reduce_tensor(self, own: Tensor, reduction: str) -> Tensor:
         result = own.clone()

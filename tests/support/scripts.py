@@ -33,13 +33,19 @@ def as_script(argv, path):
         sys.argv, sys.path = before
 
 
+def as_script_of_large_models(argv, path):
+    """`as_script`, with every model taken for too large for each rank to hold a copy."""
+    with mock.patch("mnlaunch.training.script_model.loading.SMALL_MODEL", 0):
+        as_script(argv, path)
+
+
 def short_epochs_in(folder):
     """An epoch's second step has 3 rows: at dp 4, one full micro-batch, a short one, and two ranks with none."""
     return Workload(folder, rows=11, max_steps=3, warmup_steps=0)
 
 
-def run_in_one_process(options, folder, script=ORDINARY):
-    options = options | {"per_device_train_batch_size": GLOBAL_BATCH, "use_cpu": True, "bf16": False}
+def run_in_one_process(options, folder, script=ORDINARY, batch=GLOBAL_BATCH):
+    options = options | {"per_device_train_batch_size": batch, "use_cpu": True, "bf16": False}
     flags = [f"--{name}={value}" for name, value in (options | {"output_dir": folder}).items()]
     with mock.patch.object(sys, "argv", [script, *flags]):
         runpy.run_path(script, run_name="__main__")

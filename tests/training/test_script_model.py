@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from mnlaunch.findings import Failure
-from tests.support.scripts import SCRIPTS, as_script, run_in_one_process, short_epochs_in
+from tests.support.scripts import SCRIPTS, as_script, as_script_of_large_models, run_in_one_process, short_epochs_in
 
 USING = str(SCRIPTS / "using.py")
 LAYOUTS = {
@@ -21,14 +21,19 @@ LAYOUTS = {
     "tp-fsdp2": {"tp": 2, "engine": "fsdp2"},
 }
 KINDS = ("reads", "reads_lora", "reads_built", "edits", "merges", "merges_alone", "pickles")
+KINDS += ("saves_before_gathering",)
 IN_CI = (
     *("reads-tp", "reads_lora-fsdp2", "reads_built-zero3", "edits-tp-fsdp2", "edits-zero2"),
-    *("merges-tp", "merges_alone-zero3", "pickles-tp-fsdp2"),
+    *("merges-tp", "merges_alone-zero3", "pickles-tp-fsdp2", "saves_before_gathering-tp"),
 )
 CASES = [
     pytest.param(kind, parallel, id=f"{kind}-{name}", marks=() if f"{kind}-{name}" in IN_CI else pytest.mark.sweep)
     for kind in KINDS
     for name, parallel in LAYOUTS.items()
+]
+CASES += [
+    pytest.param("reads_large", LAYOUTS["zero3"], id="reads_large-zero3"),
+    pytest.param("hooks_a_layer", LAYOUTS["tp"], id="hooks_a_layer-tp"),
 ]
 
 
@@ -39,7 +44,8 @@ def work(tmp_path_factory):
 
 def run(pool, work, folder, kind, parallel, **train):
     train = {"kind": kind, "save_strategy": "no", "per_device_eval_batch_size": 3, **train}
-    pool.run(work.data_of_job(folder, script=USING, train=train, parallel=parallel), as_script, path=USING)
+    function = as_script_of_large_models if kind.endswith("_large") else as_script
+    pool.run(work.data_of_job(folder, script=USING, train=train, parallel=parallel), function, timeout=120, path=USING)
 
 
 def assert_as_in_one_process(work, out, kind):
@@ -93,7 +99,16 @@ def test_a_node_holds_the_weights_once_and_only_if_they_are_used(pool, work, tmp
         ("reads_gradients", "fsdp2", "a parameter's gradient"),
         ("edits_between_trainings", "fsdp2", "its optimizer cannot go on"),
         ("reads_in_loss", "tp-zero1", "only a shard"),
+        ("reduces_over_ranks", "tp", "counts every rank"),
+        ("hooks_activations", "tp-fsdp2", "part of the activations"),
+        ("hooks_accumulation", "zero2", "the summed gradient"),
         ("adafactor", "fsdp2", "Adafactor"),
+        ("own_optimizer", "zero3", "other steps on shards"),
+        ("stepped_optimizer", "fsdp2", "a state from earlier steps"),
+        ("edits_large", "zero3", "only a Trainer can gather"),
+        ("runs_large", "zero3", "only a Trainer can gather"),
+        ("saves_large", "zero3", "an empty tensor"),
+        ("saves_own_engine", "zero3", "an empty tensor"),
     ],
 )
 def test_what_the_engine_would_miss_is_stopped_at_its_line(pool, work, tmp_path, kind, layout, words):

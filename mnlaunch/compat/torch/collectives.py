@@ -13,6 +13,7 @@ _DEFAULT_STORE = Target("torch.distributed.distributed_c10d:_get_default_store",
 _COLLECTIVES = (
     *("barrier", "broadcast", "all_reduce", "reduce", "gather", "all_gather", "all_gather_into_tensor"),
     *("all_gather_single", "broadcast_object_list", "gather_object", "all_gather_object"),
+    *("monitored_barrier", "scatter", "scatter_object_list", "all_to_all_single"),
 )
 
 
@@ -21,8 +22,11 @@ def default_store() -> dist.Store:
     return _DEFAULT_STORE.get()()
 
 
-def watch_world(before_collective: Callable[[], None]) -> Callable[[], None]:
-    """Calls `before_collective` before each collective of all ranks, and puts off the end of the process group.
+def watch_world(before_collective: Callable[[], None], workers: dist.ProcessGroup | None) -> Callable[[], None]:
+    """Calls `before_collective` before each collective that all ranks make, and puts off the end of the process group.
+
+    Args:
+        workers: Under TP, the group to which accelerate's collectives go. Each rank then makes them in its own.
 
     Returns:
         A function that undoes this, and destroys the process group if that was asked for meanwhile.
@@ -39,11 +43,12 @@ def watch_world(before_collective: Callable[[], None]) -> Callable[[], None]:
         def call(*args: Any, **kwargs: Any) -> Any:
             nonlocal is_destroyed
             group = args[position] if len(args) > position else kwargs.get("group")
-            if group is None or group is dist.group.WORLD:
-                if name == "destroy_process_group":
-                    is_destroyed = True
-                    return None
+            is_world = group is None or group is dist.group.WORLD
+            if name != "destroy_process_group" and (is_world or group is workers):
                 before_collective()
+            elif is_world:
+                is_destroyed = True
+                return None
             return function(*args, **kwargs)
 
         return call

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from mnlaunch.compat.targets import Target
 
 # torch 2.13 renamed these two, and warns at each call of the old names.
+_WRAPPERS_OF_COLLECTIVES = ("torch.distributed.c10d_logger", "mnlaunch.compat.torch.collectives")
+
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
@@ -40,13 +42,14 @@ def watching_default_group(notice: Callable[[str, str], None]) -> Iterator[None]
         frame = inspect.currentframe()
         while frame and (frame := frame.f_back):
             module = frame.f_globals.get("__name__", "")
+            if module in _WRAPPERS_OF_COLLECTIVES:
+                continue
             if not module.startswith("torch."):
                 _DEFAULT_GROUP.replace(stock)  # if `notice` raises, torch asks for the group again to log that
                 notice(function, frame.f_code.co_filename)
                 _DEFAULT_GROUP.replace(default_group)
                 break
-            if module != "torch.distributed.c10d_logger":  # it wraps the collectives
-                function = frame.f_code.co_name
+            function = frame.f_code.co_name
         return stock()
 
     _DEFAULT_GROUP.replace(default_group)

@@ -13,11 +13,17 @@ from mnlaunch.compat.targets import Target
 
 _STATES = Target("torch.distributed._composable_state:_module_state_mapping")
 Target("torch:Tensor.register_hook", "hook", uses="_backward_hooks")
+Target("torch:Tensor.register_post_accumulate_grad_hook", "hook", uses="_post_accumulate_grad_hooks")
 
 
 def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
     """What `register_hook` has been given."""
     return list((parameter._backward_hooks or {}).values())
+
+
+def accumulation_hooks(parameter: Tensor) -> list[Callable[[Tensor], None]]:
+    """What `register_post_accumulate_grad_hook` has been given."""
+    return list((parameter._post_accumulate_grad_hooks or {}).values())
 
 
 def forget_states(model: nn.Module) -> None:

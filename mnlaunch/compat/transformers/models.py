@@ -13,22 +13,23 @@ if TYPE_CHECKING:  # a script imports this module while transformers is still im
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _ZERO3_ENABLED = Target("transformers.modeling_utils:is_deepspeed_zero3_enabled", "")
 _FROM_PRETRAINED = Target(f"{_MODEL}.from_pretrained")
+_FROM_CONFIG = Target(f"{_MODEL}._from_config", "config")
 _GENERATION_MODE = Target(
     "transformers.generation.utils:GenerationMixin._extract_generation_mode_kwargs",
     "custom_generate kwargs synced_gpus assistant_model streamer",
 )
 Target(f"{_MODEL}._keep_in_fp32_modules")
-Target(f"{_MODEL}._from_config", "config")
 Target(f"{_MODEL}.save_pretrained", uses="should_save_on_this_rank")
 
 
-def load_unsharded(without_tp_too: Callable[[Any, dict[str, Any]], bool]) -> None:
-    """Makes `from_pretrained` leave the full model on every rank's CPU, where the engine will place it.
+def load_unsharded(under_zero3: Callable[[Callable[[bool], Any], Any, dict[str, Any]], Any]) -> None:
+    """Makes `from_pretrained` and `from_config` leave the full model on every rank's CPU, for the engine to place.
 
-    Under TP with ZeRO-3 it would raise NotImplementedError, so it is then told that there is no ZeRO-3.
+    Under TP with ZeRO-3 they would raise NotImplementedError, so they are then told that there is no ZeRO-3.
 
     Args:
-        without_tp_too: Whether it is told that at tp 1 too. It gets the model's name and the call's keywords.
+        under_zero3: Makes each model under ZeRO-3 at tp 1. It gets a function that does so, unsharded if it is given
+            True; the model's name or config; and the call's keywords.
     """
     if environment.is_fsdp2_launch():
         environment.load_on_every_rank()
@@ -36,27 +37,34 @@ def load_unsharded(without_tp_too: Callable[[Any, dict[str, Any]], bool]) -> Non
         return
     from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
 
-    stock = _FROM_PRETRAINED.get().__func__
-    is_hidden = False
+    is_hidden: bool | None = None  # None unless a model is being made, which decides for its parts too
 
     def zero3_without_tp() -> bool:
         if is_hidden or not is_deepspeed_zero3_enabled():
             return False
         return deepspeed_config().get("tensor_parallel", {}).get("autotp_size", 1) <= 1
 
-    @functools.wraps(stock)
-    def from_pretrained(kind: type, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
-        nonlocal is_hidden
-        before = is_hidden
-        if zero3_without_tp() and pretrained_model_name_or_path is not None:
-            is_hidden = without_tp_too(pretrained_model_name_or_path, options)
-        try:
-            return stock(kind, pretrained_model_name_or_path, *args, **options)
-        finally:
-            is_hidden = before
+    def deciding(stock: Callable[..., Any], source_name: str) -> Any:
+        @functools.wraps(stock)
+        def method(kind: type, *args: Any, **options: Any) -> Any:
+            def make(unsharded: bool) -> Any:
+                nonlocal is_hidden
+                is_hidden = unsharded
+                try:
+                    return stock(kind, *args, **options)
+                finally:
+                    is_hidden = None
+
+            if is_hidden is not None or not zero3_without_tp():
+                return stock(kind, *args, **options)
+            source = args[0] if args else options.get(source_name)
+            return under_zero3(make, source or options.get("config"), options)
+
+        return classmethod(method)
 
     _ZERO3_ENABLED.replace(zero3_without_tp)
-    _FROM_PRETRAINED.replace(classmethod(from_pretrained))
+    _FROM_PRETRAINED.replace(deciding(_FROM_PRETRAINED.get().__func__, "pretrained_model_name_or_path"))
+    _FROM_CONFIG.replace(deciding(_FROM_CONFIG.get().__func__, "config"))
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate import Accelerator
@@ -149,6 +149,9 @@ class ShardingEngine(Engine):
             return None
         return lambda model: self.full_weights(model, args.should_save, Path(args.output_dir), with_base=True)
 
+    def adapt_optimizer(self, optimizer: Optimizer, scheduler: object) -> None:
+        """Makes a script's own optimizer, and its schedule if it has one, fit for this engine. It is no collective."""
+
     @abstractmethod
     def start(self, model: nn.Module, optimizer: Optimizer, storage: Storage) -> None:
         """Takes the model and the optimizer as accelerate has prepared them. The methods below need this first."""
@@ -184,7 +187,12 @@ def saved_tensors(model: nn.Module, with_base: bool = False) -> dict[str, Tensor
     tensors = model.state_dict(keep_vars=True)
     if with_base or not is_peft_model(model):
         return tensors
-    return {name: each for name, each in tensors.items() if not isinstance(each, nn.Parameter) or is_in_adapter(each)}
+    adapters = set(cast(Any, model).peft_config)  # a frozen one is saved too, such as DPO's "ref"
+    saved = {}
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, nn.Parameter) or is_in_adapter(tensor) or adapters.intersection(name.split(".")):
+            saved[name] = tensor
+    return saved
 
 
 def gather_state_dict(tensors: dict[str, Tensor], gather: Callable[[Tensor], Tensor | None]) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from transformers import TrainingArguments
 
 from mnlaunch.training.engines.base import ShardingEngine
 from mnlaunch.training.script_checks import refusal
+from mnlaunch.training.script_model import empty_parameters
 from mnlaunch.training.script_model.calls import outer_modules, restore_class, with_own_calls
 from mnlaunch.training.script_model.held_model import HeldModel, Owner, held_models
 
@@ -21,6 +22,7 @@ def hold(model: nn.Module, engine: ShardingEngine, owner: Owner, prepare: Callab
         model: An earlier Trainer may have had it, or a part of it.
         prepare: Splits and shards it in place, and returns the module to call for a forward pass.
     """
+    empty_parameters.stop_watching(model)
     held_models.take_back(model, engine.mesh)
     for module in model.modules():
         restore_class(module)

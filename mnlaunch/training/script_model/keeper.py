@@ -1,6 +1,6 @@
 """`ModelKeeper`: decides, for one Trainer, when its model is sharded and when the script has it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,11 +13,10 @@ from mnlaunch.training import script_checks
 from mnlaunch.training.engines.base import ShardingEngine
 from mnlaunch.training.process import this_rank
 from mnlaunch.training.script_checks import refusal
-from mnlaunch.training.script_model import calls
+from mnlaunch.training.script_model import calls, own_optimizer, own_steps
 from mnlaunch.training.script_model.callbacks import EVENTS, LendingHandler
 from mnlaunch.training.script_model.held_model import EVENTS_WITH_GRADIENTS, HeldModel, held_models
 from mnlaunch.training.script_model.holding import hold, run_on_shards
-from mnlaunch.training.script_model.own_steps import refusing_shards
 
 if TYPE_CHECKING:
     from mnlaunch.training.trainers.mixin import ParallelTrainer
@@ -58,7 +57,7 @@ class ModelKeeper:
         script_checks.check_gradient_hooks(trainer.model, trainer.rank_context.config)
         held = self._held = hold(trainer.model, engine, self, self._prepare)
         trainer.model_wrapped = trainer.callback_handler.model = trainer.model
-        self._point_optimizer_at({weight.working: weight.own for weight in held.weights})
+        own_optimizer.point_at_script(trainer.optimizer, held)
         held.views.show(was_sharded)
 
     def _lend_to_callbacks_and_accelerator(self) -> None:
@@ -140,32 +139,15 @@ class ModelKeeper:
             return
         self._has_checked_step = False
         held_models.drop_unused(trainer.mesh)
-        self._check_optimizer(held)
-        self._point_optimizer_at({weight.own: weight.working for weight in held.weights})
-        with held.recording():
+        if trainer.optimizer is not None and trainer.optimizer is self._stale_optimizer:
+            message = "The model has changed since this Trainer's last training, so its optimizer cannot go on."
+            raise refusal(message, "make a new Trainer, or set trainer.optimizer to None.")
+        own_optimizer.check(trainer, held)
+        own_optimizer.point_at_engine(trainer, held)
+        with held.recording(), own_optimizer.making_it_unsharded(trainer, held):
             yield
         if trainer.model_wrapped is not held.wrapper:
             run_on_shards(trainer.model_wrapped, held)
-
-    def _check_optimizer(self, held: HeldModel) -> None:
-        optimizer = self._trainer.optimizer
-        if optimizer is None:
-            return
-        if optimizer is self._stale_optimizer:
-            message = "The model has changed since this Trainer's last training, so its optimizer cannot go on."
-            raise refusal(message, "make a new Trainer, or set trainer.optimizer to None.")
-        own = {parameter for weight in held.weights for parameter in (weight.own, weight.working)}
-        stepped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        if not isinstance(optimizer, AcceleratedOptimizer) and own.isdisjoint(stepped):
-            message = "This Trainer's optimizer has none of its model's parameters: it may have an earlier Trainer's."
-            raise refusal(message, "make a new optimizer for each Trainer.")
-
-    def _point_optimizer_at(self, replacements: Mapping[Tensor, Tensor]) -> None:
-        """A script makes its optimizer from its own parameters, and the engine trains others."""
-        optimizer = self._trainer.optimizer
-        if optimizer is not None and not isinstance(optimizer, AcceleratedOptimizer):
-            for group in optimizer.param_groups:
-                group["params"] = [replacements.get(parameter, parameter) for parameter in group["params"]]
 
     @contextmanager
     def running_forward(self) -> Iterator[None]:
@@ -178,12 +160,16 @@ class ModelKeeper:
             yield
 
     def checking_first_step(self) -> AbstractContextManager[None]:
-        """The block of each micro-batch. In a training's first, the script's own code may not use a shard."""
+        """The block of each micro-batch. A training's first stops any of the script's code that would use a shard."""
         held = self._held
-        if held is None or self._has_checked_step or not held.engine.shards_weights:
+        if held is None or self._has_checked_step:
             return nullcontext()
         self._has_checked_step = True
-        return refusing_shards(held.model)
+        own_optimizer.check_steps(held.engine.optimizer, held.engine)
+        if not held.engine.shards_weights or not own_steps.runs_scripts_code(self._trainer):
+            return nullcontext()
+        own_steps.check_module_hooks(held.model)
+        return own_steps.ShardWatch(held.model)
 
     def forget_engine(self) -> None:
         trainer = self._trainer
@@ -203,13 +189,21 @@ class ModelKeeper:
             state dict, which is empty on a rank that does not save.
         """
         held = self._held
-        trainer = self._trainer
-        if held is None or held.views.is_sharded:
+        if held is None or (held.views.is_sharded and not _runs_to_be_saved(held)):
             yield None
             return
+        with held.views.showing(sharded=False), self._saving_ordinary_form(held) as state:
+            yield state
+        if held.views.is_sharded:
+            held.forget_values()
+
+    @contextmanager
+    def _saving_ordinary_form(self, held: HeldModel) -> Iterator[dict[str, Tensor] | None]:
+        trainer = self._trainer
         holder = held_models.holder_of(trainer.model)
         is_untouched = holder is held and held.model is trainer.model and held.is_untouched
-        places = held.places_of_ranks("save_model" if is_untouched else "save_model of a used model")
+        can_use_shards = is_untouched and not _runs_to_be_saved(held)
+        places = held.places_of_ranks("save_model" if can_use_shards else "save_model of the ordinary form")
         together = bool(places) and all(place.startswith("save_model") for place in places)
         if set(places) == {"save_model"}:
             with self.sharded("save_model"):
@@ -260,3 +254,9 @@ class ModelKeeper:
                     each.forget_values()
                 each.callback_event, each.why_closed = before[1:3]
             self._callback, trainer.model_wrapped = before[0], before[3]
+
+
+def _runs_to_be_saved(held: HeldModel) -> bool:
+    """PEFT saves a learned prompt by calling its encoder, which needs the full weights in the model itself."""
+    adapters = getattr(held.model, "peft_config", {})
+    return held.engine.shards_weights and any(adapter.is_prompt_learning for adapter in adapters.values())

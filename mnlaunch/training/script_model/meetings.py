@@ -59,7 +59,7 @@ class Meetings:
         self._count = 0
         self._process = os.getpid()
         self._watches_collectives = True
-        self._stop_watching = collectives.watch_world(self._before_collective)
+        self._stop_watching = collectives.watch_world(self._before_collective, mesh.batch.group)
 
     @contextmanager
     def at_collectives(self, meets: bool) -> Iterator[None]:

@@ -11,13 +11,15 @@ from torch import Tensor, nn
 OnUse = Callable[[nn.Parameter], Tensor]
 
 # The attributes and methods of a tensor that say the same of a placeholder as of the weight.
-_WITHOUT_VALUES = frozenset(
+SIZES = ("shape", "size", "ndim", "dim", "numel", "nelement", "nbytes", "__len__")
+WITHOUT_VALUES = frozenset(
     {
-        *("shape", "size", "ndim", "dim", "numel", "nelement", "__len__"),
-        *("dtype", "element_size", "itemsize", "nbytes", "is_floating_point", "is_complex", "is_quantized"),
+        *SIZES,
+        *("dtype", "element_size", "itemsize", "is_floating_point", "is_complex", "is_quantized"),
         *("device", "get_device", "is_cpu", "is_cuda", "is_meta", "layout", "is_sparse", "is_nested"),
         *("requires_grad", "requires_grad_", "is_leaf", "retains_grad", "grad_fn"),
         *("register_hook", "_backward_hooks", "__hash__"),
+        *("register_post_accumulate_grad_hook", "_post_accumulate_grad_hooks"),
     }
 )
 
@@ -39,7 +41,7 @@ class Placeholder(nn.Parameter):
         name = operation_name(function)
         if name == "grad":
             args[0].on_gradient()
-        if name == "grad" or name in _WITHOUT_VALUES:
+        if name == "grad" or name in WITHOUT_VALUES:
             return nn.Parameter.__torch_function__(function, types, args, kwargs)
         args, kwargs = recursively_apply(_use, (args, kwargs), test_type=is_placeholder)
         return nn.Parameter.__torch_function__(function, types, args, kwargs)

@@ -8,7 +8,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from mnlaunch.compat.torch.fsdp import gradient_hooks
+from mnlaunch.compat.torch.fsdp import accumulation_hooks, gradient_hooks
 from mnlaunch.compat.torch.modules import copy_tables, parameter_table
 from mnlaunch.compat.transformers.experts import take_unfused
 from mnlaunch.training.engines.base import ShardingEngine
@@ -150,7 +150,7 @@ def structure(model: nn.Module) -> list[tuple]:
     """Everything about the ordinary form, other than values, that the engine has built on."""
     modules: list[tuple] = [(name, id(module)) for name, module in model.named_modules()]
     parameters = [
-        (name, id(each), each.shape, each.dtype, each.requires_grad, len(gradient_hooks(each)))
+        (name, id(each), each.shape, each.dtype, each.requires_grad, gradient_hooks(each), accumulation_hooks(each))
         for name, each in model.named_parameters(remove_duplicate=False)
     ]
     return modules + parameters

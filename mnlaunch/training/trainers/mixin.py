@@ -182,7 +182,8 @@ class ParallelTrainer(Trainer):
         context.engine.adapt_accelerator(self.accelerator, self.plan_loader)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        if not isinstance(self.engine, ShardingEngine):  # which moves only this rank's part
+        is_trained = model is getattr(self, "model", model)  # a subclass may move its teacher this way
+        if not is_trained or not isinstance(self.engine, ShardingEngine):  # which moves only this rank's part
             super()._move_model_to_device(model, device)
 
     def _add_monitors(self) -> None:

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import accelerate
 import datasets
 import peft
 import torch
@@ -101,15 +102,57 @@ def reads_lora():
     reads(peft.get_peft_model(load(), peft.LoraConfig(**LORA)))
 
 
+def build():
+    config = hf.AutoConfig.from_pretrained(setup.model_name_or_path)
+    return hf.AutoModelForCausalLM.from_config(config)
+
+
 def reads_built():
-    """ZeRO-3 shards a model that is built from a config while it is made."""
-    model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(setup.model_name_or_path))
-    model.config.name_or_path = setup.model_name_or_path
-    trainer = new_trainer(model)
-    model.load_state_dict(load().state_dict())
-    trainer.train()
+    """A small model starts from the random weights of one process."""
+    model = build()
+    model.model.norm.weight.data.mul_(0.5)
+    new_trainer(model).train()
     see("norms", norms(model))
     see("tokens", generate(model))
+
+
+def reads_large():
+    """ZeRO-3 shards a large model that is built from a config while it is made."""
+    model = build()
+    see("shape", model.get_input_embeddings().weight.shape)
+    see("count", sum(parameter.numel() for parameter in model.parameters()))
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3, eps=1e-5)
+    trainer = new_trainer(model, optimizers=(optimizer, None))
+    model.load_state_dict(load().state_dict())
+    trainer.train()
+    see("tokens", generate(model))
+    if rank == 0:
+        copied = build()
+        copied.load_state_dict(model.state_dict())
+        copied.save_pretrained(out / "copied")
+
+
+def saves_before_gathering():
+    """Rank 0 needs the others while they wait for it in accelerate's calls."""
+    trainer = new_trainer(load())
+    trainer.train()
+    if rank == 0:
+        trainer.model.save_pretrained(out / "first")
+    see("gathered", trainer.accelerator.gather(torch.ones(1, device=args.device)).mean())
+    trainer.evaluate()
+    if rank == 0:
+        see("norms", norms(trainer.model))
+        trainer.get_eval_dataloader()
+    see("loss", trainer.evaluate()["eval_loss"])
+
+
+def hooks_a_layer():
+    model = load()
+    model.model.norm.register_forward_hook(lambda _module, _inputs, outputs: outputs.flip(-1))
+    trainer = new_trainer(model)
+    model.model.layers[0].mlp.down_proj.register_forward_hook(lambda _module, _inputs, outputs: outputs.tanh())
+    trainer.train()
+    see("norms", norms(model))
 
 
 def edits():
@@ -192,14 +235,19 @@ def mapping_of(tensor):
     raise LookupError
 
 
+def gathered_files():
+    return {line for line in Path("/proc/self/maps").read_text().splitlines() if ".weights-" in line}
+
+
 def memory():
+    earlier = gathered_files()  # a test's ranks have run other scripts
     model = peft.get_peft_model(load(), peft.LoraConfig(**LORA))
     trainer = new_trainer(model)
     trainer.train()
     model.print_trainable_parameters()
     trainer.evaluate()
     trainer.save_model()
-    mappings = {"any_before": ".weights-" in Path("/proc/self/maps").read_text()}
+    mappings = {"any_before": bool(gathered_files() - earlier)}
     merged = model.merge_and_unload()
     mappings["merged"] = mapping_of(merged.model.layers[0].mlp.up_proj.weight)
     mappings["frozen"] = mapping_of(merged.lm_head.weight)
@@ -253,6 +301,71 @@ def adafactor():
     model = load()
     trainer = new_trainer(model, optimizers=(hf.Adafactor(model.parameters(), lr=1e-3, relative_step=False), None))
     trainer.train()  # stopped: adafactor
+
+
+class Normalized(torch.optim.SGD):
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad /= parameter.grad.norm()
+        super().step(closure)
+
+
+def own_optimizer():
+    model = load()
+    new_trainer(model, optimizers=(Normalized(model.parameters(), 0.1), None)).train()  # stopped: own_optimizer
+
+
+def stepped_optimizer():
+    model = load()
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.tensor([[5, 6]])).logits.sum().backward()
+    optimizer.step()
+    new_trainer(model, optimizers=(optimizer, None)).train()  # stopped: stepped_optimizer
+
+
+def hooks_activations():
+    trainer = new_trainer(load())
+    activation = trainer.model.model.layers[0].mlp.act_fn
+    activation.register_forward_hook(
+        lambda _module, _inputs, outputs: outputs.softmax(-1)
+    )  # stopped: hooks_activations
+    trainer.train()
+
+
+def hooks_accumulation():
+    trainer = new_trainer(load())
+    weight = trainer.model.lm_head.weight
+    weight.register_post_accumulate_grad_hook(lambda each: each.grad.clamp_(-1, 1))  # stopped: hooks_accumulation
+    trainer.train()
+
+
+class Reducing(trl.SFTTrainer):
+    def compute_loss(self, *more, **options):
+        torch.distributed.all_reduce(torch.ones(1))  # stopped: reduces_over_ranks
+        return super().compute_loss(*more, **options)
+
+
+def reduces_over_ranks():
+    Reducing(load(), args, train_dataset=rows, processing_class=tokenizer).train()
+
+
+def edits_large():
+    build().lm_head.weight.data.zero_()  # stopped: edits_large
+
+
+def runs_large():
+    build()(torch.tensor([[5, 6]]))  # stopped: runs_large
+
+
+def saves_large():
+    build().save_pretrained(out / "empty")  # stopped: saves_large
+
+
+def saves_own_engine():
+    accelerator = accelerate.Accelerator(mixed_precision="no")
+    model = load()
+    accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    model.save_pretrained(out / "empty")  # stopped: saves_own_engine
 
 
 hf.set_seed(0)

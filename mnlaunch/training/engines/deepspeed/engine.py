@@ -29,6 +29,7 @@ from mnlaunch.training.accelerator import MeshAccelerator, PlanLoader
 from mnlaunch.training.checkpoint.store import Storage
 from mnlaunch.training.engines.base import OptimizerSummary, ShardingEngine, gather_state_dict, saved_tensors
 from mnlaunch.training.engines.deepspeed import resharding, saved_state, zero
+from mnlaunch.training.engines.deepspeed.parameter_groups import drop_idle_groups
 from mnlaunch.training.launch import EngineSettings
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.monitoring.expert_load import expert_blocks
@@ -135,6 +136,9 @@ class DeepSpeed(ShardingEngine):
         if engine is not None:
             engine.empty_partition_cache()
             engine.destroy()
+
+    def adapt_optimizer(self, optimizer: Optimizer, scheduler: object) -> None:
+        drop_idle_groups(optimizer, scheduler)
 
     def start(self, model: DeepSpeedEngine, optimizer: Optimizer, storage: Storage) -> None:
         if model is self._engine:  # a Trainer's second training
