@@ -38,7 +38,7 @@ _SPLIT = {"tp": RANKS, "sequence_parallel": True}
 def stock_with_small_buckets(job, layout, folder):
     """DeepSpeed's default gradient bucket is 2 GB whatever the model, so stock gets the sizes that mnlaunch uses."""
     trainer = stock_trainer(job, layout, folder)
-    fill_sizes(trainer.args.deepspeed_plugin.hf_ds_config.config, trainer.model, tp=1)
+    fill_sizes(trainer.args.deepspeed_plugin.hf_ds_config.config, trainer.model)
     return trainer
 
 

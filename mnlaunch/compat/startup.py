@@ -40,6 +40,9 @@ MODULES = {
     "deepspeed.checkpoints": "deepspeed",
     "interception": "mnlaunch.verify.script.harness",  # only `verify` wraps these
     "deepspeed.engine": "deepspeed",
+    "deepspeed.reducing": "deepspeed",
+    "deepspeed.stage3": "deepspeed",
+    "deepspeed.waits": "deepspeed",
     "peft": "peft",
 }
 MODULES |= {f"trl.{module.name}": "trl" for module in pkgutil.iter_modules(trl.__path__)}  # a method may add its own

@@ -1,14 +1,25 @@
 """A job's DeepSpeed config."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.schema import Job
 
-MAX_GATHERED = 10**9  # DeepSpeed's own default for the weights that ZeRO-3 may keep gathered
-
+_MAX_LIVE = 10**9  # DeepSpeed's own default for the weights that ZeRO-3 holds ahead of their use, or for their next
 _MIN_BUCKET = 1 << 16
 _MAX_BUCKET = 10**8
+
+# With these, a config bounds the weights that ZeRO-3 holds gathered. DeepSpeed also takes them without the prefix.
+_GATHER_LIMITS = (
+    "stage3_param_persistence_threshold",
+    "stage3_model_persistence_threshold",
+    "stage3_max_live_parameters",
+    "stage3_max_reuse_distance",
+)
+# With these, it chooses how they are gathered.
+_GATHER_METHODS = ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zenflow")
+_GATHER_GROUPS = ("zero_hpz_partition_size", "mics_shard_size")
 
 
 def deepspeed_config(job: Job, layout: Layout | None) -> dict[str, Any]:
@@ -60,7 +71,7 @@ def _zero_section(job: Job) -> dict[str, Any]:
     return zero
 
 
-def zero_sizes(parameters: int, stage: int, tp: int, offloads_weights: bool) -> dict[str, int]:
+def zero_sizes(parameters: int, stage: int) -> dict[str, int]:
     """What mnlaunch's trainer puts for ZeRO's "auto" sizes.
 
     transformers would put hidden_size squared, which is hundreds of small collectives a step.
@@ -68,8 +79,6 @@ def zero_sizes(parameters: int, stage: int, tp: int, offloads_weights: bool) -> 
     Args:
         parameters: The number of parameters in one TP rank's part of the model.
         stage: The ZeRO stage.
-        tp: The TP size.
-        offloads_weights: Whether the weights are kept in host memory.
 
     Returns:
         Keys of `zero_optimization` and their sizes, in elements.
@@ -80,22 +89,29 @@ def zero_sizes(parameters: int, stage: int, tp: int, offloads_weights: bool) -> 
     if stage < 3:
         return {"reduce_bucket_size": bucket}
 
-    if tp > 1 and parameters <= MAX_GATHERED and not offloads_weights:
-        # The TP rank's part is small, and is never the full model. Gather it once a step, not once a micro-batch.
-        gathered = parameters
-        persistence_threshold = parameters
-        reuse_distance = 0  # persistent weights are never released, and the search for their next use is quadratic
-    else:
-        gathered = min(parameters // 2, MAX_GATHERED)
-        persistence_threshold = min(parameters // 1000, 10**5)
-        reuse_distance = gathered
+    gathered = min(parameters // 2, _MAX_LIVE)
     return {
         "reduce_bucket_size": bucket,
         "stage3_prefetch_bucket_size": min(bucket, gathered // 4),
-        "stage3_param_persistence_threshold": persistence_threshold,
+        "stage3_param_persistence_threshold": min(parameters // 1000, 10**5),
         "stage3_max_live_parameters": gathered,
-        "stage3_max_reuse_distance": reuse_distance,
+        "stage3_max_reuse_distance": gathered,
     }
+
+
+def decides_gathering(zero: Mapping[str, Any], parameters: int) -> bool:
+    """Whether a `zero_optimization` section rules out that mnlaunch keeps this many parameters gathered.
+
+    A size that `zero_sizes` has filled in, for an earlier model of the same trainer, rules out nothing.
+    """
+    filled = zero_sizes(parameters, 3)
+    for key in _GATHER_LIMITS:
+        limit = zero.get(key, zero.get(key.removeprefix("stage3_")))
+        if isinstance(limit, int | float) and limit < parameters and limit != filled.get(key):
+            return True
+    sizes = [zero.get(key) for key in _GATHER_GROUPS]
+    has_groups = any(isinstance(size, int) and size > 1 for size in sizes)
+    return has_groups or any(zero.get(key) for key in _GATHER_METHODS)
 
 
 def _merged(base: dict[str, Any], overlay: dict[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ VARIABLES = {
     "mlp_tiles": "MNLAUNCH_MLP_TILES",
     "kernels": "MNLAUNCH_KERNELS",
     "balance": "MNLAUNCH_BALANCE",
+    "once_a_step": "MNLAUNCH_ONCE_A_STEP",
     "saves": "MNLAUNCH_SAVES",
     "debug_layers": "MNLAUNCH_DEBUG_LAYERS",
     "seconds_to_stop": WARNING_VARIABLE,
@@ -40,6 +41,7 @@ class RankConfig(BaseModel):
         accumulation: The micro-batches of a step, if the job has decided them.
         balance: The job's `batch.balance`.
         fills_memory: Whether the job leaves `batch.micro` unset, so that the device's memory bounds a micro-batch.
+        once_a_step: Whether weights are gathered and gradients reduced once a step, where there is memory for that.
         sequence_parallel: Whether TP also splits the activations between its blocks.
         mlp_tiles: Into how many chunks of the sequence each MLP's work is cut.
         kernels: The job's `kernels`.
@@ -59,6 +61,7 @@ class RankConfig(BaseModel):
     accumulation: PositiveInt | None = None
     balance: Annotated[Literal["auto", "off"], BeforeValidator(switch)] = "auto"
     fills_memory: bool = False
+    once_a_step: Annotated[Literal["auto", "off"], BeforeValidator(switch)] = "auto"
     sequence_parallel: bool = False
     mlp_tiles: PositiveInt = 1
     kernels: Annotated[Literal["auto", "on", "off"], BeforeValidator(switch)] = "auto"

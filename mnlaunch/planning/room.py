@@ -66,7 +66,7 @@ def room_for(setup: TrainingSetup, device_bytes: float) -> Room:
         limit /= 2
 
     room = _with_most_tokens(Room(), setup, limit, FIRST_TOKENS)
-    if setup.offload == "none" and setup.stage == 3:
+    if setup.offload == "none" and setup.stage == 3 and not setup.decides_gathering:
         gathering = replace(room, keeps_gathered=True)
         if _fits(gathering, setup, limit):
             room = gathering

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mnlaunch.artifacts import row_rules
-from mnlaunch.configs.deepspeed import deepspeed_config, zero_sizes
+from mnlaunch.configs.deepspeed import decides_gathering, deepspeed_config, zero_sizes
 from mnlaunch.families.catalog import experts_of, has_known_sizes, tested_family
 from mnlaunch.families.packing import APART, packed_rows_in
 from mnlaunch.families.quantization import bytes_per_weight
@@ -390,12 +390,18 @@ class TrainingSetup:
     @cached_property
     def _sizes(self) -> dict[str, float]:
         held = elements(self.held(self.shard))
-        sizes: dict[str, float] = dict(zero_sizes(held, self.stage, self.layout.tp, self.offload == "all"))
+        sizes: dict[str, float] = dict(zero_sizes(held, self.stage))
         given: dict[str, Any] = deepspeed_config(self.job, self.layout)["zero_optimization"]
         for key, size in given.items():
             if type(size) in (int, float) and 0 <= size < 1e30:
                 sizes[key] = size
         return sizes
+
+    @property
+    def decides_gathering(self) -> bool:
+        """Whether the job's own DeepSpeed settings say how much ZeRO-3 keeps gathered, or how it gathers."""
+        given = deepspeed_config(self.job, self.layout)["zero_optimization"]
+        return decides_gathering(given, elements(self.held(self.shard)))
 
     def persistent(self, tensors: Iterable[tuple[int, int]]) -> int:
         """The elements of those tensors that are so small that ZeRO-3 keeps them gathered."""

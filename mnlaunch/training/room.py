@@ -64,6 +64,8 @@ def room_of(
     if setup and longest:
         setup = setup.with_length(longest)
     own = room_for(setup, device_bytes) if setup else Room()
+    if context.config.once_a_step == "off":
+        own = Room(own.tokens)
     by_rank = context.mesh.exchange(astuple(own))
     tokens, keeps_gathered, reduces_once = (min(column) for column in zip(*by_rank, strict=True))
     return Room(int(tokens), bool(keeps_gathered), bool(reduces_once))

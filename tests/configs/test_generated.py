@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mnlaunch.configs.accelerate import launch_arguments
-from mnlaunch.configs.deepspeed import deepspeed_config, zero_sizes
+from mnlaunch.configs.deepspeed import decides_gathering, deepspeed_config, zero_sizes
 from mnlaunch.configs.files import write_configs
 from mnlaunch.job.load import job_from, layout_of
 from scripts.generate import GENERATORS
@@ -74,10 +74,27 @@ def test_the_deepspeed_section_is_merged_in():
     assert config["wall_clock_breakdown"] is True
 
 
-@given(st.integers(10**4, 10**12), st.sampled_from([1, 2, 8]), st.booleans())
-def test_zero3_never_keeps_the_whole_model_gathered(whole, tp, offloads):
-    sizes = zero_sizes(whole // tp, 3, tp, offloads)
-    assert max(sizes["stage3_max_live_parameters"], sizes["stage3_param_persistence_threshold"]) <= whole / 2
+@given(st.integers(10**4, 10**12))
+def test_without_room_zero3_keeps_at_most_half_of_the_weights_gathered(parameters):
+    sizes = zero_sizes(parameters, 3)
+    assert max(sizes["stage3_max_live_parameters"], sizes["stage3_param_persistence_threshold"]) <= parameters / 2
+    assert not decides_gathering(sizes, parameters)
+
+
+@pytest.mark.parametrize(
+    ("zero", "decides"),
+    [
+        ({"stage3_param_persistence_threshold": "auto", "reduce_bucket_size": 5}, False),
+        ({"stage3_max_live_parameters": 1e9, "zero_hpz_partition_size": 1}, False),
+        ({"stage3_max_live_parameters": 1e6}, True),
+        ({"max_reuse_distance": 0}, True),
+        ({"stage3_param_persistence_threshold": 10}, True),
+        ({"zero_hpz_partition_size": 8}, True),
+        ({"zero_quantized_weights": True}, True),
+    ],
+)
+def test_a_jobs_own_limits_on_gathering_win(zero, decides):
+    assert decides_gathering(zero, 10**7) == decides
 
 
 @pytest.mark.parametrize("generator", GENERATORS, ids=lambda generator: generator.__name__)

@@ -1,17 +1,19 @@
 """Patches and private names of DeepSpeed's engine."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
-from deepspeed.runtime.utils import get_weight_norm
 from deepspeed.utils import groups
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from mnlaunch.compat.deepspeed.waits import gradient_norm
 from mnlaunch.compat.targets import Target
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
@@ -61,17 +63,20 @@ Target(f"{_ENGINE}._take_model_step", "lr_kwargs")
 Target(f"{_ENGINE}.step", uses="_take_model_step")
 Target(f"{_ENGINE}.get_global_grad_norm", uses="_global_grad_norm")
 
+Target(f"{_ENGINE}.clip_fp32_gradients", "")
+_UNFUSED = "deepspeed.runtime.fp16.unfused_optimizer:FP16_UnfusedOptimizer"
+Target(f"{_UNFUSED}.step", uses="_skip_invalid_grad_norm _update_scale unscale_and_clip_grads fp32_groups")
 
-def fix_stage_0(engine: DeepSpeedEngine) -> None:
-    """Corrects four faults of DeepSpeed's step without ZeRO. Call it on a new engine, before a checkpoint is loaded."""
+
+def fix_stage_0(engine: DeepSpeedEngine, tp_rank: int, tp_group: ProcessGroup | None) -> None:
+    """Corrects four faults of DeepSpeed's step without ZeRO, and has it compute the gradient's norm only once.
+
+    Call it on a new engine, before a checkpoint is loaded. `tp_group` is None without TP.
+    """
     optimizer = engine.optimizer
     backward = engine.backward
     step = engine._take_model_step
-
-    if isinstance(optimizer, FP16_UnfusedOptimizer):
-        # In 16 bits it allocates its state by taking a step, which decays the weights and shifts Adam's count.
-        engine.basic_optimizer.state.clear()
-        optimizer.refresh_fp32_params()
+    scaled_norm = 0.0  # of the running step
 
     def scale() -> float:
         return float(optimizer.loss_scale_config.cur_scale) if engine.fp16_enabled() else 1.0
@@ -81,16 +86,49 @@ def fix_stage_0(engine: DeepSpeedEngine) -> None:
         return backward(loss.float() * scale(), **kwargs)
 
     def step_with_norm(*args: Any) -> None:
-        parameters = [parameter for parameter in engine.module.parameters() if parameter.grad is not None]
-        for parameter in parameters:
+        nonlocal scaled_norm
+        pairs = [(parameter, parameter.grad) for parameter in engine.module.parameters() if parameter.grad is not None]
+        for parameter, gradient in pairs:
             # In 16 bits it looks for the mark of a split parameter on the gradient, and so counts one rank's parts.
-            parameter.grad.tensor_model_parallel = getattr(parameter, "tensor_model_parallel", False)
-        norm = get_weight_norm([parameter.grad for parameter in parameters], mpu=engine.mpu) / scale()
+            gradient.tensor_model_parallel = getattr(parameter, "tensor_model_parallel", False)
+        scaled_norm = gradient_norm(pairs, tp_rank, [tp_group] if tp_group else [], engine.device).item()
+        norm = scaled_norm / scale()
         step(*args)
         engine._global_grad_norm = norm  # in fp32 it reports none
 
+    def clip_fp32_gradients() -> None:
+        torch.nn.utils.clip_grads_with_norm_(
+            engine.module.parameters(), engine.gradient_clipping(), torch.full((), scaled_norm, device=engine.device)
+        )
+
+    if isinstance(optimizer, FP16_UnfusedOptimizer):
+        # In 16 bits it allocates its state by taking a step, which decays the weights and shifts Adam's count.
+        engine.basic_optimizer.state.clear()
+        optimizer.refresh_fp32_params()
+        if not optimizer.fused_lamb_legacy:
+            optimizer.step = lambda: _step_in_16_bits(optimizer, scaled_norm)
     engine.backward = scaled_backward
     engine._take_model_step = step_with_norm
+    engine.clip_fp32_gradients = clip_fp32_gradients
+
+
+def _step_in_16_bits(optimizer: FP16_UnfusedOptimizer, scaled_norm: float) -> None:
+    """Its own step, which would wait for the device once for each parameter to learn what the norm already says."""
+    if not math.isfinite(scaled_norm):
+        optimizer._skip_invalid_grad_norm()
+        return
+    optimizer.overflow = False
+    pairs: list[tuple[Tensor, Tensor]] = []
+    for masters, parameters in zip(optimizer.fp32_groups, optimizer.fp16_groups, strict=True):
+        pairs += zip(masters, parameters, strict=True)
+    for master, parameter in pairs:
+        master.grad = torch.zeros_like(master) if parameter.grad is None else parameter.grad.to(master.dtype)
+    optimizer.unscale_and_clip_grads(scaled_norm)
+    optimizer._update_scale(False)  # only now, since it may double the scale that the gradients have
+    optimizer.optimizer.step()
+    for master, parameter in pairs:
+        master.grad = None
+        parameter.data.copy_(master.data)
 
 
 Target(f"{_ENGINE}.save_checkpoint", "save_dir", uses="save_non_zero_checkpoint")

@@ -27,9 +27,9 @@ def set_timeout(group: dist.ProcessGroup, seconds: float) -> None:
     _SET_TIMEOUT.get()(timedelta(seconds=seconds), group)
 
 
-def norms(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Each tensor's norm, with one kernel for them all."""
-    return torch.stack(_NORMS.get()(tensors))
+def norms(tensors: Sequence[torch.Tensor], dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Each tensor's norm, with one kernel for them all. It is computed in `dtype`, if that is given."""
+    return torch.stack(_NORMS.get()(tensors, 2, dtype=dtype))
 
 
 @contextmanager

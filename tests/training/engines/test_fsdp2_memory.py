@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from torch import nn
 
-from mnlaunch.training.engines.fsdp2.sharding import layers_of
+from mnlaunch.training.engines.layers import layers_of
 from mnlaunch.verify import tiny
 from tests.support.workload import Workload
 

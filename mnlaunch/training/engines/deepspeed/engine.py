@@ -20,6 +20,7 @@ from mnlaunch.artifacts.manifest import Manifest
 from mnlaunch.compat import cpu
 from mnlaunch.compat.accelerate.accelerator import as_prepared, change_class, forget_deepspeed_plugin
 from mnlaunch.compat.deepspeed import engine as patches
+from mnlaunch.compat.deepspeed import reducing, stage3, waits
 from mnlaunch.compat.deepspeed.checkpoints import read_files_with
 from mnlaunch.compat.torch import distributed
 from mnlaunch.findings import Failure, Finding
@@ -29,6 +30,7 @@ from mnlaunch.training.accelerator import MeshAccelerator, PlanLoader
 from mnlaunch.training.checkpoint.store import Storage
 from mnlaunch.training.engines.base import OptimizerSummary, ShardingEngine, gather_state_dict, saved_tensors
 from mnlaunch.training.engines.deepspeed import resharding, saved_state, zero
+from mnlaunch.training.engines.deepspeed.kept_weights import KeptWeights
 from mnlaunch.training.engines.deepspeed.parameter_groups import drop_idle_groups
 from mnlaunch.training.launch import EngineSettings
 from mnlaunch.training.mesh import Mesh
@@ -56,6 +58,7 @@ class DeepSpeed(ShardingEngine):
         self._args = args
         self._engine: DeepSpeedEngine = None  # until `start`
         self._frozen: dict[nn.Module, DeepSpeedEngine] = {}
+        self._room = Room()  # the trained model's
 
     def adapt_accelerator(self, accelerator: Accelerator, plan_loader: PlanLoader) -> None:
         accelerator = change_class(accelerator, MeshAccelerator)
@@ -64,8 +67,12 @@ class DeepSpeed(ShardingEngine):
         accelerator.full_state_dict = self.state_dict_gatherer(self._args)
 
     def shard(self, model: nn.Module, room: Room) -> None:
+        self._room = room
+        self._place(model)
+
+    def _place(self, model: nn.Module) -> None:
         config = self._args.deepspeed_plugin.hf_ds_config
-        zero.fill_sizes(config.config, model, self.mesh.tp.size)
+        zero.fill_sizes(config.config, model)
         # ZeRO-3 gathers a module's weights for its own forward, and adapters on experts are used outside theirs.
         for block in expert_blocks(model):
             set_z3_leaf_module(block, True)
@@ -78,8 +85,8 @@ class DeepSpeed(ShardingEngine):
             cpu.tune()
 
     def shard_frozen(self, model: nn.Module, room: Room) -> nn.Module:
-        self.shard(model, room)
-        self._frozen[model] = self._forward_only_engine(model)
+        self._place(model)
+        self._frozen[model] = self._forward_only_engine(model, room)
         return self._frozen[model]
 
     @contextmanager
@@ -91,7 +98,7 @@ class DeepSpeed(ShardingEngine):
         if trainer.deepspeed is not None:
             yield
             return
-        engine = self._forward_only_engine(trainer.model)
+        engine = self._forward_only_engine(trainer.model, self._room)
         trainer.deepspeed = engine
         try:
             with as_prepared(trainer.accelerator, engine):
@@ -101,16 +108,28 @@ class DeepSpeed(ShardingEngine):
         engine.empty_partition_cache()
         engine.destroy()
 
-    def _forward_only_engine(self, model: nn.Module) -> DeepSpeedEngine:
+    def _forward_only_engine(self, model: nn.Module, room: Room) -> DeepSpeedEngine:
         config = zero.forward_only(self._args.deepspeed_plugin.deepspeed_config)
         engine, *_ = deepspeed.initialize(model=model, config=config)
         if self.mesh.tp.size > 1:
             patches.skip_batch_check(engine)
+        self._adapt_forward(engine, room)
         engine.eval()  # unlike a module's, it returns nothing
         return engine
 
+    def _adapt_forward(self, engine: DeepSpeedEngine, room: Room) -> None:
+        waits.stop_timing(engine)
+        if self.zero_stage < 3:
+            return
+        stage3.speed_up_linear()
+        bucket_size = engine.zero_prefetch_bucket_size()
+        if room.keeps_gathered:
+            stage3.hand_gathering_to(KeptWeights(engine.module, self.mesh.shard, bucket_size), engine)
+        else:
+            stage3.gather_by_layer(engine, zero.small_layers(engine.module, bucket_size))
+
     def blend(self, frozen: DeepSpeedEngine, model: nn.Module, share: float) -> None:
-        frozen.empty_partition_cache()  # ZeRO-3 keeps small weights gathered, and those copies would be stale
+        frozen.empty_partition_cache()  # the weights that it keeps gathered would be stale
         super().blend(frozen, model, share)
 
     def local_shard(self, parameter: nn.Parameter) -> Tensor:
@@ -149,10 +168,15 @@ class DeepSpeed(ShardingEngine):
         for group in {engine.data_parallel_group, mesh.tp.group}:
             if group is not None:
                 distributed.set_timeout(group, self._args.ddp_timeout)
-        if not self.zero_stage:
-            patches.fix_stage_0(engine)
         if self.zero_stage == 3:
             zero.gather_for_dora(engine.module)
+        self._adapt_forward(engine, self._room)
+        if self.zero_stage:
+            waits.wait_once_a_step(engine, mesh.tp.rank)
+        else:
+            patches.fix_stage_0(engine, mesh.tp.rank, mesh.tp.group)
+        if self.zero_stage >= 2 and self._room.reduces_once:
+            reducing.reduce_once_a_step(engine)
         if not storage.is_shared:
             patches.use_node_local_storage(engine, mesh.tp.size, mesh.shard.size, storage.first_rank)
         if mesh.tp.size > 1:

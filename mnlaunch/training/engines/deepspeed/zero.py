@@ -11,22 +11,39 @@ from deepspeed import DeepSpeedEngine
 from deepspeed.utils import groups
 from peft.tuners.lora import LoraLayer
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from mnlaunch.configs.deepspeed import zero_sizes
+from mnlaunch.training.engines.layers import layers_of
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.tensor_parallel.collectives import all_gather
 from mnlaunch.training.model.tensor_parallel.experts import read_shard
 from mnlaunch.training.model.tensor_parallel.splits import split_of
 
+_PREFETCH_SLACK = 1.25  # a prefetch ends only with the weight that overfills its bucket
 
-def fill_sizes(config: dict[str, Any], model: nn.Module, tp: int) -> None:
+
+def fill_sizes(config: dict[str, Any], model: nn.Module) -> None:
     """Sets the ZeRO sizes that the config leaves out or at "auto", from this TP rank's slice of the model."""
     zero = config.get("zero_optimization", {})
     count = sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in model.parameters())
-    offloaded = zero.get("offload_param", {}).get("device", "none") != "none"
-    for key, size in zero_sizes(count, zero.get("stage", 0), tp, offloaded).items():
+    for key, size in zero_sizes(count, zero.get("stage", 0)).items():
         if zero.get(key, "auto") == "auto":
             zero[key] = size
+
+
+def small_layers(model: nn.Module, prefetched: int) -> list[nn.Module]:
+    """The layers that ZeRO-3 may gather as one, since it fetches about that many elements ahead anyway.
+
+    Only transformers' layers qualify: ZeRO-3 frees a module once its positional arguments have their gradients, and
+    these always get their input that way.
+    """
+    layers: list[nn.Module] = []
+    for layer in layers_of(model):
+        size = sum(getattr(parameter, "ds_numel", 0) for parameter in layer.parameters())
+        if isinstance(layer, GradientCheckpointingLayer) and size <= _PREFETCH_SLACK * prefetched:
+            layers.append(layer)
+    return layers
 
 
 def is_unsharded(model: nn.Module) -> bool:

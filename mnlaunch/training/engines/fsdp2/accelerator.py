@@ -18,12 +18,14 @@ class FSDPAccelerator(MeshAccelerator):
         units: The modules that FSDP2 gathers one at a time.
         replaced: For each parameter that the model had before it was sharded, the one that has taken its place.
         keeps_gathered: Whether the weights stay gathered between a step's micro-batches, as at stage 2.
+        reduces_once: Whether the full gradients are added up on the rank, and reduced in a step's last micro-batch.
         scales_loss: Whether training is in fp16.
     """
 
     units: list[FSDPModule]
     replaced: Mapping[Tensor, Tensor]
     keeps_gathered: bool
+    reduces_once: bool
     scales_loss: bool
     _shard_optimizer: ShardOptimizer
 
@@ -41,9 +43,10 @@ class FSDPAccelerator(MeshAccelerator):
         return super().prepare_optimizer(optimizer)
 
     def backward(self, loss: Tensor, **_: object) -> None:
-        """Each micro-batch leaves sharded gradients. What need happen only once a step waits for the last one."""
+        """What need happen only once a step waits for its last micro-batch."""
         is_last = self.sync_gradients
         for unit in self.units:
+            unit.set_requires_gradient_sync(is_last or not self.reduces_once, recurse=False)
             unit.set_requires_all_reduce(is_last, recurse=False)  # between hybrid sharding's replicas
             unit.set_reshard_after_backward(is_last or not self.keeps_gathered, recurse=False)
         self._shard_optimizer.backward(loss)

@@ -1,7 +1,7 @@
 """FSDP2 behind the engine interface."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from mnlaunch.artifacts.manifest import Manifest
 from mnlaunch.compat import cpu
 from mnlaunch.compat.accelerate import fsdp
 from mnlaunch.compat.accelerate.accelerator import change_class
-from mnlaunch.compat.torch.fsdp import forget_states
+from mnlaunch.compat.torch.fsdp import add_up_in_fp32, forget_states
 from mnlaunch.findings import Failure
 from mnlaunch.job.layout import Layout
 from mnlaunch.planning.room import Room
@@ -50,9 +50,7 @@ class FSDP2(ShardingEngine):
         self.zero_stage = settings.zero_stage
         self.optimizer_name = str(args.optim.value)
         self._args = args
-        self._sharder = Sharder(
-            groups, args.device, compute_dtype(args), reshards=settings.zero_stage == 3, offloads=settings.offloads
-        )
+        self._sharder = Sharder(groups, args.device, compute_dtype(args), offloads=settings.offloads)
         args.bf16_full_eval = args.fp16_full_eval = False  # they would round the fp32 shards
 
     @property
@@ -64,39 +62,47 @@ class FSDP2(ShardingEngine):
         self._accelerator.mesh = self.mesh
         self._accelerator.plan_loader = plan_loader
         self._accelerator.full_state_dict = self.state_dict_gatherer(self._args)
-        self._accelerator.keeps_gathered = self.zero_stage == 2
         self._accelerator.scales_loss = self._args.fp16
         fsdp.leave_precision_to_fsdp(accelerator)
 
     def shard(self, model: nn.Module, room: Room) -> None:
         self._model = model
-        self._accelerator.replaced = self._shard(model)
+        self._accelerator.replaced = self._shard(model, room)
         self._accelerator.units = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        self._accelerator.keeps_gathered = not self._reshards(room)
+        self._accelerator.reduces_once = room.reduces_once
+        if room.reduces_once:
+            for unit in self._accelerator.units:
+                add_up_in_fp32(unit)
         if cpu.wanted():
             cpu.schedule_as_batch()
 
     def shard_frozen(self, model: nn.Module, room: Room) -> nn.Module:
-        self._shard(model)
+        self._shard(model, room)
         if self.mesh.shard.size == 1:
             gather_once(model)
         return model
 
-    def _shard(self, model: nn.Module) -> dict[Tensor, Tensor]:
+    def _reshards(self, room: Room) -> bool:
+        """Whether a layer's weights are freed after each use. Stage 3 with room runs as stage 2 does."""
+        return self.zero_stage == 3 and not room.keeps_gathered
+
+    def _shard(self, model: nn.Module, room: Room) -> dict[Tensor, Tensor]:
         if self.mesh.tp.size == 1 and getattr(unwrapped(model), "is_quantized", False):
             raise Failure(QUANTIZED_WITHOUT_TP)
-        replaced = self._sharder.shard(model)
+        replaced = self._sharder.shard(model, self._reshards(room))
         if hasattr(model, "generate"):
-            vars(model)["generate"] = self._generating(model)
+            vars(model)["generate"] = self._generating(model, self._reshards(room))
         return replaced
 
-    def _generating(self, model: Any) -> Callable[..., Any]:
+    def _generating(self, model: Any, reshards: bool) -> Callable[..., Any]:
         """`generate` for ranks with different prompts, which may finish after different numbers of tokens."""
         stock = model.generate
 
         @wraps(stock)
         def generate(*args: Any, **kwargs: Any) -> Any:
             if self.zero_stage == 3 and getattr(self._args, "ds3_gather_for_generation", False):
-                with keeping_gathered(model):
+                with keeping_gathered(model) if reshards else nullcontext():
                     return stock(*args, **kwargs)
             # Each token gathers each layer. transformers knows that only of a model without an adapter.
             return stock(*args, **kwargs | {"synced_gpus": self.mesh.batch.size > 1})

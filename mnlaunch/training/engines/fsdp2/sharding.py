@@ -5,7 +5,6 @@ between forward passes, and never meet a matrix product, an embedding or a norm.
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,6 +28,7 @@ from torch.distributed.tensor import DTensor
 from mnlaunch.compat.accelerate.fsdp import mark_prepared
 from mnlaunch.compat.torch import fsdp
 from mnlaunch.training.engines.fsdp2.groups import Groups
+from mnlaunch.training.engines.layers import layers_of
 from mnlaunch.training.model.tensor_parallel.experts import read_shard
 from mnlaunch.training.model.tensor_parallel.splits import split_of
 
@@ -45,31 +45,6 @@ def rows_by_rank(rows: int, shards: int) -> tuple[int, ...]:
     """How many rows FSDP2 gives each rank: equal chunks, of which the last ones may be short or empty."""
     chunk = math.ceil(rows / shards)
     return tuple(min(chunk, max(rows - rank * chunk, 0)) for rank in range(shards))
-
-
-def layers_of(model: nn.Module) -> list[nn.Module]:
-    """The modules that are gathered one by one. One that shares a parameter with another stays with the root."""
-    uses = _uses(model)
-    layers = []
-    for layer in dict.fromkeys(_list_members(model)):
-        own_uses = _uses(layer)
-        if own_uses and all(count == uses[key] for key, count in own_uses.items()):
-            layers.append(layer)
-    return layers
-
-
-def _list_members(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost members of ModuleLists that have a forward of their own."""
-    for child in module.children():
-        if isinstance(module, nn.ModuleList) and type(child).forward is not nn.Module.forward:
-            yield child
-        else:
-            yield from _list_members(child)
-
-
-def _uses(module: nn.Module) -> Counter[int]:
-    """Under how many names the module has each parameter, by its id."""
-    return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
 def reshard(model: nn.Module) -> None:
@@ -107,26 +82,27 @@ class Sharder:
 
     Attributes:
         dtype: Of computing and of communication. Trained shards are kept in fp32, and frozen ones in this dtype.
-        reshards: Whether a layer's weights are freed after its forward pass, and gathered again for the backward pass.
         offloads: Whether the shards are kept in host memory.
     """
 
     groups: Groups
     device: torch.device
     dtype: torch.dtype
-    reshards: bool
     offloads: bool
 
-    def shard(self, model: nn.Module) -> dict[Tensor, Tensor]:
-        """Shards a model in place. Returns, for each parameter that it had, the one that has taken its place."""
+    def shard(self, model: nn.Module, reshards: bool) -> dict[Tensor, Tensor]:
+        """Shards a model in place. Returns, for each parameter that it had, the one that has taken its place.
+
+        With `reshards`, a layer's weights are freed after its forward pass, and gathered again for the backward pass.
+        """
         before = dict(model.named_parameters())
         for buffer in model.buffers():
             buffer.data = buffer.data.to(self.device, copy=True)
         for layer in layers_of(model):
-            self._shard_module(layer, self.reshards)
+            self._shard_module(layer, reshards)
         # The backward pass begins with the head, so a trained root would be gathered again at once.
         is_trained = any(parameter.requires_grad for parameter in before.values())
-        self._shard_module(model, self.reshards and not is_trained)
+        self._shard_module(model, reshards and not is_trained)
         if hasattr(model, "generate"):
             register_fsdp_forward_method(model, "generate")
         if is_peft_model(model):
