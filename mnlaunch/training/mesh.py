@@ -14,6 +14,13 @@ from mnlaunch.compat.torch.distributed import all_gather_single
 from mnlaunch.job.layout import Layout
 
 
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copies a tensor of the host's to a GPU without waiting for the work that is queued there."""
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 @dataclass(frozen=True)
 class Axis:
     """The ranks that differ from this one in a single coordinate."""
@@ -78,12 +85,12 @@ class Mesh:
             if isinstance(numbers, torch.Tensor):
                 return [numbers.tolist()]
             return [list(numbers)]
-        mine = torch.as_tensor(numbers, dtype=torch.float64, device=self.device)
+        mine = to_device(torch.as_tensor(numbers, dtype=torch.float64), self.device)
         everyone = mine.new_empty(self.world_size * len(numbers))
         all_gather_single(everyone, mine)
         return everyone.view(self.world_size, -1).tolist()
 
-    def sum_over_loss_axis(self, numbers: Sequence[float]) -> list[float]:
+    def sum_over_loss_axis(self, numbers: Sequence[float] | torch.Tensor) -> list[float]:
         """A collective of the world that adds up numbers which the ranks of each TP group have alike."""
         rows = self.exchange(numbers)[:: self.tp.size]
         return [sum(column) for column in zip(*rows, strict=True)]

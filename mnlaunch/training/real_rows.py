@@ -1,6 +1,6 @@
 """Keeps the padding samples of an exact loader out of losses, metrics and predictions. See `sampler` for the terms."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.tensor_parallel.collectives import all_gather
 from mnlaunch.training.model.tensor_parallel.splits import Split
-from mnlaunch.training.sampler import IGNORED_LABEL, counted
+from mnlaunch.training.sampler import IGNORED_LABEL, Counted, counted
 
 
 class RealRows:
@@ -52,6 +52,11 @@ class RealRows:
             if count == 0:
                 self.padding_batches.append(batch)
             yield batch
+
+    def note_regrouped(self, counts: Sequence[int]) -> None:
+        """Balancing has put other micro-batches in the place of the step's, with these numbers of real rows."""
+        self.of_step = list(counts)
+        self._factors = [float(count > 0) for count in counts]
 
     def without_padding_labels(self, batches: list[Any]) -> list[Any]:
         """The batches as their labels are to be counted."""
@@ -99,11 +104,11 @@ class RealRows:
         finally:
             self._current_factor = factor
 
-    def noting_evaluation(self, batches: Iterable[Any]) -> Iterator[Any]:
+    def noting_evaluation(self, batches: Iterable[Counted]) -> Iterator[Any]:
         """Passes on the batches of an evaluation, each of which is the current one until the next is fetched."""
         self.is_evaluating = True
         try:
-            for batch, count in map(counted, batches):
+            for batch, count in batches:
                 self.current = count
                 yield batch
         finally:
@@ -145,9 +150,19 @@ class EvaluationLoader:
 
     Args:
         trims: Whether one process would trim a short batch's losses to its rows. See `_trimmed`.
+        balance: Passes on the batches, in the same order, and may add to each.
     """
 
-    def __init__(self, loader: DataLoader, batch_size: int, real_rows: RealRows, mesh: Mesh, trims: bool) -> None:
+    def __init__(
+        self,
+        loader: DataLoader,
+        batch_size: int,
+        real_rows: RealRows,
+        mesh: Mesh,
+        trims: bool,
+        balance: Callable[[Iterable[Counted]], Iterable[Counted]],
+    ) -> None:
+        self._balance = balance
         self._trims = trims
         self.dataset = loader.dataset
         self.batch_size = batch_size
@@ -159,7 +174,7 @@ class EvaluationLoader:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._real_rows.noting_evaluation(self._loader)
+        return self._real_rows.noting_evaluation(self._balance(map(counted, self._loader)))
 
     def gather(self, values: Any) -> Any:
         """A collective that joins all ranks' losses, logits or labels of the current batches."""

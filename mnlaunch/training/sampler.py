@@ -40,6 +40,7 @@ _KEPT_SETTINGS = (
 )
 
 Row = TypeVar("Row")
+Counted = tuple[Any, int | None]  # a batch, and its number of real rows
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class LoaderPlan:
         micro_batches: In one step of training. None for an evaluation.
         masks_padding: Whether a uniform loader's padding samples lose their labels. Only a loss that counts its
             tokens allows that.
+        on_host: Whether an exact loader leaves its batches on the host, for balancing.
         exact: Whether the loader is exact, and not uniform.
     """
 
@@ -59,17 +61,19 @@ class LoaderPlan:
     data_seed: int
     micro_batches: int | None
     masks_padding: bool
+    on_host: bool = False
     exact: bool = False
 
 
 def shard_loader(loader: DataLoader, mesh: Mesh, plan: LoaderPlan, non_blocking: bool) -> DataLoader:
-    """This rank's share of a loader that was made for one process. Its batches arrive on the rank's device."""
+    """This rank's share of a loader that was made for one process."""
     if loader.batch_sampler is None:
         message = "This loader has no batch_size, so mnlaunch cannot give the ranks of a TP group the same rows."
         raise refusal(message, "give it a batch_size or a batch_sampler, or set parallel.tp to 1.")
     batch_size = loader.batch_size
     settings = {name: getattr(loader, name) for name in _KEPT_SETTINGS}
-    settings |= {"device": mesh.device, "_drop_last": loader.drop_last, "_non_blocking": non_blocking}
+    device = None if plan.exact and plan.on_host else mesh.device
+    settings |= {"device": device, "_drop_last": loader.drop_last, "_non_blocking": non_blocking}
     settings["collate_fn"] = partial(_collate, loader.collate_fn, plan)
     settings["worker_init_fn"] = partial(seed_worker, num_workers=loader.num_workers, rank=mesh.batch.rank)
     # A generator of its own: the global one is seeded for each step, and must not move when an epoch starts.
@@ -98,7 +102,7 @@ def exact_loader(loader: DataLoader) -> DataLoader | None:
     return make_exact() if make_exact else None
 
 
-def counted(item: Any) -> tuple[Any, int | None]:
+def counted(item: Any) -> Counted:
     """A loader's item as the collator's batch and its number of real rows, which only an exact loader knows."""
     if isinstance(item, dict) and item.keys() == {_BATCH, _REAL_ROWS}:
         return item[_BATCH], item[_REAL_ROWS]

@@ -16,6 +16,8 @@ STEP_METHODS = (
     "_inner_training_loop",
     "_run_epoch",
 )
+# One that replaces one of these looks at each batch, and expects it in its collator's form.
+BATCH_METHODS = ("_prepare_inputs", "_prepare_input", "_get_num_items_in_batch")
 # One that replaces one of these may multiply by the head's weight itself.
 LOSS_METHODS = ("compute_loss", "_compute_loss", "training_step", "prediction_step")
 # One that replaces one of these goes around the guard, which keeps TP peers on the same rows.

@@ -1,6 +1,8 @@
 """The kernel with which TRL's trainers score tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +17,9 @@ Target(
     "ctx hidden weight bias targets temperature chunk_size final_logit_softcapping logit_scale outputs "
     "support_ids score_ids",
 )
-Target("trl.trainer.utils:add_fused_lm_head", uses="_ChunkedLogProbFunction")
+Target("trl.trainer.utils:add_fused_lm_head", uses="_ChunkedLogProbFunction _use_triton")
+_SELECTS_TOKENS = Target("trl.trainer.utils:_use_triton", "device")
+_is_selected = ContextVar("is_selected", default=False)
 
 # The type of `mnlaunch.training.loss.token_scores`, which this package may not import.
 ScoreTokens = Callable[..., tuple[Tensor, ...]]
@@ -25,6 +29,21 @@ _CHOSEN_IDS = Finding(
     "The loss asks for support_ids or score_ids, which a head that TP has split cannot score.",
     "set `splits_head = False` in the Trainer's class.",
 )
+
+
+def score_only_labelled_tokens() -> None:
+    """TRL picks out the labelled tokens before the head only where it has Triton. This makes it do so everywhere."""
+    _SELECTS_TOKENS.replace(lambda _device: not _is_selected.get())
+
+
+@contextmanager
+def tokens_already_selected() -> Iterator[None]:
+    """Inside, the head gets only labelled tokens, so TRL need not wait for the device to pick them out."""
+    before = _is_selected.set(True)
+    try:
+        yield
+    finally:
+        _is_selected.reset(before)
 
 
 def score_heads_with(scores: ScoreTokens, applies_to: Callable[[Tensor], object]) -> None:

@@ -26,6 +26,7 @@ def prepare_model(
     room: Room,
     frozen: bool = False,
     splits_head: bool = True,
+    balances: bool = False,
 ) -> nn.Module:
     """Splits a model for TP, gives it its kernels, and hands it to the engine. All ranks must call it.
 
@@ -36,19 +37,26 @@ def prepare_model(
         room: What the engine may keep on the device.
         frozen: Whether it is a second model that only runs forward, such as DPO's reference.
         splits_head: Whether TP splits the embeddings and the head too.
+        balances: Whether the trainer may give it rows that lie end to end.
 
     Returns:
         The module to call for a forward pass. An engine may wrap a frozen model.
     """
     engine = context.engine
-    prepare = partial(_prepare, model, context, args, room, frozen, splits_head)
+    prepare = partial(_prepare, model, context, args, room, frozen, splits_head, balances)
     if frozen and this_rank.script and isinstance(engine, ShardingEngine):
         return hold_frozen(model, engine, args, prepare)  # for the trained model, `ModelKeeper` does the same
     return prepare()
 
 
 def _prepare(
-    model: nn.Module, context: RankContext, args: TrainingArguments, room: Room, frozen: bool, splits_head: bool
+    model: nn.Module,
+    context: RankContext,
+    args: TrainingArguments,
+    room: Room,
+    frozen: bool,
+    splits_head: bool,
+    balances: bool,
 ) -> nn.Module:
     config, mesh, engine = context.config, context.mesh, context.engine
     align_grouped_products()
@@ -58,7 +66,7 @@ def _prepare(
         keep_from_autotp(model)  # a teacher or a reward model of any family runs on each TP rank in full
     elif mesh.tp.size > 1:
         parallelize(model, mesh, config.sequence_parallel, splits_head)
-    use_kernels(model, args, mesh, config)
+    use_kernels(model, args, mesh, config, balances)
     if frozen:
         assert isinstance(engine, ShardingEngine), "otherwise TRL prepares its second models itself"
         return engine.shard_frozen(model, room)

@@ -19,6 +19,7 @@ from mnlaunch.compat import versions
 from mnlaunch.compat.torch import distributed
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.training.engines.base import Engine
+from mnlaunch.training.mesh import to_device
 from mnlaunch.training.model.tensor_parallel.splits import split_of
 
 DRIFT_EVERY = 10  # steps; the weights are also compared before every save
@@ -90,13 +91,14 @@ class Guard:
                 if parameter.requires_grad and split_of(parameter) is None:
                     self._replicated[name] = parameter
 
-    def check_batches(self, batches: list[Any], step: int) -> None:
+    def check_batches(self, batches: list[Any], step: int, on_host: bool = False) -> None:
         """Compares TP peers' batches. In the forward pass, unequal shapes would hang a collective."""
         self.batches_step = step
         tp = self.mesh.tp.size
         if tp == 1:
             return
-        digest = _digest(batches, self._loss.new_zeros((), dtype=torch.int64)) >> 12  # what a double holds exactly
+        zero = torch.zeros((), dtype=torch.int64, device="cpu" if on_host else self.mesh.device)
+        digest = _digest(batches, zero) >> 12  # what a double holds exactly
         digests = [row[-1] for row in self._exchange(digest)]
         for rank, own in enumerate(digests):
             first_peer = rank - rank % tp
@@ -158,7 +160,7 @@ class Guard:
 
     def _on_device(self, number: Tensor | float) -> Tensor:
         if isinstance(number, Tensor):
-            return number.to(self.mesh.device, torch.float64).reshape(())
+            return to_device(number.double(), self.mesh.device).reshape(())
         return self._loss.new_full((), number, dtype=torch.float64)
 
     def _judge(self, step: int, by_rank: list[_StepResults]) -> None:

@@ -11,6 +11,7 @@ from mnlaunch.compat.trl.metrics import diverting_metrics, record_metrics
 from mnlaunch.data.splits import Rows
 from mnlaunch.data.training_data import check_trls_rows
 from mnlaunch.methods.dpo import DPO
+from mnlaunch.training.balance.forward import FORWARD, Part
 from mnlaunch.training.trainers.metric_means import MetricMeans
 from mnlaunch.training.trainers.mixin import ParallelTrainer
 from mnlaunch.training.trainers.precomputing import PrecomputesReference
@@ -26,6 +27,7 @@ class DPOTrainer(PrecomputesReference, trl.DPOTrainer, ParallelTrainer):
 
     method_spec = DPO
     reference_columns = ("ref_chosen_logps", "ref_rejected_logps")
+    precompute_ref_logps: bool
     _total_train_tokens: int
 
     def __init__(
@@ -44,7 +46,6 @@ class DPOTrainer(PrecomputesReference, trl.DPOTrainer, ParallelTrainer):
                 loading.enter_context(self._trl_inputs.loading(model, prepares_data))
             super().__init__(model, ref_model, args, *more, **kwargs)
 
-        self._has_batch_loss = self.aux_loss_enabled or DPO.has_batch_loss({"loss_type": list(self.loss_types)})
         self._means = {"train": MetricMeans(self.mesh), "eval": MetricMeans(self.mesh)}
         self._own_tokens = 0  # that this rank has trained on in the running step
 
@@ -66,6 +67,10 @@ class DPOTrainer(PrecomputesReference, trl.DPOTrainer, ParallelTrainer):
 
     # One step
 
+    @property
+    def has_batch_loss(self) -> bool:
+        return self.aux_loss_enabled or DPO.has_batch_loss({"loss_type": list(self.loss_types)})
+
     def mean_loss_weights(self, batches: list[Any]) -> list[int] | None:
         if not self.has_stock_steps:  # a script's own loss or loop keeps TRL's meaning
             return None
@@ -78,7 +83,7 @@ class DPOTrainer(PrecomputesReference, trl.DPOTrainer, ParallelTrainer):
         In an evaluation, and for a loss over the pairs of a micro-batch together, all count alike except padding.
         """
         pairs = len(batch["input_ids"]) // 2 if real_pairs is None else real_pairs
-        if training and not self._has_batch_loss:
+        if training and not self.has_batch_loss:
             return pairs
         return min(pairs, 1)
 
@@ -95,11 +100,27 @@ class DPOTrainer(PrecomputesReference, trl.DPOTrainer, ParallelTrainer):
         if not self.has_stock_steps:
             return super().compute_loss(model, inputs, *args, **kwargs)
 
+        part = inputs.pop(FORWARD, None)
         with self.accelerator.gathering("local"), diverting_metrics(self) as metrics:
-            result = super().compute_loss(model, inputs, *args, **kwargs)
+            if part:
+                result = self._loss_of_part(part, model, inputs, *args, **kwargs)
+            else:
+                result = super().compute_loss(model, inputs, *args, **kwargs)
         training = self.model.training and self.is_in_train
         self._add_metrics(metrics, inputs, training)
         return self.real_rows.weighted(result)
+
+    def _loss_of_part(self, part: Part, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """TRL would call the reference itself, on the padded batch. So it gets those scores as precomputed ones."""
+        if self.reference_columns[0] not in inputs:
+            reference = part.in_place_of(self.ref_model or self.model, role="reference")
+            inputs = inputs | self._reference_scores(reference, inputs)
+        precomputes = self.precompute_ref_logps
+        self.precompute_ref_logps = True
+        try:
+            return super().compute_loss(part.in_place_of(model), inputs, *args, **kwargs)
+        finally:
+            self.precompute_ref_logps = precomputes
 
     def _add_metrics(self, metrics: dict[str, float], batch: dict[str, Tensor], training: bool) -> None:
         weight = self._weight(batch, self.real_rows.current, training)
@@ -107,7 +128,7 @@ class DPOTrainer(PrecomputesReference, trl.DPOTrainer, ParallelTrainer):
         by_token = None
         if weight and training:
             self._own_tokens += int(tokens)
-            if not self._has_batch_loss:
+            if not self.has_batch_loss:
                 by_token = _token_weights(batch["completion_mask"])
         self._means["train" if training else "eval"].add(metrics, weight, by_token)
 

@@ -9,6 +9,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -30,6 +31,8 @@ from mnlaunch.methods import MethodSpec
 from mnlaunch.planning.room import Room
 from mnlaunch.supervision.rank.progress import SupervisedCallback
 from mnlaunch.training import inputs, length_groups, portable_save, script_checks, workers
+from mnlaunch.training.balance.balancer import SKIPPED, BalancedStep, Balancer
+from mnlaunch.training.balance.forward import model_inputs
 from mnlaunch.training.checkpoint import earlier_results, final_model, model_card
 from mnlaunch.training.checkpoint.manager import CheckpointManager, TrainingRun
 from mnlaunch.training.checkpoint.ownership import leasing_output_dir
@@ -82,6 +85,8 @@ class ParallelTrainer(Trainer):
         has_stock_steps: Whether no script has replaced a method that makes, counts or scores the batches, other than
             a loss that `WeighsOwnLoss` wraps.
         real_rows: How many rows of each micro-batch are not padding samples.
+        balancer: Regroups the rows of each step.
+        balanced_step: What it has made of the running step. None if the micro-batches are the loader's.
     """
 
     method_spec: ClassVar[MethodSpec | None] = None
@@ -89,6 +94,7 @@ class ParallelTrainer(Trainer):
     rank_context: RankContext
     room: Room
     checkpoint_manager: CheckpointManager | None = None
+    balanced_step: BalancedStep | None = None
     optimizer: Any
     lr_scheduler: Any
     gather_function: Callable[[Any], Any]
@@ -113,6 +119,7 @@ class ParallelTrainer(Trainer):
         freeze_on_text(unwrapped(self.model), self.data_collator)
         if self.splits_head is None:
             self.splits_head = not any(own_method(type(self), name) for name in LOSS_METHODS)
+        self.balancer = Balancer(self)
         self.model_keeper = ModelKeeper(self, self._prepare_model)
         self.model_keeper.take_model()
         if isinstance(context.engine, ShardingEngine):
@@ -132,6 +139,7 @@ class ParallelTrainer(Trainer):
         self.real_rows = RealRows(mesh)
         self._micro_batch = 0  # its number in the running step
         self._is_in_micro_batch = False
+        self._loaded_batches: Iterator[Any] = iter(())  # those of the running step, as the loader gave them
         self._add_monitors()
 
     def _prepare_model(self) -> nn.Module:
@@ -139,7 +147,11 @@ class ParallelTrainer(Trainer):
         data = self._trl_inputs.data if self._trl_inputs else None
         longest = data.longest_sequence if data else None
         self.room = room_of(self.rank_context, self.args, self.model, self._has_stock_loss(), longest)
-        return prepare_model(self.model, self.rank_context, self.args, self.room, splits_head=bool(self.splits_head))
+        return self._prepare(self.model, self.room, frozen=False)
+
+    def _prepare(self, model: nn.Module, room: Room, frozen: bool) -> nn.Module:
+        balances = self.balancer.applies()
+        return prepare_model(model, self.rank_context, self.args, room, frozen, bool(self.splits_head), balances)
 
     def _has_stock_loss(self) -> bool:
         """Whether the loss is TRL's for SFT or DPO, whose memory is known."""
@@ -158,6 +170,7 @@ class ParallelTrainer(Trainer):
 
         checkpointing.keep_options_across_pauses()
         modules.prepare_second_models_by_accelerator()
+        scoring.score_only_labelled_tokens()
         if self.mesh.tp.size > 1:
             scoring.score_heads_with(token_scores, applies_to=split_of)
 
@@ -165,8 +178,7 @@ class ParallelTrainer(Trainer):
     def prepare_frozen(self, model: nn.Module) -> nn.Module:
         """Gives a reference, a teacher or a reward model the layout of the trained one. Returns the module to call."""
         room = self.room if self._has_stock_loss() else Room()  # only DPO's reference has been counted
-        splits_head = bool(self.splits_head)
-        return prepare_model(model, self.rank_context, self.args, room, frozen=True, splits_head=splits_head)
+        return self._prepare(model, room, frozen=True)
 
     def create_context(self, args: TrainingArguments) -> RankContext:
         """Builds `rank_context`, unless a subclass has already needed it to load the model."""
@@ -217,6 +229,11 @@ class ParallelTrainer(Trainer):
     @property
     def engine(self) -> Engine:
         return self.rank_context.engine
+
+    @property
+    def has_batch_loss(self) -> bool:
+        """Whether a stock loss depends on which rows share a micro-batch."""
+        return False
 
     @property
     def adds_to_checkpoints(self) -> bool:
@@ -280,6 +297,7 @@ class ParallelTrainer(Trainer):
             data_seed=args.seed if args.data_seed is None else args.data_seed,
             micro_batches=args.gradient_accumulation_steps if for_training else None,
             masks_padding=self.model_accepts_loss_kwargs,
+            on_host=self.balancer.applies(),
         )
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
@@ -314,6 +332,7 @@ class ParallelTrainer(Trainer):
             checkpoint = Path(resume_from_checkpoint) if resume_from_checkpoint else None
             self._start_engine_and_resume(manager, checkpoint, is_stream=not has_length(train_dataloader))
 
+        self.balancer.start()
         self.guard.start(self.model, self.state.global_step)
         if self.rank_context.config.debug_layers:
             self._layer_watch = LayerWatch(self.model, self.mesh)
@@ -387,19 +406,31 @@ class ParallelTrainer(Trainer):
                 return
             kwargs["epochs_trained"] = position.epoch
             kwargs["steps_trained_in_current_epoch"] = position.steps * self.args.gradient_accumulation_steps
-        super()._run_epoch(*args, **kwargs)
+        # That filter waits for the device twice in each micro-batch, and the guard lets no such loss pass anyway.
+        filters = self.args.logging_nan_inf_filter
+        self.args.logging_nan_inf_filter = filters and self.args.fp16
+        try:
+            super()._run_epoch(*args, **kwargs)
+        finally:
+            self.args.logging_nan_inf_filter = filters
 
     # One step
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Tensor | None]:
-        """Fetches the step's micro-batches, and counts the labels of all ranks."""
-        batches, label_count = super().get_batch_samples(
-            self.real_rows.noting_step(epoch_iterator), num_batches, device
-        )
-        self.guard.check_batches(batches, self.state.global_step + 1)
+        """Fetches the step's micro-batches, and balances them, and counts the labels of all ranks."""
+        batches = list(islice(self.real_rows.noting_step(epoch_iterator), num_batches))
+        self.guard.check_batches(batches, self.state.global_step + 1, on_host=self.balancer.is_on)
         self._micro_batch = 0
+        self._loaded_batches = iter(batches)
+        step = self.balanced_step = self.balancer.step(batches, self.real_rows.of_step)
+        if step is None:
+            batches, label_count = super().get_batch_samples(iter(batches), num_batches, device)
+        else:
+            label_count = torch.full((), float(step.labels), device=device) if "labels" in batches[0] else None
+            batches = step.batches
+            self.real_rows.note_regrouped(step.real_rows)
         weights = self.mean_loss_weights(batches) if label_count is None else None
         if weights:
             self.real_rows.weigh_means(weights)
@@ -426,6 +457,9 @@ class ParallelTrainer(Trainer):
         return self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Tensor:
+        if inputs is SKIPPED:
+            self._micro_batch += 1
+            return torch.zeros((), device=self.args.device)
         return self.run_micro_batch(super().training_step, model, inputs, *args, **kwargs)
 
     def run_micro_batch(
@@ -440,7 +474,7 @@ class ParallelTrainer(Trainer):
             torch.manual_seed(zlib.crc32(repr(place).encode()))
         with (
             self.real_rows.training_on(self._micro_batch),
-            self._expert_load.counting(inputs, self.real_rows.is_padding),
+            self._expert_load.counting(model_inputs(inputs), self.real_rows.is_padding),
             self.model_keeper.checking_first_step(),
         ):
             self._is_in_micro_batch = True
@@ -471,6 +505,8 @@ class ParallelTrainer(Trainer):
         return self.real_rows.weighted(scale_loss(result, share))
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
+        if self.balanced_step:  # the loader's batches have the same tokens, and a mask that tells them from padding
+            inputs = next(self._loaded_batches)
         super()._track_num_input_tokens(self.real_rows.without_padding_tokens(inputs))
 
     def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Tensor | float | None:
@@ -514,7 +550,9 @@ class ParallelTrainer(Trainer):
         # One process knows that a stream's last batch is short only if accelerate dispatches its batches.
         knows_last_batch = has_length(exact.dataset) or self.accelerator.dispatch_batches is not False
         trims = knows_last_batch and self.gather_function != self.accelerator.gather
-        loader = EvaluationLoader(exact, self.args.eval_batch_size, self.real_rows, self.mesh, trims)
+        self.balancer.start()
+        batch_size = self.args.eval_batch_size
+        loader = EvaluationLoader(exact, batch_size, self.real_rows, self.mesh, trims, self.balancer.evaluation)
         self.gather_function = loader.gather  # the loop sets it back
         with self.accelerator.gathering("unpadded"):
             output = super().evaluation_loop(loader, *args, **kwargs)

@@ -95,7 +95,8 @@ class PrecomputesReference(WithReference):
         return {column: values for column, values in scores if values is not None}
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if self.precompute_ref_logps and self.checkpoint_manager and not self._can_run_policy:
+        has_scores = self.reference_columns[0] in inputs
+        if self.precompute_ref_logps and self.checkpoint_manager and not self._can_run_policy and not has_scores:
             # `evaluate` comes before `train`, so the rows lack the reference's columns.
             inputs = {**inputs, **self._reference_scores(self.ref_model or model, inputs)}
         return super().compute_loss(model, inputs, *args, **kwargs)

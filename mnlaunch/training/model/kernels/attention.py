@@ -29,6 +29,7 @@ Varlen = Callable[[Tensor, Tensor, Tensor, Tensor, int, int | None, float, float
 _NAME = "packed_sdpa"  # among transformers' attention implementations
 # With any other tensor, such as a padding mask or an image, the mask may be more than causal within each sequence.
 _PLAIN_INPUTS = {"input_ids", "inputs_embeds", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"}
+_PLAIN_INPUTS.add("num_items_in_batch")  # a model hands on what Trainer gives it for its loss
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,12 @@ def supports(model: nn.Module) -> bool:
     is_causal = getattr(text, "is_causal", True) and not getattr(text, "use_bidirectional_attention", False)
     is_tested = tested_family(model.config.model_type, text.model_type) is not None
     return is_tested and is_causal and libraries.implementation(text) == "sdpa"
+
+
+def follows_borders(model: PreTrainedModel) -> bool:
+    """Whether the model's attention takes packed rows one sequence at a time, and not under a mask over all of them."""
+    name = libraries.implementation(model.config.get_text_config()) or ""
+    return name == _NAME or "flash" in name
 
 
 def use(model: PreTrainedModel, kernel: Varlen) -> None:

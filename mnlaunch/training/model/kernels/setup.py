@@ -28,17 +28,20 @@ def adapt_options(args: TrainingArguments, mesh: Mesh, config: RankConfig) -> No
         args.liger_kernel_config = {**(args.liger_kernel_config or {}), "fused_linear_cross_entropy": False}
 
 
-def use_kernels(model: torch.nn.Module, args: TrainingArguments, mesh: Mesh, config: RankConfig) -> None:
+def use_kernels(
+    model: torch.nn.Module, args: TrainingArguments, mesh: Mesh, config: RankConfig, balances: bool = False
+) -> None:
     """Gives a model its attention for packed rows and its fused kernels.
 
-    All ranks must call it, after TP has split the model and before the engine shards it.
+    All ranks must call it, after TP has split the model and before the engine shards it. With `balances`, the
+    trainer may join rows that its collator has padded.
     """
     Kernel.compiles = False
     if config.kernels == "off":
         return
     base = unwrapped(model)
     dtype = compute_dtype(args)
-    joins_rows = getattr(args, "packing", False) or getattr(args, "padding_free", False)
+    joins_rows = balances or getattr(args, "packing", False) or getattr(args, "padding_free", False)
     if joins_rows and attention.supports(base):
         attention.use(base, _attention_kernel(base, mesh, dtype))
     if _wants_fusion(args, mesh, config):

@@ -1,0 +1,1 @@
+"""`batch.balance`: regroups the rows of a step into balanced micro-batches without padding, with the same result."""
