@@ -7,7 +7,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, NoReturn
 
 import typer
 
@@ -79,7 +79,7 @@ class _Outcome(NamedTuple):
     gaps: dict[str, float]
     limits: dict[str, float]
     findings: list[Finding]
-    details: dict[str, object]
+    details: dict[str, Any]
 
 
 def _say(text: str) -> None:

@@ -46,7 +46,7 @@ def refused(load):
 def test_the_template_is_a_valid_job(load):
     job = load(TEMPLATE)
     assert (job.name, job.batch.global_, job.train["learning_rate"]) == ("smol-sft", 32, 2e-5)
-    assert layout_of(job, 2, 4).accumulation == 2
+    assert layout_of(job, 2, 4).accumulation == 4
 
 
 @pytest.mark.parametrize("key", KEYS)

@@ -3,7 +3,7 @@
 Everything that depends on the rows is worked out on the host, so the pass never waits for the device.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -96,7 +96,7 @@ class Part:
     places: Tensor
     shape: torch.Size
 
-    def in_place_of(self, model: nn.Module, role: str = "policy") -> Callable[..., Any]:
+    def in_place_of(self, model: nn.Module, role: str = "policy") -> Any:
         """What TRL's loss is to call as its model. The first batch to do so in a `role` runs the pass for all."""
 
         def call(fused_lm_head: bool = False, **inputs: Any) -> Any:

@@ -6,7 +6,7 @@ set, the sampler or the place that a run resumes from.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import torch
@@ -96,7 +96,7 @@ class StepDealer:
 
         mine = [micro_batches[self.mesh.batch.rank] for micro_batches in deal]
         any_row = by_batch[0][0]
-        rows = self._exchange(own, lengths_by_rank, len(any_row.reference), wanted=sum(mine, []))
+        rows = self._exchange(own, lengths_by_rank, len(any_row.reference), wanted=list(chain(*mine)))
         rounds = [[rows[number] for number in numbers] or [_shortened(any_row)] for numbers in mine]
         return DealtStep(rounds, [len(numbers) for numbers in mine], *totals)
 

@@ -63,7 +63,8 @@ def check_saving(model: nn.Module, options: dict[str, Any]) -> None:
     for name, parameter in model.named_parameters():
         is_saved = parameter.requires_grad or not saves_adapter
         tensor = parameter if given is None else given.get(name)
-        if is_saved and tensor is not None and getattr(parameter, "ds_numel", 0) and not tensor.numel():
+        full_size = getattr(parameter, "ds_numel", 0)
+        if is_saved and tensor is not None and full_size and not tensor.numel():
             message = f"ZeRO-3 has sharded {name}, and this would save an empty tensor in its place."
             fix = "give the model to a Trainer, or pass state_dict=accelerator.get_state_dict(model) on every rank."
             raise refusal(message, fix)

@@ -171,7 +171,7 @@ def _as_the_script_names_it(path: Path) -> str:
 
 def _read_weights(files: list[Path]) -> dict[str, Tensor]:
     """The tensors in these files. One that is not a state dict, such as training_args.bin, has none."""
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for file in files:
         try:
             if file.suffix == ".safetensors":
@@ -187,7 +187,7 @@ def _read_weights(files: list[Path]) -> dict[str, Tensor]:
 def _tensors_in(content: object, name: str) -> dict[str, Tensor]:
     if isinstance(content, Tensor):
         return {name or "the tensor": content}
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     if isinstance(content, dict):
         for key, value in content.items():
             tensors |= _tensors_in(value, f"{name}.{key}" if name else str(key))
