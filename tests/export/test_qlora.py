@@ -17,12 +17,14 @@ NESTED_NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_
 
 
 def trained_logits(base, adapter, settings):
-    """By bitsandbytes' own layers. Those of 8 bits would round their inputs too, so they are dequantized."""
+    """With the base as transformers quantizes and dequantizes it.
+
+    bitsandbytes' own layers would round their inputs too: those of 8 bits always, and those of 4 bits in inference on a
+    CPU with AVX-512.
+    """
     config = hf.BitsAndBytesConfig(**settings)
     model = hf.AutoModelForCausalLM.from_pretrained(base, quantization_config=config, device_map="cpu")
-    if config.load_in_8bit:
-        model = model.dequantize(torch.float32)
-    return logits(peft.PeftModel.from_pretrained(model, adapter))
+    return logits(peft.PeftModel.from_pretrained(model.dequantize(torch.float32), adapter))
 
 
 @pytest.mark.parametrize(
