@@ -11,25 +11,25 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from mnlaunch.configs.accelerate import launch_arguments, script_flags
-from mnlaunch.configs.files import write_configs
+from mnlaunch.configs.accelerate import script_flags
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.load import job_from
 
 HERE = Path(__file__).parent
 MNLAUNCH = [sys.executable, "-m", "mnlaunch"]
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
+TRL_MICRO_BATCH = 8  # its default
 
 
-def with_layout(data, tp, zero_stage=3, micro=None, **parallel):
-    """The job with this layout. Unless it or the caller sets a micro-batch, a step is a single one."""
+def _with_layout(data, micro=None, **parallel):
+    return {**data, "parallel": parallel, "batch": {**data["batch"], "micro": micro}}
+
+
+def _for_stock(data, tp, micro, train):
+    """The job with these options, and with a micro-batch of at most a rank's share of the step."""
     dp = data["cluster"]["nodes"] * data["cluster"]["procs_per_node"] // tp
-    micro = micro or data["batch"]["micro"] or data["batch"]["global"] // dp
-    return {
-        **data,
-        "parallel": {"tp": tp, "zero_stage": zero_stage, **parallel},
-        "batch": {**data["batch"], "micro": micro},
-    }
+    micro = min(micro, data["batch"]["global"] // dp)
+    return _job_and_layout(_with_layout({**data, "train": data["train"] | train}, micro, tp=tp))
 
 
 def _job_file(data):
@@ -55,28 +55,20 @@ def _torchrun(cluster, node):
 
 
 def mnlaunch_run(data, link, **layout):
-    """`mnlaunch run`, with the layout given as for `with_layout`."""
-    return lambda node: [*MNLAUNCH, "run", _job_file(with_layout(data, **layout)), f"--node-rank={node}"]
+    """`mnlaunch run`, with the layout given as `micro` and the keys of `parallel`."""
+    return lambda node: [*MNLAUNCH, "run", _job_file(_with_layout(data, **layout)), f"--node-rank={node}"]
 
 
 def recommended(data, link):
     """`mnlaunch run`, with the layout that `mnlaunch plan` recommends for the link."""
-    plan = [*MNLAUNCH, "plan", _job_file(with_layout(data, tp=1)), "--json"]
+    plan = [*MNLAUNCH, "plan", _job_file(data), "--json"]
     if link:
         plan.append(f"--bandwidth={link}")
     best = json.loads(subprocess.run(plan, capture_output=True, check=True, timeout=120).stdout)["recommended"]
-    keys = ("tp", "zero_stage", "micro", "offload", "sequence_parallel", "engine", "shard_nodes")
+    keys = ("tp", "zero_stage", "offload", "sequence_parallel", "engine", "shard_nodes")
     layout = {key: best[key] for key in keys}
     print(f"  plan recommends {layout}", file=sys.stderr)
     return mnlaunch_run(data, link, **layout)
-
-
-def tp2_zero3_plain_launch(data, link):
-    """The command that `mnlaunch generate` prints: the same training, without preflight and supervision."""
-    job, layout = _job_and_layout(with_layout(data, tp=2))
-    config = str(write_configs(job, layout, Path(job.output_dir)))
-    master = job.cluster.master_addr, job.cluster.master_port
-    return lambda node: [*ACCELERATE, *launch_arguments(job, layout, config, node, *master)]
 
 
 def stock_zero3_flags(job, layout):
@@ -92,46 +84,36 @@ def stock_zero3_flags(job, layout):
     ]
 
 
-def stock_zero3(data, link):
-    """Stock TRL under DeepSpeed's ZeRO-3."""
-    job, layout = _job_and_layout(with_layout(data, tp=1))
+def stock_zero3(data, link, micro=TRL_MICRO_BATCH, **train):
+    """Stock TRL under DeepSpeed's ZeRO-3. `train` has further options."""
+    job, layout = _for_stock(data, 1, micro, train)
     master = [f"--main_process_ip={job.cluster.master_addr}", f"--main_process_port={job.cluster.master_port}"]
-    script = [HERE / "stock_sft.py", *script_flags(job, layout)]
+    script = [HERE / "stock_trainer.py", *script_flags(job, layout)]
     return lambda node: [*ACCELERATE, *stock_zero3_flags(job, layout), *master, f"--machine_rank={node}", *script]
 
 
-def stock_tp2_fsdp2(data, link):
-    """Stock TRL under transformers' own TP, with FSDP2 across the TP groups."""
-    job, layout = _job_and_layout(with_layout(data, tp=2))
-    script = [HERE / "stock_sft.py", "--tp_size=2", *script_flags(job, layout)]
+def stock_fsdp2(data, link, tp=1, micro=TRL_MICRO_BATCH, **train):
+    """Stock TRL under transformers' own TP and FSDP2. `train` has further options."""
+    script = [HERE / "stock_trainer.py", f"--tp_size={tp}", *script_flags(*_for_stock(data, tp, micro, train))]
     return lambda node: [*_torchrun(data["cluster"], node), *script]
 
 
-def fsdp2_loop(data, link):
-    """A plain training loop under torch's FSDP2."""
-    return lambda node: [*_torchrun(data["cluster"], node), HERE / "fsdp2_loop.py", _job_file(data)]
-
-
-def one_process(data, link):
-    """Stock TRL in one process of node 0."""
-    alone = {**data, "cluster": {**data["cluster"], "nodes": 1, "procs_per_node": 1}}
-    flags = script_flags(*_job_and_layout(with_layout(alone, tp=1)))
-    # With several GPUs in sight, Trainer would use them all.
-    command = ["env", "CUDA_VISIBLE_DEVICES=0", sys.executable, HERE / "stock_sft.py", *flags]
-    return lambda node: command if node == 0 else ["true"]
-
+# With two micro-batches a rank or more, this sampler has groups enough to sort the rows into.
+REBALANCED = {"micro": 2, "train_sampling_strategy": "batch_rebalance"}
 
 CONTENDERS = {
-    "recommended": recommended,
-    "tp2-zero3": partial(mnlaunch_run, tp=2),
-    "tp2-zero3-plain": tp2_zero3_plain_launch,
-    "tp2-fsdp2": partial(mnlaunch_run, tp=2, zero_stage=2, engine="fsdp2"),
-    "dp-zero2": partial(mnlaunch_run, tp=1, zero_stage=2),
-    "dp-fsdp2": partial(mnlaunch_run, tp=1, zero_stage=2, engine="fsdp2"),  # the layout of the plain loop
-    "hybrid-fsdp2": partial(mnlaunch_run, tp=1, zero_stage=2, engine="fsdp2", shard_nodes=1),
+    "mnlaunch": mnlaunch_run,
+    "mnlaunch-fsdp2": partial(mnlaunch_run, engine="fsdp2"),
+    "mnlaunch-tp2": partial(mnlaunch_run, tp=2),
+    "mnlaunch-tp2-fsdp2": partial(mnlaunch_run, tp=2, engine="fsdp2"),
+    "mnlaunch-planned": recommended,
     "stock-zero3": stock_zero3,
-    "stock-tp2-fsdp2": stock_tp2_fsdp2,
-    "fsdp2": fsdp2_loop,
-    "one-process": one_process,
+    "stock-zero3-micro2": partial(stock_zero3, micro=2),
+    "stock-zero3-rebalance": partial(stock_zero3, **REBALANCED),
+    "stock-fsdp2": stock_fsdp2,
+    "stock-fsdp2-micro1": partial(stock_fsdp2, micro=1),
+    "stock-fsdp2-rebalance": partial(stock_fsdp2, **REBALANCED),
+    "stock-fsdp2-padding-free": partial(stock_fsdp2, padding_free=True),
+    "stock-tp2": partial(stock_fsdp2, tp=2),
+    "stock-tp2-padding-free": partial(stock_fsdp2, tp=2, padding_free=True),
 }
-NOT_OURS = ("stock-zero3", "stock-tp2-fsdp2", "fsdp2", "one-process")

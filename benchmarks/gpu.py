@@ -1,7 +1,8 @@
 """Tokens a second, MFU and peak memory on one GPU: mnlaunch with each set of kernels, and three other ways to train.
 
 Each run is rank 0 of its job, alone, with random weights: collectives move nothing, so this is the compute alone.
-All contenders get the same rows, micro-batch, sharding, attention, optimizer and activation checkpointing.
+All contenders get the same rows, sharding, attention, optimizer and activation checkpointing. They get the same
+micro-batch too, except on rows of unequal length, where each has its default.
 """
 
 import argparse
@@ -9,8 +10,10 @@ import contextlib
 import itertools
 import json
 import os
+import random
 import re
 import signal
+import string
 import subprocess
 import sys
 import tempfile
@@ -21,6 +24,8 @@ from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from benchmarks import inputs
+from benchmarks.contenders import TRL_MICRO_BATCH
 from mnlaunch.families.catalog import shape_of
 from mnlaunch.families.config import ModelConfig
 from mnlaunch.job.load import job_from, layout_of
@@ -32,6 +37,9 @@ from mnlaunch.runtime.processes import end_with_parent
 
 STEPS = 8
 ROWS_IN_A_PACK = 8
+ROW_KINDS = ("full", "packed", "unequal")
+UNEQUAL_BATCH = 64  # rows in a step
+UNEQUAL_MEAN = 1 / 8  # of max_length
 
 LLAMA = {
     "model_type": "llama",
@@ -81,28 +89,36 @@ class Contender:
     Attributes:
         trainer: A key of `gpu_contenders.TRAINERS`.
         kernels: Whose kernels run between the matrix products: "fused" (mnlaunch's), "liger", "hub" or "none".
+        rows: The kinds of rows that it takes part on.
         train: Options that it adds to the job's `train`.
     """
 
     trainer: str
     kernels: str
+    rows: tuple[str, ...]
     train: dict = field(default_factory=dict)
 
-    def takes_part(self, model, packed):
-        """Only mnlaunch has a TP rank here. Its other kernels are compared on full rows only, to save time."""
-        if self.trainer != "mnlaunch":
-            return model.tp == 1
-        return self.kernels == "fused" or not packed
+    def takes_part(self, model, rows):
+        """Only mnlaunch has a TP rank here. With unequal rows, a rank alone would show no waiting for the others."""
+        if rows == "unequal" and model.nodes > 1:
+            return False
+        return rows in self.rows and (self.trainer == "mnlaunch" or model.tp == 1)
 
 
+LIGER = {"use_liger_kernel": True}
 CONTENDERS = {
-    "mnlaunch": Contender("mnlaunch", "fused"),
-    "mnlaunch-eager": Contender("mnlaunch", "none"),
-    "mnlaunch-liger": Contender("mnlaunch", "liger", {"use_liger_kernel": True}),
-    "mnlaunch-hub": Contender("mnlaunch", "hub", {"model_init_kwargs": {"use_kernels": True}}),
-    "stock-zero3": Contender("stock", "none"),
-    "liger-zero3": Contender("stock", "liger", {"use_liger_kernel": True}),
-    "fsdp2-compiled": Contender("fsdp2", "none"),
+    "mnlaunch": Contender("mnlaunch", "fused", ROW_KINDS),
+    "mnlaunch-eager": Contender("mnlaunch", "none", ("full",)),
+    "mnlaunch-liger": Contender("mnlaunch", "liger", ("full",), LIGER),
+    "mnlaunch-hub": Contender("mnlaunch", "hub", ("full",), {"model_init_kwargs": {"use_kernels": True}}),
+    "stock-zero3": Contender("stock", "none", ROW_KINDS),
+    "stock-rebalance": Contender("stock", "none", ("unequal",), {"train_sampling_strategy": "batch_rebalance"}),
+    "liger-zero3": Contender("stock", "liger", ("full", "packed"), LIGER),
+    "liger-rebalance": Contender(
+        "stock", "liger", ("unequal",), LIGER | {"train_sampling_strategy": "batch_rebalance"}
+    ),
+    "liger-padding-free": Contender("stock", "liger", ("unequal",), LIGER | {"padding_free": True}),
+    "fsdp2-compiled": Contender("fsdp2", "none", ("full", "packed")),
 }
 
 
@@ -126,7 +142,7 @@ class Run:
     """One contender on one model and one kind of rows, in a process of its own."""
 
     model: str
-    packed: bool
+    rows: str
     contender: str
     folder: Path
     setup: TrainingSetup
@@ -135,9 +151,9 @@ class Run:
 
     @property
     def row_tokens(self):
-        if self.packed:
-            return self.setup.length // ROWS_IN_A_PACK
-        return self.setup.length
+        """The mean."""
+        shares = {"full": 1, "packed": 1 / ROWS_IN_A_PACK, "unequal": UNEQUAL_MEAN}
+        return int(self.setup.length * shares[self.rows])
 
     @property
     def log(self):
@@ -188,11 +204,11 @@ class Run:
         return {"not_run": f"it ended with status {self.process.returncode}"}
 
 
-def make_run(model_name, packed, contender_name, device, options, scratch):
+def make_run(model_name, rows, contender_name, device, options, scratch):
     """Describes one run. Its model and rows are files in `scratch`, which `write_inputs` writes."""
     model = MODELS[model_name]
     contender = CONTENDERS[contender_name]
-    rows_name = f"{model_name}-{rows_label(packed)}"
+    rows_name = f"{model_name}-{rows}"
     folder = scratch / f"{rows_name}-{contender_name}"
     has_flash_attention = device.kind == "gpu" and find_spec("flash_attn")
     train = {
@@ -201,7 +217,7 @@ def make_run(model_name, packed, contender_name, device, options, scratch):
         "output_dir": str(folder / "out"),
         "max_steps": STEPS,
         "max_length": 256 if options.small else 4096,
-        "packing": packed,
+        "packing": rows == "packed",
         "attn_implementation": "flash_attention_2" if has_flash_attention else "sdpa",
         "optim": "adamw_torch_fused",
         "learning_rate": 2e-5,
@@ -210,13 +226,17 @@ def make_run(model_name, packed, contender_name, device, options, scratch):
         "report_to": "none",
         **contender.train,
     }
+    batch = {"micro": model.micro_batch}
+    if rows == "unequal":
+        batch = {"global": UNEQUAL_BATCH, "micro": TRL_MICRO_BATCH if contender.trainer == "stock" else None}
+        train["logging_steps"] = 1  # the log has each step's tokens
     cuda = device.kind != "cpu"
     cluster = {"nodes": model.nodes, "procs_per_node": model.gpus_per_node, "device": "cuda" if cuda else "cpu"}
     job = job_from(
         {
             "cluster": cluster,
             "parallel": {"tp": model.tp},
-            "batch": {"micro": model.micro_batch},
+            "batch": batch,
             "kernels": "off" if contender.kernels == "none" else "on",
             "train": train,
         }
@@ -228,11 +248,7 @@ def make_run(model_name, packed, contender_name, device, options, scratch):
     env = dict(device.env)
     if not (contender.kernels == "hub" and options.online):
         env["HF_HUB_OFFLINE"] = "1"
-    return Run(model_name, packed, contender_name, folder, setup, env)
-
-
-def rows_label(packed):
-    return "packed" if packed else "full"
+    return Run(model_name, rows, contender_name, folder, setup, env)
 
 
 def write_inputs(runs, scratch):
@@ -243,7 +259,13 @@ def write_inputs(runs, scratch):
         if not (scratch / run.model).exists():
             placeholders.write_model(scratch / f"{run.model}.json", scratch / run.model)
         rows_file = Path(run.setup.job.train["dataset_name"])
-        if not rows_file.exists():
+        if rows_file.exists():
+            continue
+        if run.rows == "unequal":
+            lengths = inputs.real_lengths(STEPS * UNEQUAL_BATCH, mean=run.row_tokens)
+            texts = ["".join(random.choices(string.ascii_lowercase, k=length - 1)) for length in lengths]
+            rows_file.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+        else:
             tokens = STEPS * run.setup.layout.global_batch * run.setup.length
             placeholders.write_rows(rows_file, tokens // run.row_tokens, {"text": run.row_tokens - 1})
 
@@ -291,14 +313,17 @@ def peak_flops(device, options):
 
 def figures(run, result, peak_rate):
     """The run's entry in results.json."""
-    row = {"model": run.model, "packed": run.packed, "contender": run.contender, **result}
+    row = {"model": run.model, "rows": run.rows, "contender": run.contender, **result}
     if "not_run" in result:
         return row
-    speed = run.setup.tokens / run.setup.layout.tp / result["step_seconds"]  # a TP group shares its tokens
+    if run.rows == "unequal":
+        speed = result["logged_tokens_per_s"]
+    else:
+        speed = run.setup.tokens / run.setup.layout.tp / result["step_seconds"]  # a TP group shares its tokens
     row.update(tokens_per_s=speed, mfu=None, planned_bytes=None)
     if peak_rate:
         row["mfu"] = speed * run.flops_per_token() / peak_rate
-    if run.contender == "mnlaunch":
+    if run.contender == "mnlaunch" and run.rows != "unequal":
         row["planned_bytes"] = device_memory(run.setup).total
     return row
 
@@ -307,7 +332,7 @@ def stock_speed(row, rows):
     """Tokens a second of stock ZeRO-3 on the same model and rows, or None."""
     for other in rows:
         same_model = MODELS[other["model"]].config == MODELS[row["model"]].config
-        if other["contender"] == "stock-zero3" and same_model and other["packed"] == row["packed"]:
+        if other["contender"] == "stock-zero3" and same_model and other["rows"] == row["rows"]:
             return other.get("tokens_per_s")
     return None
 
@@ -317,7 +342,7 @@ def table(rows):
     yield "| Model | Rows | Contender | Tokens/s a GPU | Against stock | MFU | Peak GiB | `plan`'s GiB |"
     yield "|---|---|---|---|---|---|---|---|"
     for row in rows:
-        names = f"| {row['model']} | {rows_label(row['packed'])} | {row['contender']}"
+        names = f"| {row['model']} | {row['rows']} | {row['contender']}"
         if "not_run" in row:
             yield f"{names} | not run: {row['not_run']} | | | | |"
             continue
@@ -356,7 +381,7 @@ def parse():
     parser.add_argument("--gpus", default="all", help="the first of these is used; or simulated, or none for the CPU")
     parser.add_argument("--small", action="store_true", help="tiny models at 256 tokens, as always without a GPU")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--rows", nargs="+", choices=["full", "packed"], default=["full", "packed"])
+    parser.add_argument("--rows", nargs="+", choices=ROW_KINDS, default=list(ROW_KINDS))
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--online", action="store_true", help="let mnlaunch-hub download its kernels")
     parser.add_argument("--seconds", type=float, default=540, help="for all the runs together")
@@ -378,9 +403,8 @@ def main():
         options.out.mkdir(parents=True, exist_ok=True)
         runs = []
         for model, rows_kind, contender in itertools.product(options.models, options.rows, options.only):
-            packed = rows_kind == "packed"
-            if CONTENDERS[contender].takes_part(MODELS[model], packed):
-                runs.append(make_run(model, packed, contender, device, options, scratch))
+            if CONTENDERS[contender].takes_part(MODELS[model], rows_kind):
+                runs.append(make_run(model, rows_kind, contender, device, options, scratch))
         for run, result in run_in_turn(runs, device, options, scratch, deadline):
             rows.append(figures(run, result, peak_flops(device, options)))
             print(rows[-1], file=sys.stderr)

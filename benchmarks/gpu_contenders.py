@@ -35,6 +35,7 @@ class StepClock(TrainerCallback):
 
     def __init__(self):
         self.ends = []
+        self.tokens = []  # so far, at each log
 
     def on_train_begin(self, *_, **__):
         meter.forget_loading()
@@ -43,6 +44,17 @@ class StepClock(TrainerCallback):
 
     def on_step_end(self, *_, **__):
         self.ends.append(meter.clock())
+
+    def on_log(self, args, state, control, logs, **_):
+        if "loss" in logs:
+            self.tokens.append(logs["num_tokens"])
+
+    def logged_tokens_per_s(self):
+        """After the warm-up. None unless each step was logged."""
+        if len(self.tokens) != len(self.ends):
+            return None
+        start = WARM_UP_STEPS - 1
+        return (self.tokens[-1] - self.tokens[start]) / (self.ends[-1] - self.ends[start])
 
     def step_seconds(self):
         """The median, after the warm-up."""
@@ -164,7 +176,11 @@ def main(folder, trainer):
     loss = TRAINERS[trainer](job, layout, folder, clock)
     if not math.isfinite(loss):
         raise ArithmeticError(f"the loss is {loss}")
-    result = {"step_seconds": clock.step_seconds(), "peak_bytes": meter.peak_memory().used}
+    result = {
+        "step_seconds": clock.step_seconds(),
+        "logged_tokens_per_s": clock.logged_tokens_per_s(),
+        "peak_bytes": meter.peak_memory().used,
+    }
     (folder / "result.json").write_text(json.dumps(result))
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.contenders import MNLAUNCH
-from benchmarks.training import local_model, write_rows
+from benchmarks.inputs import local_model, write_rows
 from mnlaunch.measure.meter import resident_peak
 from mnlaunch.runtime.processes import wait_until
 
@@ -57,7 +57,7 @@ def real_peak(job, metrics):
 
 def compare(model, parallel, tokens, folder):
     """Measures one layout, and then trains it. Returns its `Peaks`."""
-    write_rows(folder / "data", 8 * STEPS, tokens)
+    write_rows(folder / "data", model, [tokens] * 8 * STEPS)
     train = {
         "model_name_or_path": model,
         "dataset_name": str(folder / "data"),
@@ -70,7 +70,8 @@ def compare(model, parallel, tokens, folder):
     }
     cluster = {"nodes": 1, "procs_per_node": 4, "device": "cpu"}
     job = folder / "job.json"
-    job.write_text(json.dumps({"cluster": cluster, "parallel": parallel, "precision": "fp32", "train": train}))
+    sections = {"cluster": cluster, "parallel": parallel, "precision": "fp32", "batch": {"micro": 1}, "train": train}
+    job.write_text(json.dumps(sections))
     plan = subprocess.run([*MNLAUNCH, "plan", job, "--measure", "--json"], stdout=subprocess.PIPE, timeout=LIMIT)
     report = json.loads(plan.stdout)
     assert report["measured"], report["findings"]

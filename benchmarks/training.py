@@ -1,82 +1,69 @@
-"""Trains one job with each contender in turn, round after round, and watches every run from outside.
+"""Trains each case with each of its contenders in turn, round after round, and watches every run from outside.
 
 Here, as root, it makes two namespace hosts. On a cluster, start it once a node, from a shared folder:
-    srun python -m benchmarks.training --cluster --precision bf16 --tokens 2048 --batch 32
+    srun python -m benchmarks.training --cluster --model FOLDER --precision bf16 --batch 128 --cases sft
 """
 
 import argparse
 import contextlib
-import itertools
 import json
 import os
 import statistics
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import psutil
-from huggingface_hub import snapshot_download
 
-from benchmarks.contenders import CONTENDERS, NOT_OURS
+from benchmarks import inputs
+from benchmarks.contenders import CONTENDERS
 from mnlaunch.cluster.placement import place
 from mnlaunch.job.load import job_from
 from tests.support.hosts import Network, Process
 
-ROOT = Path(__file__).parents[1]
 LIMIT = 1800  # seconds for one run
 SAME_LOSS = {"fp32": 1e-3, "bf16": 5e-2}
 COLUMNS = {
-    "tokens_per_s": "tokens/s",
+    "tokens_per_s": "Tokens/s",
     "mb_sent": "MB sent per host per step",
-    "peak_gb": "peak GB per rank",
-    "first_step_s": "seconds to the end of step 1",
+    "peak_gb": "Peak GB per rank",
+    "first_step_s": "Seconds to the end of step 1",
 }
 POLL_SECONDS = 0.02
-ON_ONE_LINK = ("one-process", "tp2-zero3-plain")  # a second link would show nothing new for these
 
 
-def write_rows(folder, rows, tokens):
-    """Writes chunks of the licence, each longer than `tokens`, so that every row is cut to exactly that length."""
-    words = (ROOT / "LICENSE").read_text().split()
-    folder.mkdir(parents=True, exist_ok=True)
-    lines = []
-    for row in range(rows):
-        start = row * 97
-        chunk = itertools.islice(itertools.cycle(words), start, start + tokens)
-        lines.append(json.dumps({"text": " ".join(chunk)}) + "\n")
-    (folder / "train.jsonl").write_text("".join(lines))
+@dataclass(frozen=True)
+class Case:
+    """One job, and who trains it.
 
-
-def local_model(name):
-    """The folder of a model, which is downloaded if `name` is one on the hub."""
-    if Path(name).is_dir():
-        return name
-    return snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"])
-
-
-def with_even_heads(model, folder):
-    """The model's folder, or `folder` with a version of it that transformers' own TP can split in two.
-
-    That TP needs an even number of KV heads, and SmolLM2-135M has three. Read as twice as many heads of half the size,
-    the same weights are a worse model, with the same matrix products and the same traffic.
+    Attributes:
+        contenders: Keys of `CONTENDERS`.
+        procs_per_node: On namespace hosts. A cluster's nodes use all their devices.
+        train: Options that it adds to the job's `train`.
     """
-    config = json.loads(Path(model, "config.json").read_text())
-    heads = config["num_attention_heads"]
-    kv_heads = config.get("num_key_value_heads", heads)
-    if kv_heads % 2 == 0:
-        return model
-    head_dim = config.get("head_dim") or config["hidden_size"] // heads
-    config.update(num_attention_heads=2 * heads, num_key_value_heads=2 * kv_heads, head_dim=head_dim // 2)
-    print(f"For transformers' TP, every contender reads the {heads} heads as {2 * heads}.", file=sys.stderr)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    for file in Path(model).iterdir():
-        with contextlib.suppress(FileExistsError):  # the config, or another node has made the link
-            (folder / file.name).symlink_to(file.resolve())
-    return str(folder)
+
+    contenders: list[str]
+    procs_per_node: int = 1
+    method: str = "sft"
+    has_equal_rows: bool = False
+    train: dict = field(default_factory=dict)
+
+
+STOCK_OPTIONS = ["stock-zero3-rebalance", "stock-fsdp2-rebalance", "stock-fsdp2-padding-free"]
+STOCK_TP = ["stock-tp2", "stock-tp2-padding-free"]  # `batch_rebalance` would give TP peers different rows
+LORA = {"use_peft": True, "lora_target_modules": ["all-linear"], "lora_dropout": 0.0}
+CASES = {
+    "sft": Case(["mnlaunch", "mnlaunch-fsdp2", "stock-zero3", *STOCK_OPTIONS]),
+    "sft-4-ranks": Case(["mnlaunch-tp2", "mnlaunch", "stock-zero3", "stock-fsdp2-rebalance", *STOCK_TP], 2),
+    # Under transformers' FSDP2, each replica would train an adapter of its own.
+    "lora": Case(["mnlaunch", "stock-zero3", "stock-zero3-rebalance"], train=LORA),
+    # TRL's DPO has neither `padding_free` nor the lengths that `batch_rebalance` needs. Small batches pad the least.
+    "dpo": Case(["mnlaunch", "stock-zero3", "stock-zero3-micro2", "stock-fsdp2-micro1"], method="dpo"),
+    "equal-rows": Case(["mnlaunch", "stock-zero3", "stock-fsdp2"], has_equal_rows=True),
+}
 
 
 def bytes_sent(pid, device):
@@ -118,7 +105,7 @@ class StepEnd:
 
 
 def watch(nodes, metrics, options, device):
-    """Follows a run to its last step, and returns its values for each column. The first step is warm-up."""
+    """Follows a run to its last step, and returns its figures. The first step is warm-up."""
     began = time.monotonic()
     ends = []
     memory = 0
@@ -131,18 +118,19 @@ def watch(nodes, metrics, options, device):
         elif nodes[0].popen.poll() is not None or time.monotonic() > began + LIMIT:
             sys.exit(f"The run ended early:\n{nodes[0].so_far().output[-4000:]}")
         time.sleep(POLL_SECONDS)
-    step_seconds = [max(end.time - previous.time, POLL_SECONDS) for previous, end in itertools.pairwise(ends)]
+    steps = [json.loads(line) for line in lines]
     return {
-        "tokens_per_s": [options.batch * options.tokens / seconds for seconds in step_seconds],
-        "mb_sent": [(ends[-1].bytes_sent - ends[0].bytes_sent) / (options.steps - 1) / 1e6],
-        "peak_gb": [memory / 1e9],
-        "first_step_s": [ends[0].time - began],
-        "losses": [json.loads(line)["loss"] for line in lines],
+        "tokens": steps[-1]["num_tokens"] - steps[0]["num_tokens"],
+        "seconds": ends[-1].time - ends[0].time,
+        "mb_sent": (ends[-1].bytes_sent - ends[0].bytes_sent) / (options.steps - 1) / 1e6,
+        "peak_gb": memory / 1e9,
+        "first_step_s": ends[0].time - began,
+        "losses": [step["loss"] for step in steps],
     }
 
 
 @contextlib.contextmanager
-def hosts(options, link):
+def hosts(options, procs_per_node):
     """Yields the job's cluster section, and for each node to start here, by its rank, a function that starts it."""
     if options.cluster:
         here = place(job_from({}, trains=False), options.node_rank, os.environ)
@@ -150,39 +138,41 @@ def hosts(options, link):
         yield {**size, "master_addr": here.master_addr}, {here.node_rank: Process}
         return
     with Network(2) as network:
-        if link:
+        if options.link:
             for host in network.hosts:
-                host.run(*f"tc qdisc add dev eth0 root tbf rate {link} burst 2mb latency 50ms".split())
+                host.run(*f"tc qdisc add dev eth0 root tbf rate {options.link} burst 2mb latency 50ms".split())
         env = {"GLOO_SOCKET_IFNAME": "eth0", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
-        cluster = {"nodes": 2, "procs_per_node": 2, "device": "cpu", "master_addr": network[0].address}
+        cluster = {"nodes": 2, "procs_per_node": procs_per_node, "device": "cpu", "master_addr": network[0].address}
         yield cluster, {rank: partial(host.start, env=env) for rank, host in enumerate(network)}
 
 
-def run_once(options, name, link, number):
+def run_once(options, case_name, contender, number):
     """Trains with one contender. Returns what `watch` saw, or None on a cluster's other nodes."""
-    folder = options.out.absolute() / f"{number}-{name}"
+    case = CASES[case_name]
+    folder = options.out / f"{number}-{case_name}-{contender}"
     folder.mkdir(parents=True, exist_ok=options.cluster)
     train = {
         "model_name_or_path": options.model,
-        "dataset_name": str(options.out.absolute() / "data"),
+        "dataset_name": str(options.out / case_name),
         "output_dir": str(folder),
         "max_steps": options.steps,
-        "max_length": options.tokens,
+        "max_length": 8 * options.tokens,  # which cuts no row
         "learning_rate": 2e-5,
         "lr_scheduler_type": "constant",
-        "train_sampling_strategy": "sequential",
-        "activation_checkpointing": options.checkpointing,
+        "activation_checkpointing": not options.no_checkpointing,
         "logging_steps": 1,
         "save_strategy": "no",
+        **case.train,
     }
-    with hosts(options, link) as (cluster, starters):
+    with hosts(options, case.procs_per_node) as (cluster, starters):
         job = {
+            "method": case.method,
             "cluster": {**cluster, "master_port": 29600 + number},
             "precision": options.precision,
-            "batch": {"global": options.batch, "micro": options.micro},
+            "batch": {"global": options.batch},
             "train": train,
         }
-        command_of = CONTENDERS[name](job, link)
+        command_of = CONTENDERS[contender](job, options.link)
         nodes = [start(command_of(rank)) for rank, start in starters.items()]
         result = None
         if 0 in starters:
@@ -193,8 +183,13 @@ def run_once(options, name, link, number):
     return result
 
 
-def values_of(runs, column):
-    return list(itertools.chain.from_iterable(run[column] for run in runs))
+def write_rows(options, case_name):
+    case = CASES[case_name]
+    count = options.steps * options.batch
+    lengths = inputs.real_lengths(count, options.seed, options.tokens)
+    if case.has_equal_rows:
+        lengths = [options.tokens] * count
+    inputs.write_rows(options.out / case_name, options.model, lengths, case.method)
 
 
 def cell(values, digits):
@@ -206,75 +201,73 @@ def cell(values, digits):
 
 
 def table(results):
-    """Yields the lines of a Markdown table. `results` has a list of runs for each link and contender."""
-    yield f"| link | contender | {' | '.join(COLUMNS.values())} | last loss |"
-    yield "|---|---|---|---|---|---|---|"
-    for link, contenders in results.items():
+    """Yields the lines of a Markdown table. `results` has a list of runs for each case and contender."""
+    yield f"| Case | Contender | {' | '.join(COLUMNS.values())} |"
+    yield "|---|---|---|---|---|---|"
+    for case_name, contenders in results.items():
+        # All have the same rows, but under transformers' TP each rank of a group counts them.
+        tokens = min(run["tokens"] for runs in contenders.values() for run in runs)
         for name, runs in contenders.items():
-            cells = [cell(values_of(runs, column), digits=2 if column == "peak_gb" else 0) for column in COLUMNS]
-            yield f"| {link} | {name} | {' | '.join(cells)} | {runs[0]['losses'][-1]:.5f} |"
+            runs = [run | {"tokens_per_s": tokens / run["seconds"]} for run in runs]
+            cells = [cell([run[column] for run in runs], 2 if column == "peak_gb" else 0) for column in COLUMNS]
+            yield f"| {case_name} | {name} | {' | '.join(cells)} |"
 
 
-def plot(results, path):
-    """Draws each contender's speed, with a panel for each link."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(4.5 * len(results), 3.6), layout="constrained")
-    panels = figure.subplots(1, len(results), sharex=True, squeeze=False)[0]
-    for axes, (link, contenders) in zip(panels, results.items(), strict=True):
-        for name, runs in contenders.items():
-            speeds = values_of(runs, "tokens_per_s")
-            middle = statistics.median(speeds)
-            colour = "tab:gray" if name in NOT_OURS else "tab:blue"
-            axes.barh(name, middle, xerr=[[middle - min(speeds)], [max(speeds) - middle]], color=colour)
-        axes.set(title=f"{link} link", xlabel="tokens/s (median, range)")
-        axes.invert_yaxis()
-    figure.savefig(path, dpi=110)
+def largest_gap_in_losses(results):
+    gaps = []
+    for contenders in results.values():
+        losses = [run["losses"] for runs in contenders.values() for run in runs]
+        gaps += [max(step) - min(step) for step in zip(*losses, strict=True)]
+    return max(gaps)
 
 
 def parse():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="contenders, in place of each case's own")
+    parser.add_argument("--model", help="a folder, or a name on the hub; by default a Llama of 14M random parameters")
     parser.add_argument("--precision", choices=SAME_LOSS, default="fp32")
-    parser.add_argument("--tokens", type=int, default=128, help="in each row")
-    parser.add_argument("--batch", type=int, default=4, help="rows in a step")
-    parser.add_argument("--micro", type=int, help="rows in a micro-batch; by default a step has only one")
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--tokens", type=int, default=inputs.MEAN_LENGTH, help="in a row, on average")
+    parser.add_argument("--seed", type=int, default=0, help="of the rows' lengths")
+    parser.add_argument("--batch", type=int, default=16, help="rows in a step")
+    parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--node-rank", type=int, help="with --cluster, where the launcher does not tell it")
-    parser.add_argument("--checkpointing", action="store_true", help="activation checkpointing, for all")
-    parser.add_argument("--links", nargs="+", default=["unlimited", "1gbit"], help="rates as tc spells them")
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--no-checkpointing", action="store_true", help="of activations, for all")
+    parser.add_argument("--link", help="limits the rate between the hosts, as tc spells it: 1gbit")
     parser.add_argument("--cluster", action="store_true", help="this is one node of a real cluster")
+    parser.add_argument("--node-rank", type=int, help="with --cluster, where the launcher does not tell it")
     parser.add_argument("--out", type=Path, default=f"runs/bench-{os.environ.get('SLURM_JOB_ID') or int(time.time())}")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.cluster and not options.model:
+        parser.error("--cluster needs --model.")
+    options.out = options.out.absolute()
+    return options
 
 
 def main():
     options = parse()
-    options.model = local_model(options.model)
-    if "stock-tp2-fsdp2" in options.only:
-        options.model = with_even_heads(options.model, options.out.absolute() / "model")
-    write_rows(options.out / "data", options.steps * options.batch, options.tokens)
-    links = ["unlimited"] if options.cluster else options.links
+    if options.model:
+        options.model = inputs.with_even_heads(inputs.local_model(options.model), options.out / "model")
+    else:
+        options.model = inputs.write_small_llama(options.out / "model")
+    runs = []
+    for case_name in options.cases:
+        write_rows(options, case_name)
+        runs += [(case_name, contender) for contender in options.only or CASES[case_name].contenders]
+
     results = {}
-    losses = []  # of each run
-    for number, (_, link, name) in enumerate(itertools.product(range(options.rounds), links, options.only)):
-        if link != links[0] and name in ON_ONE_LINK:
-            continue
-        result = run_once(options, name, None if link == "unlimited" else link, number)
+    for number, (case_name, contender) in enumerate(runs * options.rounds):
+        result = run_once(options, case_name, contender, number)
         if result:
-            print(link, name, result, file=sys.stderr)
-            losses.append(result["losses"])
-            results.setdefault(link, {}).setdefault(name, []).append(result)
+            print(case_name, contender, result, file=sys.stderr)
+            results.setdefault(case_name, {}).setdefault(contender, []).append(result)
             (options.out / "results.json").write_text(json.dumps(results))
     if not results:
         return
     print("\n".join(table(results)))
-    plot(results, options.out / "speed.png")
-    spread = max(max(step) - min(step) for step in zip(*losses, strict=True))
-    print(f"\nThe losses of any step differ by at most {spread:.1e}.")
-    if spread > SAME_LOSS[options.precision]:
+    gap = largest_gap_in_losses(results)
+    print(f"\nThe losses of any step differ by at most {gap:.1e}.")
+    if gap > SAME_LOSS[options.precision]:
         sys.exit("The contenders did not train the same model.")
 
 

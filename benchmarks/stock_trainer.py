@@ -1,12 +1,11 @@
-"""TRL's SFTTrainer as it comes. On CPUs it gets the same help with DeepSpeed and gloo as mnlaunch's own runs.
+"""TRL's SFTTrainer or DPOTrainer as it comes. On CPUs it gets the same help with DeepSpeed and gloo as mnlaunch does.
 
 With --tp_size, transformers splits the model itself, and shards it across the TP groups with FSDP2.
 """
 
+import argparse
 import json
 import os
-import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -15,15 +14,12 @@ from datasets import load_dataset
 from torch.distributed.fsdp import FSDPModule
 from transformers import AutoModelForCausalLM, TrainerCallback
 from transformers.distributed import DistributedConfig
-from trl import ModelConfig, ScriptArguments, SFTConfig, SFTTrainer, TrlParser
+from trl import DPOConfig, DPOTrainer, ModelConfig, ScriptArguments, SFTConfig, SFTTrainer, TrlParser, get_peft_config
 
 from mnlaunch.compat import cpu
 from mnlaunch.compat.torch import fsdp
 
-
-@dataclass
-class Parallelism:
-    tp_size: int = 1
+METHODS = {"sft": (SFTConfig, SFTTrainer), "dpo": (DPOConfig, DPOTrainer)}
 
 
 class WriteMetrics(TrainerCallback):
@@ -35,8 +31,8 @@ class WriteMetrics(TrainerCallback):
                 print(json.dumps({"step": state.global_step, **logs}), file=file)
 
 
-def load_with_tp(path, tp_size, bf16):
-    """The model under transformers' TP and FSDP2, keeping its weights gathered as the other FSDP2 contenders do."""
+def load_sharded(path, tp_size, bf16):
+    """The model under transformers' TP and FSDP2, at the fastest setting: it keeps the weights gathered."""
     fsdp_size = int(os.environ["WORLD_SIZE"]) // tp_size
     config = DistributedConfig(tp_size=tp_size, fsdp_size=fsdp_size, fsdp_mixed_precision=bf16)
     model = AutoModelForCausalLM.from_pretrained(
@@ -54,18 +50,28 @@ def main():
     if cpu.wanted():
         cpu.start_gloo()
         cpu.allow_bf16()
-    parser = TrlParser((ScriptArguments, SFTConfig, ModelConfig, Parallelism))
-    data, args, model_args, parallelism = parser.parse_args_and_config(sys.argv[1:])
-    model = model_args.model_name_or_path
-    if parallelism.tp_size > 1:
+    own_parser = argparse.ArgumentParser(allow_abbrev=False)
+    own_parser.add_argument("--method", choices=METHODS, default="sft")
+    own_parser.add_argument("--tp_size", type=int)
+    own, flags = own_parser.parse_known_args()
+    config_class, trainer_class = METHODS[own.method]
+    data, args, model_args = TrlParser((ScriptArguments, config_class, ModelConfig)).parse_args_and_config(flags)
+
+    path = model_args.model_name_or_path
+    models = {"model": path}
+    if own.tp_size:
         if cpu.wanted():
             Accelerator.multi_device = True  # it is true on GPUs, and accelerate refuses TP without it
-        model = load_with_tp(model, parallelism.tp_size, args.bf16)
+        models["model"] = load_sharded(path, own.tp_size, args.bf16)
+        if own.method == "dpo":
+            models["ref_model"] = load_sharded(path, own.tp_size, args.bf16)
     else:
         # On a GPU, transformers would download the hub's kernels.
         args.model_init_kwargs = {**(args.model_init_kwargs or {}), "use_kernels": False}
     rows = load_dataset(data.dataset_name)["train"]
-    trainer = SFTTrainer(model, args, train_dataset=rows, callbacks=[WriteMetrics])
+    trainer = trainer_class(
+        **models, args=args, train_dataset=rows, peft_config=get_peft_config(model_args), callbacks=[WriteMetrics]
+    )
     if cpu.wanted():
         cpu.schedule_as_batch()
         if trainer.is_deepspeed_enabled:
