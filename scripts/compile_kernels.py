@@ -1,4 +1,4 @@
-"""Compiles every fused kernel for an H100 (sm_90) with no GPU, and fails if one spills registers.
+"""Compiles every fused kernel for an H100 (sm_90) with no GPU, and fails if one spills registers or has 2-byte loads.
 
 It needs a CUDA build of torch, whose Triton brings the assembler. `make test-versions` runs it beside the newest
 torch. The kernels are traced on fake tensors, go through inductor and Triton as they would in training, and are never
@@ -168,19 +168,21 @@ class Resources:
     Attributes:
         registers: At most 255.
         spilled_bytes: Its stack in local memory, where the assembler puts values that found no register.
+        narrow_loads: How many of its loads fetch only 2 bytes, which wastes the memory's bandwidth.
     """
 
     registers: int
     spilled_bytes: int
+    narrow_loads: int
 
     @classmethod
-    def of(cls, cubin: bytes) -> "Resources":
+    def of(cls, cubin: bytes, ptx: str) -> "Resources":
         cuobjdump = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             Path(file.name).write_bytes(cubin)
             usage = subprocess.check_output([cuobjdump, "-res-usage", file.name], text=True, timeout=60)
         [(registers, stack)] = re.findall(r"REG:(\d+) STACK:(\d+)", usage)
-        return cls(int(registers), int(stack))
+        return cls(int(registers), int(stack), len(re.findall(r"ld\.global\S*\.b16", ptx)))
 
 
 def find_kernels() -> dict[str, Kernel]:
@@ -227,7 +229,7 @@ def compile_variant(kernel: Kernel, arguments: tuple[Any, ...]) -> list[Resource
     def compile_without_loading(autotuner: CachingAutotuner, *_: Any, **__: Any) -> None:
         for launch_config in autotuner.configs:
             compiled = autotuner._precompile_config(launch_config)
-            binaries.append(Resources.of(compiled.kernel.asm["cubin"]))
+            binaries.append(Resources.of(compiled.kernel.asm["cubin"], compiled.kernel.asm["ptx"]))
 
     with (
         torch.no_grad(),
@@ -242,13 +244,14 @@ def compile_variant(kernel: Kernel, arguments: tuple[Any, ...]) -> list[Resource
     return binaries
 
 
-def spills(label: str, kernel: Kernel, arguments: tuple[Any, ...]) -> bool:
-    """Compiles one variant, prints its line of the report, and returns whether any of its binaries spills."""
+def is_wasteful(label: str, kernel: Kernel, arguments: tuple[Any, ...]) -> bool:
+    """Compiles one variant, prints its line of the report, and returns whether a binary spills or has 2-byte loads."""
     binaries = compile_variant(kernel, arguments)
     registers = max(binary.registers for binary in binaries)
     spilled = max(binary.spilled_bytes for binary in binaries)
-    print(f"{label:36} {len(binaries):8} {registers:9} {spilled:13}", flush=True)
-    return spilled > 0
+    narrow_loads = max(binary.narrow_loads for binary in binaries)
+    print(f"{label:36} {len(binaries):8} {registers:9} {spilled:13} {narrow_loads:12}", flush=True)
+    return spilled > 0 or narrow_loads > 0
 
 
 def _planted_spill(values: torch.Tensor) -> list[torch.Tensor]:
@@ -262,20 +265,20 @@ def main() -> None:
         unmatched = ", ".join(sorted(kernels.keys() ^ VARIANTS.keys()))
         sys.exit(f"VARIANTS in scripts/compile_kernels.py must list exactly mnlaunch's kernels. Check: {unmatched}.")
 
-    spilling = []
+    wasteful = []
     with tempfile.TemporaryDirectory() as cache, fake_h100():
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton")
-        print(f"{'Kernel':36} Binaries Registers Spilled bytes")
+        print(f"{'Kernel':36} Binaries Registers Spilled bytes 2-byte loads")
         for name, variants in VARIANTS.items():
             for variant, arguments in variants.items():
                 label = f"{name}, {variant}"
-                if spills(label, kernels[name], arguments):
-                    spilling.append(label)
+                if is_wasteful(label, kernels[name], arguments):
+                    wasteful.append(label)
         planted = Kernel(_planted_spill, (1,))
-        if not spills("(a planted spill)", planted, (TensorSpec(HIDDEN.shape, torch.float64),)):
+        if not is_wasteful("(a planted spill)", planted, (TensorSpec(HIDDEN.shape, torch.float64),)):
             sys.exit("The planted spill went unseen, so this check proves nothing on this release of torch.")
-    if spilling:
-        sys.exit(f"These kernels spill registers on sm_90: {'; '.join(spilling)}.")
+    if wasteful:
+        sys.exit(f"These kernels spill registers or have 2-byte loads on sm_90: {'; '.join(wasteful)}.")
 
 
 if __name__ == "__main__":

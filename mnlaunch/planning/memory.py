@@ -71,6 +71,11 @@ def _states(setup: TrainingSetup) -> ModelStates:
     return states
 
 
+def unreduced_gradients(setup: TrainingSetup) -> float:
+    """The bytes of the full gradients that a rank adds up over a step, if it reduces them only once."""
+    return setup.element * elements(setup.trained(setup.shard)) if setup.reduces_once else 0
+
+
 def _states_on_device(setup: TrainingSetup, offload: str) -> ModelStates:
     states = _states(setup)
     if offload != "none":
@@ -96,8 +101,7 @@ def device_memory(setup: TrainingSetup) -> Memory:
         # The optimizer's fp32 gradients exist only during its step, when the activations are gone.
         stepping = _step_gradients(setup) - saved - logits if offload == "none" else 0
         buffers = max(working + _gathered(setup), stepping) + _buckets(setup)
-    if setup.reduces_once:
-        buffers += setup.element * elements(setup.trained(setup.shard))
+    buffers += unreduced_gradients(setup)
     if not setup.cuda:
         buffers += CPU_PROCESS
     return Memory(

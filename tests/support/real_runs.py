@@ -99,6 +99,8 @@ class Run:
         """Each term, as (estimated, measured)."""
         estimate = memory.device_memory(self.setup)
         states = estimate.weights + estimate.gradients + estimate.optimizer
+        if not self.setup.fsdp2:  # whose probe sees only the shards
+            states += memory.unreduced_gradients(self.setup)
         files = Path(self.setup.job.output_dir).glob("checkpoint-*/**/*")
         return {
             "states": (states, self.most("weights", "gradients", "optimizer")),

@@ -4,12 +4,15 @@ Each step has a function for modules to call, the kernels, and an autograd funct
 take a batch's rows end to end, so that the number of tokens is the only size that varies.
 """
 
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mnlaunch.training.model.kernels.compiler import kernel
+
+_ROWS_IN_A_SUM = 8
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, offset: int, eps: float) -> Tensor:
@@ -72,7 +75,7 @@ def norm_forward(hidden: Tensor, residual: Tensor | None, scale: Tensor, eps: fl
 def norm_backward(
     total: Tensor, d_normed: Tensor, d_total: Tensor | None, scale: Tensor, eps: float, trains_scale: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Returns the gradients of the norm's input `total` and of `scale`, from those of `norm_forward`'s results."""
+    """Returns the gradient of the norm's input `total`, and rows that add up to that of `scale`."""
     inverse = _inverse_rms(total.float(), eps)
     unit = total * inverse
     d_unit = d_normed * scale
@@ -82,7 +85,17 @@ def norm_backward(
     d_input = d_values.to(total.dtype)
     if not trains_scale:
         return d_input, None
-    return d_input, (d_normed * unit).sum(0)
+    return d_input, _partial_sums(d_normed * unit)
+
+
+def _partial_sums(rows: Tensor) -> Tensor:
+    """The sums of each few rows, which compile to an elementwise kernel with wide loads.
+
+    Whether a compiled sum over all rows is split, or is one long loop for each column, is up to the compiler's release.
+    """
+    groups = rows.shape[0] // _ROWS_IN_A_SUM + 2  # never 1, for which torch would compile again
+    padded = torch.nn.functional.pad(rows, (0, 0, 0, groups * _ROWS_IN_A_SUM - rows.shape[0]))
+    return reduce(torch.add, padded.view(groups, _ROWS_IN_A_SUM, -1).unbind(1))
 
 
 class _Norm(torch.autograd.Function):
@@ -104,11 +117,12 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, d_normed: Tensor, d_total: Tensor | None = None) -> tuple[Tensor | None, ...]:
         total, scale = ctx.saved_tensors
         trains_scale = ctx.needs_input_grad[2]
-        d_input, d_scale = norm_backward(
+        d_input, partial_sums = norm_backward(
             _by_token(total), _by_token(d_normed), _by_token(d_total), scale, ctx.eps, trains_scale
         )
         d_input = d_input.view(total.shape)
         d_residual = None if d_total is None else d_input
+        d_scale = partial_sums.sum(0) if trains_scale else None
         return d_input, d_residual, d_scale, None
 
 
