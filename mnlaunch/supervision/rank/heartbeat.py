@@ -23,7 +23,10 @@ from mnlaunch.supervision.stalls import LayerTimes, RankState
 _SAMPLE_SECONDS = 0.1
 _SAMPLES_A_HEARTBEAT = 5
 _DATA_LOADER_CODE = "/torch/utils/data/"
-_WAITING_CODE = re.compile(r"/torch/distributed/(distributed_c10d|rendezvous)\.py:\d+ in (?!<module>)")
+# The files in which a rank waits for the others.
+_WAITING_CODE = re.compile(
+    r"/(torch/distributed/(distributed_c10d|rendezvous)|script_model/meetings)\.py:\d+ in (?!<module>)"
+)
 
 
 @dataclass(frozen=True)
