@@ -31,6 +31,7 @@ MODULES = {
     "transformers.generation": "transformers",
     "transformers.hub_kernels": "transformers",
     "transformers.layers": "transformers",
+    "transformers.masks": "transformers",
     "transformers.models": "transformers",
     "transformers.saving": "transformers",
     "transformers.trainer": "transformers",

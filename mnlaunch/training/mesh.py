@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -85,15 +85,40 @@ class Mesh:
             if isinstance(numbers, torch.Tensor):
                 return [numbers.tolist()]
             return [list(numbers)]
+        return self._gathered(numbers).tolist()
+
+    def start_exchange(self, numbers: Sequence[float] | torch.Tensor) -> Callable[[], list[list[float]]]:
+        """Queues an `exchange`, and returns a function for its result. That waits only if nothing else has since."""
+        everyone = self._gathered(numbers)
+        if self.device.type != "cuda":
+            return everyone.tolist
+        on_host = torch.empty(everyone.shape, dtype=everyone.dtype, pin_memory=True)
+        on_host.copy_(everyone, non_blocking=True)
+        copied = torch.cuda.current_stream().record_event()
+
+        def result() -> list[list[float]]:
+            if not copied.query():
+                copied.synchronize()
+            return on_host.tolist()
+
+        return result
+
+    def _gathered(self, numbers: Sequence[float] | torch.Tensor) -> torch.Tensor:
+        """[ranks, numbers], on the device."""
         mine = to_device(torch.as_tensor(numbers, dtype=torch.float64), self.device)
+        if self.world_size == 1:
+            return mine[None]
         everyone = mine.new_empty(self.world_size * len(numbers))
         all_gather_single(everyone, mine)
-        return everyone.view(self.world_size, -1).tolist()
+        return everyone.view(self.world_size, -1)
 
     def sum_over_loss_axis(self, numbers: Sequence[float] | torch.Tensor) -> list[float]:
         """A collective of the world that adds up numbers which the ranks of each TP group have alike."""
-        rows = self.exchange(numbers)[:: self.tp.size]
-        return [sum(column) for column in zip(*rows, strict=True)]
+        return self.loss_axis_totals(self.exchange(numbers))
+
+    def loss_axis_totals(self, by_rank: list[list[float]]) -> list[float]:
+        """Adds up the result of an exchange, with one rank of each TP group."""
+        return [sum(column) for column in zip(*by_rank[:: self.tp.size], strict=True)]
 
     def gather(self, value: object) -> list[Any]:
         """A collective of the world that returns every rank's value, by rank.

@@ -1,7 +1,6 @@
 """The fused kernels, the fused loss and variable-length attention pass their checks on the device, and train."""
 
 import warnings
-from pathlib import Path
 
 import pytest
 
@@ -10,6 +9,7 @@ from tests.support.workload import Workload
 pytestmark = pytest.mark.gpu
 
 PACKING = {"packing": True, "max_length": 32}
+MOST_WAITS = 5
 
 
 def job_of(work, ranks, folder, parallel, **sections):
@@ -28,19 +28,18 @@ def test_fp32_matches_one_cpu_process(ranks, tmp_path, parallel):
 
 
 def train_and_note_waits(argv):
-    """For each step, the files of ours that made the host wait for the GPU."""
+    """For each step, the lines that made the host wait for the GPU, in any library."""
     import torch
     from transformers import TrainerCallback
 
-    import mnlaunch
     from mnlaunch.training import sft
 
-    trainer, by_step, package = sft.prepare(argv), [], Path(mnlaunch.__file__).parent
+    trainer, by_step = sft.prepare(argv), []
 
     class Steps(TrainerCallback):
         def on_step_end(self, *_, **__):
-            files = [Path(each.filename) for each in caught if "synchronizing CUDA" in str(each.message)]
-            by_step.append([file.name for file in files if file.is_relative_to(package)])
+            waits = [each for each in caught if "synchronizing CUDA" in str(each.message)]
+            by_step.append([f"{each.filename}:{each.lineno}" for each in waits])
             caught.clear()
 
     trainer.add_callback(Steps)
@@ -54,8 +53,33 @@ def train_and_note_waits(argv):
     return by_step
 
 
+def assert_few_waits(by_rank):
+    """The first step also checks the kernels and sizes the micro-batches."""
+    most = max((step for steps in by_rank for step in steps[1:]), key=len)
+    assert len(most) <= MOST_WAITS, "\n".join(most)
+
+
+@pytest.mark.parametrize(
+    ("parallel", "batch"),
+    [
+        pytest.param({}, {"micro": None}, id="default", marks=pytest.mark.gpu_sample),
+        pytest.param({"tp": 2}, {"micro": 1}, id="accumulating"),
+        pytest.param({"tp": 2, "engine": "fsdp2"}, {"micro": 1}, id="accumulating-fsdp2"),
+        pytest.param({"zero_stage": 2}, {"micro": 1}, id="zero2"),
+    ],
+)
+def test_a_step_that_logs_seldom_waits_for_the_device(ranks, tmp_path, parallel, batch):
+    work = Workload(tmp_path, form="completion", rows=200, max_steps=3)
+    sections = {"cluster": ranks.machine.cluster(4), "parallel": parallel, "batch": batch, "precision": "bf16"}
+    waits = ranks.run(work.data_of_job(tmp_path, **sections), train_and_note_waits, timeout=600)
+
+    assert_few_waits(waits)
+    assert bool(waits[0][-1]) == bool(ranks.machine.gpus), "the loss is read once a step"
+    assert work.differences(tmp_path / "out").loss < 10 * 2**-8
+
+
 @pytest.mark.parametrize("window", [None, pytest.param(8, marks=pytest.mark.gpu_sample)])
-def test_bf16_uses_the_devices_attention_and_waits_once_a_step(ranks, tmp_path, window):
+def test_bf16_uses_the_devices_attention(ranks, tmp_path, window):
     from transformers import MistralConfig
 
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -66,7 +90,7 @@ def test_bf16_uses_the_devices_attention_and_waits_once_a_step(ranks, tmp_path, 
 
     assert "kernels-fallback" not in ranks.log
     assert ("variable-length attention of" in ranks.log) == bool(ranks.machine.gpus)
-    assert all(len(step) <= 1 for rank in waits for step in rank[1:]), waits
+    assert_few_waits(waits)
     differences = work.differences(tmp_path / "out")
     assert differences.loss < 10 * 2**-8
     assert differences.grad_norm < 8 * 2**-8

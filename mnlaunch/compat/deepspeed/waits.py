@@ -1,5 +1,6 @@
 """Leaves a DeepSpeed step one wait for the device: to read the gradient's norm, which decides whether to skip it."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -56,7 +57,7 @@ def gradient_norm(
 
 def stop_timing(engine: DeepSpeedEngine) -> None:
     """The throughput timer waits for the device twice a micro-batch, though it may never print."""
-    if engine.steps_per_print() is None:
+    if engine.steps_per_print() in (None, math.inf):  # accelerate sets the latter
         engine.tput_timer.config.synchronized = False
 
 

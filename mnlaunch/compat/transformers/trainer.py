@@ -51,6 +51,7 @@ Target(f"{_TRAINER}.training_step", "model inputs num_items_in_batch", uses="com
 Target(f"{_TRAINER}.compute_loss", "model inputs return_outputs num_items_in_batch")
 Target(f"{_TRAINER}.evaluation_loop", "dataloader description", uses="gather_function pad_across_processes")
 Target(f"{_TRAINER}.prediction_step", uses="_get_num_items_in_batch")
+Target(f"{_TRAINER}.store_flos", "", uses="current_flos total_flos")
 Target(f"{_TRAINER}.save_model", "output_dir _internal_call")
 
 

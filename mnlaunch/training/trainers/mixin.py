@@ -105,6 +105,7 @@ class ParallelTrainer(Trainer):
     _stock_checkpoints: StockCheckpoints  # if there is no checkpoint_manager
     _save_timer: SaveTimer
     _best_step_loaded: int | None = None
+    _sent_flos: Callable[[], list[list[float]]] | None = None
 
     # Construction
 
@@ -520,7 +521,11 @@ class ParallelTrainer(Trainer):
         saver = self.checkpoint_manager.saver if self.checkpoint_manager else None
         if saver:
             saver.after_step()
+        if self.control.should_log:
+            self.send_sums_for_log()
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+        if self._sent_flos:  # the step had been logged already
+            self.store_flos()
         if self._owes_a_save():  # under save_strategy "best", an evaluation has called it off
             self.control.should_save = True
             super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
@@ -528,6 +533,18 @@ class ParallelTrainer(Trainer):
             if self.control.should_training_stop:
                 saver.finish()
             saver.before_step()
+
+    def send_sums_for_log(self) -> None:
+        """Starts the exchanges that a log needs. They are done by the time that Trainer has waited for the loss."""
+        self._sent_flos = self.mesh.start_exchange([self.current_flos])
+        self.current_flos = 0
+
+    def store_flos(self) -> None:
+        if self._sent_flos is None:
+            super().store_flos()
+            return
+        self.state.total_flos += sum(flos for (flos,) in self._sent_flos())
+        self._sent_flos = None
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:

@@ -19,6 +19,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from mnlaunch.compat.torch import attention as libraries
+from mnlaunch.compat.transformers.masks import skip_test_for_packing
 from mnlaunch.families.catalog import tested_family
 from mnlaunch.training.model.kernels.check import KernelCheck
 from mnlaunch.training.model.tensor_parallel import hooks
@@ -65,6 +66,7 @@ def use(model: PreTrainedModel, kernel: Varlen) -> None:
     """Has the language model attend with `kernel` whenever it gets a packed batch."""
     AttentionInterface.register(_NAME, _attend)
     AttentionMaskInterface.register(_NAME, _mask)
+    skip_test_for_packing(_running.get)
     is_text_only = model.config.get_text_config() is model.config
     language_model = model if is_text_only else model.get_decoder()
     language_model.set_attn_implementation(_NAME)
