@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from torch import nn
 from torch.utils.data import DataLoader
 
+from mnlaunch.compat.trl.metrics import Unread
 from mnlaunch.training import workers
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.sampler import LoaderPlan, shard_loader
@@ -19,7 +20,7 @@ PlanLoader = Callable[[bool], LoaderPlan]
 # A collective that gives a model's full weights on the ranks that save, and an empty dict on the others.
 GatherStateDict = Callable[[torch.nn.Module], dict[str, torch.Tensor]]
 
-GatherMode = Literal["stock", "untrimmed", "local", "alone", "unpadded"]
+GatherMode = Literal["stock", "untrimmed", "local", "unread", "alone", "unpadded"]
 
 
 class SecondModels(Protocol):
@@ -58,6 +59,7 @@ class MetricsAccelerator(Accelerator):
             mode: With "untrimmed", `gather_for_metrics` keeps every rank's entry. It usually takes entries for rows,
                 and drops those that pad an epoch's last batch, which is wrong for each rank's sums.
                 With "local", neither gathers: both return their argument.
+                With "unread", they return it as an `Unread` tensor.
                 With "alone", this worker is the only one: see `workers.alone`.
                 With "unpadded", they are as usual, and `pad_across_processes` returns its argument.
         """
@@ -72,6 +74,8 @@ class MetricsAccelerator(Accelerator):
     def gather(self, tensor: Any) -> Any:
         if self._gather_mode == "local":
             return tensor
+        if self._gather_mode == "unread":
+            return Unread.of(tensor)
         return super().gather(tensor)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:

@@ -79,6 +79,12 @@ class Mesh:
         size = self.layout.dp_shard
         return Axis(size, self.layout.coordinate(self.rank, "dp") % size, self.groups.get("shard"))
 
+    def scalar(self, number: torch.Tensor | float) -> torch.Tensor:
+        """A number as a plain tensor of float64 on the device, without waiting for it."""
+        if isinstance(number, torch.Tensor):
+            return to_device(number.as_subclass(torch.Tensor).double(), self.device).reshape(())
+        return torch.full((), number, dtype=torch.float64, device=self.device)
+
     def exchange(self, numbers: Sequence[float] | torch.Tensor) -> list[list[float]]:
         """A collective of the world that returns every rank's numbers, by rank."""
         if self.world_size == 1:

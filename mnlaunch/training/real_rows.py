@@ -69,13 +69,15 @@ class RealRows:
             return batch
         return {name: value[:0] for name, value in batch.items() if isinstance(value, Tensor) and value.ndim}
 
-    def weigh_means(self, weights: Sequence[int]) -> None:
-        """A collective, for a step in which each micro-batch's loss is a mean.
+    def weigh_means(self, weights: Sequence[int], total: float | None = None) -> None:
+        """For a step in which each micro-batch's loss is a mean.
 
         Trainer takes the plain mean of those means over the micro-batches, and the engine over the ranks. Afterwards,
         `weighted` turns that into a mean in which each of this rank's micro-batches counts by its entry of `weights`.
+        It is a collective, unless `total` gives the sum of all ranks' weights.
         """
-        (total,) = self._mesh.sum_over_loss_axis([sum(weights)])
+        if total is None:
+            (total,) = self._mesh.sum_over_loss_axis([sum(weights)])
         self._factors = [weight * len(weights) * self._mesh.loss.size / total for weight in weights]
 
     @contextmanager

@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 
+from tests.support.preferences import Preferences
 from tests.support.workload import Workload
 
 pytestmark = pytest.mark.gpu
@@ -76,6 +77,13 @@ def test_a_step_that_logs_seldom_waits_for_the_device(ranks, tmp_path, parallel,
     assert_few_waits(waits)
     assert bool(waits[0][-1]) == bool(ranks.machine.gpus), "the loss is read once a step"
     assert work.differences(tmp_path / "out").loss < 10 * 2**-8
+
+
+@pytest.mark.parametrize("train", [{}, {"use_peft": True, "lora_dropout": 0.0}], ids=["full", "lora"])
+def test_a_step_of_dpo_seldom_waits_for_the_device(ranks, tmp_path, train):
+    work = Preferences(tmp_path, max_steps=3, **train)
+    sections = {"cluster": ranks.machine.cluster(4), "parallel": {"tp": 2}, "batch": {"micro": 1}, "precision": "bf16"}
+    assert_few_waits(ranks.run(work.data_of_job(tmp_path, **sections), train_and_note_waits, timeout=600))
 
 
 @pytest.mark.parametrize("window", [None, pytest.param(8, marks=pytest.mark.gpu_sample)])

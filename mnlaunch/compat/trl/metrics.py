@@ -5,6 +5,35 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+from torch import Tensor
+
+
+class Unread(Tensor):
+    """A tensor of which TRL makes a metric, and never a loss. It stays on the device wherever TRL would read it.
+
+    TRL writes its means as `values[mask].sum().item() / count if count > 0 else 0.0`. Each part of that would make the
+    host wait between a forward and its backward pass.
+    """
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Unread":
+        return tensor.detach().as_subclass(cls)
+
+    def item(self) -> Any:
+        return self
+
+    def __getitem__(self, index: Any) -> Tensor:
+        if isinstance(index, Tensor) and index.dtype == torch.bool:
+            return torch.where(index, self, 0)  # which has the same sum
+        return super().__getitem__(index)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __truediv__(self, count: Any) -> Tensor:
+        return torch.where(count > 0, super().__truediv__(count), 0)
+
 
 @contextmanager
 def diverting_metrics(trainer: Any) -> Iterator[dict[str, float]]:

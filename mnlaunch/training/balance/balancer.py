@@ -31,6 +31,7 @@ class BalancedStep:
     real_rows: list[int]
     labels: int
     tokens: int
+    rows: int
 
 
 class Balancer:
@@ -87,7 +88,7 @@ class Balancer:
             return None
         skipped = len(batches) - len(dealt.rounds)
         micro_batches = [SKIPPED] * skipped + [self._micro_batch(rows) for rows in dealt.rounds]
-        return BalancedStep(micro_batches, [0] * skipped + dealt.real_rows, dealt.labels, dealt.tokens)
+        return BalancedStep(micro_batches, [0] * skipped + dealt.real_rows, dealt.labels, dealt.tokens, dealt.rows)
 
     def _micro_batch(self, rows: list[Row]) -> dict[str, Any]:
         trainer = self._trainer

@@ -38,12 +38,14 @@ class DealtStep:
         real_rows: How many each has. It is 0 where the rank got none, and repeats a row so that it takes part.
         labels: The labels of all ranks.
         tokens: The tokens of all ranks.
+        rows: The real rows of all ranks.
     """
 
     rounds: list[list[Row]]
     real_rows: list[int]
     labels: int
     tokens: int
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -87,10 +89,11 @@ class StepDealer:
         summaries = [_Summary(*map(int, numbers[: len(summary)])) for numbers in by_rank]
         if not all(each.is_understood for each in summaries):
             return None
-        totals = (sum(each.labels for each in summaries), sum(each.tokens for each in summaries))
         lengths_by_rank = [_row_lengths(numbers[len(summary) :], sides) for numbers in by_rank]
+        all_rows = [row for rows in lengths_by_rank for row in rows]
+        totals = (sum(each.labels for each in summaries), sum(each.tokens for each in summaries), len(all_rows))
         budget = max(self.budget, *(each.largest_batch for each in summaries))
-        deal = self._deal([row for rows in lengths_by_rank for row in rows], len(batches), budget)
+        deal = self._deal(all_rows, len(batches), budget)
         if deal is None:
             return DealtStep(by_batch, [count or 0 for count in real_rows], *totals)
 

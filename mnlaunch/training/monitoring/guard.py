@@ -19,7 +19,6 @@ from mnlaunch.compat import versions
 from mnlaunch.compat.torch import distributed
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.training.engines.base import Engine
-from mnlaunch.training.mesh import to_device
 from mnlaunch.training.model.tensor_parallel.splits import split_of
 
 DRIFT_EVERY = 10  # steps; the weights are also compared before every save
@@ -136,11 +135,11 @@ class Guard:
     def check_step(self, step: int, grad_norm: Tensor | float | None, *, thorough: bool) -> None:
         """Collects a step's results. With `thorough`, it also compares the weights, and judges the step at once."""
         self._judge_unsent()
-        norm = self._on_device(0 if grad_norm is None else grad_norm)
+        norm = self.mesh.scalar(0 if grad_norm is None else grad_norm)
         has_bad_gradient = ~norm.isfinite() | (norm < 0)  # DeepSpeed reports -1 for a norm that is not finite
         drifted = self._first_drifted() if thorough or step % DRIFT_EVERY == 0 else -1
         self._unsent_step = step
-        self._unsent = [self._loss, has_bad_gradient, self._on_device(drifted)]
+        self._unsent = [self._loss, has_bad_gradient, self.mesh.scalar(drifted)]
         self._loss = torch.zeros_like(self._loss)
         if thorough or self.mesh.tp.size == 1:
             self._judge_unsent()
@@ -153,15 +152,10 @@ class Guard:
         """Sends any unsent results, and `more` after them, and judges those results. Returns every rank's numbers."""
         results = self._unsent
         self._unsent = []
-        rows = self.mesh.exchange(torch.stack([self._on_device(number) for number in (*results, *more)]))
+        rows = self.mesh.exchange(torch.stack([self.mesh.scalar(number) for number in (*results, *more)]))
         if results:
             self._judge(self._unsent_step, [_StepResults(*row[: len(results)]) for row in rows])
         return rows
-
-    def _on_device(self, number: Tensor | float) -> Tensor:
-        if isinstance(number, Tensor):
-            return to_device(number.double(), self.mesh.device).reshape(())
-        return self._loss.new_full((), number, dtype=torch.float64)
 
     def _judge(self, step: int, by_rank: list[_StepResults]) -> None:
         has_bad_gradient = any(results.has_bad_gradient for results in by_rank)

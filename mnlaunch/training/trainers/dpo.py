@@ -1,5 +1,6 @@
 """TRL's DPOTrainer on any layout, with its reference model."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,12 @@ from typing import Any
 import trl
 from torch import Tensor, nn
 
-from mnlaunch.compat.trl.metrics import diverting_metrics, record_metrics
+from mnlaunch.compat.trl.metrics import Unread, diverting_metrics, record_metrics
 from mnlaunch.data.splits import Rows
 from mnlaunch.data.training_data import check_trls_rows
 from mnlaunch.methods.dpo import DPO
 from mnlaunch.training.balance.forward import FORWARD, Part
-from mnlaunch.training.trainers.metric_means import MetricMeans
+from mnlaunch.training.trainers.metric_means import MetricMeans, Numbers
 from mnlaunch.training.trainers.mixin import ParallelTrainer
 from mnlaunch.training.trainers.precomputing import PrecomputesReference
 from mnlaunch.training.trainers.trl_inputs import TRLInputs, data_options
@@ -48,6 +49,7 @@ class DPOTrainer(PrecomputesReference, trl.DPOTrainer, ParallelTrainer):
 
         self._means = {"train": MetricMeans(self.mesh), "eval": MetricMeans(self.mesh)}
         self._own_tokens = 0  # that this rank has trained on in the running step
+        self._unlogged_means: list[Callable[[], dict[str, float]]] = []  # of each step since the last log
 
     def _prepare_dataset(self, dataset: Rows, *arguments: Any) -> Rows:
         prepared = self._trl_inputs.prepared(dataset) if self._trl_inputs else None
@@ -90,23 +92,29 @@ class DPOTrainer(PrecomputesReference, trl.DPOTrainer, ParallelTrainer):
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().training_step(*args, **kwargs)
         if self.has_stock_steps and self.accelerator.sync_gradients:  # the step's last micro-batch
-            (tokens,) = self.mesh.sum_over_loss_axis([self._own_tokens])
-            self._own_tokens = 0
-            self._total_train_tokens += round(tokens)
-            record_metrics(self, "train", self._means["train"].take(), self._total_train_tokens)
+            self._total_train_tokens += self._tokens_of_step()
+            if not self._means["train"].is_empty:
+                self._unlogged_means.append(self._means["train"].start_taking())
         return loss
+
+    def _tokens_of_step(self) -> int:
+        if self.balanced_step:
+            return self.balanced_step.tokens
+        (tokens,) = self.mesh.sum_over_loss_axis([self._own_tokens])
+        self._own_tokens = 0
+        return round(tokens)
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if not self.has_stock_steps:
             return super().compute_loss(model, inputs, *args, **kwargs)
 
         part = inputs.pop(FORWARD, None)
-        with self.accelerator.gathering("local"), diverting_metrics(self) as metrics:
+        training = self.model.training and self.is_in_train
+        with self.accelerator.gathering("unread" if part else "local"), diverting_metrics(self) as metrics:
             if part:
                 result = self._loss_of_part(part, model, inputs, *args, **kwargs)
             else:
                 result = super().compute_loss(model, inputs, *args, **kwargs)
-        training = self.model.training and self.is_in_train
         self._add_metrics(metrics, inputs, training)
         return self.real_rows.weighted(result)
 
@@ -118,7 +126,7 @@ class DPOTrainer(PrecomputesReference, trl.DPOTrainer, ParallelTrainer):
         precomputes = self.precompute_ref_logps
         self.precompute_ref_logps = True
         try:
-            return super().compute_loss(part.in_place_of(model), inputs, *args, **kwargs)
+            return super().compute_loss(_with_unread_logits(part.in_place_of(model)), inputs, *args, **kwargs)
         finally:
             self.precompute_ref_logps = precomputes
 
@@ -127,12 +135,16 @@ class DPOTrainer(PrecomputesReference, trl.DPOTrainer, ParallelTrainer):
         tokens = metrics.pop("num_tokens")
         by_token = None
         if weight and training:
-            self._own_tokens += int(tokens)
+            if not self.balanced_step:
+                self._own_tokens += int(tokens)
             if not self.has_batch_loss:
                 by_token = _token_weights(batch["completion_mask"])
         self._means["train" if training else "eval"].add(metrics, weight, by_token)
 
     def log(self, *args: Any, **kwargs: Any) -> None:
+        for means in self._unlogged_means:
+            record_metrics(self, "train", means(), self._total_train_tokens)
+        self._unlogged_means = []
         # A script's loss may log in the middle of an evaluation, on one rank alone.
         has_evaluated = not self.model.training and not self.real_rows.is_evaluating
         if has_evaluated and not self._means["eval"].is_empty:
@@ -140,9 +152,19 @@ class DPOTrainer(PrecomputesReference, trl.DPOTrainer, ParallelTrainer):
         super().log(*args, **kwargs)
 
 
-def _token_weights(completion_mask: Tensor) -> dict[str, int]:
+def _with_unread_logits(model: Callable[..., Any]) -> Any:
+    def call(**inputs: Any) -> Any:
+        outputs = model(**inputs)
+        if inputs.get("fused_lm_head"):
+            outputs.mean_logits = Unread.of(outputs.mean_logits)
+        return outputs
+
+    return call
+
+
+def _token_weights(completion_mask: Tensor) -> Numbers:
     """The weights of the metrics that are means over tokens. The first half of a batch has the chosen completions."""
-    chosen, rejected = (int(half.sum()) for half in completion_mask[:, 1:].chunk(2))
+    chosen, rejected = (half.sum() for half in completion_mask[:, 1:].chunk(2))
     return {
         "entropy": chosen + rejected,
         "mean_token_accuracy": chosen,

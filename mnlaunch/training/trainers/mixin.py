@@ -95,6 +95,7 @@ class ParallelTrainer(Trainer):
     room: Room
     checkpoint_manager: CheckpointManager | None = None
     balanced_step: BalancedStep | None = None
+    current_flos: float
     optimizer: Any
     lr_scheduler: Any
     gather_function: Callable[[Any], Any]
@@ -434,7 +435,7 @@ class ParallelTrainer(Trainer):
             self.real_rows.note_regrouped(step.real_rows)
         weights = self.mean_loss_weights(batches) if label_count is None else None
         if weights:
-            self.real_rows.weigh_means(weights)
+            self.real_rows.weigh_means(weights, total=step.rows if step and not self.has_batch_loss else None)
         return batches, label_count
 
     def mean_loss_weights(self, batches: list[Any]) -> list[int] | None:
