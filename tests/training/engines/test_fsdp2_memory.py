@@ -35,7 +35,7 @@ def shares_of_the_model(argv):
 
     def watched_shard(*arguments, **options):
         loading.append(own_bytes(models[0].parameters()))
-        shard(*arguments, **options)
+        return shard(*arguments, **options)
 
     with (
         mock.patch.object(trl_inputs, "load_mapped", watched_load),
