@@ -54,6 +54,13 @@ Target(f"{_TRAINER}.prediction_step", uses="_get_num_items_in_batch")
 Target(f"{_TRAINER}.store_flos", "", uses="current_flos total_flos")
 Target(f"{_TRAINER}.save_model", "output_dir _internal_call")
 
+Target(f"{_TRAINER}._get_num_items_in_batch", uses="_loss_shifts_labels")
+
+
+def counts_first_label(trainer: Trainer) -> bool:
+    """Whether Trainer divides the loss by a row's first label too, which nothing predicts. It does so for GPT-2."""
+    return not trainer._loss_shifts_labels
+
 
 def substitute_classes(choose: Callable[[type], type]) -> None:
     """From now on, `Kind(...)` makes an instance of `choose(Kind)`, for every subclass of Trainer."""

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from mnlaunch.compat.transformers.trainer import counts_first_label
 from mnlaunch.training.balance import rules
 from mnlaunch.training.balance.budget import token_budget
 from mnlaunch.training.balance.forward import FORWARD, LeanForward, batch_on_device, sharing_a_pass
@@ -71,7 +72,9 @@ class Balancer:
         self._say("Rows stay in their micro-batches", freedom.why_not_moved)
         self._say("Rows are padded, and not joined", freedom.why_not_joined)
         splits_packs = not getattr(args, "packing", False)
-        return StepDealer(trainer.mesh, freedom, token_budget(trainer), args.per_device_train_batch_size, splits_packs)
+        micro_batch = args.per_device_train_batch_size
+        budget = token_budget(trainer)
+        return StepDealer(trainer.mesh, freedom, budget, micro_batch, splits_packs, counts_first_label(trainer))
 
     def _say(self, what: str, why: str | None) -> None:
         if why and what not in self._said:

@@ -57,6 +57,7 @@ class StepDealer:
         budget: See `token_budget`.
         micro_batch: The most rows in a batch of the loader.
         splits_packs: See `rows_of`.
+        counts_first_label: Whether the loss is divided by a sequence's first label too.
     """
 
     mesh: Mesh
@@ -64,6 +65,7 @@ class StepDealer:
     budget: int
     micro_batch: int
     splits_packs: bool
+    counts_first_label: bool
 
     def rows_of(self, batch: Any) -> list[Row] | None:
         rows = rows_of(batch, self.splits_packs)
@@ -83,7 +85,7 @@ class StepDealer:
         if len(by_batch) == len(batches) and None not in real_rows:
             own = [row for rows, count in zip(by_batch, real_rows, strict=True) if count for row in rows]
             lengths[: sides * len(own)] = [length for row in own for length in row.lengths]
-            summary = _summary(batches, real_rows, own)
+            summary = _summary(batches, real_rows, own, first_label=0 if self.counts_first_label else 1)
 
         by_rank = self.mesh.exchange([*summary, *lengths])[:: self.mesh.tp.size]
         summaries = [_Summary(*map(int, numbers[: len(summary)])) for numbers in by_rank]
@@ -135,8 +137,8 @@ def _keys(batch: Any) -> Any:
     return batch.keys() if hasattr(batch, "keys") else ()
 
 
-def _summary(batches: list[Any], real_rows: Sequence[int | None], own: list[Row]) -> _Summary:
-    labels = sum(int((each[1:, LABEL] != IGNORED_LABEL).sum()) for row in own for each in row.sequences)
+def _summary(batches: list[Any], real_rows: Sequence[int | None], own: list[Row], first_label: int) -> _Summary:
+    labels = sum(int((each[first_label:, LABEL] != IGNORED_LABEL).sum()) for row in own for each in row.sequences)
     tokens = 0
     for batch, count in zip(batches, real_rows, strict=True):
         if count:

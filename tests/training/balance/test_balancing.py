@@ -110,6 +110,10 @@ def test_rows_that_would_see_each_other_are_dealt_but_not_joined(pool, tmp_path)
     assert max(lines for lines, _ in shapes_in(by_rank)) > 1
 
 
+def test_gpt2s_loss_is_divided_by_the_labels_that_trainer_counts(pool, tmp_path):
+    passes_of(pool, families.workload_of("gpt2-small-vocabulary", tmp_path), tmp_path, batch=BY_MEMORY)
+
+
 def test_a_routers_loss_keeps_its_micro_batches(pool, tmp_path):
     by_rank = passes_of(pool, experts.workload_of("qwen3_moe", tmp_path), tmp_path, parallel={"tp": 2})
 
