@@ -19,7 +19,7 @@ def mnlaunch(folder, *arguments, python=()):
 
 @pytest.mark.parametrize("arguments", ["--help", "init --force", "generate job.yaml"])
 def test_it_imports_nothing_heavy(tmp_path, arguments):
-    """benchmarks/startup.py times the same commands."""
+    """benchmarks/commands.py times the same commands."""
     mnlaunch(tmp_path, "init")
     result = mnlaunch(tmp_path, *arguments.split(), python=["-X", "importtime"])
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.split("\n")}
