@@ -4,12 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import wrapt
-
-from mnlaunch.compat.targets import Target
-
-# Takes the stock function, bound to its object; that object; and the call's arguments and keywords.
-Wrapper = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
+from mnlaunch.compat.targets import Target, Wrapper
 
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _TOKENIZER = "transformers.tokenization_utils_base:PreTrainedTokenizerBase"
@@ -63,13 +58,6 @@ LOAD_TOKENIZER = (
 )
 LOAD_ADAPTER_CONFIG = Target("peft.config:PeftConfigMixin.from_pretrained", _NAME)
 LOAD_AUTO_ADAPTER = Target("peft.auto:_BaseAutoPeftModel.from_pretrained", _NAME)
-
-
-def intercept(target: Target, wrapper: Wrapper) -> None:
-    """From now on, each call of the target goes through `wrapper`."""
-    target.get()
-    module, _, name = target.path.partition(":")
-    wrapt.wrap_function_wrapper(module, name, wrapper)
 
 
 def changing_argument(position: int, name: str, change: Callable[[Any], Any]) -> Wrapper:

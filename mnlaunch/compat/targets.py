@@ -2,14 +2,20 @@
 
 import inspect
 import pkgutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
+
+import wrapt
 
 from mnlaunch.compat import versions
 from mnlaunch.findings import Failure
 
 DECLARED: list["Target"] = []
+
+# Takes the stock function, bound to its object; that object; and the call's arguments and keywords.
+Wrapper = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
 @dataclass(eq=False)
@@ -48,6 +54,13 @@ class Target:
         is_in_a_class = "." in self.path.partition(":")[2]
         owner, _, name = self.path.rpartition("." if is_in_a_class else ":")
         setattr(pkgutil.resolve_name(owner), name, value)
+        self.replaced = True
+
+    def wrap(self, wrapper: Wrapper) -> None:
+        """From now on, each call goes through `wrapper`. Unlike `replace`, it keeps a class method's other wrappers."""
+        self.get()
+        module, _, name = self.path.partition(":")
+        wrapt.wrap_function_wrapper(module, name, wrapper)
         self.replaced = True
 
     def problem(self) -> str | None:

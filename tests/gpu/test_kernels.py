@@ -67,6 +67,7 @@ def assert_few_waits(by_rank):
         pytest.param({"tp": 2}, {"micro": 1}, id="accumulating"),
         pytest.param({"tp": 2, "engine": "fsdp2"}, {"micro": 1}, id="accumulating-fsdp2"),
         pytest.param({"zero_stage": 2}, {"micro": 1}, id="zero2"),
+        pytest.param({"tp": 2, "sequence_parallel": True}, {"micro": 4}, id="sequence-parallel"),
     ],
 )
 def test_a_step_that_logs_seldom_waits_for_the_device(ranks, tmp_path, parallel, batch):

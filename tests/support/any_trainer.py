@@ -13,7 +13,7 @@ SAMPLES = {"max_completion_length": 6, "temperature": 0.8}
 GROUPS = SAMPLES | {"num_generations": 4, "num_generations_eval": 2}
 OPTIONS = {"grpo": GROUPS, "rloo": GROUPS, "distillation": SAMPLES}
 # An online trainer logs these as means over its micro-batches, in one process too.
-BY_MICRO_BATCH = ("kl", "clip_ratio", "policy_loss", "step_time")
+BY_MICRO_BATCH = ("kl", "clip_ratio", "policy_loss", "entropy")
 
 
 def workload_with_second_models(folder):

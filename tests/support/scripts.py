@@ -13,7 +13,7 @@ from tests.support.workload import GLOBAL_BATCH, Workload
 SCRIPTS = Path(__file__).parents[1] / "training/scripts"
 ORDINARY = str(SCRIPTS / "ordinary.py")
 SAVING = str(SCRIPTS / "saving.py")
-NOT_COMPARED = ("runtime", "second", "flos", "preparation_time", "epoch")
+NOT_COMPARED = ("runtime", "second", "flos", "preparation_time", "step_time", "epoch")
 
 
 def as_script(argv, path):
@@ -26,7 +26,8 @@ def as_script(argv, path):
     partition, before = DeepSpeedEngine._apply_autotp_partitioning, (sys.argv, list(sys.path))
     hub_access.make_kernels_opt_in()
     try:
-        user_script.run(path, argv)
+        with mock.patch("torch.distributed.destroy_process_group", autospec=True):  # TRL's scripts end with it
+            user_script.run(path, argv)
     finally:
         Trainer.__new__ = staticmethod(lambda kind, *_, **__: object.__new__(kind))
         DeepSpeedEngine._apply_autotp_partitioning = partition

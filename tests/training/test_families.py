@@ -212,7 +212,11 @@ def test_refused_before_the_weights_load(pool, workload, tmp_path, config, paral
 
 @pytest.mark.parametrize(
     ("train", "code"),
-    [({"attn_implementation": "flash_attention_2"}, "attention-unavailable"), ({"optim": "adafactor"}, "optimizer-")],
+    [
+        ({"attn_implementation": "fastest"}, "attention-unavailable"),
+        ({"attn_implementation": "flash_attention_2"}, "hub-unavailable"),  # without flash-attn, it is a hub kernel
+        ({"optim": "adafactor"}, "optimizer-"),
+    ],
 )
 def test_options_that_cannot_work_are_named_first(pool, workload, tmp_path, train, code):
     tiny.llama().save_pretrained(tmp_path / "no-weights")

@@ -153,6 +153,7 @@ def test_under_zero3_no_rank_holds_the_whole_model(pool, tmp_path, tp):
 
     work = Workload(tmp_path, tiny.llama(num_hidden_layers=6), max_steps=3)
     whole = sum(tensor.numel() for tensor in read_weights(work.model).values())
-    ranks = pool.run(work.data_of_job(tmp_path, parallel={"tp": tp}), most_held)
+    job = work.data_of_job(tmp_path, parallel={"tp": tp}, env={"MNLAUNCH_ONCE_A_STEP": "off"})  # no memory to spare
+    ranks = pool.run(job, most_held)
     assert max(rank["peak"] for rank in ranks) < 0.7 * whole
     assert [rank["head_rows"] for rank in ranks] == ([51, 50] * 2 if tp == 2 else [101] * 4)

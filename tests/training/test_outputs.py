@@ -117,7 +117,8 @@ def test_neither_metrics_nor_a_push_in_training_replace_a_users_file(workload, t
         (out / name).write_text("mine")
     trainer = sft.prepare(one_process(workload, out, "--max_steps=2", "--save_steps=1"))
     trainer.args.push_to_hub = True
-    with mock.patch.object(HfApi, "upload_folder") as upload:
+    with mock.patch.object(HfApi, "create_repo"), mock.patch.object(HfApi, "upload_folder") as upload:
+        trainer.init_hf_repo()
         trainer.train()
     trainer.args.push_to_hub = False
     trainer.save_model()

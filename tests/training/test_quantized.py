@@ -130,15 +130,15 @@ def test_bf16_tracks_fp32(pool, tmp_path):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"use_peft": False}, "plain LoRA"),
-        ({"use_dora": True}, "plain LoRA"),
-        ({"load_in_4bit": False, "load_in_8bit": True}, "4-bit"),
-        ({"lora_target_modules": ["q_proj"], "lora_modules_to_save": ["down_proj"]}, "cannot be trained"),
+        ({"load_in_4bit": True}, "plain LoRA"),
+        (NF4 | {"use_dora": True}, "plain LoRA"),
+        (ALL_LINEAR | {"load_in_8bit": True}, "4-bit"),
+        (NF4 | {"lora_target_modules": ["q_proj"], "lora_modules_to_save": ["down_proj"]}, "cannot be trained"),
     ],
     ids=["no-lora", "dora", "8-bit", "trained-copy"],
 )
 @pytest.mark.slow
 def test_what_would_need_the_real_weights_is_refused(pool, tmp_path, options, reason):
-    work = Workload(tmp_path, quantized.config(), **QUICK, **NF4 | options)
+    work = Workload(tmp_path, quantized.config(), **QUICK, **options)
     with pytest.raises(Failure, match=reason):
         pool.run(work.data_of_job(tmp_path, parallel={"tp": 2}))

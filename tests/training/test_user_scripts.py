@@ -57,6 +57,7 @@ def test_the_examples_for_pairs_learn_them_at_tp_1(pool, tmp_path, name):
 @pytest.mark.slow
 def test_the_grpo_example_trains_at_tp_1(pool, preferences, tmp_path):
     train = {"max_steps": 2, "warmup_steps": 0, "num_generations": 4, "max_completion_length": 16}
+    train["reward_funcs"] = ["tests.support.rewards.share_of_sevens"]
     lines = run_trls_script(pool, preferences, tmp_path, "grpo", {"zero_stage": 2}, train)
     assert [0 < line["reward"] <= 1 and line["grad_norm"] > 0 for line in lines] == [True, True]
     before, after = (read_weights(folder)["lm_head.weight"] for folder in (preferences.model, tmp_path / "out"))

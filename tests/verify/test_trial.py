@@ -90,7 +90,7 @@ def with_planted(argv, fault):
         "bias-twice": mock.patch.object(
             parallelize, "_bias_once", lambda layer, _, x: torch.nn.functional.linear(x, layer.weight, layer.bias)
         ),
-        "norm-of-one-rank": mock.patch("deepspeed.runtime.zero.stage3.is_model_parallel_parameter", lambda _: False),
+        "norm-of-one-rank": mock.patch("mnlaunch.compat.deepspeed.waits.is_model_parallel_parameter", lambda _: False),
     }
     with plants[fault]:
         return train(argv)

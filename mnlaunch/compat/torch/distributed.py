@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from mnlaunch.compat.targets import Target
 
-# torch 2.13 renamed these two, and warns at each call of the old names.
 _WRAPPERS_OF_COLLECTIVES = ("torch.distributed.c10d_logger", "mnlaunch.compat.torch.collectives")
 
+# torch 2.13 renamed these two, and warns at each call of the old names.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
@@ -42,7 +42,7 @@ def watching_default_group(notice: Callable[[str, str], None]) -> Iterator[None]
         frame = inspect.currentframe()
         while frame and (frame := frame.f_back):
             module = frame.f_globals.get("__name__", "")
-            if module in _WRAPPERS_OF_COLLECTIVES:
+            if module in _WRAPPERS_OF_COLLECTIVES or frame.f_code.co_name == "__torch_function__":
                 continue
             if not module.startswith("torch."):
                 _DEFAULT_GROUP.replace(stock)  # if `notice` raises, torch asks for the group again to log that

@@ -78,10 +78,7 @@ def _turn_default_off() -> None:
             kwargs["use_kernels"] = kwargs.get("kernel_config") is not None
         return stock(*args, **kwargs)
 
-    _FROM_PRETRAINED.get()
-    # It is a class method that subclasses inherit, which Target.replace cannot wrap.
-    wrapt.wrap_function_wrapper("transformers.modeling_utils", "PreTrainedModel.from_pretrained", from_pretrained)
-    _FROM_PRETRAINED.replaced = True
+    _FROM_PRETRAINED.wrap(from_pretrained)
 
 
 def _explain_cache_misses() -> None:

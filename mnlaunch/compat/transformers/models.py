@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from mnlaunch.compat.accelerate import environment
-from mnlaunch.compat.targets import Target
+from mnlaunch.compat.targets import Target, Wrapper
 
 if TYPE_CHECKING:  # a script imports this module while transformers is still importing that one
     from transformers import PreTrainedModel
@@ -44,27 +44,26 @@ def load_unsharded(under_zero3: Callable[[Callable[[bool], Any], Any, dict[str, 
             return False
         return deepspeed_config().get("tensor_parallel", {}).get("autotp_size", 1) <= 1
 
-    def deciding(stock: Callable[..., Any], source_name: str) -> Any:
-        @functools.wraps(stock)
-        def method(kind: type, *args: Any, **options: Any) -> Any:
+    def deciding(source_name: str) -> Wrapper:
+        def wrapper(stock: Callable[..., Any], _kind: type, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
             def make(unsharded: bool) -> Any:
                 nonlocal is_hidden
                 is_hidden = unsharded
                 try:
-                    return stock(kind, *args, **options)
+                    return stock(*args, **options)
                 finally:
                     is_hidden = None
 
             if is_hidden is not None or not zero3_without_tp():
-                return stock(kind, *args, **options)
+                return stock(*args, **options)
             source = args[0] if args else options.get(source_name)
             return under_zero3(make, source or options.get("config"), options)
 
-        return classmethod(method)
+        return wrapper
 
     _ZERO3_ENABLED.replace(zero3_without_tp)
-    _FROM_PRETRAINED.replace(deciding(_FROM_PRETRAINED.get().__func__, "pretrained_model_name_or_path"))
-    _FROM_CONFIG.replace(deciding(_FROM_CONFIG.get().__func__, "config"))
+    _FROM_PRETRAINED.wrap(deciding("pretrained_model_name_or_path"))
+    _FROM_CONFIG.wrap(deciding("config"))
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Where a script turns TRL's ModelConfig into an adapter's config, which is the only sign of what it means by it."""
 
+import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -21,3 +22,5 @@ def before_get_peft_config(check: Callable[[Any], None]) -> None:
         return stock(model_args)
 
     _GET_PEFT_CONFIG.replace(checked)
+    for package in ("trl", "trl.trainer"):  # each keeps the names that were imported from it, as a warm rank has done
+        vars(sys.modules[package]).pop("get_peft_config", None)

@@ -268,8 +268,8 @@ class ParallelTrainer(Trainer):
                 return super().train(resume_from_checkpoint, *args, **kwargs)
 
         with (
+            self.model_keeper.sharded("train"),  # before any collective: another rank may still need this one's shards
             leasing_output_dir(self.args, self.mesh),
-            self.model_keeper.sharded("train"),
             own_output_dir(self.args, self.rank_context, continues=resume_from_checkpoint is True),
         ):
             self.accelerator.keeps_engine = self.deepspeed is not None and self.model_init is None

@@ -15,7 +15,7 @@ import datasets
 import transformers
 from huggingface_hub.errors import OfflineModeIsEnabled
 
-# `intercept` would import these two. Named here, the fork server imports them once for all ranks.
+# `Target.wrap` would import these two. Named here, the fork server imports them once for all ranks.
 from trl import GRPOTrainer, RLOOTrainer  # noqa: F401
 
 from mnlaunch.findings import Failure, Finding

@@ -14,7 +14,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from mnlaunch.compat import interception
-from mnlaunch.compat.interception import changing_argument, intercept
+from mnlaunch.compat.interception import changing_argument
 from mnlaunch.compat.transformers.models import from_config
 from mnlaunch.findings import Failure
 from mnlaunch.hub import is_hub_name
@@ -42,13 +42,13 @@ class Twins:
         self._is_shrinking = False
 
     def install(self) -> None:
-        intercept(interception.READ_CONFIG, self._read_config)
-        intercept(interception.LOAD_AUTO_MODEL, self._load_model)
-        intercept(interception.LOAD_MODEL, self._load_model)
-        intercept(interception.MAKE_MODEL, self._make_model)
-        intercept(interception.LOAD_ADAPTER, changing_argument(1, "model_id", self._own_adapter))
-        intercept(interception.LOAD_AUTO_ADAPTER, changing_argument(0, _NAME, self._own_adapter))
-        intercept(interception.LOAD_ADAPTER_CONFIG, changing_argument(0, _NAME, self._saved_by_script))
+        interception.READ_CONFIG.wrap(self._read_config)
+        interception.LOAD_AUTO_MODEL.wrap(self._load_model)
+        interception.LOAD_MODEL.wrap(self._load_model)
+        interception.MAKE_MODEL.wrap(self._make_model)
+        interception.LOAD_ADAPTER.wrap(changing_argument(1, "model_id", self._own_adapter))
+        interception.LOAD_AUTO_ADAPTER.wrap(changing_argument(0, _NAME, self._own_adapter))
+        interception.LOAD_ADAPTER_CONFIG.wrap(changing_argument(0, _NAME, self._saved_by_script))
 
     def folder_of(self, name: Any, options: dict[str, Any]) -> str:
         """The folder to load in place of the model `name`. One that the script has saved is small already.

@@ -10,7 +10,7 @@ from typing import Any
 import wrapt
 
 from mnlaunch.compat import interception
-from mnlaunch.compat.interception import changing_argument, intercept
+from mnlaunch.compat.interception import changing_argument
 from mnlaunch.verify.script.plan import HUB, Plan
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -60,16 +60,16 @@ class Outputs:
 
     def install(self) -> None:
         for target, (position, name) in interception.WRITERS.items():
-            intercept(target, changing_argument(position, name, self.for_writing))
-            intercept(target, _without_push)
+            target.wrap(changing_argument(position, name, self.for_writing))
+            target.wrap(_without_push)
         for target, (position, name) in interception.READERS.items():
-            intercept(target, changing_argument(position, name, self.for_reading))
+            target.wrap(changing_argument(position, name, self.for_reading))
         for target in interception.LOAD_TOKENIZER:
-            intercept(target, changing_argument(0, "pretrained_model_name_or_path", self._tokenizer_folder))
+            target.wrap(changing_argument(0, "pretrained_model_name_or_path", self._tokenizer_folder))
         for target in interception.PUSH:
-            intercept(target, self._save_instead_of_push)
-        intercept(interception.PUSH_TRAINER, lambda _stock, trainer, *_: trainer.save_model(_internal_call=True))
-        intercept(interception.LOG_IN, lambda *_: None)
+            target.wrap(self._save_instead_of_push)
+        interception.PUSH_TRAINER.wrap(lambda _stock, trainer, *_: trainer.save_model(_internal_call=True))
+        interception.LOG_IN.wrap(lambda *_: None)
 
         for module in (builtins, io):
             wrapt.wrap_function_wrapper(module, "open", self._open)

@@ -6,7 +6,6 @@ from typing import Any
 import datasets
 
 from mnlaunch.compat import interception
-from mnlaunch.compat.interception import intercept
 
 TRAIN_ROWS = 64
 OTHER_ROWS = 16
@@ -43,4 +42,4 @@ def cut_on_loading(note_cut: Callable[[], None]) -> None:
         return loaded
 
     for target in interception.LOAD_ROWS:
-        intercept(target, load)
+        target.wrap(load)

@@ -12,7 +12,7 @@ from transformers import Trainer, TrainerCallback, TrainerState, TrainingArgumen
 from transformers.trainer_utils import get_last_checkpoint
 
 from mnlaunch.compat import interception
-from mnlaunch.compat.interception import bound_arguments, changing_argument, intercept
+from mnlaunch.compat.interception import bound_arguments, changing_argument
 from mnlaunch.findings import Failure
 from mnlaunch.verify.parity import CHECKPOINTING_OPTIONS, PROBE, STEPS
 from mnlaunch.verify.script.models import check_size
@@ -61,14 +61,14 @@ class Trainers:
         self._is_training = False
 
     def install(self) -> None:
-        intercept(interception.MAKE_ARGUMENTS, self._make_arguments)
-        intercept(interception.MAKE_TRAINER, self._make_trainer)
-        intercept(interception.MAKE_OPTIMIZER, _make_optimizer)
+        interception.MAKE_ARGUMENTS.wrap(self._make_arguments)
+        interception.MAKE_TRAINER.wrap(self._make_trainer)
+        interception.MAKE_OPTIMIZER.wrap(_make_optimizer)
         if self._plan.is_reference:  # which goes first; a rank tries its kernels out before it trains
-            intercept(interception.BACKWARD, self._backward)
-        intercept(interception.DROPOUT, lambda _stock, _owner, args, kwargs: args[0] if args else kwargs["input"])
+            interception.BACKWARD.wrap(self._backward)
+        interception.DROPOUT.wrap(lambda _stock, _owner, args, kwargs: args[0] if args else kwargs["input"])
         for target in interception.MAKE_REWARDED_TRAINER:
-            intercept(target, _add_varying_reward)
+            target.wrap(_add_varying_reward)
 
     def _make_arguments(self, stock: Callable[[], None], args: TrainingArguments, *_: Any) -> None:
         if _has(args, "steps_per_generation"):

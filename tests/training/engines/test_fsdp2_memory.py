@@ -1,4 +1,4 @@
-"""No rank of the FSDP2 engine holds the whole model: not while it loads, trains or saves."""
+"""Without memory to spare, no rank of the FSDP2 engine holds the whole model: not while it loads, trains or saves."""
 
 from pathlib import Path
 
@@ -46,7 +46,7 @@ def shares_of_the_model(argv):
     for layer in model.model.layers:
         layer.register_forward_pre_hook(lambda *_: training.append(own_bytes(model.parameters())))
     trainer.train()
-    saved = trainer.engine.full_weights(model, keep=True).values()
+    saved = trainer.engine.full_weights(model, keep=True, spill_to=Path(trainer.args.output_dir)).values()
     whole = sum(tensor.nbytes for tensor in saved)
     return [held / whole for held in (max(loading), max(training), own_bytes(saved))]
 
@@ -54,7 +54,7 @@ def shares_of_the_model(argv):
 @pytest.mark.slow
 def test_no_rank_holds_the_whole_model(pool, tmp_path):
     work = Workload(tmp_path, tiny.llama(num_hidden_layers=8), max_steps=1, save_strategy="no")
-    job = work.data_of_job(tmp_path, parallel={"engine": "fsdp2"})
+    job = work.data_of_job(tmp_path, parallel={"engine": "fsdp2"}, env={"MNLAUNCH_ONCE_A_STEP": "off"})
     for loading, training, saving in pool.run(job, shares_of_the_model):
         assert 0.25 < loading < 0.6  # a quarter, and the layer or the vocabulary that is being sharded
         assert 0.25 < training < 0.6

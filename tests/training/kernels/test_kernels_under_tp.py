@@ -1,13 +1,10 @@
-"""Fused, swapped and compiled layers train what one stock process trains, and a step waits for the device once."""
+"""Fused, swapped and compiled layers train what one stock process trains."""
 
-import sys
-from pathlib import Path
 from types import MethodType
 from unittest import mock
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 from mnlaunch.findings import Failure
 from tests.support.families import ALL_LINEAR, workload_of
@@ -102,49 +99,3 @@ def test_a_swapped_forward_keeps_its_collectives(pool, tmp_path, swap, train):
 def test_a_forward_that_skips_the_sum_is_named(pool, workload, tmp_path):
     with pytest.raises(Failure, match="LlamaMLP was replaced by one that does not call down_proj"):
         pool.run(workload.data_of_job(tmp_path, parallel={"tp": 2}), with_swapped_forwards, swap="bypass")
-
-
-def our_file(frame):
-    path = Path(frame.f_code.co_filename)
-    return path.name if "mnlaunch" in (path.parts[-3], path.parts[-4]) and "tests" not in path.parts else None
-
-
-class HostReads(TorchFunctionMode):
-    """Our calls that would wait for a GPU. rng.py reads the host's own generator."""
-
-    NAMES = ("item", "tolist", "cpu", "numpy", "nonzero", "equal", "__bool__", "__int__", "__float__", "__index__")
-
-    def __init__(self):
-        super().__init__()
-        self.files = []
-
-    def __torch_function__(self, function, _types, args=(), kwargs=None):
-        if function.__name__ in self.NAMES and our_file(sys._getframe(1)) not in (None, "rng.py"):
-            self.files.append(our_file(sys._getframe(1)))
-        return function(*args, **(kwargs or {}))
-
-
-def host_reads_by_step(argv):
-    from transformers import TrainerCallback
-
-    from mnlaunch.training import sft
-
-    trainer, reads, by_step = sft.prepare(argv), HostReads(), []
-
-    class Steps(TrainerCallback):
-        def on_step_end(self, *_, **__):
-            by_step.append(reads.files)
-            reads.files = []
-
-    trainer.add_callback(Steps)
-    with reads:
-        trainer.train()
-    return by_step
-
-
-def test_our_code_reads_from_the_device_once_a_step(pool, tmp_path):
-    """Steps 2 to 11 include a comparison of the replicas."""
-    work = Workload(tmp_path, rows=96, max_steps=12, activation_checkpointing=False)
-    job = work.data_of_job(tmp_path, parallel={"tp": 2, "sequence_parallel": True}, batch={"micro": 4})
-    for by_step in pool.run(job, host_reads_by_step):
-        assert by_step[1:11] == [["mesh.py"]] * 10

@@ -326,9 +326,7 @@ def stepped_optimizer():
 def hooks_activations():
     trainer = new_trainer(load())
     activation = trainer.model.model.layers[0].mlp.act_fn
-    activation.register_forward_hook(
-        lambda _module, _inputs, outputs: outputs.softmax(-1)
-    )  # stopped: hooks_activations
+    activation.register_forward_hook(lambda _module, _inputs, out: out.softmax(-1))  # stopped: hooks_activations
     trainer.train()
 
 
