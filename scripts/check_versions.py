@@ -36,6 +36,7 @@ FULL = [
     "tests/training/test_families.py",
     "tests/training/test_resume.py",
     "tests/training/test_guard.py",
+    "tests/training/engines/test_once_a_step.py",
     "tests/training/test_user_scripts.py",
     # These show that the helper libraries' lower bounds are true.
     "tests/compat/test_login_node.py",

@@ -18,7 +18,7 @@ Target("torch:Tensor.register_post_accumulate_grad_hook", "hook", uses="_post_ac
 _FULLY_SHARD = "torch.distributed.fsdp._fully_shard"
 Target("torch.distributed.fsdp:FSDPModule._get_fsdp_state", "")
 Target(f"{_FULLY_SHARD}._fsdp_param_group:FSDPParamGroup.post_backward", uses="fsdp_params reduce_grads")
-Target(f"{_FULLY_SHARD}._fsdp_param:FSDPParam.to_accumulated_grad_if_needed", uses="_unsharded_param")
+Target(f"{_FULLY_SHARD}._fsdp_param:FSDPParam.init_unsharded_param", uses="_unsharded_param")
 
 
 def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Tensor | None]]:

@@ -120,7 +120,8 @@ class Sharder:
         _make_equal([each.data for each in originals.values() if split_of(each) is None], self.groups.tp)
         _make_equal([each.data for each in originals.values()], self.groups.replicate)
 
-        precision = MixedPrecisionPolicy(None if self.dtype == torch.float32 else self.dtype)
+        half = None if self.dtype == torch.float32 else self.dtype
+        precision = MixedPrecisionPolicy(param_dtype=half, reduce_dtype=half)  # torch 2.16 would reduce in fp32
         offload = CPUOffloadPolicy(pin_memory=self.device.type != "cpu") if self.offloads else OffloadPolicy()
         mesh = self.groups.device_mesh
         unit = fully_shard(
