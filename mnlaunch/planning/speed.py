@@ -12,6 +12,14 @@ PCIE = 20e9  # bytes a second between a GPU and its host
 CPU_ADAM = 2e9  # parameters a second, for all the cores of a host
 LONGEST_RING = 16  # steps of latency that a collective is taken to cost at most
 
+# The host's seconds for one layer of one micro-batch, as benchmarks/host_time.py measures them.
+HOST_PASSES = 1.0e-3  # forward and backward
+HOST_TP = 0.35e-3  # TP's collectives
+HOST_RECOMPUTING = 1.3e-3
+HOST_ZERO3_SHARDING = 2.0e-3  # if the layer is gathered and reduced in each micro-batch
+HOST_FSDP2_HOOKS = 0.25e-3
+HOST_FSDP2_SHARDING = 0.8e-3
+
 
 @dataclass(frozen=True)
 class Seconds:
@@ -29,7 +37,8 @@ def step_seconds(setup: TrainingSetup, hardware: Hardware) -> Seconds:
     """The time of a step, on the rank with the largest shard."""
     layout = setup.layout
     batches = micro_batches(setup)
-    compute = batches.number * _micro_batch_seconds(setup, batches, hardware)
+    # A device that is quicker than its host waits for the next kernel.
+    compute = batches.number * max(_micro_batch_seconds(setup, batches, hardware), host_seconds(setup))
     spent = {"tp": 0.0, "dp": 0.0, "replicas": 0.0}
     for flow in traffic.flows(setup):
         seconds_per_byte = max(flow.links_out(layout) / hardware.network, 1 / hardware.local)
@@ -47,8 +56,23 @@ def step_seconds(setup: TrainingSetup, hardware: Hardware) -> Seconds:
     return Seconds(compute + _optimizer_seconds(setup, hardware), waiting)
 
 
+def host_seconds(setup: TrainingSetup) -> float:
+    """The time that the host needs to launch one micro-batch, however few tokens it has."""
+    per_layer = HOST_PASSES + HOST_RECOMPUTING * setup.recomputed
+    if setup.layout.tp > 1:
+        per_layer += HOST_TP
+    gathers_again = setup.stage == 3 and not setup.keeps_gathered
+    if setup.fsdp2:
+        per_layer += HOST_FSDP2_HOOKS
+        if gathers_again:
+            per_layer += HOST_FSDP2_SHARDING
+    elif gathers_again:
+        per_layer += HOST_ZERO3_SHARDING
+    return per_layer * setup.shard.blocks
+
+
 def _micro_batch_seconds(setup: TrainingSetup, batches: MicroBatches, hardware: Hardware) -> float:
-    """The forward and the backward pass of one micro-batch."""
+    """The device's time for the forward and the backward pass of one micro-batch."""
     shard = setup.shard
     # The multiply-adds of one token's forward pass.
     mlp = _weights(shard.mlp_linears)
