@@ -54,7 +54,7 @@ class Case:
 
 STOCK_OPTIONS = ["stock-zero3-rebalance", "stock-fsdp2-rebalance", "stock-fsdp2-padding-free"]
 STOCK_TP = ["stock-tp2", "stock-tp2-padding-free"]  # `batch_rebalance` would give TP peers different rows
-LORA = {"use_peft": True, "lora_target_modules": ["all-linear"], "lora_dropout": 0.0}
+LORA = {"use_peft": True, "lora_target_modules": "all-linear", "lora_dropout": 0.0}
 CASES = {
     "sft": Case(["mnlaunch", "mnlaunch-fsdp2", "stock-zero3", *STOCK_OPTIONS]),
     "sft-4-ranks": Case(["mnlaunch-tp2", "mnlaunch", "stock-zero3", "stock-fsdp2-rebalance", *STOCK_TP], 2),
