@@ -16,6 +16,7 @@ import psutil
 from mnlaunch.artifacts.fingerprints import Fingerprint, full_hash
 from mnlaunch.artifacts.known_hashes import FileVersion, KnownHashes
 from mnlaunch.artifacts.manifest import describe
+from mnlaunch.compat.transformers.hub_kernels import make_opt_in
 
 # Llama 3 70B.
 HIDDEN = 8192
@@ -103,10 +104,14 @@ def time_restart(folder: Path) -> None:
 
 def measure_export(folder: Path) -> None:
     """Prints the speed of checksums, and the memory that merging an adapter into a 2.2 GB model takes."""
+    make_opt_in()  # or importing PEFT asks the hub for a kernel
     import peft
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
+    from mnlaunch.verify import tiny
+
+    tiny.write_model(tiny.llama(), folder / "base")  # for its tokenizer
     config = LlamaConfig(hidden_size=2048, intermediate_size=5632, num_hidden_layers=22, num_key_value_heads=4)
     with torch.device("meta"):
         model = LlamaForCausalLM(config).bfloat16()

@@ -98,9 +98,11 @@ class Run:
     def pairs(self):
         """Each term, as (estimated, measured)."""
         estimate = memory.device_memory(self.setup)
-        states = estimate.weights + estimate.gradients + estimate.optimizer
-        if not self.setup.fsdp2:  # whose probe sees only the shards
-            states += memory.unreduced_gradients(self.setup)
+        unreduced = 0 if self.setup.fsdp2 else memory.unreduced_gradients(self.setup)  # its probe sees only shards
+        gradients = estimate.gradients + unreduced
+        if self.setup.stage == 2:  # it holds both only inside the last backward pass, where the probe does not look
+            gradients = max(estimate.gradients, unreduced)
+        states = estimate.weights + gradients + estimate.optimizer
         files = Path(self.setup.job.output_dir).glob("checkpoint-*/**/*")
         return {
             "states": (states, self.most("weights", "gradients", "optimizer")),
