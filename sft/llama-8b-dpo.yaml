@@ -1,5 +1,5 @@
 # DPO of Llama 3.1 8B, with a reference model, on 2 nodes of eight 80 GB GPUs. The model is gated: export HF_TOKEN.
-# The layout is what `mnlaunch plan` recommends at 100 Gbit/s between nodes; docs/dpo.md has the figures.
+# The layout is what `mnlaunch plan` recommends at 100 Gbit/s between nodes; docs/plan.md has the figures.
 # They are estimates: this job has not been run on GPUs.
 name: llama-8b-dpo
 method: dpo
