@@ -11,7 +11,7 @@ from itertools import pairwise
 from mnlaunch.data.cells import BadRow, as_text, check_size, parsed, plain_name, size_of, squeezed, texts_in, words_of
 from mnlaunch.data.formats import TOKEN_COLUMNS, TOOL_COLUMNS, Form, Standardizer
 from mnlaunch.data.marks import MARK_WORDS, check_marks
-from mnlaunch.data.messages import has_media
+from mnlaunch.data.messages import ANSWERS, has_media
 from mnlaunch.data.report import RowFault
 from mnlaunch.data.table import Row
 
@@ -44,13 +44,15 @@ _MEASURE_WORDS = _words("score scores rating reward rank quality len length toke
 # These names hold a label in most data sets, and the input or the system text in some.
 _TWO_WAY_WORDS = _words("source src task role info")
 _LONG_TEXT = re.compile(r"(?:\b[^\W\d_]{1,30}[,.:']? ){7}|[\u0e00-\u0e7f\u3000-\u9fff\uff0c]{20}")
+_SENTENCE = re.compile(r"(?:\S+ ){3,}\S+[.?!;]")
 _METADATA_NAMES = ("tool_choice",)
-_CONTENT_NAMES = ("code", "sql", "a", "b", "c", "d", "e")  # the letters are the choices of a question
+_CONTENT_NAMES = ("code", "sql", *"abcde", "opa", "opb", "opc", "opd")  # all but two are the choices of a question
 _LABEL = re.compile(r"[!-~]*|(?=.{,48}$)(?:[ -~]|[À-ɏ])*(?<![.?!:])|\w{,8}")
 _LABEL_WORDS = 4
 
 # The columns that mark a whole row as one not to imitate, as KTO's `label` does.
-_VERDICTS = ("label", "kto_tag", "desirable", "weight", "loss_weight", "train")
+_VERDICTS = ("label", "kto_tag", "desirable", "weight", "loss_weight", "train", "trainable")
+_TEXT_VERDICTS = ("train", "trainable")  # a text's `label` is its class
 _FALSE_VERDICTS = ("loss", "correct", "is_correct")  # a number in these is a loss, or the index of a choice
 _ROW_WEIGHTS = ("weight", "loss_weight", "sample_weight", "loss_scale")
 _UNWANTED = ("false", "0", "0.0", "-1", "bad", "undesirable", "rejected")
@@ -87,6 +89,7 @@ def account_for(form: Form, row: Row, standard: Standardizer) -> list[RowFault]:
         check_size(len(row["input_ids"]), " tokens")
         return _faults_beside_tokens(row)
     own = _FORM_COLUMNS.get(form, (standard.text_field,))
+    ending = row[own[-1]]
     if isinstance(row[own[0]], list):
         _check_messages(row, own)
         own += TOOL_COLUMNS
@@ -97,7 +100,7 @@ def account_for(form: Form, row: Row, standard: Standardizer) -> list[RowFault]:
     for name, value in row.items():
         if value is None or name in own:
             continue
-        if form in ("messages", "prompt and completion"):
+        if form in ("messages", "prompt and completion") or plain_name(name) in _TEXT_VERDICTS:
             _check_verdict(name, value)
         kind = _kind_of(name)
         if plain_name(name) == "source" and row.get("target") is not None:  # of a translation
@@ -109,11 +112,24 @@ def account_for(form: Form, row: Row, standard: Standardizer) -> list[RowFault]:
         elif kind == "media" and parsed(value):
             what = f"its column {name:.80} names images, sound or video, and only text would be trained"
             faults.append(RowFault("data-column-unread", "error", what, _LEAVE_OUT))
-        elif kind != "metadata" and not trained.covers(_texts_of(value, kind)):
+        elif kind != "metadata" and _is_lost(name, _texts_of(value, kind), trained, ending):
             what = f"its column {name:.80} has text that would not be trained, since the row is read as {form}"
             fix = f"put that text into {' or '.join(own[:2]).removesuffix(' or tools')}; or, {_LEAVE_OUT}"
             faults.append(RowFault("data-column-unread", "error", what, fix))
     return faults
+
+
+def _is_lost(name: str, texts: list[str], trained: "_Trained", ending: object) -> bool:
+    """An answer to a question that the row leaves open is lost even where the question happens to name it."""
+    if texts and plain_name(name) in ANSWERS and _is_open_question(ending):
+        return not trained.equals(texts)
+    return not trained.covers(texts)
+
+
+def _is_open_question(ending: object) -> bool:
+    if isinstance(ending, list):
+        return bool(ending) and ending[-1]["role"] == "user"
+    return isinstance(ending, str) and ending.rstrip().endswith((":", "?"))
 
 
 def _faults_beside_tokens(row: Row) -> list[RowFault]:
@@ -149,6 +165,8 @@ def _is_mask_or_weight(name: str, given: object) -> bool:
         return any(item != 1 for item in value)
     if words == ("mask",):  # NeMo's names a role
         return bool(value)
+    if words == ("masked",):
+        return str(value).strip().lower() in ("true", "1")
     is_weight = plain_name(name) in _ROW_WEIGHTS and isinstance(value, int | float | str)
     return is_weight and re.fullmatch(r"(?!1(\.0*)?$)-?[\d.]+", str(value).strip()) is not None
 
@@ -163,7 +181,9 @@ def _is_input_under_a_labels_name(name: str, value: object) -> bool:
     words = words_of(name)
     if not isinstance(value, str) or not words or words[0] in _SOURCE_WORDS:
         return False
-    return words[-1] in _TWO_WAY_WORDS and _LONG_TEXT.search(value) is not None and parsed(value) is value
+    if words[-1] not in _TWO_WAY_WORDS or parsed(value) is not value:
+        return False
+    return bool(_LONG_TEXT.search(value) or _SENTENCE.fullmatch(value[-200:].strip()))
 
 
 def _check_messages(row: Row, columns: tuple[str, ...]) -> None:
@@ -211,8 +231,12 @@ def _texts_of(value: object, kind: str) -> list[str]:
     """The texts in a column that would be a loss. Where its name does not promise content, a short label is none."""
     if kind == "content" and type(value) in (int, float) and value == value:  # not NaN
         return [as_text(value, "number")]
+    value = parsed(value)
+    keyed = list(texts_in(value))
+    if kind == "content" and not keyed and isinstance(value, list | dict) and re.search(r"\d", str(value)):
+        return [str(value)]  # numbers, such as the choices of a question
     texts = []
-    for key, text in texts_in(parsed(value)):
+    for key, text in keyed:
         inner_kind = _kind_of(str(key))
         if inner_kind == "metadata" or not text.strip():
             continue
@@ -240,6 +264,10 @@ class _Trained:
     @cached_property
     def _joined(self) -> str:
         return squeezed(" ".join(text for _, text in self._keyed))
+
+    def equals(self, texts: list[str]) -> bool:
+        """Whether each of the texts is one of these."""
+        return self._texts.issuperset(texts)
 
     def covers(self, texts: list[str]) -> bool:
         """Whether each of the texts is among these, or is a rendering of all of them."""

@@ -33,7 +33,9 @@ _CHUNK = 1 << 20
 _DECOMPRESS: dict[str, Callable[[BinaryIO], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")  # files that were joined with `cat` have a byte-order mark in the middle
 _LIST_START = re.compile(r"\[\s*")
-_ROW_START = re.compile(r"\n(?=[^\s}\]])")  # a line that is neither indented nor the end of an indented row
+# A line that is neither indented nor the end of an indented row; or a whole object that no comma or bracket follows.
+_ROW_START = re.compile(r"\n(?=[^\s}\]]|[ \t]+\{.*\}[ \t]*(?:\n\s*\{|\s*\Z))")
+_BETWEEN_ROWS = re.compile(r"\}[ \t]*\n\s*\{")
 _DELIMITERS = ",;\t|"
 _LONGEST_NAME = 200  # of a column, for telling a header from a row quickly
 # Texts with no comma between them, an array inside a mapping, or messages in Python's quotes.
@@ -175,7 +177,8 @@ class _JsonScanner:
     def skip_row(self) -> None:
         """Moves past a malformed row, to the next line that starts another."""
         while not (match := _ROW_START.search(self._text, self._position)):
-            self._move_to(max(len(self._text) - 1, self._position))
+            last_full_line = self._text.rfind("\n", 0, self._text.rfind("\n"))  # what follows it may yet make it a row
+            self._move_to(max(last_full_line, self._position))
             if not self._read_more():
                 self._move_to(len(self._text))
                 return
@@ -213,7 +216,8 @@ class _JsonScanner:
         # Where a row lacks its end, the decoder stumbles only over the next one.
         is_one_full_line = "\n" in before and "\n" not in before.rstrip()
         stumbled_over = problem.doc[problem.pos : problem.pos + 1]
-        if is_one_full_line and stumbled_over in ("{", ""):
+        has_passed_a_row = _BETWEEN_ROWS.search(problem.doc, self._position, problem.pos + 1) is not None
+        if has_passed_a_row or (is_one_full_line and stumbled_over in ("{", "")):
             return _NotJson(self.line, "it is not valid JSON (the row does not end)")
         return _NotJson(self.line + before.count("\n"), f"it is not valid JSON ({json_mistake(problem)})")
 
@@ -307,11 +311,18 @@ def _csv_rows(file: TextIO) -> Lines:
     is_spaced = len(header) > 1 and header_text.count(delimiter) == header_text.count(f"{delimiter} ")
     reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     line = header_line + 1
+    first_line = first_width = 0
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells) and not _is_header_again(cells, header, line):
                 _check_quotes(cells, delimiter, line)
-                yield line, _csv_row(cells, header)
+                if not first_line and not any(cells[len(header) :]):
+                    first_line = line
+                    first_width = len(cells)
+                # Some programs end every row with a delimiter. In only some rows, it shows that cells have shifted.
+                if first_width > len(header) == len(cells):
+                    raise _BadLine(first_line, _wrong_width(first_width, header), _QUOTING)
+                yield line, _csv_row(cells, header, max(first_width, len(header)))
             line = header_line + reader.line_num + 1
     except csv.Error as problem:
         raise _BadLine(line, f"its quotes do not match ({problem})", _QUOTING) from None
@@ -339,10 +350,13 @@ def _is_header_again(cells: list[str], header: list[str], line: int) -> bool:
     return names == expected
 
 
-def _csv_row(cells: list[str], header: list[str]) -> dict[str, object] | BadRow:
-    if len(cells) < len(header) or any(cells[len(header) :]):
-        reason = f"it has {len(cells)} cells, and the header ({', '.join(header):.200}) has {len(header)}"
-        return BadRow(reason, f"the first line must name the columns; {_QUOTING}")
+def _wrong_width(width: int, header: list[str]) -> str:
+    return f"it has {width} cells, and the header ({', '.join(header):.200}) has {len(header)}"
+
+
+def _csv_row(cells: list[str], header: list[str], most_cells: int) -> dict[str, object] | BadRow:
+    if not len(header) <= len(cells) <= most_cells or any(cells[len(header) :]):
+        return BadRow(_wrong_width(len(cells), header), f"the first line must name the columns; {_QUOTING}")
     row: dict[str, object] = {}
     for number, (name, cell) in enumerate(zip(header, cells, strict=False), 1):
         if name:

@@ -37,9 +37,20 @@ def check_marks(message: Message) -> None:
     """Raises BadRow if a standard message has a mark that would not be obeyed."""
     is_masked(message)
     for key, value in message.items():
-        if key != "weight" and isinstance(value, int | float | list) and MARK_WORDS.intersection(words_of(str(key))):
+        if key != "weight" and _may_be_mark(key, value):
             reason = f"a message has the key {key:.40}, which may say that it is not to be trained"
             raise BadRow(reason, "remove that key, and give the turns that are not to be trained `weight: 0`.")
+
+
+def _may_be_mark(key: object, value: object) -> bool:
+    """Whether it is a mark in a spelling or a place that is not listed, such as `ignore` or `metadata.weight`."""
+    words = words_of(str(key))
+    if words in (("metadata",), ("meta",)) and isinstance(value, dict):
+        return is_masked({name: item for name, item in value.items() if str(item).lower() in _SWITCHES})
+    if words == ("label",):
+        return value == 0
+    is_switch = isinstance(value, int | float | list) or (isinstance(value, str) and value.lower() in _SWITCHES)
+    return is_switch and not MARK_WORDS.isdisjoint(words)
 
 
 def is_masked(marked: Message) -> bool:

@@ -113,6 +113,8 @@ def standard_messages(value: object, name: str) -> list[Message]:
     if all(simple):
         return simple
 
+    if _are_roles_and_texts(turns):
+        turns = [{"role": role, "content": content} for role, content in turns]
     messages: list[Message] = []
     for turn in turns:
         for given in _exchange(turn):
@@ -136,6 +138,16 @@ def _simple_message(turn: object) -> Message:
     return {"role": _ROLES[role], "content": content}
 
 
+def _are_roles_and_texts(turns: list[Any]) -> bool:
+    """Whether they are pairs such as `["User", "Hi"]`. One alone could be a question and its answer."""
+    roles = set()
+    for turn in turns:
+        if not isinstance(turn, list | tuple) or len(turn) != 2 or not isinstance(turn[0], str):
+            return False
+        roles.add(_ROLES.get(turn[0].strip().rstrip(":").lower()))
+    return None not in roles and len(roles) > 1
+
+
 def _exchange(turn: object) -> list[Message]:
     """A turn as messages: itself, or the two sides of `[question, answer]` or `{"human": ..., "assistant": ...}`."""
     if isinstance(turn, list | tuple) and len(turn) == 2:
@@ -155,6 +167,8 @@ def _exchange(turn: object) -> list[Message]:
         if name is None:
             continue
         content = given.pop(keys[name])
+        if role == "user" and name != "input" and "input" in keys and (more := given.pop(keys["input"])):
+            content = f"{content_text(content, name)}\n\n{content_text(more, 'input')}"
         if content != "" or role == "assistant":
             messages.append({"role": role, "content": content})
     if not messages:
@@ -332,6 +346,9 @@ def _tool_call(given: object) -> dict[str, Any]:
     if not isinstance(call, dict) or not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow("a tool call needs the name of a function")
     function = {key: value for key, value in function.items() if value is not None}
+    if "arguments" in call and not function.get("arguments"):  # beside the function, and not inside it
+        call = dict(call)
+        function["arguments"] = call.pop("arguments")
     key = first_of(("arguments", "input", "args", "parameters"), function) or "arguments"
     arguments = parsed(function.get(key) or {})
     if isinstance(arguments, str) and arguments.lstrip().startswith("{"):

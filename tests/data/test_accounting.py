@@ -62,6 +62,13 @@ def test_metadata_and_copies_may_go_unused(row):
         (CHAT | {"loss_mask": [0, 1]}, "loss_mask"),
         (CHAT | {"weight": 0.5}, "weight"),
         (CHAT | {"mask": "User"}, "mask"),
+        (CHAT | {"masked": True}, "masked"),
+        ({"messages": [*CHAT["messages"], user("Is it cold? Say yes or no.")], "response": "yes"}, "response"),
+        ({"text": "A delight. Sentiment (positive/negative):", "target": "positive"}, "target"),
+        ({"question": "Which is prime?", "choices": [4, 6, 7], "answer": 2}, "choices"),
+        ({"question": "Which is larger?", "options": {"A": 10, "B": 25}, "answer": "B"}, "options"),
+        ({"question": "Which?", "opa": "Vitamin C", "answer": "a"}, "opa"),
+        ({"instruction": "Translate.", "source": "Guten Morgen, mein Freund.", "output": "Morning."}, "source"),
         (IDS | {"label": [-100, 6, 7, 8]}, "label"),
         (IDS | {"assistant_tokens_mask": [0, 0, 1, 1]}, "assistant_tokens_mask"),
         (IDS | {"assistant_masks": [0, 1, 1, 1], "loss_mask": [0, 0, 1, 1]}, "loss_mask"),
@@ -133,3 +140,18 @@ def test_the_command_says_how_each_data_set_was_read(data, tmp_path):
     ]
     notes = [(finding["code"], finding["file"]) for finding in report["findings"]]
     assert notes == [("data-template-unused", str(tmp_path / f"{name}.jsonl")) for name in ("plain", "both")]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        CHAT | {"trainable": False},
+        TEXT | {"train": False},
+        {"messages": [user("Where?"), assistant("There.") | {"label": 0}]},
+        {"messages": [user("Where?"), assistant("There.") | {"ignore": "true"}]},
+        {"messages": [user("Where?"), assistant("There.") | {"metadata": {"weight": 0}}]},
+    ],
+)
+def test_a_mark_in_another_spelling_or_place_is_not_passed_over(row):
+    with pytest.raises(BadRow, match="not to be"):
+        faults(row)

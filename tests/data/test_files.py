@@ -276,3 +276,25 @@ def test_a_fraction_on_the_only_entry_is_refused(tmp_path):
     (tmp_path / "a.txt").write_text("a\nb\n")
     with pytest.raises(Failure, match=r"fraction is 0\.5"):
         load(datasets=[{"path": str(tmp_path / "a.txt"), "fraction": 0.5}])
+
+
+def lines_and_rows(path, content):
+    """A bad row is None."""
+    path.write_text(content)
+    return [(line, row if isinstance(row, dict) else None) for line, row in files.read_rows(path, lambda _: None)]
+
+
+@pytest.mark.parametrize("broken", ['{"text": "cut', '{"text": "cut",', '{"text": "cut", "tags": ['])
+@pytest.mark.parametrize("indent", ["", " "])
+def test_a_broken_line_takes_no_other_row_with_it(tmp_path, broken, indent):
+    following = [{"text": name} for name in "abc"]
+    content = broken + "\n" + "".join(f"{indent}{json.dumps(row)}\n" for row in following)
+    assert lines_and_rows(tmp_path / "a.jsonl", content) == list(enumerate([None, *following], 1))
+
+
+def test_an_unquoted_comma_before_an_empty_cell_is_noticed(tmp_path):
+    header, good, shifted = "question,answer,notes\n", "Which?,A,\n", "Which is it, A or B?,A,\n"
+    assert lines_and_rows(tmp_path / "a.csv", header + good + shifted)[1] == (3, None)
+    with pytest.raises(Failure, match=r"a.csv:2\n.*it has 4 cells"):
+        lines_and_rows(tmp_path / "a.csv", header + shifted + good)
+    assert lines_and_rows(tmp_path / "a.csv", "a,b\n1,2,\n3,4,\n")[1] == (3, {"a": "3", "b": "4"})

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from mnlaunch.data.accounting import account_for
 from mnlaunch.data.cells import BadRow, parsed
 from mnlaunch.data.formats import Standardizer, messages_of
+from mnlaunch.data.messages import standard_messages
 from tests.support import data
 from tests.support.data import TOOLS, assistant, call, user
 
@@ -278,3 +279,21 @@ def test_a_cell_is_read_as_numpy_and_python_print_it(texts):
 def test_messages_that_numpy_has_shortened_are_no_text():
     with pytest.raises(BadRow, match="list of messages"):
         standard({"prompt": str(np.array([user("Q")] * 2000)), "completion": "A"})
+
+
+@pytest.mark.parametrize(
+    ("turns", "expected"),
+    [
+        ([["User", "Hi"], ["AI:", "Hello"]], [user("Hi"), assistant("Hello")]),
+        ([["Bing", "A search engine"]], [user("Bing"), assistant("A search engine")]),
+        ([{"instruction": "Translate", "input": "Oui", "output": "Yes"}], [user("Translate\n\nOui"), assistant("Yes")]),
+    ],
+)
+def test_turns_as_pairs_keep_their_meaning(turns, expected):
+    assert standard_messages(turns, "conversation") == expected
+
+
+def test_arguments_beside_the_function_are_the_calls():
+    call = {"type": "function", "function": {"name": "f"}, "arguments": {"city": "Bern"}}
+    [message] = standard_messages([{"role": "assistant", "tool_calls": [call]}], "messages")
+    assert message["tool_calls"] == [{"type": "function", "function": {"name": "f", "arguments": {"city": "Bern"}}}]
