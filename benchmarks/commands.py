@@ -1,4 +1,4 @@
-"""Times every command, in the order in which a user meets them, on a small job and on a large one.
+"""Times the commands for a job, in the order in which a user meets them, on a small job and on a large one.
 
 python -m benchmarks.commands    # downloads SmolLM2-135M-Instruct
 """

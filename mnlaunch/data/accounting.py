@@ -46,7 +46,8 @@ _TWO_WAY_WORDS = _words("source src task role info")
 _LONG_TEXT = re.compile(r"(?:\b[^\W\d_]{1,30}[,.:']? ){7}|[\u0e00-\u0e7f\u3000-\u9fff\uff0c]{20}")
 _SENTENCE = re.compile(r"(?:\S+ ){3,}\S+[.?!;]")
 _METADATA_NAMES = ("tool_choice",)
-_CONTENT_NAMES = ("code", "sql", *"abcde", "opa", "opb", "opc", "opd")  # all but two are the choices of a question
+_CHOICE_NAMES = ("a", "b", "c", "d", "e", "opa", "opb", "opc", "opd")  # of a multiple-choice question
+_CONTENT_NAMES = ("code", "sql", *_CHOICE_NAMES)
 _LABEL = re.compile(r"[!-~]*|(?=.{,48}$)(?:[ -~]|[À-ɏ])*(?<![.?!:])|\w{,8}")
 _LABEL_WORDS = 4
 
@@ -120,7 +121,10 @@ def account_for(form: Form, row: Row, standard: Standardizer) -> list[RowFault]:
 
 
 def _is_lost(name: str, texts: list[str], trained: "_Trained", ending: object) -> bool:
-    """An answer to a question that the row leaves open is lost even where the question happens to name it."""
+    """Whether a column's texts would go untrained. `ending` is the row's last text, or its last list of messages.
+
+    If the row ends on an open question, its answer is lost even where the question happens to contain that word.
+    """
     if texts and plain_name(name) in ANSWERS and _is_open_question(ending):
         return not trained.equals(texts)
     return not trained.covers(texts)

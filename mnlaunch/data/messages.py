@@ -167,7 +167,8 @@ def _exchange(turn: object) -> list[Message]:
         if name is None:
             continue
         content = given.pop(keys[name])
-        if role == "user" and name != "input" and "input" in keys and (more := given.pop(keys["input"])):
+        has_further_input = role == "user" and name != "input" and "input" in keys  # as beside Alpaca's instruction
+        if has_further_input and (more := given.pop(keys["input"])):
             content = f"{content_text(content, name)}\n\n{content_text(more, 'input')}"
         if content != "" or role == "assistant":
             messages.append({"role": role, "content": content})

@@ -42,7 +42,8 @@ def watching_default_group(notice: Callable[[str, str], None]) -> Iterator[None]
         frame = inspect.currentframe()
         while frame and (frame := frame.f_back):
             module = frame.f_globals.get("__name__", "")
-            if module in _WRAPPERS_OF_COLLECTIVES or frame.f_code.co_name == "__torch_function__":
+            is_function_mode = frame.f_code.co_name == "__torch_function__"  # which only passes the call on
+            if module in _WRAPPERS_OF_COLLECTIVES or is_function_mode:
                 continue
             if not module.startswith("torch."):
                 _DEFAULT_GROUP.replace(stock)  # if `notice` raises, torch asks for the group again to log that
