@@ -29,6 +29,7 @@ ALL_BUILDERS = (*BUILDERS, "text", "arrow")  # with those whose files only `data
 DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet)(\.gz|\.bz2|\.xz)?", re.IGNORECASE | re.DOTALL)
 TEXT_FILE = re.compile(r".*\.txt(\.gz|\.bz2|\.xz)?", re.IGNORECASE | re.DOTALL)
 MOST_REPEATS = 1000
+PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(?P<column>[^{}]+)\}")  # in a template of `format`
 
 _SPLIT = re.compile(r"[\w.-]+(?:\[(?P<start>-?\d+%?)?:(?P<stop>-?\d+%?)?\])?")
 _OTHER_NAMES = {
@@ -48,6 +49,10 @@ _EXPECTED = {
     "sample_by": "line, paragraph or document",
     "rename": "old and new column names, as in {question: prompt}",
     "revision": "a branch, a tag or a commit of the data set on the hub",
+    "format": 'new columns with their templates, as in {prompt: "Q: {question} A:", completion: " {answer}"}',
+    "turn_keys": "old and new keys of a conversation's turns, as in {who: role}",
+    "roles": "old and new roles, as in {customer: user}",
+    "evaluation": "true or false",
 }
 
 
@@ -77,6 +82,7 @@ _Names = Annotated[list[_Name], Field(min_length=1), BeforeValidator(as_list)]
 _Text = Annotated[_Name, BeforeValidator(_scalar_text)]
 _Key = Annotated[str, BeforeValidator(lambda key: str(key))]
 _FilesBySplit = Annotated[dict[_Key, _Names], Field(min_length=1), BeforeValidator(_by_split)]
+_Templates = Annotated[list[Annotated[str, Field(strict=True)]], Field(min_length=1), BeforeValidator(as_list)]
 _Fraction = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(as_number)]
 _Repeat = Annotated[int, Field(ge=1, le=MOST_REPEATS), BeforeValidator(as_number)]
 
@@ -97,6 +103,10 @@ class DataSource:
         revision: A branch, tag or commit of a data set on the hub.
         repeat: How many times an epoch has each of its rows. With fractions, the most times.
         sample_by: What a row of a .txt file is. By default its first lines decide between a line and a paragraph.
+        format: The columns of a new row that replaces each row, with their templates. See `data.reshaping`.
+        turn_keys: The new name of each key that is renamed in a conversation's turns.
+        roles: The new name of each role that is renamed.
+        evaluation: Whether it is evaluated on, and not trained on.
     """
 
     path: Annotated[_Text, AfterValidator(lambda path: os.path.expanduser(path))]
@@ -110,6 +120,16 @@ class DataSource:
     revision: _Text | None = None
     repeat: _Repeat = 1
     sample_by: Literal["line", "paragraph", "document"] | None = None
+    format: dict[_Key, _Templates] = field(default_factory=dict)
+    turn_keys: dict[_Key, _Name] = field(default_factory=dict)
+    roles: dict[_Key, _Name] = field(default_factory=dict)
+    evaluation: bool = False
+
+    @property
+    def reshaping(self) -> list[Mapping[str, object]]:
+        """Its `format`, `turn_keys` and `roles`, or an empty list if it has none of them."""
+        keys: list[Mapping[str, object]] = [self.format, self.turn_keys, self.roles]
+        return keys if any(keys) else []
 
     @property
     def is_local(self) -> bool:
@@ -184,7 +204,7 @@ def findings(job: Job) -> list[Finding]:
     if job.script:
         return []
     try:
-        _sources(job.train)
+        _check_evaluation(_sources(job.train), job.train)
         _check_held_out(job.train.get("test_split_size"))
         _check_skipped(job.train.get("dataset_skip_invalid"))
         _accepted(job.train)
@@ -209,6 +229,18 @@ def _accepted(train: Mapping[str, object]) -> tuple[str, ...]:
             message = f"dataset_accept has {code!r:.80}."
             raise _BadEntry(("dataset_accept",), message, f"list some of {', '.join(ACCEPTABLE)}.")
     return codes
+
+
+def _check_evaluation(sources: list[DataSource], train: Mapping[str, object]) -> None:
+    """An entry with `evaluation` must have an effect, unless the job turns evaluation off itself."""
+    if not any(source.evaluation for source in sources):
+        return
+    if train.get("test_split_size"):
+        message = "test_split_size holds out rows, and an entry of datasets is for evaluation."
+        raise _BadEntry(("test_split_size",), message, "keep one.", "contradiction")
+    if train.get("eval_strategy") is None and not train.get("eval_on_start"):
+        message = "An entry of datasets is for evaluation, and the job never evaluates."
+        raise _BadEntry(("datasets",), message, "set eval_strategy to steps or epoch.", "missing-key")
 
 
 def _check_held_out(size: object) -> None:
@@ -248,18 +280,20 @@ def _sources(train: Mapping[str, object]) -> list[DataSource]:
     for item in as_list(given):
         entries += _from_flag(item)
     sources = [_source(entry, index, split) for index, entry in enumerate(entries)]
+    if all(source.evaluation for source in sources):
+        raise _BadEntry(("datasets",), "Every entry of datasets is for evaluation.", "add one to train on.")
     _check_fractions(sources, bool(train.get("dataset_streaming")))
     return sources
 
 
 def _check_fractions(sources: list[DataSource], streaming: bool) -> None:
-    fractions = [source.fraction for source in sources]
-    if fractions.count(None) == len(fractions):
+    fractions = [source.fraction for source in sources if source.fraction is not None]
+    if not fractions:
         return
-    if None in fractions:
-        index = fractions.index(None)
-        message = f"datasets[{index}] has no fraction, and another entry has."
-        raise _BadEntry(("datasets", index), message, "give every entry a fraction, or none.")
+    for index, source in enumerate(sources):
+        if source.fraction is None and not source.evaluation:
+            message = f"datasets[{index}] has no fraction, and another entry has."
+            raise _BadEntry(("datasets", index), message, "give every entry a fraction, or none.")
     if not any(fractions):
         raise _BadEntry(("datasets",), "Every fraction in datasets is 0.", "give each entry its share of the rows.")
     if streaming:
@@ -297,6 +331,9 @@ def _source(entry: object, index: int, default_split: str) -> DataSource:
             raise _BadEntry((*where, key), f"{label}.{key} is {value!r:.80}.", f"give {_EXPECTED[key]}.")
     if source is None:
         raise _BadEntry(where, f"{label} has no path.", "write each entry as `- {path: FILE}`.", "missing-key")
+    if source.evaluation and (source.fraction is not None or source.repeat != 1):
+        message = f"{label} is for evaluation, which takes each row once."
+        raise _BadEntry(where, message, "remove its fraction and repeat.", "contradiction")
     if "split" in values:
         return source
     return replace(source, split=default_split)
