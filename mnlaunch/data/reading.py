@@ -16,6 +16,7 @@ from mnlaunch.data.formats import Reading, Standardizer
 from mnlaunch.data.mixing import copies_of_rows
 from mnlaunch.data.progress import progress
 from mnlaunch.data.skipping import SkippedRow
+from mnlaunch.data.reshaping import reshaped
 from mnlaunch.data.sources import ReadRow, SourceSplit
 from mnlaunch.data.table import BATCH_BYTES, BATCH_ROWS, Columns, Row, write_table
 from mnlaunch.findings import Failure, Finding, nearest
@@ -230,6 +231,8 @@ def checked_rows(
                 unseen_columns -= seen_columns
             try:
                 given = _selected(read.row, source)
+                if isinstance(given, dict):
+                    given = reshaped(given, source)
                 reading = rules.standard.read(given)
                 text = _as_json(reading.row)
                 _check_shape(reading, shapes.setdefault(read.file, _shape(reading)))
