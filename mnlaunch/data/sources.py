@@ -81,7 +81,8 @@ class SourceSplit:
             for entry in self.content.cache_files:
                 files.append(("", cache.digest(Path(entry["filename"]))))
         source = self.source
-        return files, source.split, source.columns, source.rename, source.fraction, source.repeat, source.sample_by
+        chosen = (source.split, source.columns, source.rename, source.fraction, source.repeat, source.sample_by)
+        return files, *chosen, *source.reshaping
 
     def rows(self, advance: Callable[[int], None]) -> Iterator[ReadRow]:
         """Yields each row. `advance` is told how many more bytes have been read."""
