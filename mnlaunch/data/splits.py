@@ -209,6 +209,10 @@ def open_splits(options: Options, cache: Cache, sample: int | None = None, *, ke
     for data_set in opened:
         findings += data_set.findings
 
+    for_evaluation = [data_set for data_set in opened if data_set.source.evaluation]
+    opened = [data_set for data_set in opened if not data_set.source.evaluation]
+    sources = [source for source in sources if not source.evaluation]
+
     standard = Standardizer.of(options)
     is_sampled = any(source.fraction is not None for source in sources) and not standard.is_of_first_rules
     if is_sampled and len(sources) == 1 and sources[0].fraction != 1:
@@ -224,7 +228,9 @@ def open_splits(options: Options, cache: Cache, sample: int | None = None, *, ke
         return Splits(train.repeated(), None, findings)
 
     size = options.get("test_split_size")
-    parts = [] if size else _evaluation_parts(opened, options["dataset_test_split"])
+    parts = [_pick(data_set, data_set.source.split_name) for data_set in for_evaluation]
+    if not parts and not size:
+        parts = _evaluation_parts(opened, options["dataset_test_split"])
     if parts:
         evaluation = mixer.join(parts)
         if train.skipped + evaluation.skipped > rules.most_bad:
@@ -319,7 +325,8 @@ class _Mixer:
         if has_stream and self.rules.most_bad:
             message = "dataset_skip_invalid is set, and the bad rows of a stream cannot be counted beforehand."
             raise Failure(Finding("contradiction", message, "remove it, or dataset_streaming."))
-        if len(parts) == 1 and not isinstance(parts[0].content, list) and parts[0].source.repeat == 1:
+        is_unchanged = parts[0].source.repeat == 1 and not parts[0].source.reshaping
+        if len(parts) == 1 and not isinstance(parts[0].content, list) and is_unchanged:
             return replace(_as_it_is(parts[0], self.rules, self.cache), streaming=self.streaming)
         for part in parts:
             _refuse_images(part)
