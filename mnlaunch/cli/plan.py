@@ -1,4 +1,4 @@
-"""`mnlaunch plan`: estimates each layout's memory and traffic, and recommends one."""
+"""`mnlaunch plan`: recommends a layout, and estimates its memory and time."""
 
 import os
 from dataclasses import replace
@@ -20,26 +20,28 @@ if TYPE_CHECKING:
 
 
 class _ClusterToPlan(NamedTuple):
-    """The cluster that a plan is for. `note` gives its memory and bandwidth, and says where each figure is from."""
+    """The cluster that a plan is for. `notes` give its hardware, and say where each figure is from."""
 
     nodes: int
     procs_per_node: int
     hardware: "Hardware"
-    note: str
+    notes: list[str]
 
 
 def plan(
     job_file: JobFile,
+    gpu: Annotated[str | None, typer.Option(metavar="MODEL", help="The GPUs' model, as in H100 or A100-40GB.")] = None,
     device_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Of one GPU, as in 80GB.")] = None,
     host_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="Of one node, as in 512GB.")] = None,
     bandwidth: Annotated[str | None, typer.Option(metavar="RATE", help="Out of one node, as in 100Gbit.")] = None,
     report: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Take those three from the output of `preflight --json`.")
+        Path | None, typer.Option(metavar="FILE", help="Take those four from the output of `preflight --json`.")
     ] = None,
     model_config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The model's config.json, where the model is not at hand.")
     ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="List every layout.")] = False,
+    with_table: Annotated[bool, typer.Option("--table", help="Compare the best layouts in a wide table.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="List every layout in that table.")] = False,
     write: Annotated[bool, typer.Option("--write", help="Put the recommended layout in the job file.")] = False,
     measure: Annotated[
         bool, typer.Option("--measure", help="Run rank 0 of the job's layout here, for its real memory and time.")
@@ -47,19 +49,23 @@ def plan(
     overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
-    """List the layouts with their memory and traffic, and recommend one."""
+    """Recommend a layout, with its memory, hours and GPU-hours."""
     from mnlaunch.cli.data_length import lengths_of_data
     from mnlaunch.families.adapter import with_adapter_options
     from mnlaunch.families.catalog import shape_of
     from mnlaunch.families.config import find_config, read_config
-    from mnlaunch.planning import advice, hardware, table
+    from mnlaunch.planning import advice, hardware, summary, table
     from mnlaunch.planning.setup import TrainingSetup, load_to_plan, starting_layout
     from mnlaunch.planning.write import write_choice
 
     with reporting(as_json):
         job = load_to_plan(job_file, overrides or [])
+        named = hardware.parse_gpu(gpu, "--gpu") if gpu else hardware.Measured()
         from_flags = hardware.Measured(
-            device_bytes=hardware.parse_memory(device_memory, "--device-memory") if device_memory else None,
+            gpu=named.gpu,
+            device_bytes=hardware.parse_memory(device_memory, "--device-memory")
+            if device_memory
+            else named.device_bytes,
             host_bytes=hardware.parse_memory(host_memory, "--host-memory") if host_memory else None,
             network=hardware.parse_bandwidth(bandwidth, "--bandwidth") if bandwidth else None,
         )
@@ -72,7 +78,11 @@ def plan(
         result = advice.make_plan(setup, cluster.hardware)
 
         if not as_json:
-            typer.echo(printable(table.render(result, [cluster.note], everything)))
+            typer.echo(printable(summary.render(result, cluster.notes)))
+            if with_table or everything:
+                typer.echo(f"\n{table.render(result, everything)}")
+            elif result.layouts:
+                typer.echo("--table compares the layouts.")
         findings = [*result.findings, *length_notes]
         if write and result.recommended:
             findings.append(write_choice(job, result.recommended, overrides or ()))
@@ -97,7 +107,7 @@ def _measure(result: "Plan", estimate: "Estimate | None") -> "Comparison":
 
     if estimate is None:
         message = "There is no layout to measure: the job's own is refused, or with --write none fits."
-        fix = "set a layout from the table, or add --write to take the recommended one."
+        fix = "set a layout from --table, or add --write to take the recommended one."
         raise Failure(result.setup.job.finding("measure-failed", "parallel", message, fix))
     # The measured rows all have the greatest length, so the time is estimated for such rows too.
     setup = search.with_choice(result.setup, estimate.choice, estimate.layout).with_length(result.setup.length)
@@ -113,7 +123,7 @@ def _cluster_to_plan(job: "Job", from_flags: "Measured", from_report: "Measured"
     """The cluster's size and hardware. A flag comes before preflight's report, and that before this machine."""
     from mnlaunch.cluster.gpus import visible_gpus
     from mnlaunch.cluster.limits import usable_memory
-    from mnlaunch.planning.hardware import Measured, hardware_of
+    from mnlaunch.planning.hardware import Measured, hardware_of, slowest_gpu
 
     cuda = job.cluster.device == "cuda"
     if job.cluster.device == "auto":
@@ -122,7 +132,7 @@ def _cluster_to_plan(job: "Job", from_flags: "Measured", from_report: "Measured"
     if cuda:
         gpus = visible_gpus(os.environ)
         smallest_gpu = min((gpu.total_bytes for gpu in gpus if gpu.total_bytes), default=None)
-        from_here = Measured(device_bytes=smallest_gpu)
+        from_here = Measured(device_bytes=smallest_gpu, gpu=slowest_gpu([gpu.name for gpu in gpus]))
         procs_here = len(gpus)
     else:
         from_here = Measured(host_bytes=usable_memory())
@@ -133,12 +143,18 @@ def _cluster_to_plan(job: "Job", from_flags: "Measured", from_report: "Measured"
     origins = {}
     sources = {"this machine's": from_here, "measured by preflight": from_report, "given": from_flags}
     for origin, source in sources.items():
-        for name in ("device_bytes", "host_bytes", "network"):
+        if source.gpu != figures.gpu and source.gpu:  # an earlier source's memory is that of another GPU
+            figures = replace(figures, device_bytes=None)
+            origins.pop("device_bytes", None)
+        elif source.device_bytes and origins.get("gpu") == "this machine's":  # and this is not the GPU that is here
+            figures = replace(figures, gpu=None)
+            del origins["gpu"]
+        for name in ("gpu", "device_bytes", "host_bytes", "network"):
             if value := getattr(source, name):
                 figures = replace(figures, **{name: value})
                 origins[name] = origin
     hardware = hardware_of(cuda, procs, figures)
-    return _ClusterToPlan(nodes, procs, hardware, _hardware_note(hardware, origins, nodes))
+    return _ClusterToPlan(nodes, procs, hardware, _hardware_notes(hardware, origins, nodes))
 
 
 def _cluster_size(job: "Job", from_report: "Measured", procs_here: int) -> tuple[int, int]:
@@ -159,15 +175,18 @@ def _cluster_size(job: "Job", from_report: "Measured", procs_here: int) -> tuple
     return nodes, procs
 
 
-def _hardware_note(hardware: "Hardware", origins: dict[str, str], nodes: int) -> str:
+def _hardware_notes(hardware: "Hardware", origins: dict[str, str], nodes: int) -> list[str]:
     from mnlaunch.planning.hardware import GIB
 
-    device_default = "assumed: see --device-memory" if hardware.cuda else "a rank's share of the host"
-    device_origin = origins.get("device_bytes", device_default)
-    note = f"Device: {hardware.device_bytes / GIB:.1f} GiB ({device_origin})."
+    notes = []
+    device_default = "a rank's share of the host"
+    if hardware.cuda:
+        notes.append(f"GPU: {hardware.gpu} ({origins.get('gpu', 'assumed: see --gpu')}).")
+        device_default = "that GPU's usual size" if "gpu" in origins else "assumed: see --device-memory"
+    notes.append(f"Device: {hardware.device_bytes / GIB:.1f} GiB ({origins.get('device_bytes', device_default)}).")
     if hardware.host_bytes:
-        note += f" Host: {hardware.host_bytes / GIB:.1f} GiB ({origins['host_bytes']})."
+        notes.append(f"Host: {hardware.host_bytes / GIB:.1f} GiB ({origins['host_bytes']}).")
     if nodes > 1:
         network_origin = origins.get("network", "assumed: see --report")
-        note += f" Network: {hardware.network * 8e-9:.3g} Gbit/s ({network_origin})."
-    return note
+        notes.append(f"Network: {hardware.network * 8e-9:.3g} Gbit/s ({network_origin}).")
+    return notes

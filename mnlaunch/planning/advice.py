@@ -8,22 +8,16 @@ from mnlaunch.families.catalog import has_known_sizes, has_known_towers, tested_
 from mnlaunch.findings import Finding, UsageError, ok
 from mnlaunch.job.engines import ENGINE_NAMES
 from mnlaunch.job.layout import Layout, arithmetic_findings
-from mnlaunch.planning.hardware import GIB, Hardware
-from mnlaunch.planning.search import (
-    MAX_NODES,
-    Choice,
-    Estimate,
-    estimates,
-    is_plain,
-    objections,
-    smallest_cluster,
-    with_micro,
-)
+from mnlaunch.planning import remedies
+from mnlaunch.planning.duration import duration_of
+from mnlaunch.planning.hardware import GIB, USABLE, Hardware
+from mnlaunch.planning.search import Choice, Estimate, estimates, is_plain, objections, with_micro
 from mnlaunch.planning.setup import TrainingSetup
 from mnlaunch.validation.trl_trainers import depends_on_micro_batch, doubt_of_plan
 from mnlaunch.validation.validate import LAYOUT_CODES, job_findings
 
 _CLEARLY_FASTER = 0.95
+_WITHIN_REACH = 2  # times the device's memory: a faster layout that needs more is not worth a mention
 
 
 @dataclass(frozen=True)
@@ -35,7 +29,7 @@ class Plan:
         hardware: What the machines are taken to be.
         layouts: Every valid layout. Those that fit come first, the best of them first.
         reasons: Sentences on why the first one is recommended.
-        larger: A layout on more nodes, where nothing fits or only offload does.
+        larger: Where nothing fits, a layout that does with more nodes or another global batch.
         findings: Caveats, the job's own problems, and an error if nothing fits.
     """
 
@@ -61,9 +55,6 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as `--json` prints it."""
-        nodes_needed = None
-        if self.larger and not self.recommended:
-            nodes_needed = self.larger.layout.nodes
         return {
             "format": 1,
             "parameters": self.setup.model.parameters,
@@ -71,13 +62,27 @@ class Plan:
             "tower_parameters": self.setup.model.tower_parameters,
             "device_bytes": round(self.hardware.device_bytes),
             "network_bytes_per_s": round(self.hardware.network),
+            "gpu": self.hardware.gpu or None,
             "mean_length": round(self.setup.lengths.mean),
             "longest_length": self.setup.length,
             "recommended": self._row(self.recommended),
             "reasons": self.reasons,
             "current": self._row(self.current),
-            "nodes_needed": nodes_needed,
+            "duration": self._duration(),
+            "nodes_needed": self.larger.layout.nodes if self.larger else None,
             "layouts": [self._row(estimate) for estimate in self.layouts],
+        }
+
+    def _duration(self) -> dict[str, Any] | None:
+        if self.recommended is None:
+            return None
+        duration = duration_of(self.setup, self.recommended)
+        return {
+            "steps": duration.steps,
+            "whole_run": duration.is_whole_run,
+            "step_seconds": duration.step_seconds,
+            "hours": duration.hours,
+            "gpu_hours": duration.device_hours if self.hardware.cuda else None,
         }
 
     def _row(self, estimate: Estimate | None) -> dict[str, Any] | None:
@@ -107,27 +112,13 @@ def make_plan(setup: TrainingSetup, hardware: Hardware) -> Plan:
 
     best = layouts[0]
     if best.fits:
-        larger = None
-        if best.choice.offload != "none":
-            larger = smallest_cluster(setup, hardware, ("none",))
-        reasons = _reasons(best, layouts, hardware, larger) + _other_way_to_batch(setup, best, hardware)
-        return Plan(setup, hardware, layouts, reasons, larger, findings)
+        reasons = _reasons(best, layouts, hardware) + _on_offload(setup, best, layouts, hardware)
+        reasons += _other_way_to_batch(setup, best, hardware)
+        return Plan(setup, hardware, layouts, reasons, larger=None, findings=findings)
 
-    clusters = _larger_clusters(setup, hardware)
+    clusters = remedies.larger_clusters(setup, hardware)
     findings.append(_nothing_fits(setup, hardware, layouts, clusters))
     return Plan(setup, hardware, layouts, reasons=[], larger=next(iter(clusters), None), findings=findings)
-
-
-def _larger_clusters(setup: TrainingSetup, hardware: Hardware) -> list[Estimate]:
-    """The smallest cluster that holds the job without offload, after a smaller one that holds it with offload."""
-    plain = smallest_cluster(setup, hardware, ("none",))
-    offloading = smallest_cluster(setup, hardware, ("optimizer", "all")) if setup.cuda else None
-    clusters = []
-    if offloading and (plain is None or offloading.layout.nodes < plain.layout.nodes):
-        clusters.append(offloading)
-    if plain:
-        clusters.append(plain)
-    return clusters
 
 
 def size(count: float) -> str:
@@ -138,7 +129,7 @@ def size(count: float) -> str:
     return f"{count:.0f} B"
 
 
-def _reasons(best: Estimate, layouts: list[Estimate], hardware: Hardware, larger: Estimate | None) -> list[str]:
+def _reasons(best: Estimate, layouts: list[Estimate], hardware: Hardware) -> list[str]:
     """Why `best` is recommended, and how it compares with its nearest rivals."""
     is_multi_node = best.layout.nodes > 1
     fitting = [estimate for estimate in layouts if estimate.fits]
@@ -146,18 +137,18 @@ def _reasons(best: Estimate, layouts: list[Estimate], hardware: Hardware, larger
     merit = "is the fastest"
     if any(estimate.seconds.total < best.seconds.total for estimate in same_engine):
         merit = "leaves more room than the few slightly faster ones"
-    reasons = [
-        f"It needs {best.memory.total / GIB:.1f} of {hardware.device_bytes / GIB:.1f} GiB. "
-        f"Of the {len(same_engine)} {ENGINE_NAMES[best.choice.engine]} layouts that fit, it {merit}."
-    ]
+        if min(same_engine, key=lambda estimate: estimate.seconds.total).choice.offload != best.choice.offload:
+            merit = "is nearly the fastest, and needs less offload"
+    reasons = [f"Of the {len(same_engine)} {ENGINE_NAMES[best.choice.engine]} layouts that fit, it {merit}."]
     if is_multi_node:
         reasons.append(
             f"A node sends {size(best.network_bytes)} a step. At {hardware.network * 8 / 1e9:.3g} Gbit/s, "
             f"about {best.seconds.waiting / best.seconds.total:.0%} of a step is spent waiting for communication."
         )
-    fastest = min(layouts, key=lambda estimate: estimate.seconds.total)
+    near = [estimate for estimate in layouts if estimate.memory.total <= _WITHIN_REACH * hardware.device_bytes]
+    fastest = min(near, key=lambda estimate: estimate.seconds.total)
     if not fastest.fits and fastest.seconds.total < 0.98 * best.seconds.total:
-        reasons.append(f"The fastest of all ({fastest.choice}) would need {_need(fastest, hardware)}.")
+        reasons.append(f"A faster one ({fastest.choice}) would need {_need(fastest, hardware)}.")
 
     rivals = {
         "another tp": [estimate for estimate in same_engine if estimate.choice.tp != best.choice.tp],
@@ -170,13 +161,22 @@ def _reasons(best: Estimate, layouts: list[Estimate], hardware: Hardware, larger
         sends = f", and sends {size(rival.network_bytes)}" if is_multi_node else ""
         slower = rival.seconds.total / best.seconds.total
         reasons.append(f"The best with {difference} ({rival.choice}) takes {slower:.2f} times as long{sends}.")
-
-    if best.choice.offload != "none":
-        reason = f"Offload needs {best.host_bytes / GIB:.0f} GiB of host memory on a node."
-        if larger:
-            reason += f" On {larger.layout.nodes} nodes it would fit without."
-        reasons.append(reason)
     return reasons
+
+
+def _on_offload(setup: TrainingSetup, best: Estimate, layouts: list[Estimate], hardware: Hardware) -> list[str]:
+    """If `best` offloads, a sentence on what that takes, and on how to do without."""
+    if best.choice.offload == "none":
+        return []
+    need = f"Offload needs {best.host_bytes / GIB:.0f} GiB of host memory on a node."
+    without = next((estimate for estimate in layouts if estimate.fits and estimate.choice.offload == "none"), None)
+    if without:
+        slower = without.seconds.total / best.seconds.total
+        return [f"{need} The best without it ({without.choice}) takes {slower:.2f} times as long."]
+    for keep_batch in (True, False):
+        if larger := remedies.smallest_cluster(setup, hardware, keep_batch, quick=True):
+            return [f"{need} It would fit without on {_cluster(setup, larger)}."]
+    return [need]
 
 
 def _other_way_to_batch(setup: TrainingSetup, best: Estimate, hardware: Hardware) -> list[str]:
@@ -207,28 +207,41 @@ def _need(estimate: Estimate, hardware: Hardware) -> str:
 def _nothing_fits(
     setup: TrainingSetup, hardware: Hardware, layouts: list[Estimate], clusters: list[Estimate]
 ) -> Finding:
-    """The error for a job that does not fit. Its fix names the larger `clusters` that would hold it."""
+    """The error for a job that does not fit. Its fix names `clusters`, and the other changes that would do."""
     layout = setup.layout
     fit_the_device = [estimate for estimate in layouts if estimate.memory.total <= hardware.usable_bytes]
     nearest = min(fit_the_device, key=lambda estimate: estimate.host_bytes, default=layouts[0])
     message = (
         f"No layout fits {layout.nodes} x {layout.procs_per_node} devices of {hardware.device_bytes / GIB:.1f} GiB. "
-        f"The nearest ({nearest.choice}) needs {_need(nearest, hardware)}."
+        f"The nearest ({nearest.choice}) needs {_need(nearest, hardware)}, and a layout may take {USABLE:.0%}."
     )
-    ways = []
-    for cluster in clusters:
-        settings = str(cluster.choice)
-        if cluster.layout.global_batch != layout.global_batch:
-            settings += f", batch.global {cluster.layout.global_batch}"
-        ways.append(f"{cluster.layout.nodes} nodes ({settings})")
-    if ways:
-        fix = f"use {', or '.join(ways)}."
-    else:
-        fix = "lower train.max_length"
-        if not setup.lora:
-            fix += ", or train a LoRA adapter (train.use_peft)"
-        fix += f": it would not fit on {MAX_NODES} nodes either."
-    return setup.job.finding("does-not-fit", "cluster.nodes", message, fix)
+    ways = [f"use {_cluster(setup, cluster)}" for cluster in clusters]
+    if length := remedies.longest_length(setup, hardware):
+        ways.append(f"set train.max_length to {length}")
+    if remedies.fits_with_lora(setup, hardware):
+        ways.append("train a LoRA adapter (train.use_peft)")
+    if not clusters:
+        message += f"\nMore nodes do not help: no layout fits on up to {remedies.MAX_NODES} of them."
+        if setup.quantized_element:
+            message += " That is with a copy of the quantized weights in each DP group."
+        ways.append("use hosts with more memory" if fit_the_device else "use devices with more memory")
+    return setup.job.finding("does-not-fit", "cluster.nodes", message, ",\n  or ".join(ways) + ".")
+
+
+def _cluster(setup: TrainingSetup, found: Estimate) -> str:
+    """The nodes of a layout that fits, with the batch that it needs and with what would slow it."""
+    layout = found.layout
+    text = f"{layout.nodes} nodes" if layout.nodes > 1 else "1 node"
+    if layout.global_batch != setup.job.batch.global_:
+        text += f" with batch.global {layout.global_batch}"
+    costs = []
+    if layout.tp_spans_nodes:
+        costs.append("TP between nodes")
+    if found.choice.offload != "none":
+        costs.append("offload")
+    if costs:
+        text += f" (with {' and '.join(costs)})"
+    return text
 
 
 def _caveats(setup: TrainingSetup) -> list[Finding]:

@@ -1,12 +1,12 @@
 """The warning that `run` gives when `plan` knows a much faster layout for the cluster that preflight has measured."""
 
-import math
 import shlex
 
 from mnlaunch.findings import Finding
-from mnlaunch.job.document import as_number, dotted
+from mnlaunch.job.document import dotted
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.schema import Job
+from mnlaunch.planning.duration import USUAL_STEPS, steps_of
 from mnlaunch.planning.fit import setup_at_hand
 from mnlaunch.planning.hardware import Hardware, Measured, hardware_of
 from mnlaunch.planning.search import Estimate, estimate, estimates, is_plain, with_micro
@@ -18,8 +18,6 @@ LEAST_RATIO = 1.5
 LEAST_RUN_SECONDS = 600
 LEAST_GPU_STEP_SECONDS = 0.05
 LEAST_CPU_STEP_SECONDS = 1
-USUAL_STEPS = 1000  # of a run whose rows have not been counted
-_DEFAULT_EPOCHS = 3
 
 
 def faster_layout_findings(job: Job, layout: Layout, measured: Measured) -> list[Finding]:
@@ -47,24 +45,13 @@ def faster_layout_findings(job: Job, layout: Layout, measured: Measured) -> list
     if best.choice.engine != own.choice.engine:
         fix += ", and without this run's checkpoints, which the other engine cannot load"
     report = shlex.quote(f"{job.output_dir}/mnlaunch/preflight.json")
-    fix += f". `mnlaunch plan JOB --report {report}` lists all layouts."
+    fix += f". `mnlaunch plan JOB --report {report} --table` lists the layouts."
     return [job.finding("layout-slow", "parallel", _message(setup, hardware, own, best), fix, "warning")]
 
 
 def _is_worth_saving(step_seconds: float, setup: TrainingSetup) -> bool:
     least = LEAST_GPU_STEP_SECONDS if setup.cuda else LEAST_CPU_STEP_SECONDS
-    return step_seconds >= least and step_seconds * _steps(setup) >= LEAST_RUN_SECONDS
-
-
-def _steps(setup: TrainingSetup) -> float:
-    train = setup.job.train
-    max_steps = as_number(train.get("max_steps")) or 0
-    if max_steps > 0:
-        return max_steps
-    if not setup.lengths.rows:
-        return USUAL_STEPS
-    epochs = as_number(train.get("num_train_epochs")) or _DEFAULT_EPOCHS
-    return epochs * math.ceil(setup.lengths.rows / setup.layout.global_batch)
+    return step_seconds >= least and step_seconds * (steps_of(setup) or USUAL_STEPS) >= LEAST_RUN_SECONDS
 
 
 def _is_safe(candidate: Estimate, own: Estimate, setup: TrainingSetup) -> bool:

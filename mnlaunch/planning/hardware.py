@@ -9,6 +9,7 @@ from typing import Any
 
 from mnlaunch.findings import Finding, UsageError
 from mnlaunch.job.text import read_text
+from mnlaunch.planning.gpus import MODELS, GpuModel, likely_model, model_named
 
 GIB = 1 << 30
 USABLE = 0.9  # the rest is for the CUDA context, NCCL's buffers and the allocator's fragments
@@ -23,7 +24,7 @@ _MOST_BARE_GIB = 1 << 14
 class Hardware:
     """The machines that a plan is for.
 
-    Rates are per second. They only rank layouts against each other, so their ratios matter, not their sizes.
+    Rates are per second, as training sustains them.
 
     Attributes:
         cuda: Whether the devices are GPUs.
@@ -37,6 +38,7 @@ class Hardware:
         latency: The seconds of one step of a ring.
         overlap: The share of the compute that DP traffic can hide behind.
         hook: The seconds lost when ZeRO-3 fetches and releases one tensor.
+        gpu: The model of GPU whose rates these are. Empty on CPUs.
     """
 
     cuda: bool
@@ -50,6 +52,7 @@ class Hardware:
     latency: float
     overlap: float
     hook: float
+    gpu: str = ""
 
     @property
     def usable_bytes(self) -> float:
@@ -57,19 +60,21 @@ class Hardware:
         return self.device_bytes * USABLE
 
 
-# An 80 GB data-centre GPU with NVLink, on 100 Gbit/s.
+_H100 = MODELS["H100"]
+# The usual GPU, on 100 Gbit/s.
 GPU = Hardware(
     cuda=True,
-    device_bytes=80 * GIB,
+    device_bytes=_H100.gib * GIB,
     host_bytes=None,
     network=12.5e9,
-    local=200e9,
-    flops=400e12,
+    local=_H100.link,
+    flops=_H100.flops,
     half_speed_tokens=500,
-    memory_rate=2e12,
+    memory_rate=_H100.memory_rate,
     latency=10e-6,
     overlap=0.6,
     hook=100e-6,
+    gpu=_H100.name,
 )
 # One core, with gloo. gloo moves bytes with the cores that compute, so nothing overlaps.
 CPU = Hardware(
@@ -98,6 +103,7 @@ class Measured:
     host_bytes: float | None = None
     network: float | None = None
     local: float | None = None
+    gpu: GpuModel | None = None
 
 
 def read_report(path: Path) -> Measured:
@@ -139,7 +145,14 @@ def measured_in(report: dict[str, Any]) -> Measured:
         host_bytes=_least(nodes, "memory_bytes"),
         network=network,
         local=local,
+        gpu=slowest_gpu([name for node in nodes for name in node.get("gpus") or ()]),
     )
+
+
+def slowest_gpu(names: list[str]) -> GpuModel | None:
+    """The slowest of the known models among GPUs with these names. The others wait for it."""
+    known = [model for model in map(model_named, names) if model]
+    return min(known, key=lambda model: model.flops, default=None)
 
 
 def _least(records: list[dict[str, Any]], key: str) -> float | None:
@@ -150,7 +163,12 @@ def _least(records: list[dict[str, Any]], key: str) -> float | None:
 
 def hardware_of(cuda: bool, procs_per_node: int, facts: Measured) -> Hardware:
     """The usual GPU or CPU cluster, with each figure that `facts` has in place of the usual one."""
-    usual = GPU if cuda else CPU
+    usual = CPU
+    if cuda:
+        gpu = facts.gpu or likely_model((facts.device_bytes or GPU.device_bytes) / GIB)
+        usual = replace(
+            GPU, gpu=gpu.name, device_bytes=gpu.gib * GIB, flops=gpu.flops, memory_rate=gpu.memory_rate, local=gpu.link
+        )
     device_bytes = facts.device_bytes
     if not device_bytes and not cuda and facts.host_bytes:  # a CPU rank's device is its share of the host's memory
         device_bytes = facts.host_bytes / procs_per_node
@@ -161,6 +179,15 @@ def hardware_of(cuda: bool, procs_per_node: int, facts: Measured) -> Hardware:
         network=facts.network or usual.network,
         local=facts.local or usual.local,
     )
+
+
+def parse_gpu(text: str, flag: str) -> Measured:
+    """The model that the value of `flag` names, and its memory if that is a part of the name, as in A100-40GB."""
+    model = model_named(text)
+    if model is None:
+        raise _invalid(flag, text, f"name the nearest of {', '.join(MODELS)}, and set --device-memory.")
+    memory = re.search(r"\b([1-9]\d{1,2}) ?Gi?B?\b", text, re.ASCII | re.IGNORECASE)
+    return Measured(gpu=model, device_bytes=int(memory[1]) * GIB if memory else None)
 
 
 def parse_memory(text: str, flag: str) -> float:

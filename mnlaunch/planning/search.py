@@ -1,7 +1,6 @@
-"""Lists the valid layouts of a job on a cluster, fastest first, and finds the smallest cluster that holds it."""
+"""Lists the valid layouts of a job on a cluster, fastest first."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -27,10 +26,11 @@ from mnlaunch.validation.long_sequences import (
 from mnlaunch.validation.trl_trainers import depends_on_micro_batch
 from mnlaunch.validation.validate import parallel_findings
 
-MAX_NODES = 1024
 MAX_MICRO = 64
 # Another engine than the job's must be this much faster to be recommended: checkpoints do not carry over.
 ENGINE_MARGIN = 1.1
+# Offload must be this much faster too: it needs a compiler, pinned memory and the host's cores.
+OFFLOAD_MARGIN = 1.1
 INTERVALS = (4, 3, 2)  # between checkpointed layers, the fastest first
 TILES = (2, 4, 8, 16)
 
@@ -219,59 +219,33 @@ def is_plain(choice: Choice, known: Estimate) -> bool:
 
 
 def _cost(candidate: Estimate, own_engine: str, hardware: Hardware) -> float:
-    """A step's time, with a penalty for another engine than the job's, and one for filling the device."""
+    """A step's time, with penalties for another engine than the job's, for offload, and for filling the device."""
     margin = 1 if candidate.choice.engine == own_engine else ENGINE_MARGIN
+    if candidate.choice.offload != "none":
+        margin *= OFFLOAD_MARGIN
     # Near the limit, a layout must be a few percent faster to be worth the risk.
     crowding = max(0, candidate.memory.total / hardware.device_bytes - 0.8)
     return margin * candidate.seconds.total * (1 + 0.3 * crowding)
 
 
-def smallest_cluster(setup: TrainingSetup, hardware: Hardware, offloads: tuple[str, ...]) -> Estimate | None:
-    """A layout on the fewest nodes, more than the job has, that hold it. None if MAX_NODES do not.
+def any_that_fits(
+    setup: TrainingSetup, hardware: Hardware, tp: int | None = None, among: Callable[[Choice], bool] | None = None
+) -> Estimate | None:
+    """One of the `estimates` that fits, or None if none does. It tries only those that need the least memory.
 
-    It has the job's engine, one of `offloads`, and TP inside a node. The global batch grows only if it must.
+    `tp` and `among` narrow the search.
     """
-    procs_per_node = setup.layout.procs_per_node
-    batch = setup.layout.global_batch
-    engine = setup.job.parallel.engine
-    # For each tp, whether sequence parallelism, which is the leaner and comes last, is valid.
-    sequence_parallel = {}
-    for parallelism in _valid_parallelism(setup, procs_per_node, engine):
-        if parallelism.zero_stage == 3:
-            sequence_parallel[parallelism.tp] = parallelism.sequence_parallel
-    offloads = tuple(offload for offload in offloads if offload in OFFLOADS[engine])
-    micro = setup.job.batch.micro if depends_on_micro_batch(setup.job) else 1
-
-    def fitting(nodes: int, same_batch: bool = False) -> Estimate | None:
-        for tp, offload in product(sequence_parallel, offloads):
-            dp = nodes * procs_per_node // tp
-            if same_batch and batch % (dp * micro):
-                continue
-            choice = Choice(
-                tp,
-                zero_stage=3,
-                micro=None if setup.fills_memory else micro,
-                offload=offload,
-                activation_checkpointing=True,
-                sequence_parallel=sequence_parallel[tp],
-                engine=engine,
-            )
-            layout = Layout(nodes, procs_per_node, tp, micro, accumulation=math.ceil(batch / (dp * micro)))
-            leanest = with_choice(setup, choice, layout)
-            plain = estimate(leanest, hardware)
+    for alternative in _alternatives(setup, tp, leanest=True):
+        if among and not among(Choice.of(alternative)):
+            continue
+        # Spare memory is spent only within the limit, so a layout that is over it without a room is over it.
+        if memory.device_memory(alternative).total <= hardware.usable_bytes:
+            plain = estimate(alternative, hardware)
             if plain.fits:
                 return plain
-            if tiled := _tiled(leanest, hardware):
-                return tiled
-        return None
-
-    sizes = range(setup.layout.nodes + 1, MAX_NODES + 1)
-    first_that_fits = bisect_left(sizes, True, key=lambda nodes: fitting(nodes) is not None)
-    enough = sizes[first_that_fits:]
-    for nodes in enough:
-        if found := fitting(nodes, same_batch=True):
-            return found
-    return fitting(enough[0]) if enough else None
+        elif tiled := _tiled(alternative, hardware):
+            return tiled
+    return None
 
 
 def _changed(setup: TrainingSetup, hardware: Hardware, **changes: Any) -> Estimate:
@@ -313,33 +287,43 @@ def _tiled(setup: TrainingSetup, hardware: Hardware) -> Estimate | None:
     # A script's model may not be the one that was planned for.
     if setup.job.script or tiling_refusal(config.model_type, config.text_type):
         return None
-    most = _changed(setup, hardware, mlp_tiles=TILES[-1])
-    if not most.fits:
+    with_most = with_choice(setup, replace(Choice.of(setup), mlp_tiles=TILES[-1]), setup.layout)
+    if memory.device_memory(with_most).total > hardware.usable_bytes:
         return None
-    for tiles in TILES[:-1]:
-        fewer = _changed(setup, hardware, mlp_tiles=tiles)
-        if fewer.fits:
-            return fewer
-    return most
+    for tiles in TILES:
+        tiled = _changed(setup, hardware, mlp_tiles=tiles)
+        if tiled.fits:
+            return tiled
+    return None
 
 
-def _alternatives(setup: TrainingSetup) -> Iterator[TrainingSetup]:
-    """The job with each valid layout of each engine, with every layer checkpointed."""
-    yield from _with_engine(setup, "deepspeed", shard_nodes=None)
+def _alternatives(setup: TrainingSetup, tp: int | None = None, leanest: bool = False) -> Iterator[TrainingSetup]:
+    """The job with each valid layout of each engine, with every layer checkpointed.
+
+    Args:
+        setup: The job on its cluster.
+        tp: The only tp to list, if any.
+        leanest: Whether to leave out what only adds memory: hybrid sharding, and micro-batches beyond the smallest.
+    """
+    yield from _with_engine(setup, "deepspeed", None, tp, leanest)
     if setup.job.deepspeed:  # FSDP2 would refuse that section
         return
-    for shard_nodes in divisors(setup.layout.nodes)[:-1]:
-        yield from _with_engine(setup, "fsdp2", shard_nodes)
-    yield from _with_engine(setup, "fsdp2", shard_nodes=None)
+    if not leanest:
+        for shard_nodes in divisors(setup.layout.nodes)[:-1]:
+            yield from _with_engine(setup, "fsdp2", shard_nodes, tp, leanest)
+    yield from _with_engine(setup, "fsdp2", None, tp, leanest)
 
 
-def _with_engine(setup: TrainingSetup, engine: str, shard_nodes: int | None) -> Iterator[TrainingSetup]:
+def _with_engine(
+    setup: TrainingSetup, engine: str, shard_nodes: int | None, only_tp: int | None, leanest: bool
+) -> Iterator[TrainingSetup]:
     own = setup.layout
     replicas = own.nodes // (shard_nodes or own.nodes)
     # On CPUs, offload saves nothing.
     offloads = [offload for offload in OFFLOADS[engine] if setup.cuda or offload in ("none", setup.offload)]
     keeps_micro = depends_on_micro_batch(setup.job) or setup.fills_memory
-    for tp, stage, sequence_parallel in _valid_parallelism(setup, own.world_size // replicas, engine):
+    tps = [tp for tp in divisors(own.world_size // replicas) if only_tp in (None, tp)]
+    for tp, stage, sequence_parallel in _valid_parallelism(setup, tps, engine):
         dp = own.world_size // tp
         if own.global_batch % dp:
             continue
@@ -347,6 +331,8 @@ def _with_engine(setup: TrainingSetup, engine: str, shard_nodes: int | None) -> 
         micros = [size for size in divisors(rows_per_group) if size <= MAX_MICRO or size == own.micro_batch]
         if keeps_micro:
             micros = [size for size in divisors(rows_per_group) if size == setup.job.batch.micro]
+        if leanest:
+            micros = micros[:1]
         for micro, offload in product(micros, offloads):
             if stage < LOWEST_STAGE[offload]:
                 continue
@@ -364,9 +350,9 @@ def _with_engine(setup: TrainingSetup, engine: str, shard_nodes: int | None) -> 
             yield with_choice(setup, choice, layout)
 
 
-def _valid_parallelism(setup: TrainingSetup, ranks: int, engine: str) -> Iterator[_Parallelism]:
-    """Each tp that divides `ranks`, ZeRO stage and sequence parallelism that validation has no doubt about."""
-    tps = [tp for tp in divisors(ranks) if tp <= setup.model.max_tp]
+def _valid_parallelism(setup: TrainingSetup, tps: list[int], engine: str) -> Iterator[_Parallelism]:
+    """Each of `tps`, ZeRO stage and sequence parallelism that validation has no doubt about."""
+    tps = [tp for tp in tps if tp <= setup.model.max_tp]
     for tp, stage, sequence_parallel in product(tps, STAGES[engine], (False, True)):
         if sequence_parallel and tp == 1:
             continue

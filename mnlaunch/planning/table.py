@@ -1,11 +1,10 @@
-"""Prints a plan as a table of layouts, with its legend and the recommendation."""
+"""Prints a plan as a table of layouts, with its legend."""
 
 from dataclasses import astuple
 
 from mnlaunch.planning.advice import Plan, size
 from mnlaunch.planning.hardware import GIB
 from mnlaunch.planning.search import Estimate
-from mnlaunch.planning.setup import TrainingSetup, elements
 
 SHOWN = 10  # rows, without --all
 OF_OTHER_ENGINE = 3  # of those rows
@@ -18,20 +17,11 @@ _HEADS = (
 _SHORT_NAMES = {"deepspeed": "ds", "none": "-", "optimizer": "optim"}
 
 
-def render(plan: Plan, notes: list[str], everything: bool) -> str:
-    """The plan as text.
-
-    Args:
-        plan: The plan.
-        notes: Lines to print above the table, on where the hardware's figures are from.
-        everything: Whether to list all layouts, instead of the best of each kind.
-    """
+def render(plan: Plan, everything: bool) -> str:
+    """The table as text: with `everything` all layouts, and else the best of each kind."""
     shown = plan.layouts if everything else _selection(plan)
     rows = [_HEADS, *(_row(estimate, plan) for estimate in shown)]
     lines = [
-        _title(plan.setup),
-        *notes,
-        "",
         *_aligned(rows),
         "",
         "> recommended, * the job's, x does not fit. Memory is in GiB: weight to total for a device, host for a node.",
@@ -41,33 +31,7 @@ def render(plan: Plan, notes: list[str], everything: bool) -> str:
     ]
     if len(shown) < len(plan.layouts):
         lines[-1] += f" --all lists all {len(plan.layouts)}."
-    if plan.recommended:
-        lines += ["", f"Recommended: {plan.recommended.choice}."]
-        lines += [f"  {reason}" for reason in plan.reasons]
     return "\n".join(lines)
-
-
-def _title(setup: TrainingSetup) -> str:
-    model = setup.model
-    layout = setup.layout
-    details = []
-    if model.active_parameters < model.parameters:
-        details.append(f"{_count(model.active_parameters)} active")
-    if model.towers:
-        details.append(f"{_count(model.tower_parameters)} in frozen towers")
-    title = f"{model.config.name}, {_count(model.parameters)} parameters"
-    if details:
-        title += f" ({', '.join(details)})"
-    if setup.lora:
-        title += f", LoRA of {_count(elements(setup.trained(model)))}"
-    batch = str(layout.global_batch)
-    if setup.method.row_form == "pair":
-        batch += " pairs x 2"
-    cluster = f"{layout.nodes} x {layout.procs_per_node} ranks"
-    tokens = f"{setup.lengths.mean:.0f} tokens"
-    if round(setup.lengths.mean) < setup.length:
-        tokens += f" (the longest {setup.length})"
-    return f"{title}, {setup.job.precision}; {batch} x {tokens} a step on {cluster}"
 
 
 def _selection(plan: Plan) -> list[Estimate]:
@@ -161,12 +125,6 @@ def _gib(count: float) -> str:
     if value < 100:
         return f"{value:.1f}"
     return f"{value:.0f}"
-
-
-def _count(parameters: float) -> str:
-    if parameters >= 999.5e6:
-        return f"{parameters / 1e9:.3g}B"
-    return f"{parameters / 1e6:.3g}M"
 
 
 def _aligned(rows: list[tuple[str, ...]]) -> list[str]:

@@ -1,6 +1,8 @@
 """`mnlaunch plan`, and the warning that `run` and `submit` take from it."""
 
 import json
+import random
+import re
 import shutil
 import subprocess
 import sys
@@ -81,12 +83,28 @@ def test_every_listed_layout_is_a_valid_job_with_the_same_global_batch():
         assert parts.pop("total") == pytest.approx(sum(parts.values()), abs=6)
 
 
-def test_the_table_shows_each_term_a_bar_and_the_reasons():
-    output = CliRunner().invoke(app, arguments("llama-70b")).output
-    for word in ("weight", "grad", "optim", "activ", "logit", "buffer", "host", "network", "disk", "█", "assumed"):
-        assert word in output
-    assert "\n>*" in output
-    assert "Recommended: tp" in output
+def test_the_recommendation_comes_first_and_the_table_only_on_request():
+    output = CliRunner().invoke(app, arguments("llama-8b")).output
+    assert output.startswith("Recommended: tp 1, ZeRO-3")
+    assert "GPU-hours for each 1,000 steps" in output.splitlines()[1]
+    assert "GPU: H100 (assumed" in output
+    assert "█" not in output
+    table = CliRunner().invoke(app, arguments("llama-8b", "--table")).output
+    for word in ("weight", "grad", "optim", "activ", "logit", "buffer", "host", "network", "disk", "█", "\n>*"):
+        assert word in table
+
+
+def test_the_hours_follow_from_the_steps_and_the_gpu():
+    small = ("cluster.nodes=1", "batch.global=8", "train.max_steps=900")
+    h100 = plan("llama-8b", *small)["duration"]
+    assert (h100["steps"], h100["whole_run"]) == (900, True)
+    assert h100["gpu_hours"] == pytest.approx(8 * h100["hours"]) == pytest.approx(2 * h100["step_seconds"])
+    # By the rule of 6 operations for a weight and a token, at 989 TFLOP/s.
+    assert 0.2 < 6 * 8.03e9 * 4096 / 989e12 / h100["step_seconds"] < 0.45
+    a100 = plan("llama-8b", *small, "--gpu=NVIDIA A100-SXM4-40GB")
+    assert (a100["gpu"], a100["device_bytes"]) == ("A100", 40 * GIB)
+    assert a100["duration"]["hours"] > 2 * h100["hours"]
+    assert plan("llama-8b", "--gpu=fast")["status"] == 2
 
 
 def report(path, bytes_per_s, device_bytes):
@@ -130,7 +148,52 @@ def test_when_nothing_fits_it_names_the_fewest_nodes_that_do():
     assert (result["status"], result["recommended"]) == (1, None)
     assert f"use {needed} nodes" in result["findings"][-1]["fix"]
     assert on(needed)["recommended"]
-    assert not [row for row in on(needed - 1)["layouts"] if row["fits"] and 8 % row["tp"] == 0]
+    assert not on(needed - 1)["recommended"]
+
+
+QLORA = ("train.use_peft=true", "train.load_in_4bit=true", "parallel.tp=1", "parallel.sequence_parallel=false")
+
+
+def test_more_nodes_count_also_where_only_tp_between_them_helps():
+    job = (*QLORA, "--device-memory=24GB", "cluster.procs_per_node=1", "batch.micro=1", "batch.global=4")
+    result = plan("llama-70b", *job, "cluster.nodes=1")
+    needed = result["nodes_needed"]
+    assert f"use {needed} nodes (with TP between nodes)" in result["findings"][-1]["fix"]
+    assert plan("llama-70b", *job, f"cluster.nodes={needed}")["recommended"]["offload"] == "none"
+    assert not plan("llama-70b", *job, f"cluster.nodes={needed - 1}")["recommended"]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(24))
+def test_all_advice_on_a_job_that_does_not_fit_holds_when_it_is_followed(seed):
+    pick = random.Random(seed).choice
+    name = pick(["llama-70b", "llama-70b", "qwen3-30b-a3b"])
+    job = [
+        *QLORA[pick([0, 2, 2]) :],
+        f"--device-memory={pick([12, 16, 24, 40])}GB",
+        f"--host-memory={pick([64, 256])}GB",
+        f"cluster.procs_per_node={pick([1, 2, 4])}",
+        f"batch.global={pick([4, 12, 32])}",
+        f"train.max_length={pick([2048, 32768])}",
+        f"parallel.engine={pick(['deepspeed', 'fsdp2'])}",
+        "batch.micro=1",
+        "cluster.nodes=1",
+    ]
+    result = plan(name, *job)
+    if result["recommended"]:
+        return
+    fix = result["findings"][-1]["fix"]
+    changes = [[f"train.max_length={length}"] for length in re.findall(r"max_length to (\d+)", fix)]
+    if "use_peft" in fix:
+        changes.append(["train.use_peft=true"])
+    clusters = re.findall(r"use (\d+) nodes?(?: with batch.global (\d+))?", fix)
+    for nodes, batch in clusters:
+        changes.append([f"cluster.nodes={nodes}", *([f"batch.global={batch}"] if batch else [])])
+    for change in changes:
+        assert plan(name, *job, *change)["recommended"], change
+    fewest_with_same_batch = min((int(nodes) for nodes, batch in clusters if not batch), default=1024)
+    for nodes in range(2, min(fewest_with_same_batch, 9)):
+        assert not plan(name, *job, f"cluster.nodes={nodes}")["recommended"], nodes
 
 
 def test_lora_trains_and_sends_only_its_adapter():
