@@ -55,8 +55,10 @@ def generate(
             if not manifests:
                 warnings.append(_unknown_master(job))
 
-        script = sbatch_script(job, sbatch_options(job, nodes, Path.cwd(), checkpoint_size), Path.cwd())
-        texts = {"job.sbatch": script}
+        texts = {}
+        if not layout.has_unequal_nodes:  # Slurm would choose the nodes and their order
+            options = sbatch_options(job, nodes, Path.cwd(), checkpoint_size)
+            texts["job.sbatch"] = sbatch_script(job, options, Path.cwd())
         if manifests:
             texts["kubernetes.yaml"] = as_manifest_text(manifests.objects)
             warnings += manifests.warnings
@@ -67,6 +69,10 @@ def generate(
 
         show(arithmetic_findings(job, nodes, procs) + warnings, err=True)
         typer.echo(f"# {layout}")
+        if layout.has_unequal_nodes:
+            typer.echo(
+                "# accelerate divides --num_processes by the nodes, so each node passes its own ranks times that."
+            )
         if manifests:
             _show_kubectl_command(job, out / "kubernetes.yaml")
         _show_node_commands(job, layout, accelerate_config, master, stated.master_port)
@@ -122,7 +128,9 @@ def _typical_procs(job: "Job", nodes: int) -> int:
 
 
 def _unknown_master(job: "Job") -> Finding:
-    message = f"Node 0's address is not known, so the commands say {MASTER_PLACEHOLDER}. job.sbatch needs none."
+    message = f"Node 0's address is not known, so the commands say {MASTER_PLACEHOLDER}."
+    if not job.cluster.has_unequal_nodes:
+        message += " job.sbatch needs none."
     fix = "replace it, or set cluster.master_addr."
     return job.finding("value-assumed", "cluster.master_addr", message, fix, "info")
 

@@ -1,5 +1,6 @@
 """The flags that commands share, accelerate's spellings among them, and what follows from them."""
 
+import contextlib
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -70,23 +71,30 @@ def cluster_overrides(
         if value is not None:
             combined.append(f"cluster.{key}={json.dumps(value)}")
     if num_processes is not None:
-        combined.append(f"cluster.procs_per_node={_procs_per_node(job_file, combined, num_processes)}")
+        combined += _procs_overrides(job_file, combined, num_processes)
     return combined
 
 
-def _procs_per_node(job_file: Path | None, overrides: list[str], num_processes: int) -> int:
+def _procs_overrides(job_file: Path | None, overrides: list[str], num_processes: int) -> list[str]:
+    """What gives the job this many ranks in all: nothing if its unequal nodes have them, or else an equal share."""
     from mnlaunch.cluster.placement import known
     from mnlaunch.job.load import load_job
 
-    job = load_job(job_file, [*overrides, "cluster.procs_per_node=null"], trains=False)
-    # Only the number of nodes is wanted, and a hostfile's uneven slots must not stand in the way of it.
+    job = load_job(job_file, overrides, trains=False, divides=False)
+    if not job.cluster.has_unequal_nodes:
+        job = job.with_cluster(procs_per_node=None)  # the flag replaces it
+    with contextlib.suppress(UsageError):  # slots that cannot be used as they are may still hold an equal share
+        listed = known(job, os.environ).procs_per_node
+        if isinstance(listed, tuple) and sum(listed) == num_processes:
+            return []
     nodes = known(job.with_cluster(procs_per_node=1), os.environ).nodes
     if num_processes < 1 or num_processes % nodes:
         meant_per_node = max(num_processes, 1)
         message = f"--num_processes ({num_processes}) is the total over all nodes, and is not a multiple of {nodes}."
         fix = f"for {meant_per_node} ranks on each node, pass {meant_per_node * nodes}."
         raise UsageError(Finding("invalid-value", message, fix, file="command line"))
-    return num_processes // nodes
+    stated_nodes = [f"cluster.nodes={job.cluster.nodes}"] if job.cluster.has_unequal_nodes else []  # as its list did
+    return [*stated_nodes, f"cluster.procs_per_node={num_processes // nodes}"]
 
 
 def is_alone_or_launching(job: "Job", local: bool, node_rank: int | None) -> bool:

@@ -12,6 +12,7 @@ from mnlaunch.cli.output import reporting
 from mnlaunch.findings import Finding, UsageError, printable, show
 
 if TYPE_CHECKING:
+    from mnlaunch.job.procs import Procs
     from mnlaunch.job.schema import Job
     from mnlaunch.launchers.base import Launcher, NodeCommand
 
@@ -89,7 +90,7 @@ def _on_kubernetes(job: "Job", command: "NodeCommand") -> _Submission:
     return _Submission(launcher, as_manifest_text(manifests.objects), warnings)
 
 
-def _size_findings(job: "Job", nodes: int, procs: int | None, host_bytes: int | None) -> list[Finding]:
+def _size_findings(job: "Job", nodes: int, procs: "Procs | None", host_bytes: int | None) -> list[Finding]:
     """Whether the job's batch and memory suit the requested size. Nothing, if the ranks on a node are not known."""
     from mnlaunch.job.layout import arithmetic_findings
     from mnlaunch.job.load import layout_of

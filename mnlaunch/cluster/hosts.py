@@ -1,13 +1,15 @@
 """`cluster.hosts`: a list of ssh destinations, or the path of a DeepSpeed hostfile."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from mnlaunch.cluster.slurm import MAX_HOSTS, expand_hostlist
 from mnlaunch.findings import Finding, UsageError
+from mnlaunch.job.conflicts import unequal_spares
+from mnlaunch.job.procs import Procs, by_node, simplest
 from mnlaunch.job.schema import Job
 from mnlaunch.job.text import decode, read_bytes
 
@@ -68,12 +70,18 @@ def _hosts_in(entry: _HostEntry) -> list[Host]:
     raise entry.refusal(f"{entry.text!r:.80} is not a host.", fix)
 
 
+def slots_of(hosts: Sequence[Host]) -> Procs | None:
+    """The ranks on each node, as the hosts' slots give them. A host without slots has as many as the others."""
+    slots = [host.slots for host in hosts if host.slots]
+    return simplest(slots) if slots else None
+
+
 def with_hosts_listed(job: Job) -> Job:
     """The same job for a machine that does not have its hostfile."""
     hosts = hosts_of(job)
     if not hosts:
         return job
-    procs = job.cluster.procs_per_node or next((host.slots for host in hosts if host.slots), None)
+    procs = job.cluster.procs_per_node or slots_of(hosts)
     nodes = job.cluster.nodes or len(hosts)  # any others are spares
     return job.with_cluster(hosts=[host.destination for host in hosts], nodes=nodes, procs_per_node=procs)
 
@@ -104,15 +112,24 @@ def _require_agreement(job: Job, hosts: list[Host]) -> None:
 
     nodes = job.nodes_with_spares
     procs = job.cluster.procs_per_node
-    slots = sorted({host.slots for host in hosts if host.slots})
     if not hosts:
         raise contradiction("cluster.hosts", "The hostfile lists no host.", "add a line such as `node-a slots=8`.")
+    if isinstance(procs, tuple) and len(procs) != len(hosts):
+        message = f"cluster.procs_per_node lists {len(procs)} nodes, but cluster.hosts lists {len(hosts)}."
+        raise contradiction("cluster.procs_per_node", message, "give one count for each host, in the same order.")
     if nodes and nodes != len(hosts):
         message = f"{job.nodes_text}, but cluster.hosts lists {len(hosts)}."
         raise contradiction("cluster.nodes", message, "remove cluster.nodes, or list that many hosts.")
-    if procs and slots and procs > slots[0]:
-        message = f"cluster.procs_per_node is {procs}, but a host has slots={slots[0]}."
-        raise contradiction("cluster.procs_per_node", message, "remove cluster.procs_per_node, or raise the slots.")
-    if not procs and len(slots) > 1:
-        message = f"The hosts have from {slots[0]} to {slots[-1]} slots; every node must run as many ranks."
-        raise contradiction("cluster.hosts", message, f"set cluster.procs_per_node to {slots[0]}.")
+    if procs:
+        for host, wanted in zip(hosts, by_node(len(hosts), procs), strict=True):
+            if host.slots and wanted > host.slots:
+                message = f"cluster.procs_per_node gives {host.name} {wanted} ranks, but it has slots={host.slots}."
+                fix = "remove cluster.procs_per_node, or raise the slots."
+                raise contradiction("cluster.procs_per_node", message, fix)
+    elif isinstance(slots_of(hosts), tuple):
+        if job.supervise.survives_a_node:
+            raise UsageError(unequal_spares(job))
+        for host in hosts:
+            if not host.slots:
+                message = f"The hosts have different numbers of slots, and {host.name} has none."
+                raise contradiction("cluster.hosts", message, f"write `{host.destination} slots=N`.")

@@ -7,11 +7,12 @@ from typing import Literal
 
 from mnlaunch.cluster import slurm
 from mnlaunch.cluster.gpus import visible_gpu_count
-from mnlaunch.cluster.hosts import Host, hosts_of
+from mnlaunch.cluster.hosts import Host, hosts_of, slots_of
 from mnlaunch.configs.accelerate import DEFAULT_PORT
 from mnlaunch.findings import Finding, UsageError
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.load import layout_of
+from mnlaunch.job.procs import Procs, on_node
 from mnlaunch.job.schema import Job
 
 _PLACING = re.compile(
@@ -31,6 +32,13 @@ class Placement:
     scheduler: Literal["slurm"] | None = None
     hosts: tuple[str, ...] = ()  # each node's name by rank, where Slurm or cluster.hosts gives them
     problems: tuple[Finding, ...] = ()  # of this node alone; preflight takes them to the others
+    # The node knows only its own number of ranks. Until preflight has heard the others', `layout` takes them as equal.
+    is_provisional: bool = False
+
+    @property
+    def procs(self) -> int:
+        """The ranks on this node."""
+        return on_node(self.layout.procs_per_node, self.node_rank)
 
 
 @dataclass(frozen=True)
@@ -38,11 +46,12 @@ class Known:
     """What the job and the environment say about the cluster. None where they are silent."""
 
     nodes: int
-    procs_per_node: int | None
+    procs_per_node: Procs | None
     node_rank: int | None
     master_addr: str | None
     master_port: int
     hosts: tuple[str, ...]
+    states_all_procs: bool  # False if procs_per_node is from a variable, which speaks only for this node
 
 
 def place(job: Job, node_rank: int | None, environ: Mapping[str, str]) -> Placement:
@@ -64,15 +73,20 @@ def place(job: Job, node_rank: int | None, environ: Mapping[str, str]) -> Placem
         _require_rendezvous(job, facts, node_rank, in_slurm=allocation is not None)
 
     procs = facts.procs_per_node or gpus or 1
+    differs_by_node = not facts.states_all_procs and (facts.procs_per_node is not None or job.cluster.device != "cpu")
+    may_be_unequal = facts.nodes > 1 and differs_by_node
+    # In a job that can do without a node, one that has fewer GPUs than the others is replaced.
+    is_provisional = may_be_unequal and not job.supervise.survives_a_node
     problems = []
     try:
         layout = layout_of(job, facts.nodes, procs)
     except UsageError as impossible:
-        if facts.procs_per_node or facts.nodes == 1 or job.cluster.device == "cpu":
+        if not may_be_unequal:
             raise
-        # This node may have lost a GPU. If it left now, the others would only learn that it is missing.
+        # The others may have other GPUs. If this node left now, they would only learn that it is missing.
         layout = Layout(facts.nodes, procs)
-        problems = impossible.findings
+        if not is_provisional:
+            problems = impossible.findings
     return Placement(
         layout=layout,
         node_rank=node_rank or 0,
@@ -83,6 +97,7 @@ def place(job: Job, node_rank: int | None, environ: Mapping[str, str]) -> Placem
         scheduler="slurm" if allocation else None,
         hosts=facts.hosts,
         problems=tuple(problems),
+        is_provisional=is_provisional,
     )
 
 
@@ -114,12 +129,11 @@ def known(job: Job, environ: Mapping[str, str]) -> Known:
             rank_variables.append("RANK")
         nodes = job.cluster.nodes or len(hosts) or _count(environ, *count_variables) or 1
         node_rank = _count(environ, *rank_variables, lowest=0)
-    procs = (
-        job.cluster.procs_per_node
-        or min((host.slots for host in hosts if host.slots), default=None)
-        or _count(environ, "PET_NPROC_PER_NODE", "NPROC_PER_NODE", highest=256)
-    )
-    return Known(nodes, procs, node_rank, master_addr, master_port, names)
+    stated = job.cluster.procs_per_node or slots_of(hosts)
+    procs = stated or _count(environ, "PET_NPROC_PER_NODE", "NPROC_PER_NODE", highest=256)
+    if isinstance(procs, tuple):
+        nodes = len(procs)
+    return Known(nodes, procs, node_rank, master_addr, master_port, names, states_all_procs=stated is not None)
 
 
 def _master_addr(

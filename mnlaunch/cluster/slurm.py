@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from mnlaunch.cluster.names import short_name
 from mnlaunch.configs.sbatch import FIRST_PORT, PORT_COUNT
 from mnlaunch.findings import Failure, Finding, UsageError
+from mnlaunch.job.procs import on_node
 from mnlaunch.job.schema import Job
 
 MAX_HOSTS = 65536
@@ -196,7 +197,7 @@ def require_agreement(job: Job, given: Allocation, visible_gpus: int) -> None:
 def _check_gpus(job: Job, given: Allocation, tasks: int, visible_gpus: int) -> list[Finding]:
     per_task = given.gpus_per_task or 0
     allocated = max(given.gpus_on_node or 0, given.gpus_per_node or 0, per_task * tasks)
-    needed = job.cluster.procs_per_node or allocated
+    needed = on_node(job.cluster.procs_per_node or allocated, given.node_rank or 0)
     available_to_task = max(per_task, visible_gpus) if tasks == 1 else per_task
     if per_task and available_to_task < needed:
         message = f"Slurm binds each task to {per_task} of its node's GPUs; the ranks need {needed}."

@@ -126,16 +126,21 @@ def _for_torchrun(word: str) -> str:
 
 
 def launch_arguments(
-    job: Job, layout: Layout, config_path: str, node_rank: int | str, master_addr: str, master_port: int
+    job: Job, layout: Layout, config_path: str, node_rank: int, master_addr: str, master_port: int
 ) -> list[str]:
     """What follows `accelerate launch` on one node. `config_path` is what `write_configs` returned."""
     rank_arguments = [f"{RANK_FLAG}{Path(config_path).with_name(RANK_FILE)}"]
     if job.script:
         rank_arguments.append(f"--script={job.script}")
     rank_arguments += script_flags(job, layout)
+    own_size = []
+    if layout.has_unequal_nodes:
+        # accelerate uses the total only to divide it by the nodes. torchrun then adds up what each node started.
+        own_size = [f"--num_processes={len(layout.ranks_of(node_rank)) * layout.nodes}"]
     return [
         f"--config_file={config_path}",
         f"--machine_rank={node_rank}",
+        *own_size,
         f"--main_process_ip={master_addr}",
         f"--main_process_port={master_port}",
         "--module",

@@ -37,6 +37,7 @@ class RankConfig(BaseModel):
         engine: The engine that the Trainer must get. None for one process or plain DDP.
         tp: The size of the TP groups that the Trainer must get.
         world_size: How many ranks must join. None if only the launcher knows.
+        procs_by_node: The ranks on each node, if the nodes are unequal.
         micro_batch: The rows of a micro-batch, if the job has decided them.
         accumulation: The micro-batches of a step, if the job has decided them.
         balance: The job's `batch.balance`.
@@ -57,6 +58,7 @@ class RankConfig(BaseModel):
     engine: Literal["deepspeed", "fsdp2"] | None = None
     tp: PositiveInt = 1
     world_size: PositiveInt | None = None
+    procs_by_node: tuple[PositiveInt, ...] | None = None
     micro_batch: PositiveInt | None = None
     accumulation: PositiveInt | None = None
     balance: Annotated[Literal["auto", "off"], BeforeValidator(switch)] = "auto"
@@ -72,7 +74,7 @@ class RankConfig(BaseModel):
 
     @classmethod
     def of_job(cls, job: Job, layout: Layout) -> "RankConfig":
-        return cls(
+        config = cls(
             engine=job.parallel.engine,
             tp=layout.tp,
             world_size=layout.world_size,
@@ -84,6 +86,9 @@ class RankConfig(BaseModel):
             mlp_tiles=job.parallel.mlp_tiles,
             kernels=job.kernels,
         )
+        if layout.has_unequal_nodes:
+            return config.model_copy(update={"procs_by_node": layout.procs_by_node})
+        return config
 
     @classmethod
     def read(cls, path: Path) -> "RankConfig":

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from mnlaunch.compat.versions import missing_for_a_run
 from mnlaunch.findings import Finding, UsageError
 from mnlaunch.job.document import SWITCHES
+from mnlaunch.job.procs import most
 from mnlaunch.job.schema import Job
 
 # sbatch options by their long names. True is a switch, and False turns off one of mnlaunch's own.
@@ -196,6 +197,8 @@ def sbatch_options(job: Job, nodes: int, folder: Path, checkpoint_bytes: float =
     Raises:
         UsageError: The `slurm` section is invalid, or contradicts the rest of the job.
     """
+    if job.cluster.has_unequal_nodes:
+        raise UsageError(_unequal_nodes(job))
     given = given_options(job)
     allocated = nodes + job.supervise.spare_nodes
     _require_agreement(job, given, allocated)
@@ -216,6 +219,16 @@ def sbatch_options(job: Job, nodes: int, folder: Path, checkpoint_bytes: float =
         if isinstance(pattern, str):
             options[name] = _log_pattern(job, working_folder, pattern)
     return {name: value for name, value in options.items() if value is not False}
+
+
+def _unequal_nodes(job: Job) -> Finding:
+    key = "cluster.hosts" if job.cluster.hosts else "cluster.procs_per_node"
+    message = "The job gives its nodes different numbers of ranks, but Slurm chooses the nodes and their order."
+    fix = (
+        "state no ranks or slots, and each node uses the GPUs that Slurm gives it. "
+        "Or set cluster.procs_per_node to one number."
+    )
+    return job.finding("nodes-unequal", key, message, fix)
 
 
 def _resource_options(job: Job, given: SbatchOptions, nodes: int) -> SbatchOptions:
@@ -267,7 +280,7 @@ def _require_agreement(job: Job, given: SbatchOptions, nodes: int) -> None:
         raise _invalid(job, entries["nodes"].key, problem, "keep one.", "contradiction")
     gpus = requested_size(job).gpus
     procs = job.cluster.procs_per_node
-    if gpus and procs and gpus < procs:
+    if gpus and procs and gpus < most(procs):
         entry = entries.get("gpus-per-node") or entries["gres"]
         problem = f"asks for {gpus} of each node's GPUs, but cluster.procs_per_node is {procs}"
         raise _invalid(job, entry.key, problem, f"ask for {procs}.", "contradiction")

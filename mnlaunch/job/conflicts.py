@@ -37,19 +37,20 @@ _LAUNCHER_VARIABLES = {
 }
 
 
-def conflicts(job: Job, rejected: set[str]) -> list[Finding]:
+def conflicts(job: Job, rejected: set[str], divides: bool = True) -> list[Finding]:
     """Findings for keys that are valid alone and not together.
 
     Args:
         job: The job, with each invalid key at its default.
         rejected: The dotted names of those keys. A check that reads one is skipped, since a default proves nothing.
+        divides: Whether the layout and the batch must divide the cluster.
     """
     findings = []
     layout = None
     nodes = job.cluster.nodes
     procs_per_node = job.cluster.procs_per_node
     sizes_are_valid = rejected.isdisjoint(_SIZE_KEYS)
-    if nodes and procs_per_node and sizes_are_valid:
+    if nodes and procs_per_node and sizes_are_valid and divides:
         findings += arithmetic_findings(job, nodes, procs_per_node)
         if ok(findings) and "batch.global" not in rejected:
             layout = Layout.of(job, nodes, procs_per_node)
@@ -121,6 +122,8 @@ def _spare_findings(job: Job) -> Iterator[Finding]:
     if job.for_kubernetes:
         message = f"{key} is not for Kubernetes, which replaces a lost pod itself."
         yield job.finding("contradiction", key, message, "remove it.")
+    elif job.cluster.has_unequal_nodes:
+        yield unequal_spares(job)
     elif nodes < 2:
         message = f"{key} needs cluster.nodes, the number that train."
         yield job.finding("contradiction", key, message, "set that to 2 or more.")
@@ -133,6 +136,14 @@ def _spare_findings(job: Job) -> Iterator[Finding]:
             "with trainer_flags false, the script is not told to accumulate."
         )
         yield job.finding("contradiction", "supervise.min_nodes", message, "remove it. Spare nodes keep the batch.")
+
+
+def unequal_spares(job: Job) -> Finding:
+    """The error for unequal nodes in a job that has spare nodes or may shrink."""
+    key = "supervise.spare_nodes" if job.supervise.spare_nodes else "supervise.min_nodes"
+    message = f"{key} needs equal nodes, so that any can take another's place."
+    fix = "remove it and use supervise.max_restarts, or set cluster.procs_per_node to one number."
+    return job.finding("contradiction", key, message, fix)
 
 
 def text_findings(job: Job) -> list[Finding]:

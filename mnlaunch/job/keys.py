@@ -149,6 +149,8 @@ def _value_fix(path: KeyPath, value: Any, error: Mapping[str, Any]) -> str:
         return "give a number of seconds, above 0."
     if path[0] == "script_args":
         return 'give a list of words, such as [--rounds, "3"].'
+    if path == ("cluster", "procs_per_node"):
+        return "give a whole number from 1 to 256, or a list with one for each node, such as [4, 2]."
     if path == ("cluster", "hosts"):
         return "give a list of host names, or a hostfile's path."
     expected = _EXPECTED.get(error["type"].split("_")[0])

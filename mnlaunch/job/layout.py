@@ -1,9 +1,13 @@
 """All the arithmetic of a job: world size, TP and DP groups, batch sizes."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
-from math import isqrt, prod
+from functools import cached_property
+from itertools import accumulate
+from math import gcd, isqrt, prod
 
-from mnlaunch.findings import Finding, UsageError, ok
+from mnlaunch.findings import Finding, UsageError, listed, ok
+from mnlaunch.job.procs import Procs, by_node, most, shape_text, total
 from mnlaunch.job.schema import Job
 
 ARITHMETIC_CODES = ("tp-indivisible", "batch-indivisible", "shard-indivisible")
@@ -17,7 +21,8 @@ class Layout:
 
     Attributes:
         nodes: The nodes that train.
-        procs_per_node: The ranks on each.
+        procs_per_node: The ranks on each: one number, or a tuple if the nodes are unequal. To place a rank, use
+            `node_of` and `ranks_of`.
         tp: The ranks of a TP group.
         micro_batch: The rows of one forward pass, in one TP group.
         accumulation: The micro-batches of one optimizer step.
@@ -25,19 +30,19 @@ class Layout:
     """
 
     nodes: int
-    procs_per_node: int
+    procs_per_node: Procs
     tp: int = 1
     micro_batch: int = 1
     accumulation: int = 1
     replicas: int = 1
 
     @classmethod
-    def of(cls, job: Job, nodes: int, procs_per_node: int) -> "Layout":
+    def of(cls, job: Job, nodes: int, procs_per_node: Procs) -> "Layout":
         """The job's layout on a cluster of this size. Raises UsageError if its numbers do not divide."""
         problems = arithmetic_findings(job, nodes, procs_per_node)
         if not ok(problems):
             raise UsageError(*problems)
-        dp = nodes * procs_per_node // job.parallel.tp
+        dp = total(nodes, procs_per_node) // job.parallel.tp
         accumulation = 1
         if job.batch.global_:
             accumulation = job.batch.global_ // (job.batch.micro * dp)
@@ -46,7 +51,45 @@ class Layout:
 
     @property
     def world_size(self) -> int:
-        return self.nodes * self.procs_per_node
+        return total(self.nodes, self.procs_per_node)
+
+    @property
+    def has_unequal_nodes(self) -> bool:
+        return isinstance(self.procs_per_node, tuple)
+
+    @property
+    def procs_by_node(self) -> tuple[int, ...]:
+        """The ranks on each node, by node rank."""
+        return by_node(self.nodes, self.procs_per_node)
+
+    @property
+    def most_procs(self) -> int:
+        """The ranks on the largest node, whose host memory and link are shared the most."""
+        return most(self.procs_per_node)
+
+    @property
+    def shape(self) -> str:
+        """The nodes and their ranks, for a message: "2 x 8", or "4 + 2"."""
+        return shape_text(self.nodes, self.procs_per_node)
+
+    @cached_property
+    def _first_ranks(self) -> list[int]:
+        """Each node's first rank, and then the world size."""
+        return list(accumulate(self.procs_by_node, initial=0))
+
+    def ranks_of(self, node: int) -> range:
+        """A node's ranks, in the order of their local ranks."""
+        return range(self._first_ranks[node], self._first_ranks[node + 1])
+
+    def node_of(self, rank: int) -> int:
+        return bisect_right(self._first_ranks, rank) - 1
+
+    @property
+    def ranks_to_split(self) -> int:
+        """The number that a tp must divide: the ranks of one replica, or what unequal nodes' counts have in common."""
+        if self.has_unequal_nodes:
+            return gcd(*self.procs_by_node)
+        return self.world_size // self.replicas
 
     @property
     def dp(self) -> int:
@@ -70,7 +113,7 @@ class Layout:
 
     def for_preflight(self, nodes: int) -> "Layout":
         """A layout for nodes that are checked together and will not all train. It has the TP groups, if those fit."""
-        tp_fits = nodes * self.procs_per_node % self.tp == 0
+        tp_fits = total(nodes, self.procs_per_node) % self.tp == 0
         return Layout(nodes, self.procs_per_node, self.tp if tp_fits else 1)
 
     def coordinate(self, rank: int, axis: str) -> int:
@@ -97,12 +140,12 @@ class Layout:
     @property
     def tp_spans_nodes(self) -> bool:
         """Whether some TP group has ranks on more than one node."""
-        return self.procs_per_node % self.tp != 0
+        return any(procs % self.tp for procs in self.procs_by_node)
 
     def __str__(self) -> str:
         hybrid = f" ({self.replicas} replicas x {self.dp_shard} shards)" if self.replicas > 1 else ""
         return (
-            f"{self.nodes} x {self.procs_per_node} ranks, tp {self.tp} x dp {self.dp}{hybrid}, global batch "
+            f"{self.shape} ranks, tp {self.tp} x dp {self.dp}{hybrid}, global batch "
             f"{self.global_batch} = micro {self.micro_batch} x accumulation {self.accumulation} x dp {self.dp}"
         )
 
@@ -133,44 +176,71 @@ def _nearest(valid: list[int], wanted: int) -> str:
     return _either(below[-1:] + above[:1])
 
 
-def arithmetic_findings(job: Job, nodes: int, procs_per_node: int) -> list[Finding]:
+def arithmetic_findings(job: Job, nodes: int, procs_per_node: Procs) -> list[Finding]:
     """Errors for numbers that do not divide, each with the nearest that do, and a warning for a slow choice."""
     tp = job.parallel.tp
     micro = job.batch.micro
     wanted = job.batch.global_
-    world = nodes * procs_per_node
-    if world % tp:
-        message = f"parallel.tp ({tp}) does not divide nodes ({nodes}) x procs_per_node ({procs_per_node}) = {world}."
-        return [
-            job.finding("tp-indivisible", "parallel.tp", message, f"use {nearest_divisors(world, tp)}."),
-            *micro_findings(job),
-        ]
+    cluster = Layout(nodes, procs_per_node, tp)
+    world = cluster.world_size
+    if cluster.ranks_to_split % tp:
+        return [_tp_refusal(job, cluster), *micro_findings(job)]
 
-    findings = _hybrid_findings(job, nodes, procs_per_node)
+    findings = _hybrid_findings(job, cluster)
     dp = world // tp
     smallest_batch = micro * dp
     if wanted is not None and wanted % smallest_batch:
         message = f"batch.global ({wanted}) is not a multiple of micro ({micro}) x dp ({dp}) = {smallest_batch}."
         fix = f"use {_nearest_multiples(wanted, smallest_batch)}."
         findings.append(job.finding("batch-indivisible", "batch.global", message, fix))
-    if Layout(nodes, procs_per_node, tp).tp_spans_nodes:
+    if cluster.tp_spans_nodes:
         message = f"A TP group of {tp} spans nodes of {procs_per_node} ranks: every layer will wait for the network."
-        fix = f"for speed, use a tp that divides procs_per_node: {_either(divisors(procs_per_node))}."
+        fix = f"for speed, use a tp that divides procs_per_node: {_either(divisors(cluster.most_procs))}."
         findings.append(job.finding("tp-spans-nodes", "parallel.tp", message, fix, "warning"))
     return findings
 
 
-def _hybrid_findings(job: Job, nodes: int, procs_per_node: int) -> list[Finding]:
-    """`shard_nodes` must divide the nodes, and its ranks must be whole TP groups."""
-    tp = job.parallel.tp
+def _tp_refusal(job: Job, cluster: Layout) -> Finding:
+    tp = cluster.tp
+    fix = f"use {nearest_divisors(cluster.ranks_to_split, tp)}."
+    if cluster.has_unequal_nodes:
+        message = f"parallel.tp ({tp}) does not divide the ranks on each node ({cluster.shape}), as unequal nodes need."
+        fitting = [procs // tp * tp for procs in cluster.procs_by_node]
+        if all(fitting):
+            fix += f" Or set cluster.procs_per_node to {fitting}."
+    else:
+        ranks = f"nodes ({cluster.nodes}) x procs_per_node ({cluster.procs_per_node}) = {cluster.world_size}"
+        message = f"parallel.tp ({tp}) does not divide {ranks}."
+    return job.finding("tp-indivisible", "parallel.tp", message, fix)
+
+
+def valid_shard_nodes(cluster: Layout) -> list[int]:
+    """The values of `shard_nodes` that give every replica the same number of ranks, in rising order."""
+    return [size for size in divisors(cluster.nodes) if len(set(_ranks_by_replica(cluster, size))) == 1]
+
+
+def _ranks_by_replica(cluster: Layout, shard_nodes: int) -> list[int]:
+    counts = cluster.procs_by_node
+    return [sum(counts[first : first + shard_nodes]) for first in range(0, cluster.nodes, shard_nodes)]
+
+
+def _hybrid_findings(job: Job, cluster: Layout) -> list[Finding]:
+    """`shard_nodes` must divide the nodes into replicas of one size, whose ranks are whole TP groups."""
+    tp = cluster.tp
+    nodes = cluster.nodes
     group = job.parallel.shard_nodes or nodes
-    valid = [size for size in divisors(nodes) if size * procs_per_node % tp == 0]
+    if group == nodes:
+        return []
+    valid = [size for size in valid_shard_nodes(cluster) if cluster.world_size * size // nodes % tp == 0]
     if group in valid:
         return []
     if nodes % group:
         message = f"parallel.shard_nodes ({group}) does not divide nodes ({nodes})."
+    elif cluster.has_unequal_nodes:
+        sizes = listed([str(ranks) for ranks in _ranks_by_replica(cluster, group)])
+        message = f"parallel.shard_nodes ({group}) gives replicas of {sizes} ranks, and they must be equal."
     else:
-        ranks = f"shard_nodes ({group}) x procs_per_node ({procs_per_node}) = {group * procs_per_node}"
+        ranks = f"shard_nodes ({group}) x procs_per_node ({cluster.most_procs}) = {group * cluster.most_procs}"
         message = f"parallel.tp ({tp}) does not divide {ranks}."
     fix = f"set parallel.shard_nodes to {_nearest(valid, group)}."
     return [job.finding("shard-indivisible", "parallel.shard_nodes", message, fix)]

@@ -13,6 +13,7 @@ from mnlaunch.job.conflicts import conflicts, text_findings
 from mnlaunch.job.document import Document, parse
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.overrides import apply_override
+from mnlaunch.job.procs import Procs, simplest
 from mnlaunch.job.schema import Job
 from mnlaunch.job.script import TRL_SCRIPTS
 from mnlaunch.job.secrets import redacted
@@ -23,20 +24,22 @@ from mnlaunch.methods import METHODS
 _OTHER_FILES = {"distributed_type": "an accelerate config", "zero_optimization": "a DeepSpeed config"}
 
 
-def load_job(path: str | Path | None, overrides: Iterable[str] = (), *, trains: bool = True) -> Job:
+def load_job(
+    path: str | Path | None, overrides: Iterable[str] = (), *, trains: bool = True, divides: bool = True
+) -> Job:
     """Reads and validates a job.
 
     Args:
         path: The job file, or None for a job made of overrides alone.
         overrides: Texts of the form `key.path=value`, as `--set` gives them.
         trains: Whether the job must name a model and data.
+        divides: Whether its layout and batch must divide its cluster.
 
     Raises:
         UsageError: With a finding for each problem.
     """
-    if path is None:
-        return job_of(Document(""), overrides, trains=trains)
-    return job_of(parse(read_job_text(path), str(path)), overrides, trains=trains)
+    document = Document("") if path is None else parse(read_job_text(path), str(path))
+    return job_of(document, overrides, trains=trains, divides=divides)
 
 
 def job_from(data: Mapping[str, Any], *, trains: bool = True) -> Job:
@@ -44,7 +47,7 @@ def job_from(data: Mapping[str, Any], *, trains: bool = True) -> Job:
     return job_of(Document("", copy.deepcopy(dict(data))), trains=trains)
 
 
-def job_of(document: Document, overrides: Iterable[str] = (), *, trains: bool = True) -> Job:
+def job_of(document: Document, overrides: Iterable[str] = (), *, trains: bool = True, divides: bool = True) -> Job:
     """Validates a file that is parsed already. The other arguments are those of `load_job`."""
     _require_job_file(document)
     findings = list(document.duplicates)
@@ -64,6 +67,7 @@ def job_of(document: Document, overrides: Iterable[str] = (), *, trains: bool = 
     job, rejected = keys.validate(data, locator, findings)
     job._source = document
     job._overridden = locator._overridden
+    job = _with_listed_nodes(job, findings)
 
     # The sections that the schema leaves open.
     if trains:
@@ -75,14 +79,28 @@ def job_of(document: Document, overrides: Iterable[str] = (), *, trains: bool = 
     script = job.script and os.path.expanduser(job.script)
     job = job.model_copy(update={"train": options, "script": script, "deepspeed": overlay.typed(job.deepspeed)})
 
-    findings += conflicts(job, rejected)
+    findings += conflicts(job, rejected, divides)
     if not ok(findings):
         by_line = sorted(dict.fromkeys(findings), key=lambda finding: finding.line or 0)
         raise UsageError(*map(redacted, by_line[: train.MAX_FINDINGS]))
     return job
 
 
-def layout_of(job: Job, nodes: int, procs_per_node: int) -> Layout:
+def _with_listed_nodes(job: Job, findings: list[Finding]) -> Job:
+    """A list under procs_per_node also states the number of nodes. A list of equal counts becomes that one count."""
+    counts = job.cluster.procs_per_node
+    if not isinstance(counts, tuple):
+        return job
+    nodes = job.cluster.nodes or len(counts)
+    if len(counts) not in (nodes, job.nodes_with_spares):
+        message = f"{job.nodes_text}, but cluster.procs_per_node lists {len(counts)}."
+        fix = "give one count for each node, or remove cluster.nodes."
+        findings.append(job.finding("contradiction", "cluster.procs_per_node", message, fix))
+    procs = simplest(counts)
+    return job.with_cluster(nodes=len(procs) if isinstance(procs, tuple) else nodes, procs_per_node=procs)
+
+
+def layout_of(job: Job, nodes: int, procs_per_node: Procs) -> Layout:
     """The job's layout on a cluster of this size, after the checks that had to wait for the size."""
     layout = Layout.of(job, nodes, procs_per_node)
     problems = train.contradictions(job, layout) + overlay.contradictions(job, layout)

@@ -53,7 +53,24 @@ def contradictions(job: Job, layout: Layout | None) -> list[Finding]:
         elif any(name.startswith(f"{key}.") for name in decided):
             message = f"deepspeed.{key} is {value!r:.80}, but DeepSpeed expects a section there."
             findings.append(job.finding("invalid-value", where, message, "remove it, or indent its keys below it."))
+    if layout and layout.has_unequal_nodes:
+        findings += _equal_node_findings(job, layout)
     return findings
+
+
+def _equal_node_findings(job: Job, layout: Layout) -> Iterator[Finding]:
+    """ZeRO++ takes every node to be as large as the rank's own, when it groups the ranks by node."""
+    settings = dict(leaves(job.deepspeed))
+    quantized = ("zero_optimization", "zero_quantized_gradients")
+    if settings.get(quantized):
+        message = f"deepspeed.{dotted(quantized)} needs equal nodes, and these have {layout.shape} ranks."
+        yield job.finding("contradiction", ("deepspeed", *quantized), message, "remove it.")
+    partition = ("zero_optimization", "zero_hpz_partition_size")
+    size = settings.get(partition)
+    if isinstance(size, int) and size > 1 and layout.ranks_to_split % size:
+        message = f"deepspeed.{dotted(partition)} ({size}) does not divide the ranks on each node ({layout.shape})."
+        fix = f"set it to {layout.ranks_to_split}, or remove it."
+        yield job.finding("contradiction", ("deepspeed", *partition), message, fix)
 
 
 def _decided(job: Job, layout: Layout | None) -> dict[str, tuple[list[Any], str]]:

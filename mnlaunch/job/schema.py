@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
 
 from mnlaunch.findings import Finding, Severity
 from mnlaunch.job.document import Document, KeyPath
+from mnlaunch.job.procs import total
 from mnlaunch.job.script import file_of
 from mnlaunch.methods import DEFAULT_METHOD, METHODS
 
@@ -58,6 +59,8 @@ def switch(value: Any) -> Any:
 Word = BeforeValidator(_word)
 Number = BeforeValidator(_not_bool)
 Count = Annotated[int, Field(ge=1, le=1 << 24), Number]
+_RanksOnNode = Annotated[int, Field(ge=1, le=256), Number]
+_RanksByNode = Annotated[tuple[_RanksOnNode, ...], Field(min_length=1, max_length=65536)]
 
 
 class Section(BaseModel):
@@ -89,12 +92,24 @@ class Cluster(Section):
     """The `cluster` section: the nodes, and how they reach each other. What is None is found at launch."""
 
     nodes: Annotated[int, Field(ge=1, le=65536), Number] | None = None
-    procs_per_node: Annotated[int, Field(ge=1, le=256), Number] | None = None
+    procs_per_node: _RanksOnNode | _RanksByNode | None = None
     master_addr: str | None = None
     master_port: Annotated[int, Field(ge=1, le=65535), Number] | None = None
     interface: Annotated[str, BeforeValidator(_auto)] = "auto"
     device: Annotated[Literal["auto", "cuda", "cpu"], Word] = "auto"
     hosts: list[str] | str = []
+
+    @property
+    def world_size(self) -> int | None:
+        """The ranks on all nodes together, or None if the job leaves that to the cluster."""
+        if self.nodes and self.procs_per_node:
+            return total(self.nodes, self.procs_per_node)
+        return None
+
+    @property
+    def has_unequal_nodes(self) -> bool:
+        """Whether the job gives its nodes different numbers of ranks."""
+        return isinstance(self.procs_per_node, tuple)
 
 
 class Parallel(Section):

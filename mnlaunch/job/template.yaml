@@ -4,7 +4,7 @@ method: sft                # sft | dpo, which trains on `prompt`, `chosen` and `
 
 cluster:
   # nodes: 2               # default: from Slurm, `hosts` or the environment, else 1
-  # procs_per_node: 8      # default: the GPUs visible on each node
+  # procs_per_node: 8      # or one for each node, as in [4, 2]; default: the GPUs visible on each
   # master_addr: node-a    # node 0's name or address; default: from Slurm, `hosts` or the environment
   # master_port: 29500
   interface: auto          # or a name; auto picks on each node the one that reaches its peers

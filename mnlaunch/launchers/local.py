@@ -14,7 +14,9 @@ from mnlaunch.cluster.gpus import visible_gpus
 from mnlaunch.cluster.placement import known, unplaced
 from mnlaunch.configs.files import frozen_job
 from mnlaunch.findings import Failure, Finding, UsageError
+from mnlaunch.job.layout import Layout
 from mnlaunch.job.load import layout_of
+from mnlaunch.job.procs import Procs, shape_text, total
 from mnlaunch.launchers.base import FanOut
 from mnlaunch.runtime.handshake import with_secret
 from mnlaunch.runtime.processes import end_with_parent
@@ -30,7 +32,7 @@ def is_local(environ: Mapping[str, str]) -> bool:
 
 class _LocalCluster(NamedTuple):
     nodes: int  # spare ones included
-    procs_per_node: int
+    procs_per_node: Procs
     gpus: list[str]  # the UUIDs to divide among the nodes
 
 
@@ -52,9 +54,10 @@ class LocalLauncher(FanOut):
             environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does when it knows that ranks share a machine
 
         self._outputs: dict[int, IO[bytes]] = {node: tempfile.TemporaryFile() for node in range(1, nodes)}  # noqa: SIM115
+        all_nodes = Layout(nodes, procs)
         for node in range(nodes):
             if gpus:
-                environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[node * procs : (node + 1) * procs])
+                environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[rank] for rank in all_nodes.ranks_of(node))
             self._start_node(node, frozen_job(job), environ)
 
     def _start_node(self, node: int, job_text: str, environ: Mapping[str, str]) -> None:
@@ -85,8 +88,8 @@ class LocalLauncher(FanOut):
         gpus = [gpu.uuid for gpu in devices]
         procs = facts.procs_per_node or len(gpus) // nodes or 1
         layout_of(self.job, facts.nodes, procs)  # so that bad arithmetic is reported once
-        if 0 < len(gpus) < nodes * procs:
-            message = f"--local needs {nodes} x {procs} GPUs on this machine, which has {len(gpus)}."
+        if 0 < len(gpus) < total(nodes, procs):
+            message = f"--local needs {shape_text(nodes, procs)} GPUs on this machine, which has {len(gpus)}."
             fix = "lower cluster.nodes or cluster.procs_per_node, or add --set cluster.device=cpu."
             raise UsageError(Finding("gpu-unavailable", message, fix))
         return _LocalCluster(nodes, procs, gpus)

@@ -51,7 +51,7 @@ def refusal(setup: TrainingSetup) -> Finding | None:
         return job.finding("measure-failed", "script", message, fix)
     if setup.cuda and setup.offload == "none":  # little is in host memory
         return None
-    needed = host_memory(setup) / setup.layout.procs_per_node if setup.cuda else device_memory(setup).total
+    needed = host_memory(setup) / setup.layout.most_procs if setup.cuda else device_memory(setup).total
     if needed > usable_memory():
         message = f"Rank 0 needs about {needed / GIB:.1f} GiB of this host's {usable_memory() / GIB:.1f} GiB."
         return job.finding("measure-failed", "parallel", message, "measure on a host with more memory.")
@@ -107,9 +107,10 @@ def shortened(setup: TrainingSetup, folder: Path) -> tuple[Job, Layout]:
 
 def environment(job: Job, layout: Layout, folder: Path) -> dict[str, str]:
     """What torchrun tells rank 0, and what the job asks for."""
-    threads = max(1, len(os.sched_getaffinity(0)) // layout.procs_per_node)
+    procs = len(layout.ranks_of(0))
+    threads = max(1, len(os.sched_getaffinity(0)) // procs)
     place = {"RANK": 0, "LOCAL_RANK": 0, "GROUP_RANK": 0, "WORLD_SIZE": layout.world_size}
-    place |= {"LOCAL_WORLD_SIZE": layout.procs_per_node, "GROUP_WORLD_SIZE": layout.nodes}
+    place |= {"LOCAL_WORLD_SIZE": procs, "GROUP_WORLD_SIZE": layout.nodes}
     return {
         "OMP_NUM_THREADS": str(threads),
         **os.environ,

@@ -74,7 +74,7 @@ class PreflightAgent:
 
     def _order_for_worker(self, request: messages.StartWorker) -> ForkRanks:
         return ForkRanks(
-            node_rank=self.facts.rank,
+            first_rank=request.first_rank,
             procs=self.facts.procs,
             world_size=request.world,
             device=self.facts.device,

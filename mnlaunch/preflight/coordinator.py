@@ -13,7 +13,7 @@ from mnlaunch.cluster.placement import Placement
 from mnlaunch.findings import Finding, listed, ok
 from mnlaunch.job.schema import Job
 from mnlaunch.preflight import messages, routes
-from mnlaunch.preflight.checks import agreement, collective, hardware, interfaces, master, membership, paths
+from mnlaunch.preflight.checks import agreement, collective, hardware, interfaces, master, membership, paths, sizes
 from mnlaunch.preflight.checks.words import grouped, names
 from mnlaunch.preflight.collective import CollectiveRank, WorkerState
 from mnlaunch.preflight.facts import Facts
@@ -167,11 +167,19 @@ class Coordinator:
         self.findings += hardware.check_hardware(nodes)
         if ok(self.findings):  # arithmetic that fails on one node follows from its having other GPUs or another job
             self.findings += dict.fromkeys(problem for node in nodes for problem in node.problems)
+        if ok(self.findings) and self.placement.is_provisional:
+            self._settle_layout()
         if any(finding.code == "job-mismatch" for finding in self.findings):
             return
         self.findings += paths.check_inputs(nodes)
         if self.job.train or self.job.script:
             await self._check_output()
+
+    def _settle_layout(self) -> None:
+        """Lays the job out on the ranks that the nodes have brought."""
+        layout, findings = sizes.layout_on(self.job, self.nodes)
+        self.placement = replace(self.placement, layout=layout, is_provisional=False)
+        self.findings += findings
 
     async def _check_output(self) -> None:
         """Every node writes a marker in output_dir. Node 0's stays for the others to find."""
@@ -231,10 +239,12 @@ class Coordinator:
         else:
             store_address = routes.primary(self.nodes[0], plan[0]).address
         groups = {axis: layout.groups(axis) for axis in ("tp", "dp")}
-        requests = {
-            rank: messages.StartWorker(interface.name, store_address, store_port, layout.world_size, groups)
-            for rank, interface in enumerate(plan)
-        }
+        requests = {}
+        for node, interface in enumerate(plan):
+            first_rank = layout.ranks_of(node).start
+            requests[node] = messages.StartWorker(
+                interface.name, store_address, store_port, layout.world_size, first_rank, groups
+            )
         await self.rendezvous.ask(requests, messages.Acknowledged)
 
     async def _watch_ranks(self) -> float:

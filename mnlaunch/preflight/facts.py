@@ -58,6 +58,8 @@ class Facts:
     nodes: Annotated[int, Field(ge=1, le=65536)]  # checked when the coordinator receives them
     procs: Annotated[int, Field(ge=1, le=256)]
     limits: Limits
+    listed_procs: tuple[int, ...] = ()  # on each node, if its job makes them unequal
+    takes_any_procs: bool = False  # its job leaves each node's number of ranks to that node
     machine: str = ""  # the same for processes that share a kernel, a network stack and a host name
     device: str = "cpu"
     master: str = ""
@@ -117,8 +119,10 @@ async def gather_facts(job: Job, placement: Placement, environ: Mapping[str, str
         rank=placement.node_rank,
         name=name,
         nodes=placement.layout.nodes,
-        procs=placement.layout.procs_per_node,
+        procs=placement.procs,
         limits=read_limits(),
+        listed_procs=placement.layout.procs_by_node if placement.layout.has_unequal_nodes else (),
+        takes_any_procs=placement.is_provisional,
         machine=_machine(hostname),
         device=placement.device,
         master=placement.master_addr.strip().removeprefix("[").removesuffix("]"),

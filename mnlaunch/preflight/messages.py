@@ -100,6 +100,7 @@ class StartWorker(Message):
     address: str  # of node 0's store
     port: int
     world: int
+    first_rank: int  # of the node that gets this
     groups: dict[str, list[list[int]]]  # by parallel axis
 
 

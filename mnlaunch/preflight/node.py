@@ -76,7 +76,7 @@ async def preflight_session(
                 session = await _take_part(job, placement, options, say, connections, checks)
             except Failure as failure:
                 session = Session(PreflightReport(failure.findings))
-            findings = with_advice(session.report.findings, placement.layout.procs_per_node, os.environ)
+            findings = with_advice(session.report.findings, placement.procs, os.environ)
             yield replace(session, report=replace(session.report, findings=findings), checks=checks)
 
 

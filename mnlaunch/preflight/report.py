@@ -9,6 +9,7 @@ from mnlaunch.cluster.rdma import RdmaPort
 from mnlaunch.cluster.slurm import is_node_fault
 from mnlaunch.findings import Finding, listed, ok, printable
 from mnlaunch.job.layout import Layout
+from mnlaunch.job.procs import Procs, shape_text
 from mnlaunch.preflight import routes
 from mnlaunch.preflight.checks.words import distinct, ranges, rate, size
 from mnlaunch.preflight.collective import WorkerState
@@ -52,7 +53,7 @@ class PreflightReport:
     """The verdict and what was measured. Only `env` and `master_addr` differ between the nodes."""
 
     findings: list[Finding]
-    layout: dict[str, int] = field(default_factory=dict)
+    layout: dict[str, Any] = field(default_factory=dict)  # sizes; procs_per_node is a list for unequal nodes
     nodes: list[NodeReport] = field(default_factory=list)
     pairs_probed: int = 0  # ordered pairs of nodes
     collective: str | None = None  # the backend, if the collective passed
@@ -63,6 +64,12 @@ class PreflightReport:
     @property
     def ok(self) -> bool:
         return ok(self.findings)
+
+    @property
+    def procs_per_node(self) -> Procs:
+        """The ranks on each node, as the nodes have settled them."""
+        procs = self.layout["procs_per_node"]
+        return procs if isinstance(procs, int) else tuple(procs)
 
     @property
     def exclude(self) -> list[str]:
@@ -100,7 +107,7 @@ class PreflightReport:
         if not self.ok:
             return "✗ Preflight failed."
         layout = self.layout
-        shape = f"{layout['nodes']} x {layout['procs_per_node']} ranks, tp {layout['tp']} x dp {layout['dp']}"
+        shape = f"{shape_text(layout['nodes'], self.procs_per_node)} ranks, tp {layout['tp']} x dp {layout['dp']}"
         interfaces = listed(distinct(node.interface for node in self.nodes), 3)
         return printable(f"✓ Preflight passed: {shape}, {self.collective or 'no collective'} over {interfaces}.")
 

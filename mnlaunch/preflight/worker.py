@@ -88,7 +88,7 @@ class _RankTester:
     """One rank's tests. It announces each phase first, so that a hang can be placed."""
 
     def __init__(self, order: ForkRanks, local_rank: int, node: socket.socket) -> None:
-        self.rank = order.node_rank * order.procs + local_rank
+        self.rank = order.first_rank + local_rank
         self._order = order
         self._node = node
         self._on_gpu = order.device == "cuda"

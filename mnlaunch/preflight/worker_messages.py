@@ -10,7 +10,7 @@ class WorkerReady(Message):
 class ForkRanks(Message):
     """The one order that a worker gets: start this node's ranks, and run the collectives."""
 
-    node_rank: int
+    first_rank: int
     procs: int
     world_size: int
     device: str

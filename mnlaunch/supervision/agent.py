@@ -138,7 +138,8 @@ class Agent:
         self._channel.send(messages.Stacks([stacks.get(rank, []) for rank in self.topology.ranks_of(self._node)]))
 
     async def _report_sick_gpus(self) -> None:
-        async with contextlib.aclosing(health.watch(os.environ, self.topology.procs_per_node)) as symptoms:
+        procs = len(self.topology.ranks_of(self._node))
+        async with contextlib.aclosing(health.watch(os.environ, procs)) as symptoms:
             async for finding in symptoms:
                 self._channel.send(messages.Sick(finding))
 

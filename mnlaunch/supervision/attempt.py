@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+from dataclasses import replace
 from functools import partial
 
 from mnlaunch.configs.accelerate import launch_arguments, rank_environment
 from mnlaunch.configs.files import as_json, frozen_job, write_configs, write_file
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.layout import arithmetic_findings
+from mnlaunch.job.load import layout_of
+from mnlaunch.job.procs import least_host_memory
 from mnlaunch.job.schema import Job
 from mnlaunch.planning.faster import faster_layout_findings
 from mnlaunch.planning.fit import fit_findings
@@ -61,10 +64,18 @@ class Attempt:
             if not self.report.ok:
                 return Verdict("failed", self.report.findings, relayed=session.relayed)
             self._console.announce(self.report.headline())
+            if self._placement.is_provisional:
+                self._settle_layout()
             if not self._trains:
                 return None
             accelerate.start()
             return await self.supervise(session, accelerate)
+
+    def _settle_layout(self) -> None:
+        """Takes the other nodes' numbers of ranks from preflight, which has checked that the job divides them."""
+        self._layout = layout_of(self._job, self._layout.nodes, self.report.procs_per_node)
+        self._placement = replace(self._placement, layout=self._layout, is_provisional=False)
+        self._storage.output.layout = self._layout
 
     async def supervise(self, session: Session, accelerate: AccelerateProcess) -> Verdict:
         """Runs this node's agent, and on node 0 the coordinator, on the connections that preflight left open."""
@@ -125,13 +136,15 @@ class Attempt:
             self._console.announce(f"Node {node} is running; node 0 shows progress.")
         # The layout may have shrunk since the fork server began.
         env = rank_environment(job) | dict(report.env)
-        return RunAccelerate(arguments, env, str(logs.launcher(node)), self._layout.procs_per_node, job.script)
+        if self._layout.has_unequal_nodes:
+            env["TORCH_ELASTIC_WORKER_IDENTICAL"] = "0"  # with 1, torchrun would number the ranks as on equal nodes
+        return RunAccelerate(arguments, env, str(logs.launcher(node)), self._placement.procs, job.script)
 
     def _warnings(self, report: PreflightReport) -> list[Finding]:
         """What is doubtful about the job, now that the nodes' number and memory are known."""
         arithmetic = arithmetic_findings(self._job, self._layout.nodes, self._layout.procs_per_node)
         device_bytes = min((node.device_bytes for node in report.nodes if node.device_bytes), default=None)
-        host_bytes = min(node.memory_bytes for node in report.nodes)
+        host_bytes = least_host_memory([node.memory_bytes for node in report.nodes], self._layout.procs_per_node)
         on_cpus = self._placement.device == "cpu"
         fit = fit_findings(self._job, self._layout, device_bytes, host_bytes, on_cpus)
         faster = []

@@ -24,7 +24,7 @@ def start_fork_server(job: Job, placement: Placement, logs: Logs, environ: Mappi
 
     Libraries read variables as they are imported, so it gets all of the ranks' that are known by now.
     """
-    procs = placement.layout.procs_per_node
+    procs = placement.procs
     env = {**environ, **rank_environment(job)}
     if placement.device == "cuda":
         env |= gpu_environment(job, procs, logs, environ)

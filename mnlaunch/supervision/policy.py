@@ -65,7 +65,7 @@ class Policy:
         self._stamp = stamp
         self._broadcast = broadcast
         self._nodes = len(topology.hosts)
-        self._states = {rank: RankState() for rank in range(self._nodes * topology.procs_per_node)}
+        self._states = {rank: RankState() for rank in range(topology.world_size)}
 
         # By node.
         self._heard = dict.fromkeys(range(self._nodes), 0.0)  # when each last said anything

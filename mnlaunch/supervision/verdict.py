@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 from mnlaunch.findings import Finding, listed
+from mnlaunch.job.layout import Layout
+from mnlaunch.job.procs import Procs
 from mnlaunch.runtime.messages import Message
 from mnlaunch.supervision.faults import OUTSIDE, Fault, signal_name
 from mnlaunch.supervision.logs import Logs
@@ -38,13 +41,21 @@ class Topology:
 
     hosts: Sequence[str]
     logs: Sequence[Logs]
-    procs_per_node: int
+    procs_per_node: Procs
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout(len(self.hosts), self.procs_per_node)
+
+    @property
+    def world_size(self) -> int:
+        return self._layout.world_size
 
     def node_of(self, rank: int) -> int:
-        return rank // self.procs_per_node
+        return self._layout.node_of(rank)
 
     def ranks_of(self, node: int) -> range:
-        return range(node * self.procs_per_node, (node + 1) * self.procs_per_node)
+        return self._layout.ranks_of(node)
 
     def host_of(self, rank: int) -> str:
         return self.hosts[self.node_of(rank)]

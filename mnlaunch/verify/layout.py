@@ -15,7 +15,7 @@ from mnlaunch.cluster.gpus import Gpu
 from mnlaunch.cluster.placement import unplaced
 from mnlaunch.configs.files import as_yaml, write_file
 from mnlaunch.findings import Failure, Finding
-from mnlaunch.job.schema import Job
+from mnlaunch.job.schema import Cluster, Job
 from mnlaunch.runtime.processes import end_with_parent
 from mnlaunch.verify import devices
 
@@ -32,14 +32,24 @@ def layout_sections(job: Job, gpu: Gpu | None) -> dict[str, Any]:
         devices.check_memory(gpu, ranks)
     nodes = ranks if gpu else replicas
     shard_nodes = nodes // replicas if replicas > 1 else None
+    procs: int | list[int] = ranks // nodes
+    if _tries_unequal_nodes(job, gpu, replicas):
+        dp = 3
+        nodes = 2
+        procs = [job.parallel.tp, 2 * job.parallel.tp]
     return {
         "name": "verify",
-        "cluster": {"nodes": nodes, "procs_per_node": ranks // nodes, "device": "cuda" if gpu else "cpu"},
+        "cluster": {"nodes": nodes, "procs_per_node": procs, "device": "cuda" if gpu else "cpu"},
         "parallel": {**job.parallel.model_dump(), "shard_nodes": shard_nodes},
         "precision": "fp32",
         "kernels": job.kernels,
         "batch": {"global": MICRO * ACCUMULATION * dp, "micro": MICRO},
     }
+
+
+def _tries_unequal_nodes(job: Job, gpu: Gpu | None, replicas: int) -> bool:
+    """Whether the trial has one TP group on one node, and two on another. Ranks that share a GPU are a node each."""
+    return job.cluster.has_unequal_nodes and not gpu and replicas == 1 and 3 * job.parallel.tp <= MAX_RANKS
 
 
 @dataclass(frozen=True)
@@ -58,7 +68,7 @@ class SmallLayout:
 
     @property
     def ranks(self) -> int:
-        return self.job["cluster"]["nodes"] * self.job["cluster"]["procs_per_node"]
+        return Cluster(**self.job["cluster"]).world_size or 0
 
     @property
     def device(self) -> str:
@@ -75,6 +85,8 @@ class SmallLayout:
             parts.append("FSDP2")
         if parallel["shard_nodes"]:
             parts.append("hybrid sharding")
+        if Cluster(**self.job["cluster"]).has_unequal_nodes:
+            parts.append("unequal nodes")
         if parallel["sequence_parallel"]:
             parts.append("sequence parallel")
         return ", ".join(parts)
@@ -132,7 +144,7 @@ class SmallLayout:
 
 def world_size(job: Job) -> int:
     """0 if the job leaves it to the cluster."""
-    return (job.cluster.nodes or 0) * (job.cluster.procs_per_node or 0)
+    return job.cluster.world_size or 0
 
 
 def _data_parallel_sizes(job: Job) -> tuple[int, int]:

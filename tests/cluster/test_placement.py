@@ -13,6 +13,7 @@ from mnlaunch.cluster.placement import place, unplaced
 from mnlaunch.cluster.slurm import expand_hostlist, with_advice
 from mnlaunch.findings import Failure, Finding, UsageError
 from mnlaunch.job.load import job_from, load_job
+from mnlaunch.job.schema import Supervise
 from mnlaunch.launchers import ssh
 
 STEP = {
@@ -116,7 +117,9 @@ def test_what_preflight_must_report_everywhere_passes():
     here = place(job(nodes=2, procs_per_node=8, master_addr="http://localhost", device="cuda"), 5, {})
     assert (here.node_rank, here.master_addr, here.device) == (5, "http://localhost", "cuda")
     paired = job_from({"cluster": {"nodes": 3, "master_addr": "a"}, "parallel": {"tp": 2}}, trains=False)
-    assert [problem.code for problem in place(paired, 1, {"GPUS": "7"}).problems] == ["tp-indivisible"]
+    assert place(paired, 1, {"GPUS": "7"}).is_provisional
+    spared = paired.model_copy(update={"supervise": Supervise(spare_nodes=1)})
+    assert [problem.code for problem in place(spared, 1, {"GPUS": "7"}).problems] == ["tp-indivisible"]
 
 
 def test_a_node_that_slurm_gave_gpus_does_not_fall_back_to_its_cpu():
@@ -224,7 +227,9 @@ def test_a_hostfile_that_is_not_utf_8_is_refused_for_that(tmp_path):
         ("a slots=4\nb slots=four", {}, "hostfile:2"),
         ("a\nme@A", {}, "listed twice"),
         ("# none", {}, "lists no host"),
-        ("a slots=4\nb slots=8", {}, "procs_per_node to 4"),
+        ("a slots=4\nb slots=8\nc", {}, "c has none"),
+        ("a slots=4\nb slots=2", {"procs_per_node": [2, 4]}, "gives b 4 ranks"),
+        ("a\nb\nc", {"procs_per_node": [2, 4]}, "lists 2 nodes"),
         ("a slots=4", {"procs_per_node": 8}, "slots=4"),
         ("a\nb", {"nodes": 3}, "lists 2"),
     ],

@@ -81,6 +81,24 @@ def test_uneven_gpu_counts_are_the_cause_and_not_the_arithmetic(two):
     assert "7 on node-0; 8 on node-1" in finding["message"]
 
 
+def test_uneven_gpu_counts_that_the_job_divides_are_used_with_a_warning(two):
+    each = {0: {"env": fake_gpus(8)}, 1: {"env": fake_gpus(4, tag="b")}}
+    report = passed(run_all(two, "--set=parallel.tp=4", "--set=batch.global=3", procs=None, each=each))
+    assert (report["layout"]["procs_per_node"], report["layout"]["dp"]) == ([8, 4], 3)
+    assert found(report, "nodes-unequal")["nodes"] == ["node-1"]
+
+
+def test_equal_gpu_counts_that_the_job_does_not_divide_get_the_arithmetic(two):
+    each = {0: {"env": fake_gpus(3)}, 1: {"env": fake_gpus(3, tag="b")}}
+    fault(run_all(two, "--set=parallel.tp=4", procs=None, each=each), "tp-indivisible")
+
+
+def test_nodes_that_list_other_counts_are_refused(two):
+    each = {rank: {"flags": [f"--set=cluster.procs_per_node={procs}"]} for rank, procs in enumerate([[1, 2], [2, 1]])}
+    finding = fault(run_all(two, procs=None, each=each), "world-size-mismatch")
+    assert "[1, 2] on node-0; [2, 1] on node-1" in finding["message"]
+
+
 @pytest.mark.parametrize(
     ("count", "used", "visible", "why"),
     [

@@ -75,6 +75,10 @@ def _in_pods(job: Job) -> Job:
     """The job with its size stated, and with the pods in place of any hosts and address that it has for ssh."""
     cluster = job.cluster
     device = "cpu" if cluster.device == "cpu" else "cuda"
+    if cluster.has_unequal_nodes:
+        message = "The job gives its nodes different numbers of ranks, but all pods of a job ask for the same GPUs."
+        fix = "set cluster.procs_per_node to one number. A large machine can hold several pods."
+        raise UsageError(job.finding("nodes-unequal", "cluster.procs_per_node", message, fix))
     if device == "cuda" and not cluster.procs_per_node:
         message = "cluster.procs_per_node is not set, and a pod must ask for a number of GPUs."
         fix = "set it to the GPUs on each node, or set cluster.device to cpu."

@@ -3,6 +3,7 @@
 from mnlaunch.configs.kubernetes.names import CONTAINER, labels, object_name
 from mnlaunch.configs.kubernetes.patching import Fields, Value, items, patched, present, section
 from mnlaunch.configs.kubernetes.settings import KubernetesSettings, invalid
+from mnlaunch.job.procs import most
 from mnlaunch.job.schema import Job
 
 _QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
@@ -76,7 +77,7 @@ def job_set(job: Job, settings: KubernetesSettings, pod: Fields) -> list[Fields]
 
 def train_job(job: Job, settings: KubernetesSettings, pod: Fields) -> list[Fields]:
     """A Kubeflow TrainJob. It cannot set a failure policy, so it gets a runtime of its own unless the job names one."""
-    trainer: Fields = {"numNodes": pod_count(job), "numProcPerNode": job.cluster.procs_per_node}
+    trainer: Fields = {"numNodes": pod_count(job), "numProcPerNode": most(job.cluster.procs_per_node or 1)}
     objects = []
     if job.kubernetes.runtime:
         spec = patched(_spec_on_cluster_runtime(job, settings, pod), {"trainer": trainer})

@@ -9,6 +9,7 @@ from mnlaunch.cluster import health, nccl
 from mnlaunch.cluster.gpus import Gpu
 from mnlaunch.cluster.rdma import RdmaPort
 from mnlaunch.findings import Finding, listed
+from mnlaunch.job.layout import Layout
 from mnlaunch.preflight.checks.words import grouped, lines, names, node_list, size
 from mnlaunch.preflight.facts import Facts
 
@@ -25,6 +26,7 @@ def check_hardware(nodes: Sequence[Facts]) -> list[Finding]:
     on_gpus = any(node.device == "cuda" for node in nodes)
     may_share_gpu = _may_share_gpu(nodes)
     every_gpu = [gpu for node in nodes for gpu in node.used_gpus]
+    world = sum(node.procs for node in nodes)
     affected: dict[Finding, list[Facts]] = {}
     for node in nodes:
         found: list[Finding] = []
@@ -34,7 +36,7 @@ def check_hardware(nodes: Sequence[Facts]) -> list[Finding]:
         if not may_share_gpu:
             found += _gpu_memory(node)
         found += _toolchain(node)
-        found += _limits(node)
+        found += _limits(node, world)
         found += _rdma(node, nodes)
         for finding in found:
             affected.setdefault(finding, []).append(node)
@@ -81,7 +83,9 @@ def _too_few_gpus(node: Facts, setting: str) -> Finding:
     steps = ["check `nvidia-smi -L` there"]
     if setting:
         steps.append("unset CUDA_VISIBLE_DEVICES")
-    if count:
+    if count and node.listed_procs:
+        steps.append(f"or give it {count} in cluster.procs_per_node.")
+    elif count:
         steps.append(f"or set cluster.procs_per_node to {count}.")
     else:
         steps.append("or set cluster.device to cpu on every node.")
@@ -125,9 +129,8 @@ def _toolchain(node: Facts) -> Iterator[Finding]:
         yield Finding("compiler-missing", message, fix, "error" if node.runs_triton else "warning")
 
 
-def _limits(node: Facts) -> Iterator[Finding]:
+def _limits(node: Facts, world: int) -> Iterator[Finding]:
     limits = node.limits
-    world = node.nodes * node.procs
     if limits.shm_bytes < _SHM_WANTED and (node.device == "cuda" or node.procs > 1):
         needs_it = node.device == "cuda" and node.procs > 1 and node.env.get("NCCL_SHM_DISABLE") != "1"
         fatal = needs_it and limits.shm_bytes < _SHM_FOR_A_GPU
@@ -222,9 +225,10 @@ def check_products(nodes: Sequence[Facts], flops: Mapping[int, float]) -> list[F
         return []
     timed = []
     by_model: dict[str, list[float]] = {}
+    layout = Layout(len(nodes), tuple(node.procs for node in nodes))
     for node in nodes:
         for local_rank, gpu in enumerate(node.used_gpus):
-            speed = flops.get(node.rank * node.procs + local_rank)
+            speed = flops.get(layout.ranks_of(node.rank)[local_rank])
             if node.device == "cuda" and speed:
                 timed.append(_TimedGpu(node, local_rank, gpu, speed))
                 by_model.setdefault(gpu.name, []).append(speed)

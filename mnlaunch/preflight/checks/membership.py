@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from mnlaunch.cluster.interfaces import is_loopback
 from mnlaunch.cluster.names import short_name
 from mnlaunch.findings import Finding, listed, ok
+from mnlaunch.job.procs import as_written
 from mnlaunch.preflight.checks import master
 from mnlaunch.preflight.checks.words import disagreement, distinct, grouped, names, node_list, ranges
 from mnlaunch.preflight.facts import Facts
@@ -104,6 +105,11 @@ def _ranks_out_of_range(nodes: Sequence[Facts], count: int) -> list[Finding]:
 
 
 def _uneven_procs(nodes: Sequence[Facts], count: int) -> list[Finding]:
+    """Nodes may be unequal if all have the same list of their counts, or all leave each count to its node."""
+    if all(node.takes_any_procs for node in nodes):
+        return []
+    if any(node.listed_procs for node in nodes):
+        return _other_lists(nodes)
     # A node that found no GPU at all is gpu-unavailable's to report.
     compared = [node for node in nodes if node.gpus] or nodes
     text, outliers = disagreement(compared, lambda node: node.procs)
@@ -116,6 +122,17 @@ def _uneven_procs(nodes: Sequence[Facts], count: int) -> list[Finding]:
         outliers = [node for node in compared if node.procs < most]
     fewest = min(node.procs for node in compared)
     fix = f"pass --num_processes {fewest * count} on every node, or set cluster.procs_per_node to {fewest}."
+    if len(nodes) == count:
+        fix += f" For unequal nodes, set it to {[node.procs for node in nodes]} on every node."
+    return [Finding("world-size-mismatch", message, fix, nodes=names(outliers))]
+
+
+def _other_lists(nodes: Sequence[Facts]) -> list[Finding]:
+    text, outliers = disagreement(nodes, lambda node: as_written(node.listed_procs or node.procs))
+    if not outliers:
+        return []
+    message = f"The nodes disagree on the ranks per node: {text}."
+    fix = "give every node the same cluster.procs_per_node, or the same hostfile."
     return [Finding("world-size-mismatch", message, fix, nodes=names(outliers))]
 
 
