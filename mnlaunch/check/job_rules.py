@@ -84,7 +84,8 @@ def _allocated_nodes(job: Job, script: Script) -> _SharedValue:
 def _layout_values(job: Job, setup: LaunchSetup) -> Iterator[_SharedValue]:
     flags = setup.flags
     yield _SharedValue("cluster.nodes", job.cluster.nodes, setup.machines, flags["num_machines"])
-    yield _SharedValue("cluster.procs_per_node", job.cluster.procs_per_node, setup.per_node, flags["num_processes"])
+    if not job.cluster.has_unequal_nodes:  # or else each node's command has its own --num_processes
+        yield _SharedValue("cluster.procs_per_node", job.cluster.procs_per_node, setup.per_node, flags["num_processes"])
     yield _SharedValue("parallel.zero_stage", job.parallel.zero_stage, setup.stage, setup.ds[STAGE])
     yield _SharedValue("parallel.tp", job.parallel.tp, setup.tp, setup.ds[TP] or setup.ds[STAGE])
 

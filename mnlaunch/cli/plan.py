@@ -12,6 +12,7 @@ from mnlaunch.cli.output import conclude, reporting
 from mnlaunch.findings import Failure, UsageError, printable
 
 if TYPE_CHECKING:
+    from mnlaunch.job.procs import Procs
     from mnlaunch.job.schema import Job
     from mnlaunch.measure.measurement import Comparison
     from mnlaunch.planning.advice import Plan
@@ -23,7 +24,7 @@ class _ClusterToPlan(NamedTuple):
     """The cluster that a plan is for. `notes` give its hardware, and say where each figure is from."""
 
     nodes: int
-    procs_per_node: int
+    procs_per_node: "Procs"
     hardware: "Hardware"
     notes: list[str]
 
@@ -157,7 +158,7 @@ def _cluster_to_plan(job: "Job", from_flags: "Measured", from_report: "Measured"
     return _ClusterToPlan(nodes, procs, hardware, _hardware_notes(hardware, origins, nodes))
 
 
-def _cluster_size(job: "Job", from_report: "Measured", procs_here: int) -> tuple[int, int]:
+def _cluster_size(job: "Job", from_report: "Measured", procs_here: int) -> tuple[int, "Procs"]:
     """The nodes and the ranks on each: from the job, its `slurm` section, the report or this machine, in that order."""
     from mnlaunch.cluster.placement import known
     from mnlaunch.configs.sbatch_options import requested_size
@@ -168,6 +169,8 @@ def _cluster_size(job: "Job", from_report: "Measured", procs_here: int) -> tuple
     if nodes == 1 and not job.cluster.nodes:  # that is only the default
         nodes = requested.nodes or from_report.nodes or 1
     procs = stated.procs_per_node or requested.gpus or from_report.procs_per_node or procs_here
+    if isinstance(procs, tuple) and len(procs) != nodes:  # the report's nodes are not the job's
+        procs = min(procs)
     if not procs:
         message = "cluster.procs_per_node is not set, and there are no GPUs here to count."
         fix = "set it, or pass --set cluster.procs_per_node=8. To plan for CPUs, set cluster.device to cpu."

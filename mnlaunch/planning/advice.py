@@ -212,7 +212,7 @@ def _nothing_fits(
     fit_the_device = [estimate for estimate in layouts if estimate.memory.total <= hardware.usable_bytes]
     nearest = min(fit_the_device, key=lambda estimate: estimate.host_bytes, default=layouts[0])
     message = (
-        f"No layout fits {layout.nodes} x {layout.procs_per_node} devices of {hardware.device_bytes / GIB:.1f} GiB. "
+        f"No layout fits {layout.shape} devices of {hardware.device_bytes / GIB:.1f} GiB. "
         f"The nearest ({nearest.choice}) needs {_need(nearest, hardware)}, and a layout may take {USABLE:.0%}."
     )
     ways = [f"use {_cluster(setup, cluster)}" for cluster in clusters]
@@ -232,6 +232,8 @@ def _cluster(setup: TrainingSetup, found: Estimate) -> str:
     """The nodes of a layout that fits, with the batch that it needs and with what would slow it."""
     layout = found.layout
     text = f"{layout.nodes} nodes" if layout.nodes > 1 else "1 node"
+    if setup.layout.has_unequal_nodes:
+        text += f" of {layout.most_procs} devices each"
     if layout.global_batch != setup.job.batch.global_:
         text += f" with batch.global {layout.global_batch}"
     costs = []

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mnlaunch.findings import Finding, UsageError
+from mnlaunch.job.procs import Procs, least_host_memory, most, simplest
 from mnlaunch.job.text import read_text
 from mnlaunch.planning.gpus import MODELS, GpuModel, likely_model, model_named
 
@@ -97,7 +98,7 @@ class Measured:
     """What a preflight report, a flag or this machine says about the cluster. None where it has no figure."""
 
     nodes: int | None = None
-    procs_per_node: int | None = None
+    procs_per_node: Procs | None = None
     cuda: bool | None = None
     device_bytes: float | None = None
     host_bytes: float | None = None
@@ -122,11 +123,18 @@ def measured_in(report: dict[str, Any]) -> Measured:
         raise ValueError("another format")
     layout = report["layout"]
     node_count = int(layout["nodes"])
-    procs_per_node = int(layout["procs_per_node"])
-    if not (1 <= node_count <= 65536 and 1 <= procs_per_node <= 256):
+    if not 1 <= node_count <= 65536:
         raise ValueError("an impossible size")
+    stated = layout["procs_per_node"]
+    counts = [int(count) for count in stated] if isinstance(stated, list | tuple) else [int(stated)] * node_count
+    if len(counts) != node_count or not all(1 <= count <= 256 for count in counts):
+        raise ValueError("an impossible size")
+    procs_per_node = simplest(counts)
 
     nodes = report["nodes"]
+    host_bytes = _least(nodes, "memory_bytes")
+    if host_bytes and isinstance(procs_per_node, tuple):
+        host_bytes = least_host_memory([int(node["memory_bytes"]) for node in nodes], procs_per_node)
     bus = report.get("bus_bytes_per_s") or {}
     network = None
     local = None
@@ -135,14 +143,14 @@ def measured_in(report: dict[str, Any]) -> Measured:
     else:
         # A ring over all ranks leaves each node once, so its bus bandwidth is that of the way out of a node.
         network = _least([bus], "world") or _least(nodes, "tcp_bytes_per_s")
-        if procs_per_node % int(layout["tp"]) == 0:  # the TP groups stay inside the nodes
+        if all(count % int(layout["tp"]) == 0 for count in counts):  # the TP groups stay inside the nodes
             local = _least([bus], "tp")
     return Measured(
         nodes=node_count,
         procs_per_node=procs_per_node,
         cuda=all(node["device"] == "cuda" for node in nodes) if nodes else None,
         device_bytes=_least(nodes, "device_bytes"),
-        host_bytes=_least(nodes, "memory_bytes"),
+        host_bytes=host_bytes,
         network=network,
         local=local,
         gpu=slowest_gpu([name for node in nodes for name in node.get("gpus") or ()]),
@@ -161,7 +169,7 @@ def _least(records: list[dict[str, Any]], key: str) -> float | None:
     return min((value for value in values if 1 <= value < math.inf), default=None)
 
 
-def hardware_of(cuda: bool, procs_per_node: int, facts: Measured) -> Hardware:
+def hardware_of(cuda: bool, procs_per_node: Procs, facts: Measured) -> Hardware:
     """The usual GPU or CPU cluster, with each figure that `facts` has in place of the usual one."""
     usual = CPU
     if cuda:
@@ -171,7 +179,7 @@ def hardware_of(cuda: bool, procs_per_node: int, facts: Measured) -> Hardware:
         )
     device_bytes = facts.device_bytes
     if not device_bytes and not cuda and facts.host_bytes:  # a CPU rank's device is its share of the host's memory
-        device_bytes = facts.host_bytes / procs_per_node
+        device_bytes = facts.host_bytes / most(procs_per_node)
     return replace(
         usual,
         device_bytes=device_bytes or usual.device_bytes,

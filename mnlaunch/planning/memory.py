@@ -161,7 +161,7 @@ def host_memory(setup: TrainingSetup) -> float:
     """The bytes on node 0, which also gathers the final model. Data sets and data loader workers are not counted."""
     final_model = 0 if setup.fsdp2 else _saved_model(setup)  # FSDP2 gathers it into files
     each_rank = CUDA_PROCESS + _offloaded(setup) if setup.cuda else device_memory(setup).total
-    return setup.layout.procs_per_node * each_rank + final_model
+    return setup.layout.most_procs * each_rank + final_model
 
 
 def _offloaded(setup: TrainingSetup) -> float:

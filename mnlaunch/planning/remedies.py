@@ -46,6 +46,8 @@ def smallest_cluster(
 ) -> Estimate | None:
     """A layout that fits, on the fewest nodes from the job's own number up to MAX_NODES.
 
+    For a job on unequal nodes, they are all as large as its largest.
+
     Args:
         setup: The job on its own cluster.
         hardware: The machines.
@@ -53,7 +55,7 @@ def smallest_cluster(
         quick: Whether to leave out offload and TP between nodes.
     """
     own = setup.layout
-    tps = divisors(own.procs_per_node) if quick else range(1, setup.model.max_tp + 1)
+    tps = divisors(own.most_procs) if quick else range(1, setup.model.max_tp + 1)
     best = None
     for tp in tps:
         most_nodes = best.layout.nodes - 1 if best else MAX_NODES
@@ -86,10 +88,10 @@ def _layouts_with(setup: TrainingSetup, tp: int, node_counts: range) -> list[Lay
     micro = setup.job.batch.micro if depends_on_micro_batch(setup.job) else 1
     layouts = []
     for nodes in node_counts:
-        dp, rest = divmod(nodes * own.procs_per_node, tp)
+        dp, rest = divmod(nodes * own.most_procs, tp)
         if not rest:
             accumulation = math.ceil(own.global_batch / (dp * micro))
-            layouts.append(Layout(nodes, own.procs_per_node, tp, micro, accumulation))
+            layouts.append(Layout(nodes, own.most_procs, tp, micro, accumulation))
     return layouts
 
 

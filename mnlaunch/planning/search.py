@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from mnlaunch.findings import Finding
 from mnlaunch.job.engines import ENGINE_NAMES, OFFLOADS, STAGES
-from mnlaunch.job.layout import Layout, divisors
+from mnlaunch.job.layout import Layout, divisors, valid_shard_nodes
 from mnlaunch.job.schema import LOWEST_STAGE, Job, Parallel
 from mnlaunch.planning import memory, traffic
 from mnlaunch.planning.batches import MicroBatches, micro_batches
@@ -215,7 +215,7 @@ def estimates(
 
 def is_plain(choice: Choice, known: Estimate) -> bool:
     """For a narrow search: TP between nodes, and more offload than a `known` layout's, make nothing much faster."""
-    return known.layout.procs_per_node % choice.tp == 0 and choice.offload in ("none", known.choice.offload)
+    return known.layout.most_procs % choice.tp == 0 and choice.offload in ("none", known.choice.offload)
 
 
 def _cost(candidate: Estimate, own_engine: str, hardware: Hardware) -> float:
@@ -309,7 +309,7 @@ def _alternatives(setup: TrainingSetup, tp: int | None = None, leanest: bool = F
     if setup.job.deepspeed:  # FSDP2 would refuse that section
         return
     if not leanest:
-        for shard_nodes in divisors(setup.layout.nodes)[:-1]:
+        for shard_nodes in valid_shard_nodes(setup.layout)[:-1]:
             yield from _with_engine(setup, "fsdp2", shard_nodes, tp, leanest)
     yield from _with_engine(setup, "fsdp2", None, tp, leanest)
 
@@ -322,7 +322,7 @@ def _with_engine(
     # On CPUs, offload saves nothing.
     offloads = [offload for offload in OFFLOADS[engine] if setup.cuda or offload in ("none", setup.offload)]
     keeps_micro = depends_on_micro_batch(setup.job) or setup.fills_memory
-    tps = [tp for tp in divisors(own.world_size // replicas) if only_tp in (None, tp)]
+    tps = [tp for tp in divisors(replace(own, replicas=replicas).ranks_to_split) if only_tp in (None, tp)]
     for tp, stage, sequence_parallel in _valid_parallelism(setup, tps, engine):
         dp = own.world_size // tp
         if own.global_batch % dp:

@@ -19,6 +19,7 @@ from mnlaunch.job.document import as_number, scalar
 from mnlaunch.job.layout import ARITHMETIC_CODES, Layout, arithmetic_findings
 from mnlaunch.job.load import layout_of, load_job
 from mnlaunch.job.option_types import as_bool
+from mnlaunch.job.procs import Procs, total
 from mnlaunch.job.schema import Job
 from mnlaunch.job.train import options, row_rules_of
 from mnlaunch.methods import METHODS, MethodSpec
@@ -425,17 +426,14 @@ def load_to_plan(path: Path, overrides: list[str]) -> Job:
         errors = [finding for finding in invalid.findings if finding.severity == "error"]
         if any(error.code not in ARITHMETIC_CODES for error in errors):
             raise
-    # The arithmetic is checked only where both sizes are known, so each is read without the other.
-    nodes = load_job(path, [*overrides, "cluster.procs_per_node=null"], trains=False).cluster.nodes
-    job = load_job(path, [*overrides, "cluster.nodes=null"], trains=False)
-    return job.with_cluster(nodes=nodes)
+    return load_job(path, overrides, trains=False, divides=False)
 
 
-def starting_layout(job: Job, nodes: int, procs_per_node: int) -> Layout:
+def starting_layout(job: Job, nodes: int, procs_per_node: Procs) -> Layout:
     """The job's own layout, or else a placeholder with its cluster and global batch, which is all the search keeps."""
     if ok(arithmetic_findings(job, nodes, procs_per_node)):
         return layout_of(job, nodes, procs_per_node)
-    world = nodes * procs_per_node
+    world = total(nodes, procs_per_node)
     global_batch = job.batch.global_ or job.batch.micro * world
     return Layout(nodes, procs_per_node, tp=world, accumulation=global_batch)
 

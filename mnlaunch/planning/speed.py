@@ -120,7 +120,7 @@ def _optimizer_seconds(setup: TrainingSetup, hardware: Hardware) -> float:
     if setup.stage:
         owned /= setup.layout.dp_shard
     if setup.offload != "none":
-        return owned * setup.layout.procs_per_node / CPU_ADAM
+        return owned * setup.layout.most_procs / CPU_ADAM
     return 48 * owned / hardware.memory_rate  # the bytes that a step reads and writes for a parameter
 
 

@@ -90,7 +90,7 @@ def _workload(setup: TrainingSetup) -> list[str]:
     tokens = f"{setup.lengths.mean:.0f} tokens"
     if round(setup.lengths.mean) < setup.length:
         tokens += f" (the longest {setup.length})"
-    cluster = f"{layout.nodes} x {layout.procs_per_node} ranks"
+    cluster = f"{layout.shape} ranks"
     return [f"{title}, {setup.job.precision}.", f"{batch} x {tokens} a step on {cluster}."]
 
 

@@ -37,7 +37,7 @@ class Flow:
 
     def links_out(self, layout: Layout) -> float:
         """How many of these rings leave a node, on average."""
-        procs = layout.procs_per_node
+        procs = layout.most_procs
         tp = layout.tp
         if self.group == "replicas":
             return procs

@@ -108,7 +108,10 @@ def _with_values(text: str, values: Values) -> str:
     mapping_indent = len(first_indent[1]) if first_indent else 2
     yaml.indent(mapping=mapping_indent, sequence=sequence_indent, offset=dash_offset)
 
-    words = {path: yaml_word(value) for path, value in values.items()}
+    words: Values = {}
+    for path, value in values.items():
+        word = yaml_word(value)
+        words[path] = yaml.load(word) if isinstance(value, tuple) else word
     edited = io.StringIO()
     yaml.dump(_updated(data, words), edited)
     if _COMMENT.findall(edited.getvalue()) != _COMMENT.findall(body):
@@ -118,6 +121,8 @@ def _with_values(text: str, values: Values) -> str:
 
 def yaml_word(value: object) -> str:
     """A value as YAML spells it."""
+    if isinstance(value, tuple):
+        return str(list(value))
     return "null" if value is None else str(value).lower()
 
 

@@ -39,7 +39,7 @@ class RankContext:
             _check_generated_files_agree(config, settings)
         if settings.name:
             option_checks.check_arguments(args)
-        layout = launched_layout(args, settings, config.world_size)
+        layout = launched_layout(args, settings, config)
         engine = make_engine(settings, layout, args)
         if settings.name:
             engine.check_optimizer(engine.optimizer_name)

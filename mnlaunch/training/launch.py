@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from mnlaunch.compat.accelerate.environment import is_fsdp2_launch
+from mnlaunch.configs.rank import RankConfig
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.layout import Layout
+from mnlaunch.job.procs import Procs, on_node
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments
@@ -96,7 +98,28 @@ def _number_or_none(size: object) -> int | None:
     return size if isinstance(size, int) else None
 
 
-def launched_layout(args: "TrainingArguments", engine: EngineSettings, expected_world: int | None) -> Layout:
+def _procs_per_node(config: RankConfig, nodes: int, world: int) -> Procs:
+    """The ranks on each node. Nodes that disagree on --num_processes form another world, and stock launchers go on."""
+    fix = "give every node the same --num_machines and --num_processes; the latter is the total."
+    if config.procs_by_node:
+        fix = "give each node the --num_processes that `mnlaunch generate` prints for it."
+    started_here = int(os.environ.get("LOCAL_WORLD_SIZE", world))
+    wanted = config.world_size or nodes * started_here
+    if world != wanted:
+        raise Failure(
+            Finding("world-size-mismatch", f"This node asked for {wanted} processes, but {world} joined.", fix)
+        )
+
+    procs = config.procs_by_node or world // nodes
+    if "GROUP_RANK" in os.environ:
+        node = int(os.environ["GROUP_RANK"])
+        if started_here != on_node(procs, node):
+            message = f"Node {node} started {started_here} processes, but the job gives it {on_node(procs, node)}."
+            raise Failure(Finding("world-size-mismatch", message, fix))
+    return procs
+
+
+def launched_layout(args: "TrainingArguments", engine: EngineSettings, config: RankConfig) -> Layout:
     """The layout of the processes that have joined.
 
     The DP axis takes all the processes that TP leaves, so that one engine config serves a cluster of any size.
@@ -104,18 +127,11 @@ def launched_layout(args: "TrainingArguments", engine: EngineSettings, expected_
     Args:
         args: They have joined the process group, and hold the batch sizes.
         engine: It decides tp and hybrid sharding.
-        expected_world: The job's number of ranks, if there is a job.
+        config: It has the job's numbers of ranks, if there is a job.
     """
     world = args.distributed_state.num_processes if args.distributed_state else 1  # `world_size` counts workers
     nodes = int(os.environ.get("GROUP_WORLD_SIZE", 1))
-    ranks_per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world))
-
-    # Nodes that disagree on --num_processes form a smaller world, and stock launchers train on regardless.
-    wanted = expected_world or nodes * ranks_per_node
-    if world != wanted:
-        message = f"This node asked for {wanted} processes, but {world} joined."
-        fix = "give every node the same --num_machines and --num_processes; the latter is the total."
-        raise Failure(Finding("world-size-mismatch", message, fix))
+    procs_per_node = _procs_per_node(config, nodes, world)
     if world % engine.tp:
         message = f"The config asks for tp {engine.tp}, which does not divide the {world} processes."
         raise Failure(Finding("tp-indivisible", message, "change --num_processes, or its autotp_size or tp_size."))
@@ -127,7 +143,7 @@ def launched_layout(args: "TrainingArguments", engine: EngineSettings, expected_
         raise Failure(Finding("shard-indivisible", message, "change --num_processes, or dp_shard_size."))
     return Layout(
         nodes=nodes,
-        procs_per_node=world // nodes,
+        procs_per_node=procs_per_node,
         tp=engine.tp,
         micro_batch=args.per_device_train_batch_size,
         accumulation=args.gradient_accumulation_steps,

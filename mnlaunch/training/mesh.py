@@ -56,7 +56,12 @@ class Mesh:
     @property
     def node(self) -> int:
         """The node rank of this rank's machine."""
-        return self.rank // self.layout.procs_per_node
+        return self.layout.node_of(self.rank)
+
+    @property
+    def node_ranks(self) -> range:
+        """The ranks on this rank's machine. Other nodes may have more or fewer."""
+        return self.layout.ranks_of(self.node)
 
     @cached_property
     def tp(self) -> Axis:

@@ -73,7 +73,7 @@ def room_of(
 
 def _device_bytes(mesh: Mesh) -> float:
     """A collective that gives this rank's share of its device's total memory."""
-    procs = mesh.layout.procs_per_node
+    procs = len(mesh.node_ranks)
     machines = mesh.gather(read_kernel_file(_BOOT_ID))
     if mesh.device.type == "cuda":
         ranks_per_gpu = math.ceil(procs / torch.cuda.device_count())

@@ -65,7 +65,7 @@ def parse_options(argv: list[str] | None = None) -> tuple[DataArguments, Trainin
     startup.check()
     engine = EngineSettings.of_arguments(args)
     config = rank_config(engine)
-    mesh = Mesh(args.device, launched_layout(args, engine, config.world_size), args.process_index)
+    mesh = Mesh(args.device, launched_layout(args, engine, config), args.process_index)
     rules = settle_rules(
         args, mesh, resumes_by_default=config.resumes_by_default, has_max_length=is_given("max_length", argv)
     )

@@ -14,7 +14,7 @@ from mnlaunch.families.experts import check_expert_count
 from mnlaunch.families.recorded import recorded_version
 from mnlaunch.findings import Finding
 from mnlaunch.hub import is_hub_name
-from mnlaunch.job.layout import divisors
+from mnlaunch.job.layout import Layout, divisors
 from mnlaunch.job.option_types import as_bool
 from mnlaunch.job.schema import Job
 from mnlaunch.job.train import row_rules_of
@@ -126,7 +126,7 @@ def _parameter_adapter_findings(job: Job) -> list[Finding]:
 def tp_findings(job: Job, config: ModelConfig) -> list[Finding]:
     """Whether this model can be split by the job's tp, and by sequence parallelism."""
     tp = job.parallel.tp
-    world_size = (job.cluster.nodes or 1) * (job.cluster.procs_per_node or tp)
+    world_size = Layout(job.cluster.nodes or 1, job.cluster.procs_per_node or tp).ranks_to_split
     family = tested_family(config.model_type, config.text_type)
     findings = []
 

@@ -88,7 +88,7 @@ def _generation_findings(job: Job, default: int) -> Iterator[Finding]:
     has_own_size = job.train.get("generation_batch_size") or job.train.get("steps_per_generation")
     if has_own_size or not isinstance(generations, int):
         return
-    workers = (job.cluster.nodes or 0) * (job.cluster.procs_per_node or 0) // job.parallel.tp
+    workers = (job.cluster.world_size or 0) // job.parallel.tp
     completions = job.batch.global_ or job.batch.micro * workers  # 0 while the cluster's size is open
     if completions % generations:
         message = f"A step has {completions} completions, which is not a multiple of num_generations ({generations})."

@@ -103,7 +103,7 @@ def _kubernetes_findings(job: Job) -> list[Finding]:
     if not job.for_kubernetes:
         return []
     try:
-        Manifests.of(job.with_cluster(procs_per_node=1))
+        Manifests.of(job if job.cluster.has_unequal_nodes else job.with_cluster(procs_per_node=1))
     except UsageError as failure:
         return failure.findings
     return []
@@ -114,7 +114,8 @@ def _slurm_findings(job: Job) -> list[Finding]:
     try:
         asked_nodes, asked_gpus = requested_size(job)
         nodes, procs = job.cluster.nodes or asked_nodes, job.cluster.procs_per_node or asked_gpus
-        sbatch_options(job, nodes or 1, Path())
+        if job.slurm or not job.cluster.has_unequal_nodes:  # unequal nodes are for a launch by hand or over ssh
+            sbatch_options(job, nodes or 1, Path())
         if nodes and procs:
             layout_of(job, nodes, procs)
     except UsageError as failure:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from mnlaunch.configs.rank import RankConfig
 from mnlaunch.findings import Failure
 
 
@@ -62,7 +63,7 @@ def mesh_of(argv):
     from mnlaunch.training.mesh import Mesh
 
     _, args, _ = sft.parse_options(argv)
-    return Mesh(args.device, launched_layout(args, EngineSettings.of_arguments(args), None), args.process_index)
+    return Mesh(args.device, launched_layout(args, EngineSettings.of_arguments(args), RankConfig()), args.process_index)
 
 
 def compare_models(argv, folders):

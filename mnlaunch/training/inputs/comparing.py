@@ -40,17 +40,17 @@ def fingerprint_files(paths: dict[str, Path], mesh: Mesh) -> Inputs:
 
 def _samples_by_node(paths: dict[str, Path], mesh: Mesh) -> tuple[list[str], list[Inputs]]:
     """Each node's host, and the samples of its files. A node's ranks each read a share of them."""
-    ranks_per_node = mesh.layout.procs_per_node
-    own_names = sorted(paths)[mesh.rank % ranks_per_node :: ranks_per_node]
+    layout = mesh.layout
+    own_names = sorted(paths)[mesh.node_ranks.index(mesh.rank) :: len(mesh.node_ranks)]
     with ThreadPoolExecutor(_THREADS) as pool:
         results = list(pool.map(lambda name: _sample(paths[name]), own_names))
     own = {name: result for name, result in zip(own_names, results, strict=True) if result}
 
     hosts, by_rank = _gather(own, mesh)
-    by_node: list[Inputs] = [{} for _ in range(mesh.layout.nodes)]
+    by_node: list[Inputs] = [{} for _ in range(layout.nodes)]
     for rank, found in enumerate(by_rank):
-        by_node[rank // ranks_per_node] |= found
-    return hosts[::ranks_per_node], by_node
+        by_node[layout.node_of(rank)] |= found
+    return [hosts[layout.ranks_of(node).start] for node in range(layout.nodes)], by_node
 
 
 def _compare_nodes(hosts: list[str], by_node: list[Inputs]) -> None:

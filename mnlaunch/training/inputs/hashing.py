@@ -32,7 +32,7 @@ class Hashing:
     def __init__(self, paths: dict[str, Path], mesh: Mesh) -> None:
         self._mesh = mesh
         self._memory = Cache.default().hashes
-        self._is_first_on_node = mesh.rank % mesh.layout.procs_per_node == 0
+        self._is_first_on_node = mesh.rank == mesh.node_ranks.start
         self._files_by_node: list[dict[str, FileVersion]] = []
         self._known: dict[str, str] = {}  # the hashes that need no reading, by identity
         self._gather_files(paths)
@@ -57,7 +57,10 @@ class Hashing:
                 if os.path.isfile(path):
                     file = FileVersion.of(path)
                     own[name] = [asdict(file), self._memory.of_file(file)]
-        for told in self._mesh.gather(own)[:: self._mesh.layout.procs_per_node]:
+        layout = self._mesh.layout
+        by_rank = self._mesh.gather(own)
+        for node in range(layout.nodes):
+            told = by_rank[layout.ranks_of(node).start]
             files = {}
             for name, (fields, remembered) in told.items():
                 files[name] = FileVersion(**fields)
@@ -77,7 +80,6 @@ class Hashing:
 
         own = []
         own_files = {file.identity: file for file in self._files_by_node[self._mesh.node].values()}
-        ranks_per_node = self._mesh.layout.procs_per_node
         dealt: Counter[object] = Counter()
         for identity, nodes in holders.items():
             name, size = first_seen[identity]
@@ -87,7 +89,8 @@ class Hashing:
                 # Each node gets a piece before any gets a second, since a node's link is what limits its reading.
                 round_number, place = divmod(dealt[deck], len(nodes))
                 dealt[deck] += 1
-                reader = nodes[place] * ranks_per_node + round_number % ranks_per_node
+                readers = self._mesh.layout.ranks_of(nodes[place])
+                reader = readers[round_number % len(readers)]
                 if reader == self._mesh.rank:
                     own.append((own_files[identity], start))
         return own

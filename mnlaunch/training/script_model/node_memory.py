@@ -29,7 +29,7 @@ def share_on_nodes(
         ranks: Those that want them. The others get an empty list.
         fallback: The file's folder, if the node's temporary folder has no room.
     """
-    on_this_node = [rank for rank in ranks if rank // mesh.layout.procs_per_node == mesh.node]
+    on_this_node = [rank for rank in ranks if rank in mesh.node_ranks]
     writer = min(on_this_node, default=None)
     with ExitStack() as stack:
         file = stack.enter_context(_new_file(size, fallback)) if mesh.rank == writer else None
