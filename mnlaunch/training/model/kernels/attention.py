@@ -123,6 +123,7 @@ def comparison(name: str, kernel: Varlen, model: PreTrainedModel, device: torch.
     """
     text = model.config.get_text_config()
     head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    head_size = getattr(text, "qk_head_dim", head_size)  # in latent attention, `head_dim` is only the rotated part
     windows = (None, 50) if getattr(text, "sliding_window", None) else (None,)
     tokens = 200
     longest = 160
@@ -190,5 +191,10 @@ def _attend(
     query, key, value = [each.transpose(1, 2).flatten(0, 1).to(value.dtype) for each in (query, key, value)]
     dropout = options.get("dropout", 0.0)
     scale = options.get("scaling")
+    value_size = value.shape[-1]
+    if value_size < key.shape[-1]:  # as in latent attention. The kernels take one size, and zeros change no result
+        value = nn.functional.pad(value, (0, key.shape[-1] - value_size))
     attended = packed.kernel(query, key, value, packed.bounds, packed.longest, packed.window, dropout, scale)
+    if attended.shape[-1] > value_size:
+        attended = attended[..., :value_size]
     return attended.unflatten(0, (rows, length)), None
