@@ -73,6 +73,7 @@ class Manifest(BaseModel):
 
     engine: str = "deepspeed"
     tp: int = 1
+    cp: int = 1
     dp: int = 1
     replicas: int = 1
     zero_stage: int = 0

@@ -36,6 +36,7 @@ class RankConfig(BaseModel):
     Attributes:
         engine: The engine that the Trainer must get. None for one process or plain DDP.
         tp: The size of the TP groups that the Trainer must get.
+        cp: How many TP groups share the tokens of a micro-batch.
         world_size: How many ranks must join. None if only the launcher knows.
         procs_by_node: The ranks on each node, if the nodes are unequal.
         micro_batch: The rows of a micro-batch, if the job has decided them.
@@ -57,6 +58,7 @@ class RankConfig(BaseModel):
 
     engine: Literal["deepspeed", "fsdp2"] | None = None
     tp: PositiveInt = 1
+    cp: PositiveInt = 1
     world_size: PositiveInt | None = None
     procs_by_node: tuple[PositiveInt, ...] | None = None
     micro_batch: PositiveInt | None = None
@@ -77,6 +79,7 @@ class RankConfig(BaseModel):
         config = cls(
             engine=job.parallel.engine,
             tp=layout.tp,
+            cp=layout.cp,
             world_size=layout.world_size,
             micro_batch=layout.micro_batch,
             accumulation=layout.accumulation,

@@ -15,8 +15,8 @@ from mnlaunch.data.cells import BadRow
 from mnlaunch.data.formats import Reading, Standardizer
 from mnlaunch.data.mixing import copies_of_rows
 from mnlaunch.data.progress import progress
-from mnlaunch.data.skipping import SkippedRow
 from mnlaunch.data.reshaping import reshaped
+from mnlaunch.data.skipping import SkippedRow
 from mnlaunch.data.sources import ReadRow, SourceSplit
 from mnlaunch.data.table import BATCH_BYTES, BATCH_ROWS, Columns, Row, write_table
 from mnlaunch.findings import Failure, Finding, nearest

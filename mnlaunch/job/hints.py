@@ -12,6 +12,7 @@ _OTHER_NAMES = {
     "cluster.master_port": "main_process_port port",
     "cluster.hosts": "hostfile",
     "parallel.tp": "tensor_parallel tensor_parallel_size tp_size autotp_size",
+    "parallel.cp": "context_parallel context_parallel_size cp_size sequence_parallel_degree",
     "parallel.zero_stage": "zero stage",
     "method": "rl training_type",
     "parallel.shard_nodes": "hybrid_shard hsdp dp_shard_size dp_replicate_size",

@@ -10,23 +10,25 @@ from mnlaunch.findings import Finding, UsageError, listed, ok
 from mnlaunch.job.procs import Procs, by_node, most, shape_text, total
 from mnlaunch.job.schema import Job
 
-ARITHMETIC_CODES = ("tp-indivisible", "batch-indivisible", "shard-indivisible")
+ARITHMETIC_CODES = ("tp-indivisible", "cp-indivisible", "batch-indivisible", "shard-indivisible")
 
 
 @dataclass(frozen=True)
 class Layout:
     """How a job's ranks are arranged, and how they share its batch.
 
-    Ranks are numbered node by node. Neighbours form a TP group, so it stays inside a node where it fits.
+    Ranks are numbered node by node. Neighbours form a TP group, so it stays inside a node where it fits. `cp`
+    neighbouring TP groups form a worker, which computes one micro-batch.
 
     Attributes:
         nodes: The nodes that train.
         procs_per_node: The ranks on each: one number, or a tuple if the nodes are unequal. To place a rank, use
             `node_of` and `ranks_of`.
         tp: The ranks of a TP group.
-        micro_batch: The rows of one forward pass, in one TP group.
+        micro_batch: The rows of one forward pass, in one worker.
         accumulation: The micro-batches of one optimizer step.
         replicas: Under hybrid sharding, the groups of nodes that each hold the full model between them.
+        cp: The TP groups that share the tokens of one micro-batch.
     """
 
     nodes: int
@@ -35,6 +37,7 @@ class Layout:
     micro_batch: int = 1
     accumulation: int = 1
     replicas: int = 1
+    cp: int = 1
 
     @classmethod
     def of(cls, job: Job, nodes: int, procs_per_node: Procs) -> "Layout":
@@ -42,12 +45,12 @@ class Layout:
         problems = arithmetic_findings(job, nodes, procs_per_node)
         if not ok(problems):
             raise UsageError(*problems)
-        dp = total(nodes, procs_per_node) // job.parallel.tp
+        dp = total(nodes, procs_per_node) // (job.parallel.tp * job.parallel.cp)
         accumulation = 1
         if job.batch.global_:
             accumulation = job.batch.global_ // (job.batch.micro * dp)
         replicas = nodes // (job.parallel.shard_nodes or nodes)
-        return cls(nodes, procs_per_node, job.parallel.tp, job.batch.micro, accumulation, replicas)
+        return cls(nodes, procs_per_node, job.parallel.tp, job.batch.micro, accumulation, replicas, job.parallel.cp)
 
     @property
     def world_size(self) -> int:
@@ -92,14 +95,19 @@ class Layout:
         return self.world_size // self.replicas
 
     @property
+    def worker_size(self) -> int:
+        """The ranks that see the same rows."""
+        return self.tp * self.cp
+
+    @property
     def dp(self) -> int:
-        """The data-parallel size: the number of TP groups."""
-        return self.world_size // self.tp
+        """The data-parallel size: the number of workers."""
+        return self.world_size // self.worker_size
 
     @property
     def dp_shard(self) -> int:
-        """The DP ranks over which one copy of the model's state is sharded."""
-        return self.dp // self.replicas
+        """The ranks over which one copy of a TP rank's state is sharded. To an engine, CP ranks are DP ranks."""
+        return self.dp * self.cp // self.replicas
 
     @property
     def global_batch(self) -> int:
@@ -109,10 +117,12 @@ class Layout:
     @property
     def axes(self) -> dict[str, int]:
         """Each parallel axis and its size, outermost first, as in torch's DeviceMesh."""
-        return {"dp": self.dp, "tp": self.tp}
+        return {"dp": self.dp, "cp": self.cp, "tp": self.tp}
 
     def for_preflight(self, nodes: int) -> "Layout":
-        """A layout for nodes that are checked together and will not all train. It has the TP groups, if those fit."""
+        """A layout for nodes that are checked together and will not all train. It has the groups that fit."""
+        if total(nodes, self.procs_per_node) % self.worker_size == 0:
+            return Layout(nodes, self.procs_per_node, self.tp, cp=self.cp)
         tp_fits = total(nodes, self.procs_per_node) % self.tp == 0
         return Layout(nodes, self.procs_per_node, self.tp if tp_fits else 1)
 
@@ -131,6 +141,10 @@ class Layout:
                 groups.append(list(range(rank, rank + stride * size, stride)))
         return groups
 
+    def gradient_groups(self) -> list[list[int]]:
+        """The groups that hold the same slices of the layers, and average their gradients: dp and cp together."""
+        return [list(range(tp_rank, self.world_size, self.tp)) for tp_rank in range(self.tp)]
+
     def _stride(self, axis: str) -> int:
         """The distance between two neighbours along an axis: the product of the sizes of the axes inside it."""
         position = list(self.axes).index(axis)
@@ -145,9 +159,16 @@ class Layout:
     def __str__(self) -> str:
         hybrid = f" ({self.replicas} replicas x {self.dp_shard} shards)" if self.replicas > 1 else ""
         return (
-            f"{self.shape} ranks, tp {self.tp} x dp {self.dp}{hybrid}, global batch "
+            f"{self.shape} ranks, {axes_text(self.tp, self.cp, self.dp)}{hybrid}, global batch "
             f"{self.global_batch} = micro {self.micro_batch} x accumulation {self.accumulation} x dp {self.dp}"
         )
+
+
+def axes_text(tp: int, cp: int, dp: int) -> str:
+    """As in "tp 2 x dp 4". It names cp only where that is in use."""
+    if cp == 1:
+        return f"tp {tp} x dp {dp}"
+    return f"tp {tp} x cp {cp} x dp {dp}"
 
 
 def shares(total: int, parts: int) -> tuple[int, ...]:
@@ -186,8 +207,14 @@ def arithmetic_findings(job: Job, nodes: int, procs_per_node: Procs) -> list[Fin
     if cluster.ranks_to_split % tp:
         return [_tp_refusal(job, cluster), *micro_findings(job)]
 
+    cp = job.parallel.cp
+    if world // tp % cp:
+        message = f"parallel.cp ({cp}) does not divide the ranks ({world}) / tp ({tp}) = {world // tp}."
+        fix = f"use {nearest_divisors(world // tp, cp)}."
+        return [job.finding("cp-indivisible", "parallel.cp", message, fix), *micro_findings(job)]
+
     findings = _hybrid_findings(job, cluster)
-    dp = world // tp
+    dp = world // (tp * cp)
     smallest_batch = micro * dp
     if wanted is not None and wanted % smallest_batch:
         message = f"batch.global ({wanted}) is not a multiple of micro ({micro}) x dp ({dp}) = {smallest_batch}."

@@ -117,6 +117,7 @@ class Parallel(Section):
 
     engine: Annotated[Literal["deepspeed", "fsdp2"], Word] = "deepspeed"
     tp: Count = 1
+    cp: Count = 1
     zero_stage: Annotated[int, Field(ge=0, le=3), Number] = 3
     sequence_parallel: bool = False
     mlp_tiles: Annotated[int, Field(ge=1, le=256), Number] = 1

@@ -32,7 +32,7 @@ from mnlaunch.runtime.forks import Fork, ForkServer
 from mnlaunch.runtime.messages import Message, WireError
 from mnlaunch.runtime.processes import KILL_SECONDS, is_alive
 
-PHASES = ("start", "device", "product", "rendezvous", "connect", "world", "tp", "dp", "gloo", "done")
+PHASES = ("start", "device", "product", "rendezvous", "connect", "world", "tp", "cp", "dp", "gloo", "done")
 
 _STORAGE_SECONDS = 5  # TMPDIR may be on a network file system
 

@@ -238,7 +238,7 @@ class Coordinator:
             store_address = "127.0.0.1"
         else:
             store_address = routes.primary(self.nodes[0], plan[0]).address
-        groups = {axis: layout.groups(axis) for axis in ("tp", "dp")}
+        groups = {"tp": layout.groups("tp"), "cp": layout.groups("cp"), "dp": layout.gradient_groups()}
         requests = {}
         for node, interface in enumerate(plan):
             first_rank = layout.ranks_of(node).start

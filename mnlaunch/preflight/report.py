@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from mnlaunch.cluster.rdma import RdmaPort
 from mnlaunch.cluster.slurm import is_node_fault
 from mnlaunch.findings import Finding, listed, ok, printable
-from mnlaunch.job.layout import Layout
+from mnlaunch.job.layout import Layout, axes_text
 from mnlaunch.job.procs import Procs, shape_text
 from mnlaunch.preflight import routes
 from mnlaunch.preflight.checks.words import distinct, ranges, rate, size
@@ -57,7 +57,7 @@ class PreflightReport:
     nodes: list[NodeReport] = field(default_factory=list)
     pairs_probed: int = 0  # ordered pairs of nodes
     collective: str | None = None  # the backend, if the collective passed
-    bus_bytes_per_s: dict[str, float] = field(default_factory=dict)  # of the slowest world, tp and dp group
+    bus_bytes_per_s: dict[str, float] = field(default_factory=dict)  # of the slowest group of each kind
     env: dict[str, str] = field(default_factory=dict)  # this node's proved interface variables
     master_addr: str = ""  # the address at which this node reached node 0
 
@@ -107,7 +107,8 @@ class PreflightReport:
         if not self.ok:
             return "✗ Preflight failed."
         layout = self.layout
-        shape = f"{shape_text(layout['nodes'], self.procs_per_node)} ranks, tp {layout['tp']} x dp {layout['dp']}"
+        axes = axes_text(layout["tp"], layout.get("cp", 1), layout["dp"])
+        shape = f"{shape_text(layout['nodes'], self.procs_per_node)} ranks, {axes}"
         interfaces = listed(distinct(node.interface for node in self.nodes), 3)
         return printable(f"✓ Preflight passed: {shape}, {self.collective or 'no collective'} over {interfaces}.")
 
@@ -223,7 +224,7 @@ def describe(
 
     return PreflightReport(
         findings=sorted(findings, key=lambda finding: _SEVERITY_ORDER.index(finding.severity)),
-        layout={"nodes": layout.nodes, "procs_per_node": layout.procs_per_node, "tp": layout.tp, "dp": layout.dp},
+        layout={"nodes": layout.nodes, "procs_per_node": layout.procs_per_node, **layout.axes},
         nodes=node_reports,
         pairs_probed=network.pairs if network else 0,
         collective=collective,

@@ -163,12 +163,15 @@ class _RankTester:
             members = next(ranks for ranks in groups if self.rank in ranks)
             if len(members) == 1:
                 continue
+            group = None
             if len(members) == world_size:
                 speeds[axis] = speeds["world"]
-                continue
-            group, _ = dist.new_subgroups_by_enumeration(groups, timeout=_TIMEOUT)
-            _check_values(group, members, self.rank, self._device)
-            speeds[axis] = self._bus_bandwidth(group, len(members))
+            else:
+                group, _ = dist.new_subgroups_by_enumeration(groups, timeout=_TIMEOUT)
+                _check_values(group, members, self.rank, self._device)
+                speeds[axis] = self._bus_bandwidth(group, len(members))
+            if axis == "cp":
+                _check_all_to_all(group, members, self.rank, self._device)
         return speeds
 
     def _bus_bandwidth(self, group: dist.ProcessGroup | None, group_size: int) -> float:
@@ -250,6 +253,14 @@ def _check_values(group: dist.ProcessGroup | None, members: list[int], rank: int
     _expect("broadcast", sent, values_of(members[0]))
     _expect("all-gather", gathered, torch.cat([values_of(member)[:_VALUES_PER_RANK] for member in members]))
     _expect("reduce-scatter", scattered, total.chunk(len(members))[members.index(rank)])
+
+
+def _check_all_to_all(group: dist.ProcessGroup | None, members: list[int], rank: int, device: torch.device) -> None:
+    """Context parallelism's collective. Unlike a ring, it needs a connection between each pair of ranks."""
+    peers = torch.tensor(members, device=device).repeat_interleave(_VALUES_PER_RANK)
+    received = torch.empty_like(peers)
+    dist.all_to_all_single(received, 2 * peers + rank, group=group)
+    _expect("all-to-all", received, 2 * rank + peers)
 
 
 def _expect(operation: str, got: torch.Tensor, wanted: torch.Tensor) -> None:

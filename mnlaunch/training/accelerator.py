@@ -125,7 +125,7 @@ class MeshAccelerator(MetricsAccelerator):
     def _prepare_deepspeed(self, *args: Any) -> Any:
         from mnlaunch.compat.deepspeed.engine import expose_optimizer_defaults
 
-        if self.mesh.tp.size > 1 and all(isinstance(each, DataLoader) for each in args):
+        if self.mesh.worker_size > 1 and all(isinstance(each, DataLoader) for each in args):
             # accelerate would make process groups for each loader, and so need all ranks to ask for it together.
             return tuple(self.prepare_data_loader(each) for each in args)
         with workers.counting_ranks():  # DeepSpeed checks its batch against the ranks, before it knows of TP
@@ -134,7 +134,7 @@ class MeshAccelerator(MetricsAccelerator):
         return prepared
 
     def prepare_data_loader(self, data_loader: DataLoader, *args: Any, **kwargs: Any) -> DataLoader:
-        if self.mesh.tp.size == 1 and data_loader.batch_sampler is None:  # the data set makes its own batches
+        if self.mesh.worker_size == 1 and data_loader.batch_sampler is None:  # the data set makes its own batches
             return super().prepare_data_loader(data_loader, *args, **kwargs)
         is_for_training = data_loader.worker_init_fn is not None  # Trainer seeds only the training loader's workers
         return shard_loader(data_loader, self.mesh, self.plan_loader(is_for_training), self.non_blocking)

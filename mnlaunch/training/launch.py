@@ -75,8 +75,8 @@ class EngineSettings:
     def _of_fsdp2(cls) -> "EngineSettings":
         """accelerate hands an FSDP config to its ranks as environment variables."""
         if _axis_size("CP") > 1 or _axis_size("SP") > 1:
-            message = "The accelerate config asks for context or Ulysses parallelism, which mnlaunch does not do."
-            fix = "remove cp_size and sp_size. Under TP, --sequence_parallel splits the activations."
+            message = "The config asks for accelerate's context or Ulysses parallelism, which mnlaunch does not run."
+            fix = "remove cp_size and sp_size. To share a sequence between ranks, set parallel.cp in a job file."
             raise Failure(Finding("tp-unsupported", message, fix))
         keeps_gathered = os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "").lower() == "false"
         is_hybrid = _axis_size("DP_REPLICATE") > 1
@@ -122,12 +122,12 @@ def _procs_per_node(config: RankConfig, nodes: int, world: int) -> Procs:
 def launched_layout(args: "TrainingArguments", engine: EngineSettings, config: RankConfig) -> Layout:
     """The layout of the processes that have joined.
 
-    The DP axis takes all the processes that TP leaves, so that one engine config serves a cluster of any size.
+    The DP axis takes all the processes that TP and CP leave, so that one engine config serves a cluster of any size.
 
     Args:
         args: They have joined the process group, and hold the batch sizes.
         engine: It decides tp and hybrid sharding.
-        config: It has the job's numbers of ranks, if there is a job.
+        config: It decides cp, and has the job's numbers of ranks, if there is a job.
     """
     world = args.distributed_state.num_processes if args.distributed_state else 1  # `world_size` counts workers
     nodes = int(os.environ.get("GROUP_WORLD_SIZE", 1))
@@ -136,7 +136,11 @@ def launched_layout(args: "TrainingArguments", engine: EngineSettings, config: R
         message = f"The config asks for tp {engine.tp}, which does not divide the {world} processes."
         raise Failure(Finding("tp-indivisible", message, "change --num_processes, or its autotp_size or tp_size."))
 
-    dp = world // engine.tp
+    if world // engine.tp % config.cp:
+        message = f"The config asks for tp {engine.tp} x cp {config.cp}, which does not divide the {world} processes."
+        raise Failure(Finding("cp-indivisible", message, "change --num_processes, or the job's parallel.cp."))
+
+    dp = world // engine.tp  # as an engine counts it
     shard_size = engine.shard_size or dp
     if dp % shard_size:
         message = f"The accelerate config shards over {shard_size} ranks, which does not divide dp ({dp})."
@@ -148,4 +152,5 @@ def launched_layout(args: "TrainingArguments", engine: EngineSettings, config: R
         micro_batch=args.per_device_train_batch_size,
         accumulation=args.gradient_accumulation_steps,
         replicas=dp // shard_size,
+        cp=config.cp,
     )

@@ -4,10 +4,12 @@ import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from mnlaunch.compat.torch.distributed import all_gather_single
@@ -30,12 +32,21 @@ class Axis:
     group: ProcessGroup | None  # None is torch's default group, the world
 
 
+def context_groups(layout: Layout, timeout: float) -> dict[str, ProcessGroup]:
+    """A collective that divides an engine's DP ranks by context parallelism. Returns this rank's group by axis."""
+    if layout.cp == 1:
+        return {}
+    cp_group, _ = dist.new_subgroups_by_enumeration(layout.groups("cp"), timedelta(seconds=timeout))
+    dp_group, _ = dist.new_subgroups_by_enumeration(layout.groups("dp"), timedelta(seconds=timeout))
+    return {"cp": cp_group, "batch": dp_group, "loss": dp_group}
+
+
 @dataclass(frozen=True)
 class Mesh:
-    """The ranks of a run, along four named axes.
+    """The ranks of a run, along five named axes.
 
     `batch`, `loss` and `shard` are three meanings of "data parallel". Ask for the one that you mean: hybrid sharding
-    already makes `shard` shorter than the other two.
+    makes `shard` shorter than the other two, and context parallelism makes it longer.
 
     Attributes:
         device: Where this rank computes.
@@ -69,6 +80,16 @@ class Mesh:
         return Axis(self.layout.tp, self.layout.coordinate(self.rank, "tp"), self.groups.get("tp"))
 
     @cached_property
+    def cp(self) -> Axis:
+        """The ranks that hold the same slices, see the same rows, and each compute some of their tokens."""
+        return Axis(self.layout.cp, self.layout.coordinate(self.rank, "cp"), self.groups.get("cp"))
+
+    @property
+    def worker_size(self) -> int:
+        """How many neighbouring ranks see the same rows, and arrive at the same loss."""
+        return self.layout.worker_size
+
+    @cached_property
     def batch(self) -> Axis:
         """The ranks that get different rows of a step."""
         return Axis(self.layout.dp, self.layout.coordinate(self.rank, "dp"), self.groups.get("batch"))
@@ -82,7 +103,7 @@ class Mesh:
     def shard(self) -> Axis:
         """The ranks over which ZeRO or FSDP2 shards one copy of a TP rank's weights and optimizer state."""
         size = self.layout.dp_shard
-        return Axis(size, self.layout.coordinate(self.rank, "dp") % size, self.groups.get("shard"))
+        return Axis(size, self.rank // self.layout.tp % size, self.groups.get("shard"))
 
     def scalar(self, number: torch.Tensor | float) -> torch.Tensor:
         """A number as a plain tensor of float64 on the device, without waiting for it."""
@@ -124,12 +145,12 @@ class Mesh:
         return everyone.view(self.world_size, -1)
 
     def sum_over_loss_axis(self, numbers: Sequence[float] | torch.Tensor) -> list[float]:
-        """A collective of the world that adds up numbers which the ranks of each TP group have alike."""
+        """A collective of the world that adds up numbers which the ranks of each worker have alike."""
         return self.loss_axis_totals(self.exchange(numbers))
 
     def loss_axis_totals(self, by_rank: list[list[float]]) -> list[float]:
-        """Adds up the result of an exchange, with one rank of each TP group."""
-        return [sum(column) for column in zip(*by_rank[:: self.tp.size], strict=True)]
+        """Adds up the result of an exchange, with one rank of each worker."""
+        return [sum(column) for column in zip(*by_rank[:: self.worker_size], strict=True)]
 
     def gather(self, value: object) -> list[Any]:
         """A collective of the world that returns every rank's value, by rank.

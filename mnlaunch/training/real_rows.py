@@ -187,12 +187,12 @@ class EvaluationLoader:
     def _gather_objects(self, own: list[Any]) -> list[Any]:
         """A list with an entry for each row, such as a text. Stock needs `eval_use_gather_object` for it."""
         by_rank = self._mesh.gather([] if self._real_rows.is_padding else own)
-        return [entry for entries in by_rank[:: self._mesh.tp.size] for entry in entries]
+        return [entry for entries in by_rank[:: self._mesh.worker_size] for entry in entries]
 
     def _gather_tensor(self, own: Tensor) -> Tensor:
         own = self._trimmed(torch.atleast_1d(own))
         axis = self._mesh.batch
-        shapes = self._mesh.exchange(own.shape)[:: self._mesh.tp.size]
+        shapes = self._mesh.exchange(own.shape)[:: self._mesh.worker_size]
         rows = tuple(int(shape[0]) for shape in shapes)
         if own.ndim > 1:  # each batch is as wide as its longest row
             width = max(int(shape[1]) for shape in shapes if shape[0])

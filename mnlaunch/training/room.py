@@ -34,6 +34,7 @@ UNSTATED_LENGTH = 4096  # the tokens of a row, for a Trainer whose arguments hav
 _OPTIONS = (
     "activation_checkpointing",
     "activation_checkpointing_kwargs",
+    "activation_offloading",
     "disable_dropout",
     "label_smoothing_factor",
     "loss_type",
@@ -153,6 +154,7 @@ def _parallel_section(context: RankContext, args: TrainingArguments) -> Parallel
     return Parallel(
         engine=config.engine or "deepspeed",
         tp=context.mesh.tp.size,
+        cp=context.mesh.cp.size,
         zero_stage=context.engine.zero_stage,
         sequence_parallel=config.sequence_parallel,
         mlp_tiles=config.mlp_tiles,

@@ -1,4 +1,4 @@
-"""To a trainer and a script, a TP group is one worker.
+"""To a trainer and a script, a TP group is one worker. Under context parallelism, `cp` of them are.
 
 Their code takes every process for a data-parallel rank: it multiplies a batch by `num_processes`, gathers one value
 from each, and finds its own rows by `process_index`. All of that stays right under TP if those names count the workers.
@@ -65,7 +65,7 @@ def current() -> Workers | None:
     if _view == "alone":
         return Workers(size=1, rank=0, group=None)
     mesh = this_rank.mesh
-    if _view == "ranks" or mesh is None or mesh.tp.size == 1:
+    if _view == "ranks" or mesh is None or mesh.worker_size == 1:
         return None
     return Workers(mesh.batch.size, mesh.batch.rank, mesh.batch.group)
 
@@ -109,5 +109,5 @@ def _ranks_per_worker() -> int:
     if this_rank.mesh and _view == "alone":
         return this_rank.mesh.world_size
     if this_rank.mesh:
-        return this_rank.mesh.tp.size
+        return this_rank.mesh.worker_size
     return rank_config(EngineSettings.of_launch()).tp

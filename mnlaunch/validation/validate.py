@@ -13,13 +13,14 @@ from mnlaunch.job.layout import ARITHMETIC_CODES
 from mnlaunch.job.load import layout_of
 from mnlaunch.job.schema import Job
 from mnlaunch.methods import METHODS, needs_decoder
-from mnlaunch.validation import long_sequences, model, options, script, trl_scripts
+from mnlaunch.validation import context_parallel, long_sequences, model, options, script, trl_scripts
 from mnlaunch.validation.known_keys import section_findings
 
 # The refusals that another engine, tp, ZeRO stage or micro batch would lift.
 LAYOUT_CODES = (
     *ARITHMETIC_CODES,
     "tp-unsupported",
+    "cp-unsupported",
     "engine-unsupported",
     "optimizer-unsupported",
     "script-unsupported",
@@ -95,6 +96,8 @@ def parallel_findings(job: Job, config: ModelConfig | None, read_script: bool = 
         findings += options.tp_findings(job, config)
         findings += model.tp_findings(job, config) if config else []
         findings += script.tp_findings(job.script_file) if job.script_file and read_script else []
+    if parallel.cp > 1:
+        findings += context_parallel.findings(job, config)
     return findings
 
 

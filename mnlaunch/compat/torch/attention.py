@@ -20,6 +20,12 @@ def implementation(config: PreTrainedConfig) -> str | None:
     return config._attn_implementation
 
 
+def _sequences(bounds: Tensor, longest: int, earlier_keys: int) -> tuple[Tensor, Tensor, int, int]:
+    """The bounds of the queries and of the keys, and the longest of each. Both kernels align their last tokens."""
+    key_bounds = torch.cat([bounds[:1], bounds[1:] + earlier_keys]) if earlier_keys else bounds
+    return bounds, key_bounds, longest, longest + earlier_keys
+
+
 def torch_varlen(
     query: Tensor,
     key: Tensor,
@@ -32,7 +38,7 @@ def torch_varlen(
 ) -> Tensor:
     """The kernel under `torch.nn.attention.varlen`, which torch 2.8 lacks, and which has no dropout."""
     reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
-    sequences = (bounds, bounds, longest, longest)  # of the queries and of the keys
+    sequences = _sequences(bounds, longest, len(key) - len(query))
     attended, *_ = torch.ops.aten._flash_attention_forward(
         query, key, value, *sequences, dropout, is_causal=True, return_debug_mask=False, scale=scale, **reach
     )
@@ -58,7 +64,7 @@ def flash_attn_varlen(
     from flash_attn import flash_attn_varlen_func
 
     reach = (-1, -1) if window is None else (window - 1, 0)
-    sequences = (bounds, bounds, longest, longest)  # of the queries and of the keys
+    sequences = _sequences(bounds, longest, len(key) - len(query))
     return flash_attn_varlen_func(
         query, key, value, *sequences, dropout_p=dropout, softmax_scale=scale, causal=True, window_size=reach
     )

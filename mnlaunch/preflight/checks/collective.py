@@ -19,6 +19,7 @@ _DOING = {
     "connect": "connecting to the other ranks",
     "world": "the collectives over all ranks",
     "tp": "the collectives over the TP groups",
+    "cp": "the collectives over the CP groups",
     "dp": "the collectives over the DP groups",
     "gloo": "the collectives over gloo, which this job uses beside NCCL",
     "done": "waiting for the others",

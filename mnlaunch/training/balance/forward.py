@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mnlaunch.training.balance.rows import ID, LABEL, POSITION, Row, labels_of, padded, sequences_of
 from mnlaunch.training.mesh import to_device
+from mnlaunch.training.model.context_parallel.forward import shares_tokens
 from mnlaunch.training.model.tensor_parallel.plan import unwrapped
 from mnlaunch.training.sampler import IGNORED_LABEL
 
@@ -48,9 +49,21 @@ class LeanForward:
         """Runs a model that has TRL's fused head. Each score is [1, targets]."""
         from mnlaunch.compat.trl.scoring import tokens_already_selected
 
-        backbone = unwrapped(extract_model_from_parallel(model)).base_model
+        inner = extract_model_from_parallel(model)
+        if shares_tokens(inner):
+            return self._scores_of_shared_tokens(model, options)
+        backbone = unwrapped(inner).base_model
         with backbone.register_forward_hook(self._keep_scored), tokens_already_selected():
             return model(**self.inputs, fused_lm_head=True, **options)
+
+    def _scores_of_shared_tokens(self, model: nn.Module, options: dict[str, Any]) -> "FusedCausalLMOutput":
+        """Under context parallelism, each rank picks out its own targets, so they must stand beside their tokens."""
+        ids = self.inputs["input_ids"]
+        scored = self.scored[:-1]
+        targets = torch.full_like(ids, IGNORED_LABEL).put(scored, self.inputs["labels"][0, 1:])
+        scores = model(**self.inputs, shift_labels=targets, fused_lm_head=True, **options)
+        by_target = {name: values.take(scored)[None] for name, values in scores.items() if values.ndim == 2}
+        return type(scores)(**by_target, aux_loss=scores.aux_loss)
 
     def _keep_scored(self, _backbone: nn.Module, _args: tuple, outputs: Any) -> None:
         outputs.last_hidden_state = outputs.last_hidden_state.flatten(0, 1).index_select(0, self.scored)[None]

@@ -87,7 +87,7 @@ class StepDealer:
             lengths[: sides * len(own)] = [length for row in own for length in row.lengths]
             summary = _summary(batches, real_rows, own, first_label=0 if self.counts_first_label else 1)
 
-        by_rank = self.mesh.exchange([*summary, *lengths])[:: self.mesh.tp.size]
+        by_rank = self.mesh.exchange([*summary, *lengths])[:: self.mesh.worker_size]
         summaries = [_Summary(*map(int, numbers[: len(summary)])) for numbers in by_rank]
         if not all(each.is_understood for each in summaries):
             return None

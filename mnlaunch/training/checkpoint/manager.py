@@ -23,6 +23,7 @@ from mnlaunch.artifacts.room import SaveSchedule
 from mnlaunch.compat.transformers import models
 from mnlaunch.configs.rank import RankConfig
 from mnlaunch.findings import Failure, Finding
+from mnlaunch.job.layout import axes_text
 from mnlaunch.methods import MethodSpec
 from mnlaunch.training.checkpoint import earlier_results, resuming
 from mnlaunch.training.checkpoint.saver import Saver, bytes_of_rank, readers_of_checkpoints
@@ -230,7 +231,7 @@ class CheckpointManager:
         if is_same_layout and not resuming.was_split_differently(saved, self._run.model):
             self._engine.load(checkpoint, saved)
             return
-        was = f"tp {saved.tp} x dp {saved.dp}, ZeRO-{saved.zero_stage}, {saved.precision}"
+        was = f"{axes_text(saved.tp, saved.cp, saved.dp)}, ZeRO-{saved.zero_stage}, {saved.precision}"
         if not saved.adam or not saved.shared_storage or not self.store.storage.is_shared:
             need = "storage that all nodes share" if saved.adam else "an Adam optimizer"
             message = f"{checkpoint.name} was written with {was}. Resuming on another layout needs {need}."
@@ -348,6 +349,7 @@ class CheckpointManager:
         return {
             "engine": self._engine.name,
             "tp": layout.tp,
+            "cp": layout.cp,
             "dp": layout.dp,
             "replicas": layout.replicas,
             "zero_stage": self._engine.zero_stage,

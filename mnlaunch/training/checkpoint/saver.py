@@ -54,8 +54,8 @@ def bytes_of_rank(model: nn.Module, store: CheckpointStore, zero_stage: int, onl
 
     # The engine's own copy of the weights. Below stage 3, one rank of each DP group writes it, or one on each storage.
     if zero_stage == 3:
-        engine_weights = _bytes(frozen) // mesh.batch.size
-    elif mesh.batch.rank == 0 or not store.storage.is_shared:
+        engine_weights = _bytes(frozen) // mesh.shard.size
+    elif mesh.rank < mesh.tp.size or not store.storage.is_shared:
         engine_weights = weight_bytes + _bytes(frozen)
     else:
         engine_weights = 0

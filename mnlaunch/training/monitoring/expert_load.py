@@ -61,19 +61,26 @@ class ExpertLoad:
 
     def _count(self, counts: Tensor, _module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         """The experts' second argument has, for each token, the experts that the router chose."""
-        if self._is_token is None or len(arguments) < 2 or len(arguments[1]) != len(self._is_token):
+        is_token = self._is_token
+        if is_token is None or len(arguments) < 2:
             return
         chosen = arguments[1]
+        cp = self._mesh.cp
+        if cp.size > 1 and len(chosen) < len(is_token):  # this rank's share of the tokens, which has no padding
+            is_token = is_token.amax().expand(len(chosen))
+        elif len(chosen) != len(is_token) or cp.rank > 0:
+            return
         numbers = chosen.flatten().clamp(0, len(counts) - 1)  # some families add experts that have no weights
-        counts.index_add_(0, numbers, self._is_token.repeat_interleave(chosen.shape[1]))
+        counts.index_add_(0, numbers, is_token.repeat_interleave(chosen.shape[1]))
 
     def report(self) -> dict[str, float]:
         """A collective that returns the load since the last report, over all rows. An even load is 1."""
         if not self._counts:
             return {}
         totals = torch.cat(self._counts)
-        if self._mesh.loss.size > 1:
-            dist.all_reduce(totals, group=self._mesh.loss.group)
+        for axis in (self._mesh.cp, self._mesh.loss):
+            if axis.size > 1:
+                dist.all_reduce(totals, group=axis.group)
         for counts in self._counts:
             counts.zero_()
         layers = totals.cpu().double().split([len(counts) for counts in self._counts])

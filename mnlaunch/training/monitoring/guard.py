@@ -1,7 +1,7 @@
 """Stops every rank, at the same step, when training has gone wrong without an error.
 
-It waits for the device once a step. Under TP that wait has to come before the forward pass, to compare the batches. So
-a step's results travel with the next step's batches, unless something is about to be saved or evaluated.
+It waits for the device once a step. Under TP or CP that wait has to come before the forward pass, to compare the
+batches. So a step's results travel with the next step's batches, unless something is about to be saved or evaluated.
 """
 
 import logging
@@ -91,18 +91,19 @@ class Guard:
                     self._replicated[name] = parameter
 
     def check_batches(self, batches: list[Any], step: int, on_host: bool = False) -> None:
-        """Compares TP peers' batches. In the forward pass, unequal shapes would hang a collective."""
+        """Compares the batches of a worker's ranks. In the forward pass, unequal shapes would hang a collective."""
         self.batches_step = step
-        tp = self.mesh.tp.size
-        if tp == 1:
+        peers = self.mesh.worker_size
+        if peers == 1:
             return
         zero = torch.zeros((), dtype=torch.int64, device="cpu" if on_host else self.mesh.device)
         digest = _digest(batches, zero) >> 12  # what a double holds exactly
         digests = [row[-1] for row in self._exchange(digest)]
         for rank, own in enumerate(digests):
-            first_peer = rank - rank % tp
+            first_peer = rank - rank % peers
             if own != digests[first_peer]:
-                message = f"At step {step}, rank {rank} was fed another batch than rank {first_peer}, its TP peer."
+                kind = "TP" if rank - first_peer < self.mesh.tp.size else "CP"
+                message = f"At step {step}, rank {rank} was fed another batch than rank {first_peer}, its {kind} peer."
                 fix = "make the data set and the collator depend on the seed alone, not on the rank or the clock."
                 raise Failure(Finding("tp-batch-mismatch", message, fix))
 
@@ -141,7 +142,7 @@ class Guard:
         self._unsent_step = step
         self._unsent = [self._loss, has_bad_gradient, self.mesh.scalar(drifted)]
         self._loss = torch.zeros_like(self._loss)
-        if thorough or self.mesh.tp.size == 1:
+        if thorough or self.mesh.worker_size == 1:
             self._judge_unsent()
 
     def _judge_unsent(self) -> None:
@@ -203,7 +204,7 @@ class GuardAudit(TrainerCallback):
         self._has_warned = False
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._guard.mesh.tp.size > 1 and self._guard.batches_step != state.global_step + 1:
+        if self._guard.mesh.worker_size > 1 and self._guard.batches_step != state.global_step + 1:
             self._missed(state.global_step + 1)
         self._audit_last_step(state)
 

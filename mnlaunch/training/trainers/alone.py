@@ -32,7 +32,7 @@ class EvaluatesAlone(ParallelTrainer):
 
     def gather_metrics(self) -> list[Metrics]:
         """A collective that returns the metrics of all workers' batches since the last call."""
-        by_worker = self.mesh.gather(self._own_metrics)[:: self.mesh.tp.size]
+        by_worker = self.mesh.gather(self._own_metrics)[:: self.mesh.worker_size]
         self._own_metrics = []
         return [metrics for batches in by_worker for metrics in batches]
 

@@ -243,11 +243,11 @@ class ParallelTrainer(Trainer):
         return own_method(type(self), "_save_checkpoint") is not None
 
     def get_tp_size(self) -> int:
-        """Trainer divides its counts of processes by this. Under our TP they count workers already."""
-        return 1 if self.mesh.tp.size > 1 else super().get_tp_size()
+        """Trainer divides its counts of processes by this. Under our TP and CP they count workers already."""
+        return 1 if self.mesh.worker_size > 1 else super().get_tp_size()
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
-        if self.mesh.tp.size == 1:
+        if self.mesh.worker_size == 1:
             return super().get_total_train_batch_size(args)
         return self._train_batch_size * args.gradient_accumulation_steps * self.mesh.batch.size
 
@@ -471,8 +471,9 @@ class ParallelTrainer(Trainer):
         if self._is_in_micro_batch:  # a subclass's step has called Trainer's
             return step(model, inputs, *args, **kwargs)
         if isinstance(self.engine, ShardingEngine):
-            # Dropout is then alike in a TP group, unlike between DP ranks, and the same after a resume.
-            place = (self.args.seed, self.state.global_step, self._micro_batch, self.mesh.batch.rank)
+            # Dropout is then alike in a TP group, unlike between TP groups, and the same after a resume.
+            tp_group = self.mesh.rank // self.mesh.tp.size
+            place = (self.args.seed, self.state.global_step, self._micro_batch, tp_group)
             torch.manual_seed(zlib.crc32(repr(place).encode()))
         with (
             self.real_rows.training_on(self._micro_batch),

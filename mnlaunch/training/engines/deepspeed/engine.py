@@ -33,7 +33,7 @@ from mnlaunch.training.engines.deepspeed import resharding, saved_state, zero
 from mnlaunch.training.engines.deepspeed.kept_weights import KeptWeights
 from mnlaunch.training.engines.deepspeed.parameter_groups import drop_idle_groups
 from mnlaunch.training.launch import EngineSettings
-from mnlaunch.training.mesh import Mesh
+from mnlaunch.training.mesh import Mesh, context_groups
 from mnlaunch.training.monitoring.expert_load import expert_blocks
 
 _ADAM_CLASSES = ("Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam")
@@ -47,10 +47,11 @@ class DeepSpeed(ShardingEngine):
 
     def __init__(self, settings: EngineSettings, layout: Layout, args: TrainingArguments) -> None:
         forget_deepspeed_plugin()
-        groups = {}  # without TP, every axis but `tp` is the world
+        groups = {}  # without TP or CP, every axis but `tp` is the world
         if layout.tp > 1:
             tp_group, dp_group = patches.make_groups(layout.tp)
             groups = {"tp": tp_group, "batch": dp_group, "loss": dp_group, "shard": dp_group}
+        groups |= context_groups(layout, args.ddp_timeout)
         self.mesh = Mesh(args.device, layout, args.process_index, groups)
         self.zero_stage = settings.zero_stage
         optimizer_in_config = args.deepspeed_plugin.deepspeed_config.get("optimizer", {}).get("type")

@@ -220,7 +220,7 @@ class SavedState:
         return None
 
     def _find_fragments(self, tp_rank: int) -> Fragments:
-        dp = self._manifest.dp
+        dp = self._manifest.dp * self._manifest.cp  # as DeepSpeed counts it
         if self._stage in (1, 2):
             return zero12_fragments([zero12_places(self._zero_state(tp_rank, rank)) for rank in range(dp)])
         saved = self.model_file(tp_rank)

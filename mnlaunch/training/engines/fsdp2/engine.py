@@ -31,7 +31,7 @@ from mnlaunch.training.engines.fsdp2.groups import make_groups
 from mnlaunch.training.engines.fsdp2.optimizer import ShardOptimizer
 from mnlaunch.training.engines.fsdp2.sharding import Sharder, gather_once, keeping_gathered, local, reshard
 from mnlaunch.training.launch import EngineSettings
-from mnlaunch.training.mesh import Mesh
+from mnlaunch.training.mesh import Mesh, context_groups
 from mnlaunch.training.model.tensor_parallel.plan import unwrapped
 from mnlaunch.training.precision import compute_dtype
 from mnlaunch.validation.options import QUANTIZED_WITHOUT_TP
@@ -46,6 +46,7 @@ class FSDP2(ShardingEngine):
         fsdp.hide_from_accelerate()
         groups = make_groups(args.device.type, layout.replicas, layout.dp_shard, layout.tp, args.ddp_timeout)
         by_axis = {"tp": groups.tp, "batch": groups.dp, "loss": groups.dp, "shard": groups.shard}
+        by_axis |= context_groups(layout, args.ddp_timeout)
         self.mesh = Mesh(args.device, layout, args.process_index, by_axis)
         self.zero_stage = settings.zero_stage
         self.optimizer_name = str(args.optim.value)

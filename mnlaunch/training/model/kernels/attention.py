@@ -74,6 +74,11 @@ def use(model: PreTrainedModel, kernel: Varlen) -> None:
     hooks.on_exit(model.base_model, partial(_running.set, None))
 
 
+def note_packed(packed: Packed) -> None:
+    """Has the next forward pass of a model that `use` has prepared attend in this way."""
+    _running.set(packed)
+
+
 def device_kernels(device: torch.device, dtype: torch.dtype) -> dict[str, Varlen]:
     """The kernels to try, in order, by the name of their library. They need a GPU and 16 bits."""
     kernels: dict[str, Varlen] = {}
@@ -98,28 +103,43 @@ def one_by_one(
 
     Args:
         query: [tokens, heads, head size], with the rows laid end to end. So is the result.
-        key: [tokens, KV heads, head size]. So is `value`.
-        bounds: Where each sequence starts, and where the last one ends.
+        key: [tokens, KV heads, head size]. So is `value`. Any tokens beyond the queries' number come first: they are
+            the earlier part of the first sequence.
+        bounds: Where each sequence's queries start, and where the last one ends.
         _longest: The length of the longest sequence, which other kernels need.
         window: How many tokens each token sees, itself included. None for all before it.
         dropout: The probability of dropping an attention weight.
         scale: The factor on the scores. None for the usual one.
     """
     lengths = [end - start for start, end in pairwise(bounds.tolist()) if end > start]
+    key_lengths = [lengths[0] + len(key) - len(query), *lengths[1:]]
     outputs = []
-    for sequence in zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True):
-        length = len(sequence[0])
-        mask = None
-        if window and length > window:
-            mask = _causal_mask(length, window, query.device)
-        outputs.append(_sdpa(*sequence, attn_mask=mask, dropout_p=dropout, is_causal=mask is None, scale=scale))
+    for sequence in zip(query.split(lengths), key.split(key_lengths), value.split(key_lengths), strict=True):
+        outputs.append(_causal_sdpa(*sequence, window, dropout_p=dropout, scale=scale))
     return torch.cat(outputs)
+
+
+def _causal_sdpa(query: Tensor, key: Tensor, value: Tensor, window: int | None, **options: Any) -> Tensor:
+    """Attention within one sequence, whose last tokens are the queries."""
+    queries, keys = len(query), len(key)
+    window = window or keys
+    if queries == keys <= window:
+        return _sdpa(query, key, value, is_causal=True, **options)
+
+    # With the queries reversed, each line of the mask is the one before it, moved by one. So it is a view of a vector.
+    line = query.new_full((queries + keys,), -torch.inf)
+    line[max(0, keys - window) : keys] = 0
+    mask = line.as_strided((queries, keys), (1, 1))
+    if query.is_cuda:  # its kernels need aligned lines
+        mask = mask.contiguous()
+    return _sdpa(query.flip(0), key, value, attn_mask=mask, **options).flip(0)
 
 
 def comparison(name: str, kernel: Varlen, model: PreTrainedModel, device: torch.device) -> KernelCheck:
     """A check of the kernel of the library `name` against a dense mask.
 
-    It has grouped heads, an empty sequence, the model's head size, and a sliding window if the model has one.
+    It has grouped heads, an empty sequence, the model's head size, and a sliding window if the model has one. It is
+    run again on the last queries alone, as under context parallelism.
     """
     text = model.config.get_text_config()
     head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
@@ -127,17 +147,22 @@ def comparison(name: str, kernel: Varlen, model: PreTrainedModel, device: torch.
     windows = (None, 50) if getattr(text, "sliding_window", None) else (None,)
     tokens = 200
     longest = 160
+    late = 70
+    late_bounds = torch.tensor([0, late], dtype=torch.int32, device=device)
     scale = 0.1
     bounds = torch.tensor([0, 1, tokens - longest, tokens, tokens], dtype=torch.int32, device=device)
     sequence_of = torch.bucketize(torch.arange(tokens, dtype=torch.int32, device=device), bounds, right=True)
     same_sequence = sequence_of == sequence_of[:, None]
 
     def fused(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        return [kernel(query, key, value, bounds, longest, window, 0.0, scale) for window in windows]
+        last = (query[-late:], key[-longest:], value[-longest:], late_bounds, late)
+        calls = [(query, key, value, bounds, longest), last]
+        return [kernel(*call, window, 0.0, scale) for call in calls for window in windows]
 
     def eager(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         masks = [_causal_mask(tokens, window, device) & same_sequence for window in windows]
-        return [_sdpa(query, key, value, attn_mask=mask, scale=scale) for mask in masks]
+        attended = [_sdpa(query, key, value, attn_mask=mask, scale=scale) for mask in masks]
+        return [*attended, *(each[-late:] for each in attended)]
 
     shapes = [(tokens, 4, head_size), (tokens, 2, head_size), (tokens, 2, head_size)]
     return KernelCheck(f"variable-length attention of {name}", fused, eager, shapes)

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel, TrainingArguments
 from mnlaunch.configs.rank import RankConfig
 from mnlaunch.training import loss
 from mnlaunch.training.mesh import Mesh
+from mnlaunch.training.model.context_parallel.forward import share_tokens
 from mnlaunch.training.model.kernels import attention, layers
 from mnlaunch.training.model.kernels.check import KernelCheck
 from mnlaunch.training.model.kernels.compiler import Kernel, warn_of_fallback
@@ -22,7 +23,7 @@ def adapt_options(args: TrainingArguments, mesh: Mesh, config: RankConfig) -> No
     if backend.lower() != "no" and not _can_compile_full_model(config):
         args.torch_compile = True
         args.torch_compile_backend = "no"
-        mesh.say("Under TP or FSDP2, torch_compile compiles the fused kernels of `kernels: on`, not the full model.")
+        mesh.say("Under TP, CP or FSDP2, torch_compile compiles only the fused kernels of `kernels: on`.")
     # Liger's loss multiplies by the head's weight itself, and so would see one rank's slice.
     if args.use_liger_kernel and mesh.tp.size > 1:
         args.liger_kernel_config = {**(args.liger_kernel_config or {}), "fused_linear_cross_entropy": False}
@@ -37,20 +38,23 @@ def use_kernels(
     trainer may join rows that its collator has padded.
     """
     Kernel.compiles = False
-    if config.kernels == "off":
-        return
     base = unwrapped(model)
     dtype = compute_dtype(args)
+    if mesh.cp.size > 1:
+        kernel = attention.one_by_one if config.kernels == "off" else _attention_kernel(base, mesh, dtype)
+        share_tokens(model, mesh, kernel)
+    if config.kernels == "off":
+        return
     joins_rows = balances or getattr(args, "packing", False) or getattr(args, "padding_free", False)
-    if joins_rows and attention.supports(base):
+    if joins_rows and mesh.cp.size == 1 and attention.supports(base):
         attention.use(base, _attention_kernel(base, mesh, dtype))
     if _wants_fusion(args, mesh, config):
         _fuse(base, mesh, dtype, with_layers=not args.use_liger_kernel)
 
 
 def _can_compile_full_model(config: RankConfig) -> bool:
-    """Under TP or FSDP2, its graph would break at each collective and at each of the engine's hooks."""
-    return config.tp == 1 and config.engine != "fsdp2"
+    """Under TP, CP or FSDP2, its graph would break at each collective and at each of the engine's hooks."""
+    return config.tp == config.cp == 1 and config.engine != "fsdp2"
 
 
 def _wants_fusion(args: TrainingArguments, mesh: Mesh, config: RankConfig) -> bool:

@@ -65,6 +65,11 @@ def gather(shard: Tensor, split: Split, group: Group) -> Tensor:
     return _paired(shard, all_gather, local_shard, split, group)
 
 
+def with_backward(tensor: Tensor, forward: Collective, backward: Collective) -> Tensor:
+    """Runs one collective on a tensor, and another on its gradient."""
+    return _WithBackward.apply(tensor, forward, backward)
+
+
 def all_reduce(tensor: Tensor, group: Group) -> Tensor:
     """The sum over the ranks. It is computed in place, so the caller gives the tensor up."""
     total = _to_overwrite(tensor)

@@ -67,31 +67,37 @@ def _check_flash_inputs(query, key, value, query_bounds, key_bounds):
     assert heads % key.shape[1] == 0, "the number of key heads must divide the number of query heads"
 
 
-def _attend(query, key, value, bounds, longest, causal, scale, window):
-    """Yields each sequence with its attention weights. `window` is how many earlier tokens a token sees."""
-    query, key, value, bounds = _read("flash_attention", query, key, value, bounds)
+def _attend(query, key, value, bounds, key_bounds, longest, longest_keys, causal, scale, window):
+    """Yields each sequence with its attention weights. `window` is how many earlier tokens a token sees.
+
+    As in FlashAttention 2.1 and later, the last query of a sequence stands at its last key.
+    """
+    query, key, value, bounds, key_bounds = _read("flash_attention", query, key, value, bounds, key_bounds)
+    assert key_bounds.shape == bounds.shape and key_bounds[-1] == len(key), "cu_seqlens_k does not fit the keys"
+    assert key_bounds.diff().max() <= longest_keys, "a sequence is longer than max_seqlen_k"
     assert bounds.ndim == 1 and bounds[-1] == len(query), "cu_seqlens does not fit the rows"
     assert bounds.diff().max() <= longest, "a sequence is longer than max_seqlen"
     repeats = query.shape[1] // key.shape[1]
     query = query.float().transpose(0, 1)
     key = key.float().transpose(0, 1).repeat_interleave(repeats, 0)
     value = value.float().transpose(0, 1).repeat_interleave(repeats, 0)
-    for start, end in pairwise(bounds.tolist()):
-        rows = slice(start, end)
-        visible = torch.ones(end - start, end - start, dtype=torch.bool)
+    for ends, key_ends in zip(pairwise(bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
+        rows, columns = slice(*ends), slice(*key_ends)
+        visible = torch.ones(rows.stop - rows.start, columns.stop - columns.start, dtype=torch.bool)
+        earlier = visible.shape[1] - visible.shape[0]
         if causal:
-            visible = visible.tril()
+            visible = visible.tril(earlier)
         if window is not None and window >= 0:
-            visible = visible.triu(-window)
-        scores = (query[:, rows] @ key[:, rows].mT * scale).masked_fill(~visible, -torch.inf)
-        yield _Sequence(rows, query[:, rows], key[:, rows], value[:, rows], scores.softmax(-1))
+            visible = visible.triu(earlier - window)
+        scores = (query[:, rows] @ key[:, columns].mT * scale).masked_fill(~visible, -torch.inf)
+        yield _Sequence(rows, query[:, rows], key[:, columns], value[:, columns], scores.softmax(-1))
 
 
-def _flash_attention_forward(query, key, value, cu_q, cu_k, max_q, _max_k, _dropout, causal, _debug, **options):
+def _flash_attention_forward(query, key, value, cu_q, cu_k, max_q, max_k, _dropout, causal, _debug, **options):
     _check_flash_inputs(query, key, value, cu_q, cu_k)
     tokens, heads, head_size = query.shape
     scale = options.get("scale") or head_size**-0.5
-    sequences = _attend(query, key, value, cu_q, max_q, causal, scale, options.get("window_size_left"))
+    sequences = _attend(query, key, value, cu_q, cu_k, max_q, max_k, causal, scale, options.get("window_size_left"))
     output = torch.cat([(each.weights @ each.value).transpose(0, 1) for each in sequences])
     # Only the real backward kernel reads these.
     log_sum_exp = query.new_empty(heads, tokens, dtype=torch.float32)
@@ -100,7 +106,7 @@ def _flash_attention_forward(query, key, value, cu_q, cu_k, max_q, _max_k, _drop
 
 
 def _flash_attention_backward(
-    d_output, query, key, value, _output, _lse, cu_q, cu_k, max_q, _max_k, _dropout, causal, *_rng, **options
+    d_output, query, key, value, _output, _lse, cu_q, cu_k, max_q, max_k, _dropout, causal, *_rng, **options
 ):
     _check_flash_inputs(query, key, value, cu_q, cu_k)
     scale = options.get("scale") or query.shape[-1] ** -0.5
@@ -110,7 +116,7 @@ def _flash_attention_backward(
         return gradient.unflatten(0, (key.shape[1], -1)).sum(1)
 
     d_query, d_key, d_value = [], [], []
-    for each in _attend(query, key, value, cu_q, max_q, causal, scale, options.get("window_size_left")):
+    for each in _attend(query, key, value, cu_q, cu_k, max_q, max_k, causal, scale, options.get("window_size_left")):
         d_own = d_output[each.rows].float().transpose(0, 1)
         d_weights = d_own @ each.value.mT
         d_scores = each.weights * (d_weights - (d_weights * each.weights).sum(-1, keepdim=True)) * scale
