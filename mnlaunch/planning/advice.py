@@ -219,7 +219,7 @@ def _nothing_fits(
     if length := remedies.longest_length(setup, hardware):
         ways.append(f"set train.max_length to {length}")
     if remedies.fits_with_lora(setup, hardware):
-        ways.append("train a LoRA adapter (train.use_peft)")
+        ways.append("train a LoRA adapter (train.use_peft, with lora_target_modules: all-linear)")
     if not clusters:
         message += f"\nMore nodes do not help: no layout fits on up to {remedies.MAX_NODES} of them."
         if setup.quantized_element:

@@ -78,8 +78,9 @@ def longest_length(setup: TrainingSetup, hardware: Hardware) -> int | None:
 
 
 def fits_with_lora(setup: TrainingSetup, hardware: Hardware) -> bool:
-    """Whether a full fine-tune would fit its cluster as a LoRA job."""
-    return not setup.lora and any_that_fits(_with_train(setup, use_peft=True), hardware) is not None
+    """Whether a full fine-tune would fit its cluster with LoRA on all its linear layers."""
+    adapted = _with_train(setup, use_peft=True, lora_target_modules="all-linear")
+    return not setup.lora and any_that_fits(adapted, hardware) is not None
 
 
 def _layouts_with(setup: TrainingSetup, tp: int, node_counts: range) -> list[Layout]:

@@ -7,7 +7,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from mnlaunch.findings import Finding, printable, show
+from mnlaunch.supervision.step_line import StepLines
 from mnlaunch.supervision.verdict import Verdict
 
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -26,34 +27,6 @@ _PLAIN_PROGRESS_SECONDS = 60
 _WARNING = re.compile(r"\w*Warning:|\bWARNING\b|^(\[rank\d+\]:)?\[?W\d{4} ")
 _TIME = re.compile(r"[-/\d]*[ T]\d\d:\d\d:\d\d[.,\d]*")
 _WARNINGS_REMEMBERED = 10_000
-_SPEED: dict[str, Callable[[float], str]] = {
-    "step_time": "{:.3g} s/step".format,
-    "tokens_per_second": "{:,.0f} tokens/s".format,
-    "mfu": "MFU {:.0%}".format,
-    "peak_memory_gib": "peak {:.1f} GiB".format,
-    "seconds_left": lambda seconds: f"{timedelta(seconds=round(seconds))} left",
-}
-
-
-def speed_items(metrics: Mapping[str, float]) -> list[str]:
-    """The figures on speed and memory among a step's metrics, in words."""
-    return [describe(metrics[name]) for name, describe in _SPEED.items() if name in metrics]
-
-
-def _metric_item(name: str, value: int | float) -> str:
-    if isinstance(value, float):
-        return f"{name} {value:.5g}"
-    return f"{name} {value}"
-
-
-def _folded(items: Sequence[str], width: int) -> str:
-    """Joins the items into lines of about this width, and breaks only between items."""
-    lines = [items[0]]
-    for item in items[1:]:
-        if len(lines[-1]) + 2 + len(item) > width:
-            lines.append("")
-        lines[-1] += f"  {item}"
-    return "\n".join(lines)
 
 
 class _RepeatedWarnings:
@@ -107,6 +80,7 @@ class Console:
         self._first: _TimedStep | None = None  # of this attempt
         self._progress_shown = 0.0  # when a plain line last told the time that is left
         self._unfinished_line = ""
+        self._step_lines = StepLines()
         self._repeats = _RepeatedWarnings()
         threading.Thread(target=self._work, daemon=True).start()
 
@@ -175,17 +149,12 @@ class Console:
         self._bar.update(self._bar.task_ids[0], completed=step, total=total)
 
     def metrics(self, step: int, values: dict[str, int | float]) -> None:
-        """Prints a step's metrics, with those on speed last."""
+        """Prints those of a step's metrics that one row has room for."""
         _, total = self.position
-        items = [f"step {step}/{total}"]
-        items += [_metric_item(name, value) for name, value in values.items() if name not in _SPEED]
-        items += speed_items(values)
-        if "seconds_left" in values:
+        line = self._step_lines.line(step, total, values, self._rich.width, has_bar=self._rich.is_terminal)
+        if line.endswith(" left"):
             self._progress_shown = time.monotonic()
-        if self._rich.is_terminal:
-            self.say(_folded(items, self._rich.width))
-        else:
-            self.say("  ".join(items))
+        self.say(line)
 
     def end_attempt(self) -> None:
         """Prints what was held back, and stops the progress bar."""

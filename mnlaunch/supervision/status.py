@@ -1,7 +1,6 @@
 """mnlaunch/status.json: node 0's sign of life, and what any terminal can learn from an output_dir."""
 
 import contextlib
-import json
 import socket
 import threading
 import time
@@ -14,15 +13,19 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from mnlaunch.artifacts import results
+from mnlaunch.artifacts.manifest import checkpoints_in
 from mnlaunch.configs.files import as_json, write_file
 from mnlaunch.findings import Failure, Finding
+from mnlaunch.supervision.history import BestCheckpoint, History, Line
+from mnlaunch.supervision.lease import Beat
 from mnlaunch.supervision.output_dir import newest_checkpoint
 from mnlaunch.supervision.verdict import Verdict
 
 WRITE_SECONDS = 5
 DEAD_SECONDS = 90  # NFS clients cache a file's attributes for up to 60 s
 
-State = Literal["running", "finished", "failed", "stopped", "dead"]
+# "unfinished" is a stock Trainer's run, which gives no sign of life: it may be going on or not.
+State = Literal["running", "finished", "failed", "stopped", "dead", "unfinished"]
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -50,6 +53,13 @@ class _Verdict(BaseModel):
     step: int | None = None
     restarts: int = 0
     findings: list[dict[str, Any]] = []
+
+
+class _RunRecord(BaseModel):
+    """What `mnlaunch status` reads of run.json."""
+
+    finished: bool = False
+    job: dict[str, Any] = {}
 
 
 def write_verdict(own: Path, verdict: Verdict, restarts: int) -> None:
@@ -130,12 +140,21 @@ class StatusFile:
 
 @dataclass
 class RunStatus:
-    """What the files in an output_dir say about its run."""
+    """What the files in an output_dir say about its run.
 
+    Attributes:
+        is_supervised: Whether `mnlaunch run` ran it. The record of a plain launch is worked out from its files.
+        checkpoint: The newest that can be resumed.
+        verdict: Of the last attempt that ended.
+    """
+
+    folder: Path
     record: Record
-    lines: list[dict[str, float]]  # metrics.jsonl's numbers
-    checkpoint: str | None  # the newest that can be resumed
-    verdict: list[Finding] = field(default_factory=list)  # of the last attempt that ended
+    history: History
+    is_supervised: bool
+    checkpoint: str | None
+    best: BestCheckpoint | None
+    verdict: list[Finding] = field(default_factory=list)
 
     @classmethod
     def of(cls, folder: Path) -> "RunStatus":
@@ -143,56 +162,111 @@ class RunStatus:
         own = folder / "mnlaunch"
         record = _read(Record, own / "status.json")
         verdict = _read(_Verdict, own / "verdict.json")
-        lines = _metrics(folder / results.METRICS)
-        if record is None and verdict is None and not (own / "run.json").exists():
-            fix = "give the output_dir of a job that has started. For one in a queue, --watch waits."
-            raise Failure(Finding("path-missing", "No run has started here.", fix, file=str(folder)))
-        if record is None:
-            record = _record_of_earlier_release(verdict, lines)
-        if record.state == "running" and time.time() - record.updated > DEAD_SECONDS:
+        history = History.of(folder)
+        if record and _is_outdated(record, history):
+            record = verdict = None
+        if record is None and verdict:  # of a release that wrote no status.json
+            record = Record(state=verdict.outcome, step=verdict.step, restarts=verdict.restarts)
+        if record and record.state == "running" and time.time() - record.updated > DEAD_SECONDS:
             record.state = "dead"
-        checkpoint = newest_checkpoint(folder)
-        status = cls(record, lines, checkpoint.name if checkpoint else None)
+        status = cls(
+            folder,
+            record or _record_of_plain_launch(folder, history),
+            history,
+            is_supervised=record is not None,
+            checkpoint=_newest_checkpoint(folder),
+            best=history.best_checkpoint(folder),
+        )
         if verdict:
             with contextlib.suppress(KeyError, TypeError):  # edited by hand
                 status.verdict = [Finding.from_dict(finding) for finding in verdict.findings]
         return status
 
-    def curve(self, name: str) -> dict[int, float]:
-        """One metric's values, by step."""
-        return {int(line["step"]): line[name] for line in self.lines if name in line}
+    @property
+    def lines(self) -> list[Line]:
+        """The metrics of each logged step."""
+        return self.history.lines
+
+    def settings(self) -> dict[str, Any]:
+        """The job's keys that decide what is learnt, by their dotted names. Empty if they are not on record."""
+        record = _read(_RunRecord, self.folder / "mnlaunch" / "run.json")
+        return record.job if record else {}
 
     @property
     def goodput(self) -> float | None:
         """The share of the wall time spent on steps that were kept. A resume drops the others from the metrics."""
-        times = self.curve("step_time")
-        if not times or not self.record.seconds:
+        times = self.history.curve("step_time")
+        if not times or not self.record.seconds or not self.is_supervised:
             return None
         steps = [0, *(int(line["step"]) for line in self.lines)]
         kept = sum((step - before) * times.get(step, 0) for before, step in pairwise(steps))
         return min(kept / self.record.seconds, 1.0)  # the metrics can be some seconds newer than the record
 
 
-def _record_of_earlier_release(verdict: _Verdict | None, lines: list[dict[str, float]]) -> Record:
-    """For a run that wrote no status.json."""
-    if verdict:
-        return Record(state=verdict.outcome, step=verdict.step, restarts=verdict.restarts)
-    return Record(state="dead", step=int(lines[-1]["step"]) if lines else None)
+def _is_outdated(record: Record, history: History) -> bool:
+    """Whether a plain launch has trained on since `mnlaunch run` wrote the record."""
+    return history.step > (record.step or 0) and history.written > record.updated + DEAD_SECONDS
+
+
+def _record_of_plain_launch(folder: Path, history: History) -> Record:
+    """For a run without a supervisor. mnlaunch's trainer holds a lease while it trains; a stock Trainer holds none."""
+    own = folder / "mnlaunch"
+    beat = _last_beat(own)
+    if not history.lines and not history.state and not beat and not (own / "run.json").exists():
+        fix = "give the output_dir of a job that has started. For one in a queue, --watch waits."
+        raise Failure(Finding("path-missing", "No run has started here.", fix, file=str(folder)))
+
+    record = Record(step=history.step or None, updated=history.written)
+    if history.state and history.step <= history.state.max_steps:
+        record.total_steps = history.state.max_steps
+    if beat:
+        record.host = beat.host
+        record.updated = max(beat.time, history.written)
+    if beat and beat.age <= DEAD_SECONDS:
+        record.state = "running"
+    elif _has_finished(folder, history):
+        record.state = "finished"
+    elif history.state and not (folder / results.METRICS).exists():
+        record.state = "unfinished"
+    else:
+        # The lease ends with the last step, and the final model comes a little later.
+        record.state = "dead" if time.time() - record.updated > DEAD_SECONDS else "running"
+    return record
+
+
+def _last_beat(own: Path) -> Beat | None:
+    beats = []
+    with contextlib.suppress(OSError):
+        beats = [Beat.read(path) for path in own.glob(".node-*-lease-*")]
+    return max(filter(None, beats), key=lambda beat: beat.time, default=None)
+
+
+def _has_finished(folder: Path, history: History) -> bool:
+    """Whether training reached its last step, or stopped early and saved its model."""
+    if history.state and 0 < history.state.max_steps == history.step:
+        return True
+    last = history.lines[-1] if history.lines else {}
+    if "train_runtime" in last:
+        return True
+    with contextlib.suppress(OSError):
+        # A model that is much older than the last step is an earlier run's.
+        return any(
+            path.stat().st_mtime > history.written - DEAD_SECONDS for path in results.entries(folder, results.MODEL)
+        )
+    return False
+
+
+def _newest_checkpoint(folder: Path) -> str | None:
+    """The newest that a run can resume from: one of mnlaunch's or DeepSpeed's, or one with Trainer's own state."""
+    own = newest_checkpoint(folder)
+    for path in checkpoints_in(folder).values():
+        if path == own or any(path.glob("optimizer*")):
+            return path.name
+    return None
 
 
 def has_started(folder: Path) -> bool:
-    """Whether a run has left its status or a verdict in this output_dir."""
-    return any((folder / "mnlaunch" / name).exists() for name in ("status.json", "verdict.json"))
-
-
-def _metrics(path: Path) -> list[dict[str, float]]:
-    """The finite numbers of each line of metrics.jsonl that has a step."""
-    lines = []
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        for text in file:
-            with contextlib.suppress(ValueError, AttributeError, RecursionError):  # such as a line being written
-                line = json.loads(text, parse_constant=lambda _: None)
-                numbers = {name: value for name, value in line.items() if type(value) in (int, float)}
-                if isinstance(numbers.get("step"), int):
-                    lines.append(numbers)
-    return lines
+    """Whether a run has left its status, a verdict or a logged step in this output_dir."""
+    if any((folder / "mnlaunch" / name).exists() for name in ("status.json", "verdict.json")):
+        return True
+    return History.of(folder).step > 0

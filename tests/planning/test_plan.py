@@ -179,13 +179,15 @@ def test_all_advice_on_a_job_that_does_not_fit_holds_when_it_is_followed(seed):
         "batch.micro=1",
         "cluster.nodes=1",
     ]
+    if "train.use_peft=true" in job:
+        job.append("train.lora_target_modules=[q_proj, v_proj]")
     result = plan(name, *job)
     if result["recommended"]:
         return
     fix = result["findings"][-1]["fix"]
     changes = [[f"train.max_length={length}"] for length in re.findall(r"max_length to (\d+)", fix)]
     if "use_peft" in fix:
-        changes.append(["train.use_peft=true"])
+        changes.append(["train.use_peft=true", "train.lora_target_modules=all-linear"])
     clusters = re.findall(r"use (\d+) nodes?(?: with batch.global (\d+))?", fix)
     for nodes, batch in clusters:
         changes.append([f"cluster.nodes={nodes}", *([f"batch.global={batch}"] if batch else [])])

@@ -1,6 +1,14 @@
 """What reaches the console."""
 
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from rich.cells import cell_len
+
 from mnlaunch.supervision.console import Console
+from mnlaunch.supervision.step_line import StepLines
 
 
 def shown(capsys, *calls):
@@ -12,7 +20,7 @@ def shown(capsys, *calls):
 
 def test_a_log_gets_plain_lines(capsys):
     output = shown(capsys, ("step", 0, 6), ("step", 1, 6), ("metrics", 1, {"loss": 5.253912, "tokens": 121}))
-    assert output == "step 1/6  loss 5.2539  tokens 121\n"
+    assert output == "step 1/6  loss 5.254  tokens 121\n"
 
 
 def test_a_terminal_gets_one_bar(capsys, monkeypatch):
@@ -32,20 +40,45 @@ def test_a_scripts_output_stays_text(capsys):
 SPEED = {"step_time": 1.234, "tokens_per_second": 51234.5, "mfu": 0.412, "peak_memory_gib": 61.27, "seconds_left": 3725}
 
 
-def test_a_step_line_has_the_speed_and_stays_one_line_in_a_log(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "40")
-    output = shown(capsys, ("step", 1, 6), ("metrics", 1, {**SPEED, "loss": 2.0}))
-    assert output == "step 1/6  loss 2  1.23 s/step  51,234 tokens/s  MFU 41%  peak 61.3 GiB  1:02:05 left\n"
+COMMON = {"loss": 0.693147, "grad_norm": 2.525456, "learning_rate": 4.8765e-07, "entropy": 4.05, "num_tokens": 1e6}
+DPO = {"logps/chosen": -44.7, "mean_token_accuracy": 0.5, "rewards/accuracies": 0.5, "rewards/margins": -0.003122}
+GRPO = {"completions/mean_length": 212.5, "rewards/format/mean": 0.1, "reward": 0.4375, "reward_std": 0.2, "kl": 0.01}
 
 
-def test_a_terminal_breaks_a_step_line_between_items(capsys, monkeypatch):
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
-    monkeypatch.setenv("COLUMNS", "40")
-    assert shown(capsys, ("metrics", 1, {**SPEED, "loss": 2.0})).splitlines() == [
-        "step 1/0  loss 2  1.23 s/step",
-        "  51,234 tokens/s  MFU 41%",
-        "  peak 61.3 GiB  1:02:05 left",
-    ]
+@pytest.mark.parametrize(
+    ("values", "columns", "line"),
+    [
+        ({}, 80, "loss 0.6931  grad 2.53  lr 4.9e-07  1.23 s/step  1:02:05 left"),
+        (DPO, 80, "loss 0.6931  margin -0.00312  grad 2.53  lr 4.9e-07  1.23 s/step"),
+        (GRPO, 80, "loss 0.6931  reward 0.438  grad 2.53  lr 4.9e-07  1:02:05 left"),
+        ({}, 40, "loss 0.6931  grad 2.53"),
+        (
+            {},
+            120,
+            "loss 0.6931  grad 2.53  lr 4.9e-07  1.23 s/step  51,234 tokens/s  MFU 41%  peak 61.3 GiB  1:02:05 left",
+        ),
+        ({"loss": 0.0, "grad_norm": math.nan}, 40, "loss 0  grad_norm nan"),
+    ],
+)
+def test_a_step_line_has_what_matters_most_and_fits_one_row(values, columns, line, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    output = shown(capsys, ("step", 1000, 2000), ("metrics", 1000, COMMON | SPEED | values))
+    assert output == f"step 1000/2000  {line}\n"
+
+
+def test_an_evaluation_shows_its_results_before_its_timings():
+    values = {"eval_runtime": 3.0, "eval_steps_per_second": 2.0, "eval_f1": 0.75, "eval_loss": 1.5, "epoch": 1.0}
+    assert StepLines().line(6, 6, values, 50, has_bar=True) == "step 6/6  eval_loss 1.5  eval_f1 0.75  epoch 1"
+
+
+@settings(max_examples=40)
+@given(
+    st.dictionaries(st.sampled_from([*COMMON, *DPO, *GRPO]) | st.text("a /\n\t\x1b損"), st.floats()),
+    st.integers(1, 200),
+)
+def test_no_metrics_make_a_line_too_wide(values, width):
+    line = StepLines().line(7, 1000, values, width, has_bar=False)
+    assert cell_len(line) <= width and "\n" not in line
 
 
 def test_a_warning_that_repeats_is_shown_once(capsys):

@@ -32,7 +32,7 @@ def test_tp2_dp2_zero3_matches_one_process(workload, tmp_path):
     first, second = run_on_two_hosts(job)
 
     workload.assert_matches(tmp_path / "out")
-    assert (first.output.count("grad_norm"), second.output.count("grad_norm")) == (6, 0)
+    assert (first.output.count("  grad "), second.output.count("  grad ")) == (6, 0)
     assert len(list((tmp_path / "out/mnlaunch/logs").glob("rank-?.log"))) == 4
 
 
