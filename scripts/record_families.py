@@ -30,6 +30,9 @@ KEYS = (
     *("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim"),
     *("intermediate_size", "vocab_size", "tie_word_embeddings", *EXPERT_COUNTS),
     *("linear_num_key_heads", "linear_num_value_heads"),
+    *("moe_intermediate_size", "num_experts_per_tok", "router_aux_loss_coef", "first_k_dense_replace"),
+    *("n_shared_experts", "shared_expert_intermediate_size"),
+    *("q_lora_rank", "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"),
 )
 LAYERS = 4
 # Some configs, and some models' modules on import, would ask the hub.
@@ -129,7 +132,7 @@ def basic_entry(model_type, config):
     defaults["is_encoder_decoder"] = config.is_encoder_decoder
     return {
         "text_type": text.model_type if text is not config else "",
-        "defaults": {key: value for key, value in defaults.items() if type(value) in (int, bool) and value},
+        "defaults": {key: value for key, value in defaults.items() if type(value) in (int, float, bool) and value},
         "aliases": aliases,
         "lora_targets": sorted(LORA_TARGETS.get(model_type, ())),
     }

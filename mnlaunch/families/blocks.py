@@ -30,7 +30,9 @@ class TPBlock:
         norms_across_heads: Pairs of a column and the RMSNorm over all of its outputs.
         head_tables: Embeddings with a column for each head.
         head_vectors: Parameters with an entry for each head.
-        replicated: Children that every rank holds in full, and that see only its heads.
+        replicated: Children that every rank holds in full, and whose results reach only its own heads.
+        compressors: In latent attention, the projections from the module's input to the latents that the columns read.
+            All heads share a latent, so every rank holds these in full.
         gathered: Whether the module needs full activations, so that each projection communicates by itself.
         heads_key: The config's key for the number of heads.
         kv_heads_key: The config's key for the number of KV heads.
@@ -50,6 +52,7 @@ class TPBlock:
     head_tables: tuple[str, ...] = ()
     head_vectors: tuple[str, ...] = ()
     replicated: tuple[str, ...] = ()
+    compressors: tuple[str, ...] = ()
     gathered: bool = False
     heads_key: str = "num_attention_heads"
     kv_heads_key: str = "num_key_value_heads"
@@ -59,7 +62,7 @@ class TPBlock:
     def members(self) -> set[str]:
         """The children and parameters of the module that this description accounts for."""
         norms = dict(self.norms_across_heads).values()
-        layers = {*self.columns, self.row, *self.convolutions, *norms}
+        layers = {*self.compressors, *self.columns, self.row, *self.convolutions, *norms}
         return layers | {*self.head_tables, *self.head_vectors, *self.replicated}
 
     def name_of(self, child: str) -> str:

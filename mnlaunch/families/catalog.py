@@ -12,7 +12,7 @@ from typing import Literal
 from mnlaunch.families import sizes, towers
 from mnlaunch.families.blocks import KV, TPBlock, Unsplittable, blocks_of_plan
 from mnlaunch.families.config import ModelConfig
-from mnlaunch.families.experts import Experts
+from mnlaunch.families.experts import Experts, SharedExpert, after_the_first_layers, unless_listed
 from mnlaunch.families.shape import Shape
 from mnlaunch.findings import Finding, UsageError
 
@@ -73,11 +73,31 @@ _GATED_DELTA_NET = TPBlock(
     heads_key="linear_num_value_heads",
     kv_heads_key="linear_num_key_heads",
 )
+_LATENT_ATTENTION = TPBlock(
+    "*.self_attn",
+    ("q_proj", "q_b_proj", "kv_b_proj"),  # a model has the first or the second
+    "o_proj",
+    by_head=True,
+    replicated=("q_a_layernorm", "kv_a_layernorm"),
+    compressors=("q_a_proj", "kv_a_proj_with_mqa"),
+    kv_heads_key="num_attention_heads",
+)
+
+# Mixtures of experts that the records below are made of.
+_EXPERTS = Experts(converted_targets=("gate", "gate_proj", "up_proj", "down_proj"))
+_QWEN_EXPERTS = replace(_EXPERTS, sparse_layers=unless_listed)
+_QWEN_SHARED_EXPERT = SharedExpert("shared_expert", ("shared_expert_intermediate_size",), gate="shared_expert_gate")
+_DEEPSEEK_EXPERTS = replace(
+    _EXPERTS,
+    shared=SharedExpert("shared_experts", ("moe_intermediate_size", "n_shared_experts")),
+    sparse_layers=after_the_first_layers,
+)
 
 # Records that several model types share, or differ from in a few fields.
 _LLAMA = Family(split="tested", tp_blocks=(_ATTENTION, _MLP), read_shape=sizes.llama, sequence_parallel_layers="layers")
 _MISTRAL = replace(_LLAMA, read_shape=partial(sizes.llama, qkv_bias=False, out_bias=False, mlp_bias=False))
 _QWEN3 = replace(_LLAMA, tp_blocks=(_NORMED_ATTENTION, _MLP))
+_QWEN3_5 = replace(_QWEN3, tp_blocks=(_NORMED_ATTENTION, _MLP, _GATED_DELTA_NET), read_shape=sizes.qwen3_5)
 _PHI = replace(
     _MISTRAL,
     tp_blocks=(
@@ -109,7 +129,7 @@ CATALOG = {
     "ministral3": _MISTRAL,
     "qwen2": replace(_LLAMA, read_shape=partial(sizes.llama, qkv_bias=True, out_bias=False)),
     "qwen3": _QWEN3,
-    "qwen3_5_text": replace(_QWEN3, tp_blocks=(_NORMED_ATTENTION, _MLP, _GATED_DELTA_NET), read_shape=sizes.qwen3_5),
+    "qwen3_5_text": _QWEN3_5,
     "gemma3_text": replace(_QWEN3, read_shape=partial(sizes.llama, post_norms=True)),
     "gemma4_text": Family(tp_blocks=_QWEN3.tp_blocks, read_shape=partial(sizes.gemma4, layer_embedding_width=256)),
     "gemma4_unified_text": Family(tp_blocks=_QWEN3.tp_blocks, read_shape=sizes.gemma4),
@@ -136,17 +156,22 @@ CATALOG = {
         had_other_shards=True,
     ),
     # Mixtures of experts.
-    "qwen3_moe": replace(
-        _QWEN3,
-        read_shape=sizes.qwen3_moe,
-        experts=Experts(converted_targets=("gate", "gate_proj", "up_proj", "down_proj")),
+    "qwen2_moe": replace(
+        _LLAMA, read_shape=sizes.qwen2_moe, experts=replace(_QWEN_EXPERTS, shared=_QWEN_SHARED_EXPERT)
     ),
+    "qwen3_moe": replace(_QWEN3, experts=_QWEN_EXPERTS),
+    "qwen3_5_moe_text": replace(_QWEN3_5, experts=Experts(shared=_QWEN_SHARED_EXPERT)),
+    "deepseek_v3": replace(
+        _LLAMA, tp_blocks=(_LATENT_ATTENTION, _MLP), read_shape=sizes.latent_attention, experts=_DEEPSEEK_EXPERTS
+    ),
+    "glm4_moe": replace(_QWEN3, read_shape=sizes.glm4_moe, experts=_DEEPSEEK_EXPERTS),
+    "olmoe": replace(_OLMO, experts=_EXPERTS, had_other_shards=False),
     "mixtral": replace(_MISTRAL, experts=Experts(converted_targets=("gate", "w1", "w3", "w2"))),
     "gpt_oss": replace(
         _LLAMA,
         tp_blocks=(replace(_ATTENTION, head_vectors=("sinks",)), _MLP),
         read_shape=partial(sizes.llama, mlp_bias=True),
-        experts=Experts(router="router", bias=True),
+        experts=Experts(router="router"),
     ),
     # Encoder-decoders.
     "t5": _T5,
@@ -158,7 +183,9 @@ CATALOG = {
         language_models=("mistral", "ministral3"), tower_readers={"vision_config": towers.mistral3_vision}
     ),
     "qwen3_5": Family(language_models=("qwen3_5_text",), tower_readers={"vision_config": towers.qwen3_5_vision}),
-    "qwen3_5_moe": Family(tower_readers={"vision_config": towers.qwen3_5_vision}),
+    "qwen3_5_moe": Family(
+        language_models=("qwen3_5_moe_text",), tower_readers={"vision_config": towers.qwen3_5_vision}
+    ),
     "phi4_multimodal": replace(
         _PHI,
         tower_readers={"vision_config": towers.phi4_vision, "audio_config": towers.phi4_audio},
@@ -210,13 +237,15 @@ def had_other_shards(model_type: str) -> bool:
 
 def experts_of(model_type: str) -> Experts | None:
     """How TP splits this type's mixture of experts. None if it has none, or one that TP cannot split."""
-    return family_named(model_type).experts
+    family = family_named(model_type)
+    candidates = [family, *map(family_named, family.language_models)]
+    return next((each.experts for each in candidates if each.experts), None)
 
 
 def check_weights(model_type: str, experts: int) -> None:
     """Raises Unsplittable for a model with this many `experts` whose family does not say how to split them."""
     if experts > 1 and not experts_of(model_type):
-        known = sorted(name for name, family in CATALOG.items() if family.experts)
+        known = sorted(filter(experts_of, CATALOG))
         raise Unsplittable(f"it is a mixture of experts, and of those TP splits {', '.join(known)}")
 
 
@@ -236,6 +265,8 @@ def shape_of(config: ModelConfig) -> Shape:
     family = family_named(config.text_type) if has_known_sizes(config) else _LLAMA
     assert family.read_shape
     shape = family.read_shape(config, *family.tp_blocks)
+    if family.experts:
+        shape = sizes.with_experts(shape, family.experts)
     for kind in (shape, *shape.kinds):
         if kind.heads % kind.kv_heads or not kind.head_dim:
             message = f"{kind.heads} heads do not go with {kind.kv_heads} KV heads and a width of {kind.hidden}."

@@ -12,6 +12,10 @@ from mnlaunch.families.catalog import family_named
 BNB_BLOCK = 64  # weights that share a scale
 ONLY_LINEAR_LAYERS = "quantized weights can be split only in the linear layers of a dense decoder's blocks"
 ONLY_UNDER_LORA = "quantized weights can be split only when they are frozen under plain LoRA (use_peft)"
+FROM_FP8 = (
+    "train a bf16 copy: load the model once with quantization_config=FineGrainedFP8Config(dequantize=True), and give "
+    "the folder that save_pretrained writes"
+)
 
 _BNB_SCALE_BYTES = 4
 _GPTQ_GROUP_BYTES = 3  # a 16-bit scale and a zero point
@@ -36,6 +40,8 @@ def check_quantized(settings: Mapping[str, Any], model_type: str, experts: int) 
             raise Unsplittable("of bitsandbytes' formats, only the 4-bit ones can be split")
     elif method == "gptq":
         _check_gptq(settings)
+    elif method == "fp8":
+        raise Unsplittable(f"its weights are stored in fp8, so {FROM_FP8}")
     else:
         raise Unsplittable(f"its weights are quantized with {method:.40}, and only GPTQ and bitsandbytes can be split")
     if settings.get("lm_head") or experts > 1 or not family_named(model_type).splits_quantized:

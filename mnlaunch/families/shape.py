@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from mnlaunch.families.blocks import TPBlock, split_heads
 from mnlaunch.families.config import ModelConfig
-from mnlaunch.families.experts import DOWN, GATE_UP
+from mnlaunch.families.experts import DOWN, GATE_UP, SharedExpert
 from mnlaunch.job.layout import shares
 
 # Parameter tensors of one size: (the elements of each, how many there are).
@@ -59,6 +59,22 @@ class PerHead(NamedTuple):
         return self.head * heads + self.kv_head * kv_heads
 
 
+class Latents(NamedTuple):
+    """The widths of latent attention.
+
+    Attributes:
+        queries: The latent of the queries. 0 if they are projected straight from the layer's input.
+        keys_and_values: The latent of the keys and values.
+        rotary_key: The part of a key that carries the position, and that all heads share.
+        value_dim: A head's values, which may be narrower than its queries and keys.
+    """
+
+    queries: int
+    keys_and_values: int
+    rotary_key: int
+    value_dim: int
+
+
 @dataclass(frozen=True)
 class Shape:
     """The sizes of a model, or of one TP rank's shard of it, from which `plan` estimates memory and time.
@@ -74,11 +90,16 @@ class Shape:
         position_buckets: The rows of a learned attention bias.
         experts: How many experts the router chooses from.
         held_experts: How many of them this shape holds: all, or a shard's.
+        shared: The shared expert, if there is one.
+        shared_ffn: Its inner width.
+        latents: The widths of latent attention, in a model that has it.
         post_norms: Whether there are norms after the attention and the MLP, as well as before.
         outputs: The widths of the attention's columns, where its TP block does not imply them.
+        gated_attention: Whether a gate multiplies the attention's result.
+        linear_key_dim: In linear attention, the width of a head's queries and keys. Otherwise 0.
         convolution: The weights of the attention's convolution.
-        kinds: Where layers differ, a shape for the layers of each kind. Parameters are counted from those, and
-            activations are estimated from this one.
+        kinds: Where layers differ, a shape for the layers of each kind. Whatever is in a layer is counted from
+            those.
         unsplit: Further tensors of the language model, which TP does not split.
         idle_unsplit: How many elements of those a token does not use.
         towers: The tensors outside a multimodal model's language model.
@@ -113,8 +134,13 @@ class Shape:
     experts: int = 0
     held_experts: int = 0
     experts_per_token: int = 0
+    shared: SharedExpert | None = None
+    shared_ffn: int = 0
+    latents: Latents | None = None
     post_norms: bool = False
     outputs: tuple[PerHead, ...] = ()
+    gated_attention: bool = False
+    linear_key_dim: int = 0
     convolution: PerHead | None = None
     kinds: tuple["Shape", ...] = ()
     unsplit: tuple[Tensors, ...] = ()
@@ -143,10 +169,27 @@ class Shape:
         return in_layers + final
 
     @property
+    def layer_kinds(self) -> tuple["Shape", ...]:
+        """A shape for each kind of layer that the model has. Together they have all of its layers."""
+        return tuple(kind for kind in self.kinds if kind.layers) or (self,)
+
+    @property
+    def mixtures(self) -> int:
+        """The layers that have experts."""
+        return sum(kind.layers for kind in self.layer_kinds if kind.experts)
+
+    @property
+    def value_dim(self) -> int:
+        """The width of one head's values."""
+        return self.latents.value_dim if self.latents else self.head_dim
+
+    @property
     def max_tp(self) -> int:
         """The largest tp at which every rank has a shard."""
         mlp_parts = self.experts if self.experts > 1 else self.ffn
         limits = [kind.max_tp for kind in self.kinds]
+        if self.shared_ffn:
+            limits.append(self.shared_ffn)
         return min(self.heads, mlp_parts, self.vocab, *limits)
 
     @property
@@ -159,7 +202,31 @@ class Shape:
     @property
     def active_ffn(self) -> float:
         """The MLP features that a token has here, on average."""
-        return self.ffn * max(1, self.held_experts) * self.expert_use
+        return self.ffn * max(1, self.held_experts) * self.expert_use + self.shared_ffn
+
+    @property
+    def active_weights(self) -> float:
+        """The weights of the layers' projections that a token is multiplied by here, on average."""
+        total = 0.0
+        for linear in self.linears:
+            use = self.expert_use if linear.experts else 1
+            total += use * linear.inputs * linear.outputs * linear.copies
+        return total
+
+    @property
+    def largest_mixture(self) -> int:
+        """The elements of one layer's routed and shared experts. 0 in a dense model."""
+        if not self.mixtures:
+            return 0
+        sparse = next(kind for kind in self.layer_kinds if kind.experts)
+        linears = sparse.mlp_linears + sparse.shared_linears
+        return sum(_elements(linear.tensors) for linear in linears) // sparse.layers
+
+    @property
+    def score_width(self) -> float:
+        """The multiply-adds of causal attention for one token, over all layers, for each token in its row."""
+        quadratic = [kind for kind in self.layer_kinds if not kind.linear_key_dim]  # linear attention has no scores
+        return sum(kind.attentions * kind.heads * (kind.head_dim + kind.value_dim) / 2 for kind in quadratic)
 
     def shard(self, tp: int, rank: int) -> "Shape":
         """The part that `rank` of a TP group of `tp` holds."""
@@ -168,6 +235,7 @@ class Shape:
         shard = replace(self, heads=heads.counts[rank], vocab=shares(self.vocab, tp)[rank], kinds=kinds)
         if self.experts > 1:
             shard = replace(shard, held_experts=shares(self.held_experts, tp)[rank])
+            shard = replace(shard, shared_ffn=shares(self.shared_ffn, tp)[rank])
         else:
             shard = replace(shard, ffn=shares(self.ffn, tp)[rank])
         if heads.kv_head_of_rank:
@@ -188,8 +256,12 @@ class Shape:
 
     @cached_property
     def attention_linears(self) -> list[Linear]:
-        """The attention's columns, and then its row."""
+        """The attention's compressors and columns, and then its row."""
         block = self.attention
+        attended = self.heads * self.value_dim
+        row = Linear(block.name_of(block.row), attended, self.hidden, "row", self.out_bias, self.attentions)
+        if self.latents:
+            return [*self._latent_linears(self.latents), row]
         linears = []
         for name, per_head in zip(block.columns, self.column_outputs, strict=True):
             outputs = per_head.times(self.heads, self.kv_heads)
@@ -197,9 +269,28 @@ class Shape:
             if name in block.kv and self.replicated_heads:
                 column = replace(column, outputs=per_head.times(*self.replicated_heads), split="replicated")
             linears.append(column)
-        attended = self.heads * self.head_dim
-        row = Linear(block.name_of(block.row), attended, self.hidden, "row", self.out_bias, self.attentions)
         return [*linears, row]
+
+    def _latent_linears(self, latents: Latents) -> list[Linear]:
+        """The projections that make latent attention's queries, and then those that make its keys and values."""
+        block = self.attention
+        compress_queries, compress_kv = map(block.name_of, block.compressors)
+        project_queries, expand_queries, expand_kv = map(block.name_of, block.columns)
+        compressor = partial(Linear, split="replicated", bias=self.qkv_bias, copies=self.attentions)
+        column = partial(Linear, split="column", bias=False, copies=self.attentions)
+
+        queries = self.heads * self.head_dim
+        if latents.queries:
+            linears = [
+                compressor(compress_queries, self.hidden, latents.queries),
+                column(expand_queries, latents.queries, queries),
+            ]
+        else:
+            linears = [column(project_queries, self.hidden, queries)]
+        keys_and_values = self.heads * (self.head_dim - latents.rotary_key + latents.value_dim)
+        linears.append(compressor(compress_kv, self.hidden, latents.keys_and_values + latents.rotary_key))
+        linears.append(column(expand_kv, latents.keys_and_values, keys_and_values))
+        return linears
 
     @cached_property
     def mlp_linears(self) -> list[Linear]:
@@ -215,13 +306,25 @@ class Shape:
         return [*columns, linear(block.name_of(block.row), self.ffn, self.hidden, "row")]
 
     @cached_property
+    def shared_linears(self) -> list[Linear]:
+        """The shared expert's gate and columns, and then its row. Empty if there is no shared expert."""
+        if not self.shared:
+            return []
+        block = self.shared.block
+        linear = partial(Linear, bias=False, copies=self.blocks)
+        linears = []
+        if self.shared.gate:
+            linears.append(linear(f"mlp.{self.shared.gate}", self.hidden, 1, "replicated"))
+        for name in block.columns:
+            linears.append(linear(f"mlp.{block.name_of(name)}", self.hidden, self.shared_ffn, "column"))
+        return [*linears, linear(f"mlp.{block.name_of(block.row)}", self.shared_ffn, self.hidden, "row")]
+
+    @cached_property
     def linears(self) -> list[Linear]:
         """The projections of every kind of layer."""
-        if not self.kinds:
-            return self.attention_linears + self.mlp_linears
         linears = []
-        for kind in self.kinds:
-            linears += [linear for linear in kind.linears if linear.copies]
+        for kind in self.layer_kinds:
+            linears += kind.attention_linears + kind.mlp_linears + kind.shared_linears
         return linears
 
     @cached_property
@@ -236,7 +339,7 @@ class Shape:
             (self.hidden, self.norms * tensors_per_norm),
             *self.unsplit,
         ]
-        for kind in self.kinds or (self,):
+        for kind in self.layer_kinds:
             tensors += [(size, kind.layers) for size in kind._small_tensors()]
         for linear in self.linears:
             tensors += linear.tensors
@@ -245,7 +348,10 @@ class Shape:
     def _small_tensors(self) -> list[int]:
         """The sizes of a layer's tensors, besides its projections and the norms on the residual stream."""
         block = self.attention
-        sizes = [self.head_dim] * len(block.replicated)
+        if self.latents:  # the norms of the latents
+            sizes = [self.latents.queries, self.latents.keys_and_values]
+        else:
+            sizes = [self.head_dim] * len(block.replicated)
         sizes += [self.heads] * len(block.head_vectors)
         normed_columns = dict(block.norms_across_heads)
         for name, linear in zip(block.columns, self.attention_linears, strict=False):

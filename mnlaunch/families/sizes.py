@@ -1,15 +1,17 @@
 """Reads a language model's sizes from its config.json.
 
-Each public function is the `read_shape` of some families in the catalog. It gets the config, and then the family's TP
-blocks.
+Each public function but `with_experts` is the `read_shape` of some families in the catalog. It gets the config, and then
+the family's TP blocks.
 """
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 from mnlaunch.families.blocks import TPBlock
 from mnlaunch.families.config import ModelConfig
-from mnlaunch.families.shape import PerHead, Shape, Tensors
+from mnlaunch.families.experts import Experts
+from mnlaunch.families.shape import Latents, PerHead, Shape, Tensors
 
 
 def llama(config: ModelConfig, attention: TPBlock, mlp: TPBlock, **fixed: bool) -> Shape:
@@ -22,7 +24,9 @@ def llama(config: ModelConfig, attention: TPBlock, mlp: TPBlock, **fixed: bool) 
     hidden = config.size("hidden_size")
     heads = config.size("num_attention_heads")
     attention_bias = config.is_on("attention_bias")
-    ffn_key = "moe_intermediate_size" if config.value("moe_intermediate_size") else "intermediate_size"
+    ffn_key = "intermediate_size"
+    if config.experts and config.value("moe_intermediate_size"):
+        ffn_key = "moe_intermediate_size"
     return Shape(
         config,
         attention,
@@ -47,24 +51,51 @@ def llama(config: ModelConfig, attention: TPBlock, mlp: TPBlock, **fixed: bool) 
     )
 
 
-def qwen3_moe(config: ModelConfig, attention: TPBlock, mlp: TPBlock) -> Shape:
-    """A mixture of experts, some of whose layers may have a dense MLP instead."""
-    shape = llama(config, attention, mlp)
-    listed_dense = config.value("mlp_only_layers")
-    if not isinstance(listed_dense, list):
-        listed_dense = []
-    step = config.size("decoder_sparse_step", 1)
-    every_step = range(step - 1, shape.layers, step)
-    sparse_layers = len([index for index in every_step if index not in listed_dense])
+def with_experts(shape: Shape, experts: Experts) -> Shape:
+    """Adds what a family's description of its experts says to a shape in which every layer has only routed ones."""
+    config = shape.config
+    sparse_layers = experts.sparse_layers(config, shape.layers)
+    if not shape.experts or not sparse_layers:
+        return _with_dense_mlp(shape)
+    if experts.shared:
+        share = partial(replace, shared=experts.shared, shared_ffn=experts.shared.width(config))
+        shape = share(shape, kinds=tuple(map(share, shape.kinds)))
     if sparse_layers == shape.layers:
         return shape
+    assert not shape.kinds, "no family has both dense layers and several kinds of attention"
     sparse = replace(shape, layers=sparse_layers)
     dense = replace(_with_dense_mlp(shape), layers=shape.layers - sparse_layers)
     return replace(shape, kinds=(sparse, dense))
 
 
 def _with_dense_mlp(shape: Shape) -> Shape:
-    return replace(shape, ffn=shape.config.size("intermediate_size"), experts=0, held_experts=0)
+    ffn = shape.config.size("intermediate_size")
+    return replace(shape, ffn=ffn, experts=0, held_experts=0, shared=None, shared_ffn=0)
+
+
+def qwen2_moe(config: ModelConfig, attention: TPBlock, mlp: TPBlock) -> Shape:
+    """A decoder with a switch for the biases of its queries, keys and values."""
+    return llama(config, attention, mlp, qkv_bias=config.is_on("qkv_bias", True), out_bias=False)
+
+
+def glm4_moe(config: ModelConfig, attention: TPBlock, mlp: TPBlock) -> Shape:
+    """A decoder with a switch for the norms of its queries and keys."""
+    if not config.is_on("use_qk_norm"):
+        attention = replace(attention, replicated=())
+    return llama(config, attention, mlp, out_bias=False)
+
+
+def latent_attention(config: ModelConfig, attention: TPBlock, mlp: TPBlock) -> Shape:
+    """A decoder whose keys and values, and perhaps queries, are expanded from narrow latents that all heads share."""
+    shape = llama(config, attention, mlp)
+    latents = Latents(
+        queries=config.count("q_lora_rank"),
+        keys_and_values=config.size("kv_lora_rank"),
+        rotary_key=config.size("qk_rope_head_dim"),
+        value_dim=config.size("v_head_dim"),
+    )
+    head_dim = config.size("qk_nope_head_dim") + latents.rotary_key
+    return replace(shape, kv_heads=shape.heads, head_dim=head_dim, latents=latents)
 
 
 def qwen3_5(config: ModelConfig, attention: TPBlock, mlp: TPBlock, linear_attention: TPBlock) -> Shape:
@@ -73,7 +104,8 @@ def qwen3_5(config: ModelConfig, attention: TPBlock, mlp: TPBlock, linear_attent
     interval = config.size("full_attention_interval", 4)
     full_layers = _has_full_attention(config, shape.layers, interval).count(True)
     queries_and_gates = PerHead(2 * shape.head_dim)
-    full = replace(shape, layers=full_layers, outputs=(queries_and_gates, *shape.column_outputs[1:]))
+    outputs = (queries_and_gates, *shape.column_outputs[1:])
+    full = replace(shape, layers=full_layers, outputs=outputs, gated_attention=True)
 
     # In the linear attention, a "head" is a value head, and a "KV head" has a query and a key.
     key_dim = config.size("linear_key_head_dim", 128)
@@ -86,6 +118,7 @@ def qwen3_5(config: ModelConfig, attention: TPBlock, mlp: TPBlock, linear_attent
         heads=config.size(linear_attention.heads_key),
         kv_heads=config.size(linear_attention.kv_heads_key),
         head_dim=value_dim,
+        linear_key_dim=key_dim,
         qkv_bias=False,
         out_bias=False,
         outputs=(PerHead(value_dim, 2 * key_dim), PerHead(value_dim), PerHead(1), PerHead(1)),

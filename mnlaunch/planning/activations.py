@@ -1,6 +1,6 @@
 """Estimates the bytes of one micro-batch's activations and logits, with transformers' layers and SDPA."""
 
-from mnlaunch.families.shape import Linear
+from mnlaunch.families.shape import Latents, Linear, Shape
 from mnlaunch.planning.setup import FP32, TrainingSetup
 
 # TRL's loss holds the logits of this many tokens, for this many words of the vocabulary, at once.
@@ -9,6 +9,8 @@ TRL_TILE_VOCABULARY = 32768
 # The logits that the vocabulary-parallel loss holds at once.
 CUDA_CHUNK = 1 << 26
 CPU_CHUNK = 1 << 22
+# The tokens that transformers' linear attention takes at once.
+LINEAR_ATTENTION_CHUNK = 64
 
 
 def logits(setup: TrainingSetup) -> float:
@@ -39,24 +41,32 @@ def saved(setup: TrainingSetup) -> float:
     outside = per_element * model.hidden
     if model.encoder_layers:
         outside *= 2
+    if setup.has_router_loss:  # it keeps each router's logits and their softmax, whatever is recomputed
+        outside += 2 * setup.element * model.mixtures * model.experts
 
     if_checkpointed = model.blocks * _stream(setup, setup.element)
-    if_not = model.attentions * _attention(setup) + model.blocks * _saved_mlp(setup)
+    if_not = 0.0
+    for kind in setup.shard.layer_kinds:
+        if_not += kind.attentions * _attention(setup, kind) + kind.blocks * _saved_mlp(setup, kind)
     return setup.tokens * (setup.recomputed * if_checkpointed + (1 - setup.recomputed) * if_not + outside)
 
 
 def working(setup: TrainingSetup) -> float:
     """What the backward pass adds while it is inside one layer: the gradients, and the layer if it is recomputed."""
-    shard = setup.shard
+    return setup.tokens * max(_working(setup, kind) for kind in setup.shard.layer_kinds)
+
+
+def _working(setup: TrainingSetup, shard: Shape) -> float:
+    """The same for one token, in one kind of layer."""
     inner_gradients = setup.element * 2 * shard.active_ffn
     if setup.mlp_tiles > 1:  # one tile is recomputed at a time, so attention's gradients may be the larger
-        one_tile = (inner_gradients + _mlp(setup)) / setup.mlp_tiles
+        one_tile = (inner_gradients + _mlp(setup, shard)) / setup.mlp_tiles
         inner_gradients = max(one_tile, setup.element * 4 * shard.heads * shard.head_dim)
     per_token = inner_gradients + setup.element * 2 * shard.hidden
     if setup.checkpointing:
         attentions = 2 if shard.encoder_layers else 1
-        per_token += attentions * _attention(setup) + _saved_mlp(setup)
-    return setup.tokens * per_token
+        per_token += attentions * _attention(setup, shard) + _saved_mlp(setup, shard)
+    return per_token
 
 
 # The bytes that are saved for one element.
@@ -82,7 +92,7 @@ def _mask_element(setup: TrainingSetup) -> int:
     return 1 if setup.cuda else setup.element
 
 
-# The bytes that are saved for one token.
+# The bytes that are saved for one token. `shard` is one of the kinds of layer in the largest shard.
 
 
 def _stream(setup: TrainingSetup, element: float) -> float:
@@ -121,56 +131,108 @@ def _block_frame(setup: TrainingSetup, columns: list[Linear]) -> float:
     return total
 
 
-def _attention(setup: TrainingSetup) -> float:
-    shard = setup.shard
+def _attention(setup: TrainingSetup, shard: Shape) -> float:
+    if shard.latents:
+        return _latent_attention(setup, shard, shard.latents)
+    if shard.linear_key_dim:
+        return _linear_attention(setup, shard)
     queries = shard.heads * shard.head_dim
     keys = shard.kv_heads * shard.head_dim
     *columns, row = shard.attention_linears
     total = _block_frame(setup, columns)
     if shard.attention.replicated or shard.attention.norms_across_heads:  # the norms of queries and keys
         total += _rms_norm_element(setup) * (queries + keys)
+    if shard.gated_attention:  # the gate, and its product with the attention's result
+        total += 2 * setup.element * queries
 
-    if _keeps_scores(setup):
-        scores = shard.heads * setup.length
-        if shard.attention_dropout or setup.eager_attention:
-            scores *= 3
-        return total + FP32 * (3 * queries + scores) + _inputs(setup, [row])
+    if _keeps_scores(setup, shard):
+        return total + FP32 * (3 * queries + _scores(setup, shard)) + _inputs(setup, [row])
     # SDPA keeps its queries, keys, values and output, and one log-sum-exp for each head.
     total += setup.element * (2 * queries + 2 * keys)
     return total + FP32 * shard.heads + _inputs(setup, [row], saved_anyway=True)
 
 
-def _keeps_scores(setup: TrainingSetup) -> bool:
+def _latent_attention(setup: TrainingSetup, shard: Shape, latents: Latents) -> float:
+    """It saves no less than other attention: in training, every head's keys and values are expanded."""
+    *projections, row = shard.attention_linears
+    expanding = projections[1::2] if latents.queries else projections[-1:]  # each follows its compressor
+    total = _block_frame(setup, [linear for linear in projections if linear not in expanding])
+    for linear in expanding:
+        total += _rms_norm_element(setup) * linear.inputs + _inputs(setup, [linear])
+
+    queries = shard.heads * shard.head_dim  # the keys are as wide
+    values = shard.heads * shard.value_dim
+    if _keeps_scores(setup, shard):
+        return total + FP32 * (2 * queries + values + _scores(setup, shard)) + _inputs(setup, [row])
+    total += FP32 * shard.heads
+    if setup.joins_rows:  # the values, and so the output, are padded to the width of the keys
+        return total + setup.element * 4 * queries + _inputs(setup, [row])
+    expanded = expanding[-1].outputs  # the values are a view of this
+    return total + setup.element * (2 * queries + expanded + values) + _inputs(setup, [row], saved_anyway=True)
+
+
+def _linear_attention(setup: TrainingSetup, shard: Shape) -> float:
+    """The gated delta rule as transformers writes it out, in fp32. The kernels of the fla package save less."""
+    *columns, row = shard.attention_linears
+    keys = shard.linear_key_dim
+    values = shard.head_dim
+    convolution = 2 * setup.element * columns[0].outputs  # its input, and that of its activation
+    state = keys * values / LINEAR_ATTENTION_CHUNK  # one for each chunk
+    rule = FP32 * (8 * keys + 3 * values + 5 * LINEAR_ATTENTION_CHUNK + state)
+    gated_norm = (3 * FP32 + 2 * setup.element) * values
+    return _block_frame(setup, columns) + convolution + shard.heads * (rule + gated_norm) + _inputs(setup, [row])
+
+
+def _scores(setup: TrainingSetup, shard: Shape) -> int:
+    """The scores that attention keeps for a token, if it keeps them."""
+    copies = 3 if shard.attention_dropout or setup.eager_attention else 1
+    return copies * shard.heads * setup.length
+
+
+def _keeps_scores(setup: TrainingSetup, shard: Shape) -> bool:
     """Whether attention has no fused kernel, and so keeps its scores in fp32."""
-    shard = setup.shard
     if setup.eager_attention:
         return True
     if setup.cuda:  # only flash attention takes grouped heads, and it needs 16 bits
         return setup.element == FP32 and shard.kv_heads < shard.heads
-    return bool(shard.attention_dropout or shard.position_buckets)
+    has_narrower_values = shard.value_dim < shard.head_dim and not setup.joins_rows
+    return bool(shard.attention_dropout or shard.position_buckets or has_narrower_values)
 
 
-def _saved_mlp(setup: TrainingSetup) -> float:
+def _saved_mlp(setup: TrainingSetup, shard: Shape) -> float:
     if setup.mlp_tiles > 1:  # a tiled MLP keeps only its input
         return _norms(setup) + _stream(setup, setup.element)
-    return _mlp(setup)
+    return _mlp(setup, shard)
 
 
-def _mlp(setup: TrainingSetup) -> float:
-    shard = setup.shard
+def _mlp(setup: TrainingSetup, shard: Shape) -> float:
+    if shard.experts > 1:
+        return _mixture(setup, shard)
     *columns, row = shard.mlp_linears
-    total = _block_frame(setup, columns)
+    return _block_frame(setup, columns) + _inside_mlp(setup, shard, row)
 
+
+def _mixture(setup: TrainingSetup, shard: Shape) -> float:
+    *columns, row = shard.mlp_linears
+    total = _block_frame(setup, columns + shard.shared_linears[:-1])
+    # For each expert that a token chose here: a copy of its input, the output to weigh, and what lies between.
+    each_choice = setup.element * (2 * shard.hidden + shard.mlp_saved * shard.ffn) + _inputs(setup, [row])
+    total += each_choice * shard.held_experts * shard.expert_use
+    if shard.shared:
+        total += _inside_mlp(setup, shard, shard.shared_linears[-1])
+    if shard.shared and shard.shared.gate:  # the result that it scales
+        total += setup.element * shard.hidden
+    return total
+
+
+def _inside_mlp(setup: TrainingSetup, shard: Shape, row: Linear) -> float:
+    """What a dense MLP or a shared expert saves of its inner features, which are the inputs of its `row`."""
     saved_tensors = shard.mlp_saved
-    if setup.fused and shard.gated and shard.mlp_saved == 3 and shard.experts <= 1:
+    if setup.fused and shard.gated and shard.mlp_saved == 3:
         saved_tensors -= 1  # the fused kernel recomputes the activation
     per_feature = setup.element * saved_tensors
     if shard.mlp_dropout:
         per_feature += _mask_element(setup)
-
-    if shard.experts > 1:  # for each expert that a token chose here: a copy of its input, and the output to weigh
-        each_choice = setup.element * 2 * shard.hidden + per_feature * shard.ffn + _inputs(setup, [row])
-        return total + each_choice * shard.active_ffn / shard.ffn
     # ReLU saves only its output, which is the row's input too.
     row_input_is_saved = shard.mlp_saved == 1 and not shard.mlp_dropout
-    return total + per_feature * shard.active_ffn + _inputs(setup, [row], saved_anyway=row_input_is_saved)
+    return per_feature * row.inputs + _inputs(setup, [row], saved_anyway=row_input_is_saved)

@@ -125,6 +125,7 @@ def _gathered(setup: TrainingSetup) -> float:
         return setup.element * (models * elements(held) + in_flight)
     kept = setup.kept(setup.shard)
     largest = max(size for size, _ in held)
+    largest = max(largest, setup.shard.largest_mixture)  # which is gathered as one
     wanted = kept.always + kept.until_backward + largest + setup.zero("stage3_prefetch_bucket_size")
     return setup.element * min(wanted, elements(held))
 

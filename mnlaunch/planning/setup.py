@@ -266,7 +266,8 @@ class TrainingSetup:
     def has_router_loss(self) -> bool:
         coefficient = as_number(self.job.train.get("router_aux_loss_coef"))
         if coefficient is None:
-            coefficient = self.model.config.value("router_aux_loss_coef", 1)
+            config = self.model.config
+            coefficient = config.value("router_aux_loss_coef", 0 if config.is_recorded else 1)  # DeepSeek-V3 has none
         return self.model.experts > 1 and coefficient != 0
 
     @cached_property
@@ -365,8 +366,8 @@ class TrainingSetup:
                 tensors.append(linear.tensor(rank * linear.outputs))
         adapts_router = any(name.endswith(".weight") for name in lora.parameters)
         if adapts_router:
-            tensors.append((lora.rank * shard.hidden, shard.layers))
-            tensors.append((lora.rank * shard.experts, shard.layers))
+            tensors.append((lora.rank * shard.hidden, shard.mixtures))
+            tensors.append((lora.rank * shard.experts, shard.mixtures))
         embeddings = [name for name in lora.saved if name in VOCABULARY_LAYERS]
         tensors.append((shard.vocab * shard.hidden, len(embeddings)))
         return tensors

@@ -76,8 +76,8 @@ def _micro_batch_seconds(setup: TrainingSetup, batches: MicroBatches, hardware: 
     shard = setup.shard
     # The multiply-adds of one token's forward pass.
     mlp = _weights(shard.mlp_linears)
-    layers = _weights(shard.attention_linears) + mlp * shard.expert_use
-    scores = shard.attentions * shard.heads * shard.head_dim * setup.lengths.mean
+    layers = shard.active_weights
+    scores = shard.score_width * setup.lengths.mean
     head = shard.vocab * shard.hidden
 
     products = 2 if setup.lora else 3  # forward, the input's gradient, the weight's gradient

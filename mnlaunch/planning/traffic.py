@@ -98,12 +98,17 @@ def _summed_gradients(setup: TrainingSetup) -> Tensors:
     tensors = []
     for linear in shard.linears:
         is_replicated = linear.split == "replicated"
+        if linear.experts:  # an expert and its adapter are on one rank
+            continue
         if lora and lora.adapts(linear):
-            tensors.append((lora.rank * shard.hidden, linear.copies))
+            unsplit_side = linear.outputs if linear.split == "row" else linear.inputs
+            tensors.append((lora.rank * unsplit_side, linear.copies))
             if is_replicated:
                 tensors.append((lora.rank * linear.outputs, linear.copies))
         elif not lora and is_replicated:
             tensors.append((linear.inputs * linear.outputs, linear.copies))
+    if shard.mixtures and not lora:  # the routers
+        tensors.append((shard.hidden * shard.experts, shard.mixtures))
     if setup.sequence_parallel and not lora:
         tensors.append((shard.hidden, shard.norms))
     return tensors

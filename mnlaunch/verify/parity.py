@@ -70,10 +70,23 @@ def train_stock(
         trainer = _encoder_decoder_trainer(options, splits)
     else:
         trainer = _decoder_trainer(options, splits, METHODS[method])
+    if micro < global_batch:
+        _weigh_tokens_equally(trainer)
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
     trainer.save_model()
     _write_metrics(trainer.state.log_history, output)
+
+
+def _weigh_tokens_equally(trainer: "Trainer") -> None:
+    """Has SFT's loss be the mean over a step's tokens, as it is when the step is one micro-batch.
+
+    For some multimodal classes, such as Qwen3.5-MoE's, transformers would average the micro-batches' means instead.
+    """
+    import trl
+
+    if isinstance(trainer, trl.SFTTrainer):
+        trainer.model_accepts_loss_kwargs = True
 
 
 def _filled(options_class: type, options: dict[str, Any]) -> Any:

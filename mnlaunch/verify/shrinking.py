@@ -6,13 +6,14 @@ import math
 from transformers import PreTrainedConfig
 
 from mnlaunch.families.config import EXPERT_COUNTS
+from mnlaunch.job.layout import divisors
 from mnlaunch.verify.tiny import has_towers, language_config
 
 _HEAD_SIZE = 8  # the smallest that a GPU's fused attention kernels take
 _MLP_WIDTH = 64
 _EXPERT_WIDTH = 32  # an expert is not split, and the stock grouped product needs rows that are a multiple of 16 bytes
 _VOCABULARY = 128
-_EXPERTS = 4
+_EXPERTS = 4  # in each of a router's groups
 _WINDOW = 8
 
 # The names that families give to each kind of size.
@@ -136,7 +137,9 @@ def _shrink_heads(config: PreTrainedConfig) -> None:
     head_size = _HEAD_SIZE if adds_up else 2 * _HEAD_SIZE
     config.hidden_size = heads * _HEAD_SIZE
 
-    if not hasattr(config, "qk_rope_head_dim"):  # latent attention sizes its own heads
+    if hasattr(config, "qk_rope_head_dim"):
+        _shrink_latent_heads(config)
+    else:
         for name in ("d_kv", "head_dim"):
             if name in vars(config):
                 _replace_if_set(config, name, head_size)
@@ -148,6 +151,19 @@ def _shrink_heads(config: PreTrainedConfig) -> None:
     for name in _LOW_RANKS:
         _replace_if_set(config, name, 2 * _HEAD_SIZE)
     _replace_if_set(config, "rotary_dim", _HEAD_SIZE // 2)
+
+
+def _shrink_latent_heads(config: PreTrainedConfig) -> None:
+    """Narrows the heads of latent attention. Its values stay narrower than its keys."""
+    if not getattr(config, "qk_nope_head_dim", None) or not getattr(config, "qk_rope_head_dim", None):
+        return
+    if vars(config).get("head_dim") == config.qk_rope_head_dim:  # the rotary embedding is sized by it
+        config.head_dim = _HEAD_SIZE
+        config.qk_rope_head_dim = _HEAD_SIZE
+    config.qk_nope_head_dim = _HEAD_SIZE
+    config.v_head_dim = _HEAD_SIZE
+    if "qk_head_dim" in vars(config):
+        config.qk_head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
 
 
 def _shrink_mlps(config: PreTrainedConfig, tp: int) -> None:
@@ -172,21 +188,41 @@ def _shrink_experts(config: PreTrainedConfig, tp: int) -> None:
     if not counts:
         return
 
+    width = math.ceil(tp / _EXPERT_WIDTH) * _EXPERT_WIDTH  # a shared expert of this width is split
     if hasattr(config, "moe_intermediate_size"):
-        config.moe_intermediate_size = _EXPERT_WIDTH
+        config.moe_intermediate_size = width
     else:
-        config.intermediate_size = _EXPERT_WIDTH
+        config.intermediate_size = width
 
-    has_dense_layers = getattr(config, "mlp_only_layers", None) or getattr(config, "decoder_sparse_step", 1) > 1
-    if has_dense_layers:  # the first layer stays dense, and the second has experts
+    # The first layer stays dense, and the second has experts.
+    _replace_if_set(config, "first_k_dense_replace", 1)
+    if getattr(config, "mlp_only_layers", None) or getattr(config, "decoder_sparse_step", 1) > 1:
         config.mlp_only_layers = [0]
         config.decoder_sparse_step = 1
 
-    routes_by_group = (getattr(config, "n_group", None) or 1) > 1  # each group has a fixed number of experts
-    if getattr(config, "num_experts_per_tok", None) and not routes_by_group:
+    if getattr(config, "num_experts_per_tok", None):
         config.num_experts_per_tok = min(config.num_experts_per_tok, 2)
+        groups = _shrink_expert_groups(config)
         for name, count in counts.items():
-            setattr(config, name, min(count, _small_size_like(count, _EXPERTS, tp)))
+            setattr(config, name, _few_experts(count, groups, tp))
+
+
+def _shrink_expert_groups(config: PreTrainedConfig) -> int:
+    """Leaves a router that chooses by group the fewest groups that its experts divide into. Returns their number."""
+    real_groups = getattr(config, "n_group", None) or 1
+    if real_groups == 1:
+        return 1
+    groups = divisors(real_groups)[1]
+    leaves_out_groups = (getattr(config, "topk_group", None) or real_groups) < real_groups
+    config.n_group = groups
+    config.topk_group = groups - 1 if leaves_out_groups else groups
+    return groups
+
+
+def _few_experts(count: int, groups: int, tp: int) -> int:
+    """A small number of experts that divides into the groups, and leaves the remainder by `tp` that `count` does."""
+    candidates = range(_small_size_like(count, _EXPERTS * groups, tp), count, 2 * tp)
+    return next((few for few in candidates if few % groups == 0), count)
 
 
 def _shrink_rope(config: PreTrainedConfig) -> None:

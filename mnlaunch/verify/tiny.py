@@ -20,6 +20,8 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from mnlaunch.families.experts import ROUTER_BIAS
+
 PAD, EOS, UNKNOWN = 0, 1, 2
 
 _SPECIAL_WORDS = ["<pad>", "</s>", "<unk>", "user", "assistant"]  # the first ids of the vocabulary
@@ -98,6 +100,9 @@ def save_with_noise(model: PreTrainedModel, folder: Path) -> None:
             # Zero biases and unit norms would hide a bias that is added twice.
             if parameter.ndim == 1 or name.endswith("_proj_bias"):
                 parameter += 0.1 * torch.randn_like(parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith(ROUTER_BIAS):  # at zero, it could be lost unnoticed
+                buffer += 0.1 * torch.randn_like(buffer)
     model.save_pretrained(folder)
 
 

@@ -20,6 +20,8 @@ SMOL = json.loads((CONFIGS / "smol-135m.json").read_text())
 _DECODER = {"hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 3, "num_attention_heads": 6}
 _DECODER |= {"num_key_value_heads": 2}
 _T5 = {"d_model": 40, "d_ff": 70, "d_kv": 16, "num_heads": 3, "num_layers": 2}
+_SHARED = {"num_experts": 8, "moe_intermediate_size": 24, "shared_expert_intermediate_size": 30}
+_GROUPED = {"n_routed_experts": 16, "moe_intermediate_size": 24, "n_shared_experts": 2}
 SIZES = [
     ("llama", {**_DECODER, "attention_bias": True, "mlp_bias": True, "head_dim": 10}),
     ("llama", {**_DECODER, "tie_word_embeddings": True}),
@@ -31,6 +33,14 @@ SIZES = [
     ("qwen3_moe", {**_DECODER, "num_experts": 8, "moe_intermediate_size": 24, "mlp_only_layers": [0]}),
     ("qwen3_moe", {**_DECODER, "num_experts": 8, "moe_intermediate_size": 24, "decoder_sparse_step": 2}),
     ("gpt_oss", {**_DECODER, "num_local_experts": 5, "head_dim": 8}),
+    ("qwen2_moe", {**_DECODER, **_SHARED, "decoder_sparse_step": 2, "qkv_bias": False}),
+    ("qwen2_moe", {**_DECODER, **_SHARED, "mlp_only_layers": [0, 1, 2]}),
+    ("qwen3_5_moe_text", {**_DECODER, **_SHARED, "full_attention_interval": 3, "mlp_only_layers": [0]}),
+    ("olmoe", {**_DECODER, "num_experts": 8, "attention_bias": True}),
+    ("glm4_moe", {**_DECODER, **_GROUPED, "attention_bias": True}),
+    ("glm4_moe", {**_DECODER, **_GROUPED, "use_qk_norm": True, "first_k_dense_replace": 0, "n_shared_experts": 0}),
+    ("deepseek_v3", {**_DECODER, **_GROUPED, "first_k_dense_replace": 1, "attention_bias": True}),
+    ("deepseek_v3", {**_DECODER, **_GROUPED, "first_k_dense_replace": 2, "q_lora_rank": None, "v_head_dim": 20}),
     ("gpt2", {"n_embd": 48, "n_head": 6, "n_layer": 2}),
     ("t5", _T5),
     ("t5", {**_T5, "feed_forward_proj": "gated-gelu", "num_decoder_layers": 3}),
@@ -57,6 +67,7 @@ MULTIMODAL = [
     {"model_type": "gemma3", "text_config": _FEW, "vision_config": {**_FEW, "vision_use_head": False}},
     {"model_type": "mistral3", "text_config": _FEW, "vision_config": {}, "tie_word_embeddings": False},
     {"model_type": "qwen3_5", "text_config": {"num_hidden_layers": 5}, "vision_config": {}},
+    {"model_type": "qwen3_5_moe", "text_config": {"num_hidden_layers": 5}, "vision_config": {}},
     {"model_type": "phi4_multimodal", **_FEW, "vision_config": {}, "audio_config": {}},
 ]
 
@@ -105,6 +116,51 @@ def test_counts_the_active_parameters():
 )
 def test_counts_the_parameters_of_known_models(name, published):
     assert shape_of(read_config(CONFIGS / f"{name}.json")).parameters == published
+
+
+# Published mixtures: how each differs from its type's default config, and the billions of parameters, all and active.
+_GLM = {"model_type": "glm4_moe", "head_dim": 128, "attention_bias": True}
+_GLM_355B = {"hidden_size": 5120, "intermediate_size": 12288, "moe_intermediate_size": 1536, "use_qk_norm": True}
+_GLM_355B |= {"num_hidden_layers": 92, "n_routed_experts": 160, "first_k_dense_replace": 3}
+MIXTURES = {
+    "DeepSeek-V3": ({"model_type": "deepseek_v3"}, 671.0, 37.6),
+    "GLM-4.5": (_GLM | _GLM_355B, 352.8, 33.6),
+    "GLM-4.5-Air": (_GLM, 106.9, 13.4),
+    "Qwen1.5-MoE-A2.7B": ({"model_type": "qwen2_moe"}, 14.3, 2.7),
+    "Qwen3.5-35B-A3B": ({"model_type": "qwen3_5_moe_text"}, 34.7, 3.5),
+    "OLMoE-1B-7B": ({"model_type": "olmoe", "intermediate_size": 1024}, 6.9, 1.3),
+}
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_counts_published_mixtures(name):
+    data, total, active = MIXTURES[name]
+    model = model_from(data)
+    assert (round(model.parameters / 1e9, 1), round(model.active_parameters / 1e9, 1)) == (total, active)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MIXTURES)
+def test_a_published_mixture_and_its_shards_are_what_the_ranks_would_hold(name):
+    import torch
+    import transformers
+
+    from mnlaunch.job.layout import Layout
+    from mnlaunch.training.mesh import Mesh
+    from mnlaunch.training.model.tensor_parallel.parallelize import parallelize
+
+    data = MIXTURES[name][0]
+    config = transformers.AutoConfig.for_model(**data)
+    model = model_from(data)
+    for tp, rank in ((8, 0), (6, 5)):
+        with torch.device("meta"):
+            built = transformers.AutoModelForCausalLM.from_config(config)
+        assert model.parameters == built.num_parameters()
+        routed = sum(each.numel() for path, each in built.named_parameters() if ".experts." in path)
+        idle = routed * (1 - config.num_experts_per_tok / model.experts)
+        assert model.active_parameters == pytest.approx(built.num_parameters() - idle, abs=1)
+        parallelize(built, Mesh(torch.device("cpu"), Layout(1, tp, tp), rank=rank), sequence_parallel=False)
+        assert model.shard(tp, rank).parameters == built.num_parameters()
 
 
 def test_a_shard_holds_whole_experts():

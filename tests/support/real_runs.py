@@ -26,6 +26,11 @@ from tests.support.workload import merged
 LENGTH, VOCABULARY = 64, 2001
 _LLAMA = {"hidden_size": 192, "intermediate_size": 520, "num_hidden_layers": 4, "num_attention_heads": 6}
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+_GROUPED = {"n_routed_experts": 8, "n_group": 2, "topk_group": 2, "num_experts_per_tok": 2}
+_GROUPED |= {"moe_intermediate_size": 96, "first_k_dense_replace": 1}
+_LATENT = {"q_lora_rank": 64, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
+_HYBRID = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
+_HYBRID |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 MODELS = {
     "llama": {**_LLAMA, "num_key_value_heads": 3},
     "mistral": {**_LLAMA, "intermediate_size": 512, "num_key_value_heads": 2, "hidden_size": 384},
@@ -33,6 +38,8 @@ MODELS = {
     "gpt2": {"n_embd": 192, "n_layer": 3, "n_head": 6, "n_positions": 128},
     "t5": {"d_model": 128, "d_ff": 512, "d_kv": 32, "num_heads": 4, "num_layers": 2},
     "qwen3_moe": {**_LLAMA, **_EXPERTS, "num_key_value_heads": 2, "head_dim": 32},
+    "deepseek_v3": {**_LLAMA, **_GROUPED, **_LATENT, "num_key_value_heads": 6},
+    "qwen3_5_moe_text": {**_LLAMA, **_EXPERTS, **_HYBRID, "shared_expert_intermediate_size": 96},
     "gemma3": {
         "text_config": {**_LLAMA, "num_key_value_heads": 2, "head_dim": 32, "vocab_size": VOCABULARY},
         "vision_config": {**_LLAMA, "image_size": 32, "patch_size": 8},
@@ -77,6 +84,9 @@ CASES = {
     "T5, tp 2, ZeRO-3": ("t5", 2, 3, 4, {}),
     "Qwen3-MoE, tp 2, ZeRO-3, SP": ("qwen3_moe", 2, 3, 2, _SPLIT),
     "Gemma 3 with its tower, tp 2, ZeRO-3": ("gemma3", 2, 3, 4, {}),
+    "DeepSeek-V3, tp 2, ZeRO-3, SP": ("deepseek_v3", 2, 3, 2, _SPLIT),
+    "DeepSeek-V3, FSDP2, tp 2, bf16": ("deepseek_v3", 2, 3, 2, _FSDP2 | _BF16),
+    "Qwen3.5-MoE, tp 2, ZeRO-3": ("qwen3_5_moe_text", 2, 3, 2, {}),
 }
 
 # Of this one, only the model states are held to their limit: the experts' adapters save more activations.

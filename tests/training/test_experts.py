@@ -10,7 +10,7 @@ from mnlaunch.findings import Failure
 from mnlaunch.verify import tiny
 from mnlaunch.verify.parity import Differences, read_metrics, read_weights, train_stock
 from mnlaunch.verify.shrinking import shrink
-from tests.support.experts import ATTENTION_LORA, CONFIGS, EXPERT_LORA, SIZES, starve, workload_of
+from tests.support.experts import ATTENTION_LORA, CONFIGS, EXPERT_LORA, SIZES, cases, starve, workload_of
 from tests.support.families import ALL_LINEAR
 from tests.support.interruptions import stop_after
 from tests.support.workload import GLOBAL_BATCH
@@ -18,14 +18,6 @@ from tests.support.workload import GLOBAL_BATCH
 ADAPTERS = {"full": {}, "attention": ATTENTION_LORA, "experts": EXPERT_LORA, "all": ALL_LINEAR}
 ADAPTERS["router"] = {**EXPERT_LORA, "lora_target_parameters": ["router.weight", "down_proj"], "lora_r": 3}
 ADAPTERS["saved"] = {**ATTENTION_LORA, "lora_modules_to_save": ["gate"]}
-
-
-def cases(representative, matrix):
-    """The representative ones are slow tests, and the rest a sweep."""
-    return [
-        pytest.param(*case, marks=pytest.mark.slow if case in representative else pytest.mark.sweep)
-        for case in dict.fromkeys([*representative, *matrix])
-    ]
 
 
 def layout(tp, stage, sequence_parallel=False):
@@ -213,7 +205,7 @@ def test_in_bf16_peers_hold_their_own_experts_and_draw_the_same_jitter(pool, tmp
 @pytest.mark.parametrize(
     ("config", "tp", "reason"),
     [
-        (lambda: hf.Qwen2MoeConfig(**SIZES), 2, "of those TP splits gpt_oss, mixtral, qwen3_moe"),
+        (lambda: hf.PhimoeConfig(**SIZES), 2, "of those TP splits deepseek_v3, glm4_moe, gpt_oss"),
         (lambda: CONFIGS["mixtral"](num_local_experts=3), 4, "only 3 experts"),
     ],
     ids=["another-family", "too-few-experts"],

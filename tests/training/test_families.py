@@ -191,7 +191,7 @@ def test_sequence_parallel_saves_fewer_activations(pool, tmp_path, checkpointing
 @pytest.mark.parametrize(
     ("config", "parallel", "reason", "fix"),
     [
-        (lambda: hf.Qwen2MoeConfig(**UNEVEN), {"tp": 2}, "mixture of experts", "tp to 1"),
+        (lambda: hf.PhimoeConfig(**UNEVEN), {"tp": 2}, "mixture of experts", "tp to 1"),
         (lambda: tiny.llama(quantization_config={"quant_method": "awq", "bits": 4}), {"tp": 2}, "quantized", "to 1"),
         (CONFIGS["gpt2"], {"tp": 4}, "only 3 attention heads", "tp to 2"),
         (lambda: hf.BloomConfig(n_layer=1, vocab_size=101), {"tp": 2}, "no TP plan", "tp to 1"),

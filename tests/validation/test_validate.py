@@ -48,7 +48,7 @@ def planned(folder, *keys, **job):
     ("config", "train", "words"),
     [
         (STABLELM, {}, "no TP plan"),
-        ({**LLAMA, "model_type": "qwen2_moe"}, {}, "mixture of experts"),
+        ({**LLAMA, "model_type": "phimoe"}, {}, "mixture of experts"),
         ({**GPT_OSS, "quantization_config": {"quant_method": "mxfp4"}}, {}, "quantized with mxfp4"),
         (MIXTRAL, {**LORA, "lora_target_modules": "q_proj", "load_in_4bit": True}, "dense decoder"),
         ({**MIXTRAL, "num_local_experts": 1}, {}, "only 1 expert"),

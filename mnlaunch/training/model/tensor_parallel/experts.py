@@ -2,7 +2,7 @@
 
 The mixture is a TP block like a dense MLP, so no token is sent to an expert: its input is already on every rank, and
 the ranks' outputs are summed. A rank that gets no token runs the same steps on no rows, and so joins every collective
-and gives every weight a gradient.
+and gives every weight a gradient. A shared expert is split by feature, and its partial result joins the same sum.
 """
 
 from collections.abc import Callable, Iterator
@@ -71,6 +71,7 @@ def route_own_share(mesh: Mesh, router: Callable[[Tensor], Routing], hidden: Ten
     One rank must decide for each token, since copies of a 16-bit router differ by rounding and would break ties
     differently.
     """
+    hidden = hidden.flatten(0, -2)  # some mixtures leave this to their router
     tokens = Split(0, shares(len(hidden), mesh.tp.size))
     logits, weights, chosen = router(tokens.take(hidden, mesh.tp.rank))
     return (

@@ -109,19 +109,10 @@ class _Parallelizer:
     def split_block(self, plan: BlockPlan) -> None:
         """Splits an attention or an MLP, with one collective at its input and one at its output."""
         block, module = plan.block, plan.module
-        columns = plan.children(block.columns)
-        for name, column in columns.items():
-            self._split_column(plan, name, column)
-        for table in plan.children(block.head_tables).values():
-            self._shard(table.weight, Split(1, plan.counts))
-        for name in block.head_vectors:
-            vector = getattr(module, name)
-            self._shard(vector, Split(0, plan.sizes(len(vector))))
-        for name, convolution in plan.children(block.convolutions).items():
-            self._shard(convolution.weight, plan.split(name))
-        self._shard_row(plan.row, plan.sizes(features(plan.row).inputs))
+        self._split_layers(plan)
 
-        overlap = Overlap(list(columns.values()), self.group)
+        projections = plan.children((*block.compressors, *block.columns))
+        overlap = Overlap(list(projections.values()), self.group)
         hooks.before_call(module, partial(self._enter_block, module, overlap))
         hooks.after(plan.row, self._leave_block)
         hooks.on_exit(module, overlap.end)
@@ -148,7 +139,7 @@ class _Parallelizer:
         hooks.on_exit(row, self.rng.use_shared)
 
     def split_experts(self, plan: ExpertsPlan) -> None:
-        """Gives this rank its experts of one mixture, and its share of the routing."""
+        """Gives this rank its experts of one mixture, its share of the routing, and its slice of a shared expert."""
         mixture = plan.module
         for parameter, split in experts.expert_splits(mixture.experts, plan.counts):
             self._shard(parameter, split)
@@ -158,6 +149,8 @@ class _Parallelizer:
         for router in plan.routers:
             self._pin(router, partial(experts.route_own_share, self.mesh, _class_forward(router)))
         self._pin(mixture, _class_forward(mixture))
+        if plan.shared:
+            self._split_shared_expert(plan.shared)
         jitters = bool(getattr(mixture, "jitter_noise", 0))
         hooks.before(mixture, partial(self._enter_experts, jitters))
         hooks.after(mixture, lambda outputs: collectives.leave(outputs, self.group, self.sequence))
@@ -208,6 +201,33 @@ class _Parallelizer:
         hooks.before(table, own_ids)
         hooks.after(table, summed)
 
+    def _split_layers(self, plan: BlockPlan) -> None:
+        """Shards the weights of a TP block. Its inputs must then be full, and its outputs are partial sums."""
+        block = plan.block
+        for name, column in plan.children(block.columns).items():
+            self._split_column(plan, name, column)
+        for table in plan.children(block.head_tables).values():
+            self._shard(table.weight, Split(1, plan.counts))
+        for name in block.head_vectors:
+            vector = getattr(plan.module, name)
+            self._shard(vector, Split(0, plan.sizes(len(vector))))
+        for name, convolution in plan.children(block.convolutions).items():
+            self._shard(convolution.weight, plan.split(name))
+        self._shard_row(plan.row, plan.sizes(features(plan.row).inputs))
+
+        # LoRA's dropout is on a projection's input, which for all but the row is the same on every rank.
+        for projection in plan.children((*block.compressors, *block.columns)).values():
+            for dropout in getattr(projection, "lora_dropout", {}).values():
+                hooks.on_entry(dropout, self.rng.use_shared)
+                hooks.on_exit(dropout, self.rng.use_local)
+
+    def _split_shared_expert(self, plan: BlockPlan) -> None:
+        """It is a TP block without collectives of its own, since those of its mixture enclose it."""
+        self._split_layers(plan)
+        hooks.on_entry(plan.module, self.rng.use_local)
+        hooks.on_exit(plan.module, self.rng.use_shared)
+        marks.mark_block(plan.module, self, heads=None)
+
     def _split_column(self, plan: BlockPlan, name: str, column: nn.Module) -> None:
         """Splits one column of a TP block, and any norm over its outputs."""
         norm = plan.norm_of(name)
@@ -219,10 +239,6 @@ class _Parallelizer:
             if norm:
                 self._shard(norm.weight, split)
                 self._pin(norm, partial(heads.norm_across_heads, norm, sum(split.sizes), self.group))
-        # LoRA's dropout is on the column's input, which is the same on every rank.
-        for dropout in getattr(column, "lora_dropout", {}).values():
-            hooks.on_entry(dropout, self.rng.use_shared)
-            hooks.on_exit(dropout, self.rng.use_local)
 
     def _split_gathered_column(self, column: nn.Module, outputs: int) -> None:
         """Splits a projection with this many `outputs`, and gathers them after each call."""

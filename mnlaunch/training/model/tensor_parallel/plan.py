@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from mnlaunch.families.blocks import TPBlock, Unsplittable, split_heads
 from mnlaunch.families.catalog import Family, check_weights, family_of
 from mnlaunch.families.config import EXPERT_COUNTS
-from mnlaunch.families.experts import PROJECTIONS, Experts, check_expert_count
+from mnlaunch.families.experts import PROJECTIONS, Experts, SharedExpert, check_expert_count, check_shared_width
 from mnlaunch.families.quantization import ONLY_UNDER_LORA
 from mnlaunch.findings import Failure
 from mnlaunch.job.layout import Layout, shares
@@ -111,11 +111,13 @@ class ExpertsPlan:
         module: The module that holds the router and the experts.
         routers: The router, and any trained copy of it that PEFT keeps.
         counts: Each rank's number of experts.
+        shared: How the shared expert is split, if there is one.
     """
 
     module: Any
     routers: list[nn.Module]
     counts: tuple[int, ...]
+    shared: BlockPlan | None = None
 
 
 class ModelPlan(NamedTuple):
@@ -209,7 +211,7 @@ def features(module: nn.Module) -> Features:
 
 
 def _children(module: nn.Module, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: getattr(module, name) for name in names if hasattr(module, name)}
+    return {name: getattr(module, name) for name in names if getattr(module, name, None) is not None}
 
 
 def _plan_experts(description: Experts, model: PreTrainedModel, tp: int) -> dict[str, ExpertsPlan]:
@@ -218,8 +220,8 @@ def _plan_experts(description: Experts, model: PreTrainedModel, tp: int) -> dict
     for path, mixture in model.named_modules():
         if not fnmatchcase(path, description.module) or not hasattr(mixture, "experts"):
             continue
-        if {name for name, _ in mixture.named_children()} != {description.router, "experts"}:
-            raise Unsplittable(f"{path} is not made of a router and experts")
+        if {name for name, _ in mixture.named_children()} != description.children:
+            raise Unsplittable(f"{path} is not made of {', '.join(sorted(description.children))}")
         experts, wrappers = unwrap(mixture.experts)
         if isinstance(experts, ModulesToSaveWrapper):
             raise Unsplittable(f"modules_to_save has {path}.experts")
@@ -228,8 +230,22 @@ def _plan_experts(description: Experts, model: PreTrainedModel, tp: int) -> dict
         count = len(experts.down_proj)
         check_expert_count(count, tp)
         router = unwrap(getattr(mixture, description.router)).module
-        plans[path] = ExpertsPlan(mixture, base_layers(router), shares(count, tp))
+        shared = _plan_shared_expert(description.shared, mixture, path, tp) if description.shared else None
+        plans[path] = ExpertsPlan(mixture, base_layers(router), shares(count, tp), shared)
     return plans
+
+
+def _plan_shared_expert(description: SharedExpert, mixture: nn.Module, path: str, tp: int) -> BlockPlan | None:
+    """None for one without features, which is how a config turns it off."""
+    module = getattr(mixture, description.name)
+    path = f"{path}.{description.name}"
+    if isinstance(module, ModulesToSaveWrapper):
+        raise Unsplittable(f"modules_to_save has {path}")
+    block = description.block
+    _check_layers(block, module, path)
+    width = features(getattr(module, block.row)).inputs
+    check_shared_width(width, tp)
+    return BlockPlan(block, module, shares(width, tp)) if width else None
 
 
 def _check_adapters(model: nn.Module, mixtures: list[ExpertsPlan]) -> None:
