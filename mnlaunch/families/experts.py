@@ -66,7 +66,7 @@ class SharedExpert:
 
 @dataclass(frozen=True)
 class Experts:
-    """A block in the MLP's place, with a router, a child named `experts`, perhaps a shared expert, and no other weights.
+    """A block in the MLP's place, made of a router, a child named `experts`, and perhaps a shared expert.
 
     The router's own code chooses a token's experts, so its rule (softmax or sigmoid, by group, with a bias) needs no
     description.

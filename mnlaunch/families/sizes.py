@@ -1,7 +1,7 @@
 """Reads a language model's sizes from its config.json.
 
-Each public function but `with_experts` is the `read_shape` of some families in the catalog. It gets the config, and then
-the family's TP blocks.
+Each public function but `with_experts` is the `read_shape` of some families in the catalog. It gets the config, and
+then the family's TP blocks.
 """
 
 from collections import Counter
