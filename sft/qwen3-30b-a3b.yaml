@@ -18,7 +18,7 @@ precision: bf16
 
 batch:
   global: 128
-  micro: 64
+  micro: 32
 
 train:
   model_name_or_path: Qwen/Qwen3-30B-A3B
