@@ -1,6 +1,7 @@
 """The signatures under signatures/, and the patterns that find them."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from importlib.resources import files
@@ -80,13 +81,14 @@ class Signature:
     pattern: Pattern | None = None
     needs: str | None = None  # a clue that must be somewhere in the logs too
     unless: str | None = None  # a clue after which the pattern no longer counts
+    explains: tuple[str, ...] = ()  # the codes of later errors that follow from it
     frame: str | None = None  # a pattern for the traceback's innermost frame
     fallback: bool = False  # with a frame: only for an error that no other signature knows
 
     @property
     def key(self) -> str:
         """What tells it from other signatures. Entries may share a code, and still rank apart."""
-        return f"{self.code} {self.kind} {self.needs}"
+        return f"{self.code} {self.kind} {self.needs} {bool(self.explains)}"
 
     @property
     def consequence(self) -> bool:
@@ -132,5 +134,5 @@ def _load(name: str) -> Any:
     return yaml.load(text, LOADER)
 
 
-def _signature(patterns: list[str], **fields: Any) -> Signature:
-    return Signature(pattern=Pattern(*patterns, lowered=True), **fields)
+def _signature(patterns: list[str], explains: Sequence[str] = (), **fields: Any) -> Signature:
+    return Signature(pattern=Pattern(*patterns, lowered=True), explains=tuple(explains), **fields)

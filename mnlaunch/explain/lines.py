@@ -71,7 +71,7 @@ _VAGUE_MATCH = Match(VAGUE, "vague", raised=False)
 
 
 def matches_of(text: str, lowered: str, known: Catalogue) -> tuple[Match, ...]:
-    """What a line may mean: the signatures that need a clue, up to the first that needs none, or an unknown error.
+    """What a line may mean: the signatures that depend on a clue, up to the first that does not, or an unknown error.
 
     Args:
         text: The line.
@@ -108,7 +108,7 @@ def _error_matches(text: str, lowered: str, known: Catalogue, exception: re.Matc
         if not signature.frame and signature.pattern and signature.pattern.search(lowered):
             raised = is_exception if signature.kind == "unknown" else not is_warning
             matches.append(Match(signature, signature.key, raised, is_exception))
-            if not signature.needs:
+            if not signature.needs and not signature.unless:
                 return tuple(matches)
     if unknown := _unknown_match(text, lowered, exception, is_warning):
         matches.append(unknown)

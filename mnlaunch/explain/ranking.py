@@ -35,10 +35,24 @@ def _rank_attempt(attempt: list[LogEvent]) -> list[LogEvent]:
     first, second, *rest = events
     if first.signature.code == "rank-crashed" and any(_led_to(event, first) for event in events[1:]):
         events = [second, first, *rest]
-    if earlier := _earlier_error_of_other_ranks(events):
+    if earlier := _earlier_error_that_explains(events) or _earlier_error_of_other_ranks(events):
         events.remove(earlier)
         events.insert(0, earlier)
     return events
+
+
+def _earlier_error_that_explains(events: list[LogEvent]) -> LogEvent | None:
+    """An error that a job may survive, but from which the one at the head of `events` follows."""
+    head = events[0]
+    timeline = _timeline(events)
+    for event in timeline[: timeline.index(head)]:
+        if head.signature.code in event.signature.explains and not event.survived:
+            return event
+    return None
+
+
+def _timeline(events: list[LogEvent]) -> list[LogEvent]:
+    return _in_time_order(sorted(events, key=lambda event: event.position))
 
 
 def _earlier_error_of_other_ranks(events: list[LogEvent]) -> LogEvent | None:
@@ -49,7 +63,7 @@ def _earlier_error_of_other_ranks(events: list[LogEvent]) -> LogEvent | None:
     cause = events[0]
     if cause.signature.kind != "cause" or not cause.raised:
         return None
-    timeline = _in_time_order(sorted(events, key=lambda event: event.position))
+    timeline = _timeline(events)
     for event in timeline[: timeline.index(cause)]:
         ranks = event.origin.ranks
         if event.signature.kind == "unknown" and event.raised and ranks and ranks.isdisjoint(cause.origin.ranks):

@@ -10,7 +10,7 @@ EXCEPTION = Pattern(
     r"((?:\w+\.){0,12}(?:(?:[A-Z]\w{0,60})?(?:Error|Exception)(?:: .*|$)"
     r"|[a-z]{2,30}(?:error|exception): .*)|(?:Runtime|Value|Import)Error:$|what\(\): .*)"
 )
-FRAME = re.compile(rb'"([^"]{1,500})", line (\d+), in (\S+)')
+FRAME = re.compile(rb'"([^"]{1,500})", line (\d+)(?:, in (\S+)|\s*$)')
 # The line that ends a traceback, whatever its exception is called.
 _LAST_LINE = re.compile(rb"(?:\w+\.){0,12}[A-Z]\w{2,60}(?:: .*)?")
 
@@ -35,7 +35,8 @@ def last_frame(before: bytes, line: bytes) -> str | None:
     label = re.match(rb".{0,80}?\[rank\d+\]:", line)
     for row in reversed(_rows_above(before, label[0] if label else b"")):
         if frame := FRAME.search(row):
-            return (b"%s:%s, in %s" % frame.groups()).decode(errors="replace")
+            path, number, function = (part.decode(errors="replace") for part in frame.groups(b""))
+            return f"{path}:{number}, in {function}" if function else f"{path}:{number}"
         if b"Error: " in row and label:
             break
     return None

@@ -218,8 +218,9 @@ def _nothing_fits(
     ways = [f"use {_cluster(setup, cluster)}" for cluster in clusters]
     if length := remedies.longest_length(setup, hardware):
         ways.append(f"set train.max_length to {length}")
-    if remedies.fits_with_lora(setup, hardware):
-        ways.append("train a LoRA adapter (train.use_peft, with lora_target_modules: all-linear)")
+    if targets := remedies.lora_targets_that_fit(setup, hardware):
+        names = targets if isinstance(targets, str) else f"[{', '.join(targets)}]"
+        ways.append(f"train a LoRA adapter (train.use_peft, with lora_target_modules: {names})")
     if not clusters:
         message += f"\nMore nodes do not help: no layout fits on up to {remedies.MAX_NODES} of them."
         if setup.quantized_element:

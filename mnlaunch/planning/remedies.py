@@ -8,14 +8,17 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
+from mnlaunch.findings import ok
 from mnlaunch.job.layout import Layout, divisors
 from mnlaunch.planning.hardware import Hardware
 from mnlaunch.planning.search import Choice, Estimate, any_that_fits
 from mnlaunch.planning.setup import TrainingSetup
 from mnlaunch.validation.trl_trainers import depends_on_micro_batch
+from mnlaunch.validation.validate import LAYOUT_CODES, job_findings
 
 MAX_NODES = 1024
 _SHORTEST_LENGTH = 128
+_LORA_TARGETS: tuple[list[str] | str, ...] = ("all-linear", ["q_proj", "k_proj", "v_proj", "o_proj"])
 
 
 def larger_clusters(setup: TrainingSetup, hardware: Hardware) -> list[Estimate]:
@@ -77,10 +80,17 @@ def longest_length(setup: TrainingSetup, hardware: Hardware) -> int | None:
     return None
 
 
-def fits_with_lora(setup: TrainingSetup, hardware: Hardware) -> bool:
-    """Whether a full fine-tune would fit its cluster with LoRA on all its linear layers."""
-    adapted = _with_train(setup, use_peft=True, lora_target_modules="all-linear")
-    return not setup.lora and any_that_fits(adapted, hardware) is not None
+def lora_targets_that_fit(setup: TrainingSetup, hardware: Hardware) -> list[str] | str | None:
+    """For a full fine-tune, `lora_target_modules` with which it would be a valid LoRA job that fits its cluster."""
+    if setup.lora:
+        return None
+    for targets in _LORA_TARGETS:
+        adapted = _with_train(setup, use_peft=True, lora_target_modules=targets)
+        findings = job_findings(adapted.job, config=setup.model.config)
+        is_valid = ok(finding for finding in findings if finding.code not in LAYOUT_CODES)
+        if is_valid and any_that_fits(adapted, hardware):
+            return targets
+    return None
 
 
 def _layouts_with(setup: TrainingSetup, tp: int, node_counts: range) -> list[Layout]:

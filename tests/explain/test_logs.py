@@ -219,11 +219,16 @@ def test_what_cannot_be_read_is_a_usage_error(tmp_path):
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
-def test_a_log_that_is_not_utf_8_is_refused_and_not_found_clean(tmp_path, encoding, pack):
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
+def test_a_log_in_a_wide_encoding_reads_like_one_in_utf_8(tmp_path, encoding, pack):
     (tmp_path / "run.log").write_bytes(pack(text_of("recorded/weight-not-gathered").encode(encoding)))
-    verdict = explain(tmp_path / "run.log")
-    assert verdict["status"] == 2 and "not UTF-8" in verdict["findings"][0]["message"]
+    wide, plain = cause(tmp_path / "run.log"), cause(*RUNS["recorded/weight-not-gathered"])
+    assert (wide["message"], wide["line"]) == (plain["message"], plain["line"])
+
+
+def test_utf_16_that_was_appended_to_a_log_is_read_too():
+    log = b"step 1\n" * 1000 + "RuntimeError: CUDA out of memory\r\n".encode("utf-16-le")
+    assert cause(stdin=log)["code"] == "gpu-out-of-memory"
 
 
 def test_secrets_and_terminal_commands_in_a_log_are_not_printed():

@@ -186,8 +186,8 @@ def test_all_advice_on_a_job_that_does_not_fit_holds_when_it_is_followed(seed):
         return
     fix = result["findings"][-1]["fix"]
     changes = [[f"train.max_length={length}"] for length in re.findall(r"max_length to (\d+)", fix)]
-    if "use_peft" in fix:
-        changes.append(["train.use_peft=true", "train.lora_target_modules=all-linear"])
+    for targets in re.findall(r"lora_target_modules: (.*?)\)", fix):
+        changes.append(["train.use_peft=true", f"train.lora_target_modules={targets}"])
     clusters = re.findall(r"use (\d+) nodes?(?: with batch.global (\d+))?", fix)
     for nodes, batch in clusters:
         changes.append([f"cluster.nodes={nodes}", *([f"batch.global={batch}"] if batch else [])])

@@ -18,6 +18,19 @@
     model is the one that saved it.
 - code: command-missing
   kind: place
+  explains: [module-missing, binary-mismatch, op-build-failed, version-mismatch, cuda-version, variable-missing]
+  patterns:
+    - execve\(\). \S{0,300}(\.(ba)?sh|activate|conda|mamba|pip3?|source|module|\buv). (No such file|Permission denied|Exec format)
+    - (line \d+|sh|sh. \d+). (source. |\.. )?\S{0,300}(activate|\.(ba)?sh|bashrc). (No such file|Permission denied|not found)
+    - \b(conda|mamba|micromamba|module|ml|source|spack|uv). (command )?not found
+    - CondaError. Run .conda init|CommandNotFoundError. Your shell has not been|EnvironmentNameNotFound|EnvironmentLocationNotFound|Could not find conda environment
+    - Lmod has detected the following error|ERROR. Unable to locate a modulefile
+  summary: A command or a script that sets up the environment could not be run.
+  fix: >-
+    put it at that path on every node. A batch job does not read your shell's start-up files: source conda.sh or the
+    module system's profile first. `set -e` stops a script at such a line.
+- code: command-missing
+  kind: place
   patterns:
     - ': command not found|execve\(\). .{1,300}No such file|can.t open file .{1,400}No such file|exit(ed with exit)? code 127\b'
     - (bash|sh|slurm_script). (line \d+. |\d+. )?.{1,300}(No such file or directory|. not found$)
@@ -25,6 +38,20 @@
   fix: >-
     install it at the same path on every node, and activate the environment there (slurm.setup, or .deepspeed_env). ssh
     and pdsh start without your environment or working folder.
+- code: script-invalid
+  kind: place
+  patterns:
+    - line \d+. .{1,300}(unbound variable|bad substitution|cannot execute)|bad interpreter|sh. \d+. (Bad substitution|set. Illegal option)
+  summary: The shell could not run a line of a script, or the script itself.
+  fix: >-
+    correct the line that is named. Start the script with bash, and save it with Unix line ends (`dos2unix`).
+    `mnlaunch check` reads launch scripts.
+- code: flag-unknown
+  kind: place
+  patterns:
+    - '\w: (unrecognized option|invalid option|unknown option)\b|^Unknown option. -'
+  summary: A command does not know one of its options.
+  fix: compare the option with that command's --help on that node, where another release may be installed.
 - code: data-loading-failed
   kind: place
   patterns:
@@ -194,7 +221,15 @@
 - <<: *stopped
   kind: consequence
   patterns:
-    - STEP \S+ ON \S+ CANCELLED AT|\bKeyboardInterrupt\b|(tasks? [\d,-]+. |^)Terminated$
+    - STEP \S+ ON \S+ CANCELLED AT|tasks? [\d,-]+. (Terminated|Killed)$|srun. (forcing job termination|Force Terminated)
+  summary: >-
+    Slurm ended the step and killed its tasks. That is only a consequence, of another failure or of a cancellation. The
+    reason is not in this log.
+  fix: pass the logs of every node, with standard error, and read `sacct -j JOB -o JobID,State,ExitCode,NodeList`.
+- <<: *stopped
+  kind: consequence
+  patterns:
+    - \bKeyboardInterrupt\b|^Terminated$
 - code: rank-failed
   kind: consequence
   patterns:

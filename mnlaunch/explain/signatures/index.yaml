@@ -9,6 +9,7 @@
 #   repeats  a restart would fail the same way.
 #   needs    a clue that must be somewhere in the logs too.
 #   unless   a clue after which these lines no longer count.
+#   explains codes that an earlier line of this entry outranks, since they follow from it.
 #   frame    a pattern for the innermost frame of the traceback that the line ends.
 #   fallback with a frame: only for an error that no other signature knows, not even a wide one.
 
@@ -18,7 +19,8 @@ words: [error, exception, warn, exit, signal, nan, kill, timeout, timed out, fai
         denied, refused, not found, no such, "ssh", unable to, hangup, panick, train_runtime, training complet,
         "finished:", finalizers, recomputed, mismatch, "nccl info bootstrap", "net/", segmentation, illegal, too many,
         not set, async thread, unexpectedly, corrupt, in replica, inconsistent compute,
-        has died, "✓ finished", preflight, "mnlaunch: started"]
+        has died, "✓ finished", preflight, "mnlaunch: started", " option", backoff, back-off, errimage, invalidimage,
+        docker daemon, "low on resource", " exceeds ", unbound variable, bad interpreter, bad substitution, cannot execute]
 
 # Printed by healthy runs too, or by a step that is tried again.
 harmless:
@@ -51,6 +53,9 @@ clues:
     - nccl(System|Internal|UnhandledCuda)Error|ncclInvalid(Usage|Argument)|NCCL error|NCCL failure
   forced-kill:  # torchrun itself kills the ranks that ignore its SIGTERM
     - forcefully exiting via
+  step-ended:  # Slurm itself kills the tasks that are left
+    - srun. (forcing job termination|Job step aborted|Terminating (job step|StepId)|Force Terminated|got SIGCONT)
+    - (STEP|JOB) \S+ ON \S+ CANCELLED AT
   zero3-init:
     - partition_parameters\.py.{0,30} in _zero_init_param
   sequence-parallel:
@@ -60,5 +65,5 @@ clues:
     - \bSequenceParallel\b
 
 # The files of signatures beside this one, in the order in which they are tried.
-topics: [machines, launch, network, setup, packages, inputs, checkpoints, sharding, model, parallelism, numerics, wide,
-         general]
+topics: [containers, machines, launch, network, setup, packages, inputs, checkpoints, sharding, model, parallelism,
+         numerics, wide, general]

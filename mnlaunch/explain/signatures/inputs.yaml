@@ -7,6 +7,22 @@
     every rank makes its own requests to the hub, so download the model and the data once, then run with
     HF_HUB_OFFLINE=1. Export HF_TOKEN, which has a higher limit.
 - code: hub-unreachable
+  repeats: true
+  patterns:
+    - Could not find a suitable TLS CA certificate bundle
+  summary: The file of CA certificates that the environment names is not there, so no HTTPS request can be made.
+  fix: >-
+    unset or correct REQUESTS_CA_BUNDLE, CURL_CA_BUNDLE and SSL_CERT_FILE. A container inherits them from the host,
+    but not the file.
+- code: hub-unreachable
+  kind: unknown  # a tracker's or a telemetry's request may fail so too
+  patterns:
+    - CERTIFICATE_VERIFY_FAILED
+  summary: A server's TLS certificate could not be verified.
+  fix: >-
+    behind a proxy, point REQUESTS_CA_BUNDLE and SSL_CERT_FILE at your site's certificates, and mount them in a
+    container. Or download the files first, and run with HF_HUB_OFFLINE=1.
+- code: hub-unreachable
   patterns:
     - We couldn.t connect to .http|Couldn.t reach .{1,200}(on the Hub|http)|LocalEntryNotFoundError|OfflineModeIsEnabled
     - HTTPS?ConnectionPool\(host=.[\w.-]*(huggingface\.co|hf\.co|hf-mirror)|50\d Server Error.{0,80}(huggingface|hf\.co)
@@ -32,6 +48,14 @@
     The model or data set comes with code of its own, which was not allowed to run.
   fix: >-
     read that code, then pass trust_remote_code=True. datasets 4 runs no scripts: use the data files themselves.
+- code: version-mismatch
+  repeats: true
+  patterns:
+    - Unrecognized (image processor|video processor|feature extractor|processing class) in
+  summary: transformers found no processor that it knows in the model's files.
+  fix: >-
+    upgrade transformers to the release that saved the model, and install torchvision. If it is a checkpoint, copy
+    preprocessor_config.json and the tokenizer's files from the base model.
 - code: model-files-missing
   repeats: true
   patterns:

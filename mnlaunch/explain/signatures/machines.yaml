@@ -124,7 +124,7 @@
   patterns:
     - (\(exitcode:|return code =|exit code) (-9|137)\b
     - died with <Signals.SIGKILL
-    - (tasks? [\d,-]+. |^)Killed$|line \d+. +\d+ Killed\b
+    - ^Killed$|line \d+. +\d+ Killed\b
     - terminated with signal SIGKILL|exited on signal 9\b
     - Child process with PID \d+ terminated with code -9\b
   summary: A process of the run was killed from outside (SIGKILL, exit code -9).
@@ -132,6 +132,10 @@
     the kernel does that when host memory runs out: look for "Killed process" in `dmesg -T` on that node, or
     OUT_OF_MEMORY in `sacct`. If it is there, ask for more memory, offload less, or use ZeRO stage 3, where no rank
     loads the full model.
+- <<: *killed
+  unless: step-ended
+  patterns:
+    - tasks? [\d,-]+. Killed$
 - <<: *killed
   unless: forced-kill
   patterns:
@@ -261,11 +265,24 @@
   repeats: true
   patterns:
     - (sbatch|srun|salloc). error. (Batch job submission failed|Unable to allocate resources|Unable to create step|Invalid generic resource)
-    - srun. error. (Task launch for|Application launch failed|.{0,60}Job credential)|slurmstepd. error. (pyxis|spank)
     - (sbatch|srun). (error|fatal). (Batch script contains DOS|invalid partition|CPU binding outside of job step|SLURM_MEM_PER_CPU.{1,80}mutually exclusive)
-  summary: Slurm refused the job or its step, or could not start the tasks.
+  summary: Slurm refused the job or its step.
   fix: compare the request with `sinfo` and your account's limits. A step cannot ask for more than its job has.
-    Report a failed launch to the cluster's administrators.
+- code: sbatch-refused
+  repeats: true
+  patterns:
+    - (sbatch|srun|salloc). (unrecognized option|invalid option|option .{1,60} (requires an argument|is ambiguous|doesn.t allow))
+    - (sbatch|srun|salloc). (error|fatal). (Invalid (--\S+ specification|numeric value|node count|time limit)|No command given|Invalid directive)
+  summary: Slurm's command does not know this option, or cannot use its value.
+  fix: >-
+    compare it with `srun --help` on this cluster: plugins add options, and releases differ. An empty shell variable is a
+    common reason.
+- code: sbatch-refused
+  kind: symptom
+  patterns:
+    - srun. error. (Task launch for|Application launch failed|.{0,60}Job credential|task \d+ launch failed)|slurmstepd\S{0,70} error. spank. required plugin \S+ (?!job_epilog|task_exit|exit)
+  summary: Slurm could not start the tasks on a node.
+  fix: try `srun -w NODE true` there, and ask the cluster's administrators for that node's slurmd log.
 
 # Signals and remote commands
 - code: terminal-closed

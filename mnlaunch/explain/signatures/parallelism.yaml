@@ -53,6 +53,25 @@
 - code: weight-not-gathered
   repeats: true
   patterns:
+    - (copying a param with shape|Trying to set a tensor of shape) torch\.Size\(\[0\]\)(?!.*Size\(\[0\]\))
+    - copying a param with shape torch\.Size\(\[\d+\]\) from checkpoint, the shape in current model is torch\.Size\(\[\d+, \d+\]\)
+  summary: >-
+    The file that was loaded holds an empty or flat tensor in place of this weight, as ZeRO-3 and FSDP leave one that
+    was not gathered when it was saved.
+  fix: >-
+    rebuild the weights from the checkpoint's shards with zero_to_fp32.py or `mnlaunch export`. When saving, call
+    trainer.save_model() on every rank, with stage3_gather_16bit_weights_on_model_save or FSDP's full state dict.
+- code: weight-not-gathered
+  repeats: true
+  patterns:
+    - the shape in current model is torch\.Size\(\[0\]\)|Trying to set a tensor of shape .{1,300}which has shape torch\.Size\(\[0\]\)
+  summary: Weights were to be loaded into a model whose own are empty, as ZeRO-3 leaves those that it has partitioned.
+  fix: >-
+    load them before ZeRO-3 partitions the model (zero3_init_flag false), or inside deepspeed.zero.GatheredParameters
+    with modifier_rank=0.
+- code: weight-not-gathered
+  repeats: true
+  patterns:
     - '.weight. must be 2-D'
     - (size mismatch|copying a param|Trying to set a tensor of shape).{0,300}Size\(\[0\]\)|size mismatch, got (input \()?\d+.{0,40}(vec \(0\)|,0$)|weight should have at least three dimensions
     - size of tensor a \(0\) must match|must match the size of tensor b \(0\)|Fan in and fan out can not be computed|mat2 must be a matrix, got 1-D

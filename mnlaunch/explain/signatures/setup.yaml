@@ -12,6 +12,14 @@
   fix: >-
     set the three batch keys of the DeepSpeed config to "auto". If the last factor in the message is not the dp that you
     expect, the nodes did not join one job: run `mnlaunch check` on the accelerate and DeepSpeed files.
+- code: config-unreadable
+  repeats: true
+  patterns:
+    - Expected a string path to an existing deepspeed config|The passed configuration file .{1,300} does not exist
+    - hydra\.errors\.MissingConfig|DeepSpeed config file .{0,300}(not found|does not exist)
+  summary: The config file that was named is not there on this node.
+  fix: >-
+    check the path on every node. A relative one starts at the working folder, which ssh, pdsh and containers change.
 - code: config-conflict
   repeats: true
   patterns:
@@ -35,7 +43,7 @@
     - validation errors? for DeepSpeed\w{0,40}Config
     - ZeRO-Offload with a client provided optimizer|You are using an untested ZeRO Optimizer|You cannot (specify|create) .{0,20}(optimizer|scheduler|Dummy)
     - Either train_batch_size or train_micro_batch_size_per_gpu
-    - had unknown keys|Expected a string path to an existing deepspeed config|not found in kwargs. Please specify|At most one of fp16 and bf16
+    - had unknown keys|not found in kwargs. Please specify|At most one of fp16 and bf16
     - requires you to pass at least one of training or evaluation dataloaders
     - zero stage \d requires an optimizer|must provide optimizer during init|Less than two GPU ids|You need to use at least 2 processes|You can only use one of .--cpu
     - '--fsdp xxx together with --deepspeed|Can only pass one mixed precision|--mixed_precision arg cannot be set|AcceleratorState has already been initialized'
@@ -53,6 +61,15 @@
     - You can only pass one of .gradient_accumulation_steps|tp_size in the plugin \S+ should be same|conflicts with the enabled precision mode|include_str and exclude_str are mutually
   summary: The settings of DeepSpeed, FSDP or accelerate are invalid, or contradict each other or the script.
   fix: run `mnlaunch check` on those files; it gives the line.
+- code: optimizer-misuse
+  repeats: true
+  frame: lr_schedule(r|s)\.py
+  patterns:
+    - zip\(\) argument \d is (longer|shorter) than argument
+  summary: The scheduler has another number of learning rates than the optimizer has parameter groups.
+  fix: >-
+    DeepSpeed drops an empty parameter group, such as LoRA's group without weight decay. Leave empty groups out before
+    the scheduler is made, or name the scheduler in the DeepSpeed config.
 - code: config-conflict
   kind: unknown
   frame: deepspeed/runtime/(config|config_utils|lr_schedules)\.py
@@ -105,7 +122,7 @@
 - code: config-unreadable
   repeats: true
   patterns:
-    - yaml\.(scanner|parser|constructor|composer)\.\w+Error|omegaconf\.errors\.\w+|hydra\.errors\.(Config|Override|MissingConfig)\w+|The passed configuration file .{1,300} does not exist
+    - yaml\.(scanner|parser|constructor|composer)\.\w+Error|omegaconf\.errors\.\w+|hydra\.errors\.(Config|Override)\w+
     - (toml|tomllib|tomli)[\w.]*\.TOMLDecodeError|validation errors? for Axolotl|Could not override .{1,100}To append|Error parsing override
   summary: >-
     A config file or an override on the command line could not be parsed or resolved.

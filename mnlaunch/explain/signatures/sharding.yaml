@@ -63,6 +63,24 @@
 - code: zero-incompatible
   repeats: true
   patterns:
+    - ZeRO inference only makes sense
+  summary: The Trainer was to evaluate or predict without training first, which it does under DeepSpeed only at stage 3.
+  fix: use stage 3, or evaluate without DeepSpeed. To evaluate before the first step, set eval_on_start.
+- code: zero-incompatible
+  repeats: true
+  patterns:
+    - this function requires ZeRO-3|is only supported with ZeRO Stage
+  summary: The script uses something that needs another ZeRO stage.
+  fix: use the stage that the line names, or turn that feature off.
+- code: zero-incompatible
+  repeats: true
+  patterns:
+    - Cannot get 16bit model weights
+  summary: The model was to be saved, but ZeRO-3 is not set to gather its weights.
+  fix: set stage3_gather_16bit_weights_on_model_save to true (zero3_save_16bit_model in accelerate's config).
+- code: zero-incompatible
+  repeats: true
+  patterns:
     - has already been reduced
     - Gradient computed twice for this partition
   summary: ZeRO got a parameter's gradient twice in one backward pass.
@@ -71,10 +89,9 @@
   repeats: true
   patterns:
     - no_sync context manager is incompatible
-    - is not supported with ZeRO|MoE not supported with Stage 3|ZeRO inference only makes sense|isn.t supported yet with DeepSpeed|Pipeline parallelism is incompatible|same .Accelerator\(\). instance with multiple models
-    - Cannot get 16bit model weights
+    - is not supported with ZeRO|MoE not supported with Stage 3|isn.t supported yet with DeepSpeed|Pipeline parallelism is incompatible|same .Accelerator\(\). instance with multiple models
     - not compatible with ZeRO|do not support .clip_grad_value_|You can.t use multiple models|Direct calls to tensor\.backward\(\) are not supported|does not support ZeRO stage
-    - (is|are) (not (yet )?supported|incompatible) with (PEFT \+ )?DeepSpeed|not yet supported with ZeRO|is only supported with ZeRO Stage|with ZeRO Stage 3 does not support|this function requires ZeRO-3|illegal to call Engine\.step\(\) inside no_sync
+    - (is|are) (not (yet )?supported|incompatible) with (PEFT \+ )?DeepSpeed|not yet supported with ZeRO|with ZeRO Stage 3 does not support|illegal to call Engine\.step\(\) inside no_sync
     - ZeRO parameter intra parallel group is already initialized|incompatible with (DeepSpeed )?ZeRO-?3|ZeRO-?3 (is incompatible|or FSDP (is|are) incompatible)|None of the param groups are marked as MoE|Error. ZeRO-3 elastic checkpointing is|Muon and reduce scatter
     - ZeRO-3 is enabled and is not compatible with
   summary: The script uses something that DeepSpeed, as it is set up, does not support.
