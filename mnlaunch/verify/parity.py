@@ -100,20 +100,28 @@ def _decoder_trainer(options: dict[str, Any], splits: Any, method: MethodSpec) -
     import transformers
     import trl
 
+    from mnlaunch.compat.transformers import processors
+
     name = options["model_name_or_path"]
     args = _filled(pkgutil.resolve_name(method.config_class), options)
     model_args = _filled(trl.ModelConfig, options)
     if quantization := trl.get_quantization_config(model_args):
         args.model_init_kwargs = {**(args.model_init_kwargs or {}), "quantization_config": quantization}
     trainer_class = pkgutil.resolve_name(method.stock_trainer)
-    return trainer_class(
+    has_images = "images" in (splits["train"].column_names or ())
+    trainer = trainer_class(
         name,
         args=args,
-        processing_class=transformers.AutoTokenizer.from_pretrained(name),  # a processor would need image libraries
+        processing_class=processors.load(name) if has_images else transformers.AutoTokenizer.from_pretrained(name),
         peft_config=trl.get_peft_config(model_args),
         train_dataset=splits["train"],
         eval_dataset=splits.get("test"),
     )
+    if options.get("freeze_vision_tower"):
+        for path, parameter in trainer.model.named_parameters():
+            if "language_model" not in path and "lm_head" not in path:
+                parameter.requires_grad_(False)
+    return trainer
 
 
 def _encoder_decoder_trainer(options: dict[str, Any], splits: Any) -> "Trainer":
