@@ -7,7 +7,7 @@ ACTIONLINT := build/actionlint/bin/actionlint
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: demo venv test-unit test test-slow test-all test-sweeps test-soak test-versions version-venvs test-example
-.PHONY: test-gpu bench-gpu wheels unpack-wheels lint lint-ci bench generated
+.PHONY: test-gpu bench-gpu wheels unpack-wheels lint lint-ci bench generated docs
 
 demo: $(READY)
 	$(BIN)/mnlaunch demo
@@ -90,6 +90,11 @@ bench: $(READY)
 generated: $(READY)
 	$(BIN)/python -m scripts.record_keys
 	$(BIN)/python -m scripts.generate
+	$(BIN)/python -m scripts.reference
+
+# The manual as a searchable site in site/. A broken link or anchor fails it.
+docs: $(READY)
+	$(BIN)/zensical build --clean --strict
 
 # torch goes first, so that a build of it that pip is configured to prefer is the one that the rest finds.
 $(READY): pyproject.toml constraints.txt

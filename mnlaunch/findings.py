@@ -17,7 +17,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 @dataclass(frozen=True)
 class Finding:
-    """What is wrong, where, and how to fix it. Codes are stable, and listed in docs/findings.md."""
+    """What is wrong, where, and how to fix it. Codes are stable, and each has a line in finding_codes.yaml."""
 
     code: str
     message: str

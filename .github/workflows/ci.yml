@@ -22,7 +22,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - target: lint lint-ci test-unit test
+          - target: lint lint-ci docs test-unit test
           - target: test-slow
           - target: test-gpu GPUS=simulated
             args: -m gpu_sample

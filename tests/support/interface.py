@@ -28,11 +28,12 @@ def job_keys():
 
 def finding_codes():
     """Those that the manual lists and the source can still make."""
-    pages = "".join((SOURCE.parent / "docs" / page).read_text() for page in ("findings.md", "explain.md"))
-    source = "".join(path.read_text() for path in SOURCE.rglob("*") if path.suffix in (".py", ".yaml"))
+    page = (SOURCE.parent / "docs/findings.md").read_text()
+    paths = [*SOURCE.rglob("*.py"), *SOURCE.glob("explain/signatures/*.yaml")]
+    source = "".join(path.read_text() for path in paths)
     words = set(re.findall(r"[a-z0-9]+(?:-[a-z0-9]+)*", source))
     words |= {f"{who}-{how}" for who in ("rank", "launcher") for how in re.findall(r'"\{who\}-(\w+)"', source)}
-    return set(re.findall(r"^\| `([a-z][a-z0-9-]+)` \|", pages, re.M)) & words
+    return set(re.findall(r"^- `([a-z][a-z0-9-]+)`", page, re.M)) & words
 
 
 def interface():
