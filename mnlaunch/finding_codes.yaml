@@ -44,6 +44,8 @@ Job files and other files:
   contradiction: Two settings state the same fact differently.
   secret-in-job: The job file holds a token or a password.
   tp-indivisible: tp does not divide the world size.
+  cp-indivisible: cp does not divide the number of TP groups.
+  nodes-unequal: The nodes have different numbers of ranks, where they may not.
   tp-spans-nodes: A TP group crosses nodes, which is slow.
   engine-unsupported: '`parallel.engine` cannot train this model on this layout.'
   shard-indivisible: A shard size does not fit the cluster.
@@ -104,6 +106,7 @@ Running:
 
 Training:
   tp-unsupported: The model or its adapter cannot be split at this tp.
+  cp-unsupported: Context parallelism cannot serve this model, option or script.
   model-unsupported: The model, or a feature of it, is not supported.
   optimizer-unsupported: The optimizer needs full matrices, and would get shards.
   attention-unavailable: '`attn_implementation` is not installed, or not usable on this device.'
@@ -135,7 +138,6 @@ Data:
   data-earlier-rules: The run keeps the rows and labels of the release that began it.
   packing-unsupported: This model cannot keep packed rows apart.
   packing-unchecked: Packing is untested on this model.
-  length-unknown: '`plan` does not know the rows'' length.'
   data-no-rows: A split has nothing to train on.
   data-not-conversational: '`assistant_only_loss` is set for plain text.'
   data-rows-cut: '`max_length` cuts rows short.'
@@ -200,6 +202,7 @@ Logs:
   node-failed: Slurm or Ray lost a node.
   slurm-authentication: munge or a job's credential failed.
   sbatch-refused: Slurm refused the job or a step.
+  container-failed: A container did not start.
   terminal-closed: 'SIGHUP: the launcher''s terminal closed.'
   ssh-failed: ssh or pdsh could not reach a host without a password.
   hostfile-invalid: DeepSpeed cannot use the hostfile.

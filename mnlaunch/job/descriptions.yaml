@@ -14,7 +14,7 @@ env: Variables for every rank.
 slurm: sbatch options, and `setup` and `srun`.
 
 cluster.nodes: The number of machines. Unset, it comes from Slurm, `hosts` or the environment, or is 1.
-cluster.procs_per_node: Ranks on each machine. Unset, each visible GPU gets one.
+cluster.procs_per_node: Ranks on each machine, or a list with a number for each. Unset, each visible GPU gets one.
 cluster.master_addr: Node 0's name or address. Unset, it comes from Slurm, `hosts` or the environment.
 cluster.master_port: The port on which the nodes meet. Unset, it comes from the environment or Slurm's job id, or is 29500.
 cluster.interface: The network interface. `auto` finds one that reaches the peers.
@@ -23,6 +23,7 @@ cluster.hosts: Host names, or a DeepSpeed hostfile's path, for a launch over ssh
 
 parallel.engine: What shards the model over the data-parallel ranks.
 parallel.tp: The ranks that split each layer.
+parallel.cp: The ranks that share the tokens of each sequence.
 parallel.zero_stage: Shard nothing (0), the optimizer (1), also the gradients (2), or also the weights (3).
 parallel.sequence_parallel: Under TP, also split the activations along the sequence.
 parallel.mlp_tiles: Run each MLP on this many chunks of the sequence in turn.
