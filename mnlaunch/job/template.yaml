@@ -13,7 +13,8 @@ cluster:
 
 parallel:
   engine: deepspeed        # deepspeed | fsdp2
-  tp: 1                    # ranks that split each layer; dp = nodes x procs_per_node / tp
+  tp: 1                    # ranks that split each layer; dp = nodes x procs_per_node / (tp x cp)
+  cp: 1                    # ranks that share the tokens of a long sequence
   zero_stage: 3            # shard nothing (0), the optimizer (1), also gradients (2), also weights (3)
   sequence_parallel: false # with tp > 1, also split activations along the sequence
   mlp_tiles: 1             # for long sequences: run each MLP in this many pieces, to save memory

@@ -122,7 +122,7 @@ def test_a_line_gets_its_signature(code):
 def test_every_signature_has_a_test_and_a_row_in_the_docs():
     codes = [signature.code for signature in catalogue().signatures]
     assert set(codes) <= {*LINES, *dict(WORDINGS), *(path.name.split(".")[0] for path in LOGS.glob("*/*.log"))}
-    page = (ROOT / "docs" / "explain.md").read_text()
+    page = (ROOT / "docs" / "findings.md").read_text()
     assert [code for code in codes if f"`{code}`" not in page] == []
 
 
