@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mnlaunch.export.weights import StoredWeights
+from mnlaunch.families.experts import ROUTER_BIAS
 from mnlaunch.findings import Failure, Finding
 
 ENOUGH = 0.99  # the share of the update that must survive. The rounding error is then a tenth of the update.
@@ -62,8 +63,9 @@ def cast(tensors: Iterable[tuple[str, Tensor]], stored: StoredWeights, dtype_nam
     dtype = getattr(torch, dtype_name)
     is_fp32_model = stored.dtype == torch.float32
     for key, tensor in tensors:
-        # A 16-bit model that stores a few tensors in fp32, such as a router's bias, needs them so.
-        needs_fp32 = not is_fp32_model and key in stored.meta and stored.meta[key].dtype == torch.float32
+        # A 16-bit model that stores a few tensors in fp32 needs them so. Any model needs its routers' biases so.
+        is_kept_in_fp32 = not is_fp32_model and key in stored.meta and stored.meta[key].dtype == torch.float32
+        needs_fp32 = is_kept_in_fp32 or key.endswith(ROUTER_BIAS)
         if needs_fp32 or not tensor.is_floating_point() or tensor.dtype == dtype:
             yield key, tensor
             continue

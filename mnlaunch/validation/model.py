@@ -10,7 +10,7 @@ from mnlaunch.families.adapter import CONFIG_FILE, SavedAdapter
 from mnlaunch.families.blocks import Unsplittable
 from mnlaunch.families.catalog import Family, check_weights, experts_of, family_named, family_of, tested_family
 from mnlaunch.families.config import ModelConfig
-from mnlaunch.families.experts import check_expert_count
+from mnlaunch.families.quantization import FROM_FP8, method_of
 from mnlaunch.families.recorded import recorded_version
 from mnlaunch.findings import Finding
 from mnlaunch.hub import is_hub_name
@@ -18,7 +18,15 @@ from mnlaunch.job.layout import Layout, divisors
 from mnlaunch.job.option_types import as_bool
 from mnlaunch.job.schema import Job
 from mnlaunch.job.train import row_rules_of
-from mnlaunch.validation.options import adapts, lora_parameters, lora_targets, module_names, placed, uses_lora
+from mnlaunch.validation.options import (
+    adapts,
+    lora_parameters,
+    lora_targets,
+    module_names,
+    placed,
+    quantization,
+    uses_lora,
+)
 from mnlaunch.validation.packing import packing_option, packing_refusal
 
 
@@ -92,11 +100,25 @@ def trainer_findings(job: Job, config: ModelConfig) -> list[Finding]:
     names_targets = job.train.get("lora_target_modules") or lora_parameters(job)
     if experts_of(config.model_type) and uses_lora(job) and not names_targets:
         message = f"PEFT finds nothing to adapt by default in {config.name} models."
-        fix = "set train.lora_target_modules, for example to [q_proj, k_proj, v_proj, o_proj]."
+        attention = family_named(config.text_type).tp_blocks[0]
+        projections = ", ".join([*attention.compressors, *attention.columns, attention.row])
+        fix = f"set train.lora_target_modules, for example to [{projections}]."
         findings.append(job.finding("missing-key", "train.use_peft", message, fix))
     if _adapts_parameters(job, config):
         findings += _parameter_adapter_findings(job)
+    if job.parallel.tp == 1 and _trains_fp8_weights(job, config):  # `check_quantized` refuses them under TP
+        message = f"This {config.name} checkpoint stores its weights in fp8, which cannot be trained."
+        findings.append(job.finding("model-unsupported", "train.model_name_or_path", message, f"{FROM_FP8}."))
     return findings
+
+
+def _trains_fp8_weights(job: Job, config: ModelConfig) -> bool:
+    """Whether Trainer would refuse the loaded model. transformers dequantizes it on request, or without a GPU."""
+    if not config.quantized or method_of(config.quantization) != "fp8" or uses_lora(job):
+        return False
+    asked_for = quantization(job)
+    dequantizes = config.quantization.get("dequantize") or asked_for.get("dequantize")
+    return not dequantizes and job.cluster.device != "cpu"
 
 
 def _adapts_parameters(job: Job, config: ModelConfig) -> bool:
@@ -106,8 +128,7 @@ def _adapts_parameters(job: Job, config: ModelConfig) -> bool:
     experts = experts_of(config.model_type)
     if not experts or not config.experts:
         return False
-    targets = lora_targets(job, config)
-    return any(adapts(targets, name) for name in experts.converted_targets)
+    return bool(experts.converted(lora_targets(job, config)))
 
 
 def _parameter_adapter_findings(job: Job) -> list[Finding]:
@@ -192,10 +213,12 @@ def _check_experts(job: Job, config: ModelConfig, tp: int) -> None:
             raise Unsplittable(f"lora_target_parameters has {parameter:.80}, which is no matrix of experts or routers")
     if not experts:
         return
-    check_expert_count(config.experts, tp)
+    experts.check_config(config, tp)
     saved = module_names(job.train.get("lora_modules_to_save"))
     if uses_lora(job) and (adapts(saved, "mlp.experts") or adapts(saved, "mlp")):
         raise Unsplittable("lora_modules_to_save has its experts")
+    if uses_lora(job) and experts.shared and adapts(saved, f"mlp.{experts.shared.name}"):
+        raise Unsplittable("lora_modules_to_save has its shared experts")
 
 
 def _transformers_is_newer() -> bool:

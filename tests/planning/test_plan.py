@@ -58,7 +58,9 @@ def test_the_zero_papers_example(stage, gigabytes):
     assert round((states.weights + states.gradients + states.optimizer) / 1e9, 1) == gigabytes
 
 
-@pytest.mark.parametrize(("name", "caveats"), [("llama-8b", 0), ("llama-70b", 0), ("qwen3-30b-a3b", 1)])
+@pytest.mark.parametrize(
+    ("name", "caveats"), [("llama-8b", 0), ("llama-70b", 0), ("qwen3-30b-a3b", 1), ("glm-4.5-air", 1)]
+)
 def test_the_worked_jobs_hold_their_engines_best_layout(name, caveats):
     result = plan(name)
     assert result["current"] == next(row for row in result["layouts"] if row["engine"] == "deepspeed")

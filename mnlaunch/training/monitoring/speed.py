@@ -3,7 +3,7 @@
 import contextlib
 import resource
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, TrainerCallback, TrainerControl, Trai
 from mnlaunch.compat.trl.peak_flops import peak_flops
 from mnlaunch.families.catalog import shape_of
 from mnlaunch.families.config import ModelConfig
-from mnlaunch.families.shape import Linear, Shape
+from mnlaunch.families.shape import Shape
 from mnlaunch.findings import Failure
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.precision import compute_dtype
@@ -27,14 +27,10 @@ def flops_per_token(shape: Shape, row_length: float, frozen: bool) -> float:
         frozen: Whether only adapters train, so that the weights need no gradient.
     """
     head = shape.vocab * shape.hidden
-    weights = _weights(shape.attention_linears) + _weights(shape.mlp_linears) * shape.expert_use + head
-    scores = shape.attentions * shape.heads * shape.head_dim * row_length
+    weights = shape.active_weights + head
+    scores = shape.score_width * row_length
     products = 2 if frozen else 3  # forward, the input's gradient, the weight's gradient
     return 2 * (products * weights + 3 * scores)
-
-
-def _weights(linears: Iterable[Linear]) -> float:
-    return sum(linear.inputs * linear.outputs * linear.copies for linear in linears)
 
 
 class SpeedMeter(TrainerCallback):
