@@ -48,6 +48,9 @@ CONTENDERS = {
     "tiles": (mnlaunch_trainer, {"mlp_tiles": 4}),
     "tp4-sp": (mnlaunch_trainer, _SPLIT),
     "tp4-sp-tiles": (mnlaunch_trainer, {**_SPLIT, "mlp_tiles": 4}),
+    "cp1": (mnlaunch_trainer, {}),
+    "cp4": (mnlaunch_trainer, {"cp": RANKS}),
+    "cp4-tiles": (mnlaunch_trainer, {"cp": RANKS, "mlp_tiles": 4}),
 }
 
 

@@ -118,7 +118,7 @@ def _typical_procs(job: "Job", nodes: int) -> int:
     """The largest usual number of GPUs in a node that suits the job's batch and TP sizes."""
     from mnlaunch.job.layout import arithmetic_findings
 
-    is_for_a_cluster = nodes > 1 or job.cluster.device == "cuda" or job.parallel.tp > 1 or job.slurm
+    is_for_a_cluster = nodes > 1 or job.cluster.device == "cuda" or job.parallel.tp * job.parallel.cp > 1 or job.slurm
     if not is_for_a_cluster:
         return 1
     for procs in _USUAL_GPU_COUNTS:

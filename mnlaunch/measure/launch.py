@@ -49,7 +49,7 @@ def refusal(setup: TrainingSetup) -> Finding | None:
         message = "A script loads its own model and data, so it cannot be given placeholders for them."
         fix = "measure the built-in trainer on the same model, in a job without `script`."
         return job.finding("measure-failed", "script", message, fix)
-    if setup.cuda and setup.offload == "none":  # little is in host memory
+    if setup.cuda and setup.offload == "none" and not setup.offloads_activations:  # little is in host memory
         return None
     needed = host_memory(setup) / setup.layout.most_procs if setup.cuda else device_memory(setup).total
     if needed > usable_memory():

@@ -1,6 +1,9 @@
 """Estimates the bytes of one micro-batch's activations and logits, with transformers' layers and SDPA."""
 
+from dataclasses import replace
+
 from mnlaunch.families.shape import Latents, Linear, Shape
+from mnlaunch.planning import shared_attention
 from mnlaunch.planning.setup import FP32, TrainingSetup
 
 # TRL's loss holds the logits of this many tokens, for this many words of the vocabulary, at once.
@@ -16,7 +19,7 @@ LINEAR_ATTENTION_CHUNK = 64
 def logits(setup: TrainingSetup) -> float:
     """What the loss holds."""
     shard = setup.shard
-    tokens = setup.tokens
+    tokens = setup.own_tokens
     # A logit comes in the job's precision, and then twice in fp32: the softmax and its gradient.
     per_logit = setup.element + 2 * FP32
     if setup.holds_logits:
@@ -44,16 +47,21 @@ def saved(setup: TrainingSetup) -> float:
     if setup.has_router_loss:  # it keeps each router's logits and their softmax, whatever is recomputed
         outside += 2 * setup.element * model.mixtures * model.experts
 
-    if_checkpointed = model.blocks * _stream(setup, setup.element)
+    if_checkpointed = 0 if setup.offloads_activations else model.blocks * _stream(setup, setup.element)
     if_not = 0.0
     for kind in setup.shard.layer_kinds:
         if_not += kind.attentions * _attention(setup, kind) + kind.blocks * _saved_mlp(setup, kind)
-    return setup.tokens * (setup.recomputed * if_checkpointed + (1 - setup.recomputed) * if_not + outside)
+    return setup.own_tokens * (setup.recomputed * if_checkpointed + (1 - setup.recomputed) * if_not + outside)
+
+
+def layer_input(setup: TrainingSetup) -> float:
+    """What checkpointing saves of one layer."""
+    return setup.own_tokens * _stream(setup, setup.element)
 
 
 def working(setup: TrainingSetup) -> float:
     """What the backward pass adds while it is inside one layer: the gradients, and the layer if it is recomputed."""
-    return setup.tokens * max(_working(setup, kind) for kind in setup.shard.layer_kinds)
+    return setup.own_tokens * max(_working(setup, kind) for kind in setup.shard.layer_kinds)
 
 
 def _working(setup: TrainingSetup, shard: Shape) -> float:
@@ -61,12 +69,23 @@ def _working(setup: TrainingSetup, shard: Shape) -> float:
     inner_gradients = setup.element * 2 * shard.active_ffn
     if setup.mlp_tiles > 1:  # one tile is recomputed at a time, so attention's gradients may be the larger
         one_tile = (inner_gradients + _mlp(setup, shard)) / setup.mlp_tiles
-        inner_gradients = max(one_tile, setup.element * 4 * shard.heads * shard.head_dim)
+        inner_gradients = max(one_tile, _attention_gradients(setup, shard))
     per_token = inner_gradients + setup.element * 2 * shard.hidden
     if setup.checkpointing:
         attentions = 2 if shard.encoder_layers else 1
         per_token += attentions * _attention(setup, shard) + _saved_mlp(setup, shard)
     return per_token
+
+
+def _attention_gradients(setup: TrainingSetup, shard: Shape) -> float:
+    """Those of the queries, keys, values and output. Flash attention has a key's for each query head at first."""
+    return max(setup.element * 4 * shard.heads * shard.head_dim, _attended(setup, shard))
+
+
+def _attended(setup: TrainingSetup, shard: Shape) -> float:
+    """The queries, keys, values and output, on the rank of a CP group that has the most."""
+    by_rank = shared_attention.blocks(shard, setup.layout.cp, setup.length)
+    return setup.element * 2 * max(each.queries + each.keys for each in by_rank)
 
 
 # The bytes that are saved for one element.
@@ -148,8 +167,8 @@ def _attention(setup: TrainingSetup, shard: Shape) -> float:
     if _keeps_scores(setup, shard):
         return total + FP32 * (3 * queries + _scores(setup, shard)) + _inputs(setup, [row])
     # SDPA keeps its queries, keys, values and output, and one log-sum-exp for each head.
-    total += setup.element * (2 * queries + 2 * keys)
-    return total + FP32 * shard.heads + _inputs(setup, [row], saved_anyway=True)
+    total += _attended(setup, shard)
+    return total + FP32 * shard.heads + _inputs(setup, [row], saved_anyway=setup.layout.cp == 1)
 
 
 def _latent_attention(setup: TrainingSetup, shard: Shape, latents: Latents) -> float:
@@ -166,7 +185,7 @@ def _latent_attention(setup: TrainingSetup, shard: Shape, latents: Latents) -> f
         return total + FP32 * (2 * queries + values + _scores(setup, shard)) + _inputs(setup, [row])
     total += FP32 * shard.heads
     if setup.joins_rows:  # the values, and so the output, are padded to the width of the keys
-        return total + setup.element * 4 * queries + _inputs(setup, [row])
+        return total + _attended(setup, replace(shard, kv_heads=shard.heads)) + _inputs(setup, [row])
     expanded = expanding[-1].outputs  # the values are a view of this
     return total + setup.element * (2 * queries + expanded + values) + _inputs(setup, [row], saved_anyway=True)
 

@@ -166,9 +166,9 @@ def _reasons(best: Estimate, layouts: list[Estimate], hardware: Hardware) -> lis
 
 def _on_offload(setup: TrainingSetup, best: Estimate, layouts: list[Estimate], hardware: Hardware) -> list[str]:
     """If `best` offloads, a sentence on what that takes, and on how to do without."""
-    if best.choice.offload == "none":
-        return []
     need = f"Offload needs {best.host_bytes / GIB:.0f} GiB of host memory on a node."
+    if best.choice.offload == "none":
+        return [need] if best.choice.offloads_activations else []
     without = next((estimate for estimate in layouts if estimate.fits and estimate.choice.offload == "none"), None)
     if without:
         slower = without.seconds.total / best.seconds.total

@@ -9,7 +9,7 @@ _PADDING = 1.2  # assumed, where rows of like length share a padded micro-batch
 
 
 class MicroBatches(NamedTuple):
-    """How many micro-batches a step has, and the tokens of each, padding included."""
+    """How many micro-batches a step has, and the tokens of each, padding included. A CP group shares them."""
 
     number: int
     tokens: float

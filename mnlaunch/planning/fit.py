@@ -59,7 +59,7 @@ def fit_findings(
         advice = f"recommends {best.choice}" if best.fits else "says how many nodes it takes"
         message = "\n".join(filter(None, shortages))
         return [job.finding("does-not-fit", "parallel", message, f"`mnlaunch plan` {advice}.", "warning")]
-    if cuda and setup.offload != "none" and not host_bytes:
+    if cuda and (setup.offload != "none" or setup.offloads_activations) and not host_bytes:
         message = f"With offload, a node needs about {memory.host_memory(setup) / GIB:.0f} GiB of host memory."
         fix = "check that the nodes have it, as with `sinfo -o '%P %m'`."
         return [job.finding("value-assumed", "parallel.offload", message, fix, "info")]

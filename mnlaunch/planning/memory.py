@@ -57,7 +57,7 @@ def model_states(held: float, trained: float, dp: int, stage: int, element: int,
 def _states(setup: TrainingSetup) -> ModelStates:
     if setup.fsdp2:
         return fsdp2.states(setup)
-    dp = setup.layout.dp
+    dp = setup.layout.dp_shard
     tensors = setup.trained(setup.shard)
     trained = elements(tensors)
     held = elements(setup.held(setup.shard))
@@ -116,7 +116,7 @@ def device_memory(setup: TrainingSetup) -> Memory:
 
 def _gathered(setup: TrainingSetup) -> float:
     """The bytes of ZeRO-3's full copies: those that it keeps, the module in use, and what it prefetches."""
-    if setup.stage < 3 or (setup.layout.dp == 1 and setup.offload != "all"):
+    if setup.stage < 3 or (setup.layout.dp_shard == 1 and setup.offload != "all"):
         return 0
     held = setup.held(setup.shard)
     if setup.keeps_gathered:
@@ -152,7 +152,7 @@ def _step_gradients(setup: TrainingSetup) -> float:
     trained: float = elements(setup.trained(setup.shard))
     if setup.stage == 0:
         return FP32 * trained if setup.element < FP32 else 0
-    trained /= setup.layout.dp
+    trained /= setup.layout.dp_shard
     if setup.stage == 3:
         trained = min(trained, setup.zero("sub_group_size"))
     return FP32 * trained
@@ -161,12 +161,21 @@ def _step_gradients(setup: TrainingSetup) -> float:
 def host_memory(setup: TrainingSetup) -> float:
     """The bytes on node 0, which also gathers the final model. Data sets and data loader workers are not counted."""
     final_model = 0 if setup.fsdp2 else _saved_model(setup)  # FSDP2 gathers it into files
-    each_rank = CUDA_PROCESS + _offloaded(setup) if setup.cuda else device_memory(setup).total
+    if setup.cuda:
+        each_rank = CUDA_PROCESS + _offloaded(setup) + _offloaded_activations(setup)
+    else:
+        each_rank = device_memory(setup).total
     return setup.layout.most_procs * each_rank + final_model
 
 
+def _offloaded_activations(setup: TrainingSetup) -> float:
+    if not setup.offloads_activations:
+        return 0
+    return setup.recomputed * setup.model.blocks * _pinned(activations.layer_input(setup))
+
+
 def _offloaded(setup: TrainingSetup) -> float:
-    """The bytes that one GPU rank keeps on its host."""
+    """The bytes of the model's state that one GPU rank keeps on its host."""
     if setup.offload == "none":
         return 0
     states = _states(setup)
@@ -174,7 +183,7 @@ def _offloaded(setup: TrainingSetup) -> float:
         # Each tensor is pinned on its own, and rounded up to a power of two: by half, on average.
         return 1.5 * (states.weights + states.gradients) + states.optimizer
 
-    trained = elements(setup.trained(setup.shard)) / setup.layout.dp
+    trained = elements(setup.trained(setup.shard)) / setup.layout.dp_shard
     group = max(1, setup.zero("sub_group_size") if setup.stage == 3 else trained)
     full_groups, rest = divmod(trained, group)
     fp32_copy = full_groups * _pinned(FP32 * group) + _pinned(FP32 * rest)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from mnlaunch.findings import ok
 from mnlaunch.job.layout import Layout, divisors
 from mnlaunch.planning.hardware import Hardware
-from mnlaunch.planning.search import Choice, Estimate, any_that_fits
+from mnlaunch.planning.search import Choice, Estimate, any_that_fits, may_share_tokens
 from mnlaunch.planning.setup import TrainingSetup
 from mnlaunch.validation.trl_trainers import depends_on_micro_batch
 from mnlaunch.validation.validate import LAYOUT_CODES, job_findings
@@ -97,12 +97,15 @@ def _layouts_with(setup: TrainingSetup, tp: int, node_counts: range) -> list[Lay
     """A layout for each number of nodes whose ranks `tp` divides, with at least the job's global batch."""
     own = setup.layout
     micro = setup.job.batch.micro if depends_on_micro_batch(setup.job) else 1
+    shares_tokens = may_share_tokens(setup)
     layouts = []
     for nodes in node_counts:
         dp, rest = divmod(nodes * own.most_procs, tp)
         if not rest:
-            accumulation = math.ceil(own.global_batch / (dp * micro))
-            layouts.append(Layout(nodes, own.most_procs, tp, micro, accumulation))
+            # With long rows, the ranks for which the batch has no rows can share the others' tokens.
+            cp = dp // math.gcd(dp, own.global_batch // micro) if shares_tokens else 1
+            accumulation = math.ceil(own.global_batch * cp / (dp * micro))
+            layouts.append(Layout(nodes, own.most_procs, tp, micro, accumulation, cp=cp))
     return layouts
 
 

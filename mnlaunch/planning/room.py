@@ -16,7 +16,7 @@ from mnlaunch.planning.setup import TrainingSetup
 GPU_SHARE = 0.75
 CPU_SHARE = 0.5
 
-# Beyond this many tokens, a micro-batch's fixed costs no longer count.
+# Beyond this many tokens on a rank, a micro-batch's fixed costs no longer count.
 MOST_GPU_TOKENS = 32768
 MOST_CPU_TOKENS = 4096
 # A micro-batch gets up to this many before any memory goes to weights or gradients.
@@ -84,12 +84,13 @@ def _with_most_tokens(room: Room, setup: TrainingSetup, limit: float, most: int)
     """The room with the largest micro-batch that fits, if the job leaves its size open."""
     if not setup.fills_memory:
         return room
-    most = min(most, MOST_GPU_TOKENS if setup.cuda else MOST_CPU_TOKENS)
+    cp = setup.layout.cp
+    most = cp * min(most, MOST_GPU_TOKENS if setup.cuda else MOST_CPU_TOKENS)
     most = min(most, setup.most_step_tokens)
     largest = replace(room, tokens=most)
     if _fits(largest, setup, limit):
         return largest
-    smaller = [replace(room, tokens=tokens) for tokens in _TOKEN_STEPS if tokens < most]
+    smaller = [replace(room, tokens=cp * tokens) for tokens in _TOKEN_STEPS if cp * tokens < most]
     fitting = bisect_left(smaller, True, key=lambda candidate: not _fits(candidate, setup, limit))
     return smaller[fitting - 1] if fitting else room
 

@@ -16,11 +16,14 @@ from mnlaunch.planning.hardware import USABLE, Hardware
 from mnlaunch.planning.room import Room, room_for
 from mnlaunch.planning.setup import TrainingSetup, checkpointing_key
 from mnlaunch.planning.speed import Seconds, step_seconds
+from mnlaunch.validation import context_parallel
 from mnlaunch.validation.long_sequences import (
     EVERY,
+    OFFLOAD,
     checkpoint_interval,
     checkpointing_options,
     checkpointing_options_key,
+    offloads_activations,
     tiling_refusal,
 )
 from mnlaunch.validation.trl_trainers import depends_on_micro_batch
@@ -33,6 +36,7 @@ ENGINE_MARGIN = 1.1
 OFFLOAD_MARGIN = 1.1
 INTERVALS = (4, 3, 2)  # between checkpointed layers, the fastest first
 TILES = (2, 4, 8, 16)
+LONG_ROW = 8192  # tokens. For shorter rows, context parallelism is listed only if the job has it.
 
 Values = dict[tuple[str, ...], Any]  # a number, a switch, a word or None, by its path in the job
 
@@ -41,7 +45,7 @@ Values = dict[tuple[str, ...], Any]  # a number, a switch, a word or None, by it
 class Choice:
     """The settings that `plan` chooses for a job. Each field is the job key or the option of that name.
 
-    `micro` is None where the job leaves it to the device's memory.
+    `micro` is None where the job leaves it to the device's memory. `offloads_activations` is checkpointing's `offload`.
     """
 
     tp: int
@@ -54,6 +58,8 @@ class Choice:
     shard_nodes: int | None = None  # None: all nodes
     every_n_layers: int = 1
     mlp_tiles: int = 1
+    cp: int = 1
+    offloads_activations: bool = False
 
     @classmethod
     def of(cls, setup: TrainingSetup) -> "Choice":
@@ -70,17 +76,19 @@ class Choice:
             shard_nodes=None if parallel.shard_nodes == setup.layout.nodes else parallel.shard_nodes,
             every_n_layers=setup.checkpoint_interval,
             mlp_tiles=parallel.mlp_tiles,
+            cp=parallel.cp,
+            offloads_activations=setup.offloads_activations,
         )
 
     @property
-    def recomputation(self) -> tuple[bool, int, int]:
-        """The settings that save a token's memory by computing again."""
-        return self.activation_checkpointing, self.every_n_layers, self.mlp_tiles
+    def recomputation(self) -> tuple[bool, int, int, int, bool]:
+        """The settings that save a token's memory, most of them by computing again."""
+        return self.activation_checkpointing, self.every_n_layers, self.mlp_tiles, self.cp, self.offloads_activations
 
     def keys(self, job: Job) -> Values:
         """The job keys that say this. The rarer ones are left out where the job has them so already."""
         values: Values = {}
-        for name in ("engine", "shard_nodes"):
+        for name in ("engine", "shard_nodes", "cp"):
             if getattr(self, name) != getattr(job.parallel, name):
                 values["parallel", name] = getattr(self, name)
         for name in ("tp", "zero_stage", "sequence_parallel", "offload"):
@@ -92,13 +100,18 @@ class Choice:
             values["parallel", "mlp_tiles"] = self.mlp_tiles
         if self.activation_checkpointing and self.every_n_layers != checkpoint_interval(job):
             values["train", checkpointing_options_key(job), EVERY] = self.every_n_layers
+        if self.offloads_activations and not offloads_activations(job):
+            values["train", checkpointing_options_key(job), OFFLOAD] = True
         return values
 
     def __str__(self) -> str:
         words = []
         if self.engine != "deepspeed":
             words.append(ENGINE_NAMES[self.engine])
-        words += [f"tp {self.tp}", f"ZeRO-{self.zero_stage}"]
+        words.append(f"tp {self.tp}")
+        if self.cp > 1:
+            words.append(f"cp {self.cp}")
+        words.append(f"ZeRO-{self.zero_stage}")
         if self.micro:
             words.append(f"micro batch {self.micro}")
         if self.shard_nodes:
@@ -109,6 +122,8 @@ class Choice:
             words.append(f"activation checkpointing every {self.every_n_layers} layers")
         elif self.activation_checkpointing:
             words.append("activation checkpointing")
+        if self.offloads_activations:
+            words.append("activations in host memory")
         if self.mlp_tiles > 1:
             words.append(f"{self.mlp_tiles} MLP tiles")
         if self.sequence_parallel:
@@ -221,7 +236,7 @@ def is_plain(choice: Choice, known: Estimate) -> bool:
 def _cost(candidate: Estimate, own_engine: str, hardware: Hardware) -> float:
     """A step's time, with penalties for another engine than the job's, for offload, and for filling the device."""
     margin = 1 if candidate.choice.engine == own_engine else ENGINE_MARGIN
-    if candidate.choice.offload != "none":
+    if candidate.choice.offload != "none" or candidate.choice.offloads_activations:
         margin *= OFFLOAD_MARGIN
     # Near the limit, a layout must be a few percent faster to be worth the risk.
     crowding = max(0, candidate.memory.total / hardware.device_bytes - 0.8)
@@ -243,8 +258,8 @@ def any_that_fits(
             plain = estimate(alternative, hardware)
             if plain.fits:
                 return plain
-        elif tiled := _tiled(alternative, hardware):
-            return tiled
+        elif leaner := _leaner(alternative, hardware):
+            return leaner
     return None
 
 
@@ -264,8 +279,8 @@ def _ways_to_recompute(setup: TrainingSetup, own: Choice, hardware: Hardware) ->
     every_layer = estimate(setup, hardware)
     found = [no_layer, every_layer]
     if not every_layer.fits:
-        if tiled := _tiled(setup, hardware):
-            found.append(tiled)
+        if leaner := _leaner(setup, hardware):
+            found.append(leaner)
     elif not no_layer.fits or no_layer.room != every_layer.room:
         for interval in INTERVALS:
             if interval >= setup.model.blocks:
@@ -279,6 +294,19 @@ def _ways_to_recompute(setup: TrainingSetup, own: Choice, hardware: Hardware) ->
     if is_own_layout and all(variant.choice != own for variant in found):
         found.append(_changed(setup, hardware, **vars(own)))
     return found
+
+
+def _leaner(setup: TrainingSetup, hardware: Hardware) -> Estimate | None:
+    """For a layout that does not fit: the estimate with MLP tiles, or else with long rows' activations on the host."""
+    if tiled := _tiled(setup, hardware):
+        return tiled
+    if not setup.cuda or setup.offloads_activations or setup.length < LONG_ROW:
+        return None
+    offloading = with_choice(setup, replace(Choice.of(setup), offloads_activations=True), setup.layout)
+    if memory.device_memory(offloading).total > hardware.usable_bytes:
+        return _tiled(offloading, hardware)
+    offloaded = estimate(offloading, hardware)
+    return offloaded if offloaded.fits else None
 
 
 def _tiled(setup: TrainingSetup, hardware: Hardware) -> Estimate | None:
@@ -323,9 +351,10 @@ def _with_engine(
     offloads = [offload for offload in OFFLOADS[engine] if setup.cuda or offload in ("none", setup.offload)]
     keeps_micro = depends_on_micro_batch(setup.job) or setup.fills_memory
     tps = [tp for tp in divisors(replace(own, replicas=replicas).ranks_to_split) if only_tp in (None, tp)]
-    for tp, stage, sequence_parallel in _valid_parallelism(setup, tps, engine):
-        dp = own.world_size // tp
-        if own.global_batch % dp:
+    cps = divisors(own.world_size) if may_share_tokens(setup) else [1]
+    for (tp, stage, sequence_parallel), cp in product(_valid_parallelism(setup, tps, engine), cps):
+        dp, rest = divmod(own.world_size, tp * cp)
+        if rest or own.global_batch % dp:
             continue
         rows_per_group = own.global_batch // dp
         micros = [size for size in divisors(rows_per_group) if size <= MAX_MICRO or size == own.micro_batch]
@@ -345,9 +374,18 @@ def _with_engine(
                 sequence_parallel=sequence_parallel,
                 engine=engine,
                 shard_nodes=shard_nodes,
+                cp=cp,
+                offloads_activations=setup.offloads_activations,
             )
-            layout = replace(own, tp=tp, micro_batch=micro, accumulation=rows_per_group // micro, replicas=replicas)
+            accumulation = rows_per_group // micro
+            layout = replace(own, tp=tp, cp=cp, micro_batch=micro, accumulation=accumulation, replicas=replicas)
             yield with_choice(setup, choice, layout)
+
+
+def may_share_tokens(setup: TrainingSetup) -> bool:
+    """Whether the search tries context parallelism."""
+    is_wanted = setup.length >= LONG_ROW or setup.job.parallel.cp > 1
+    return is_wanted and not context_parallel.findings(setup.job, setup.model.config)
 
 
 def _valid_parallelism(setup: TrainingSetup, tps: list[int], engine: str) -> Iterator[_Parallelism]:
@@ -370,10 +408,11 @@ def objections(
 
 
 def put(values: Values, sections: dict[str, Any], job: Job) -> None:
-    """Sets the values in a job's sections, given as plain data. The interval joins `job`'s checkpointing options."""
+    """Sets the values in a job's sections, given as plain data. Checkpointing options join those that `job` has."""
+    checkpointing = checkpointing_options(job)
     for (section, key, *inner), value in values.items():
         if inner:
-            value = {**checkpointing_options(job), inner[0]: value}
+            value = checkpointing = {**checkpointing, inner[0]: value}
         sections[section][key] = value
 
 

@@ -188,6 +188,11 @@ class TrainingSetup:
             return 0
         return math.ceil(self.model.blocks / self.checkpoint_interval) / self.model.blocks
 
+    @cached_property
+    def offloads_activations(self) -> bool:
+        """Whether the checkpointed layers' inputs wait in host memory, and so off a GPU."""
+        return self.cuda and self.checkpointing and long_sequences.offloads_activations(self.job)
+
     @property
     def mlp_tiles(self) -> int:
         return self.job.parallel.mlp_tiles
@@ -243,7 +248,7 @@ class TrainingSetup:
 
     @property
     def eager_attention(self) -> bool:
-        return self.job.train.get("attn_implementation") == "eager"
+        return self.job.train.get("attn_implementation") == "eager" and self.layout.cp == 1
 
     @cached_property
     def balances(self) -> bool:
@@ -252,7 +257,7 @@ class TrainingSetup:
             return self.trainer_balances
         train = self.job.train
         config = self.model.config
-        compiles_model = as_bool(train.get("torch_compile")) and self.layout.tp == 1 and not self.fsdp2
+        compiles_model = as_bool(train.get("torch_compile")) and self.layout.worker_size == 1 and not self.fsdp2
         needs_padded_batch = self.holds_logits or compiles_model or as_number(train.get("neftune_noise_alpha"))
         is_stock_decoder = not config.is_encoder_decoder and not config.has_remote_code
         return self.job.batch.balance == "auto" and is_stock_decoder and not needs_padded_batch
@@ -277,6 +282,8 @@ class TrainingSetup:
         attention = str(self.job.train.get("attn_implementation") or "sdpa")
         is_tested = tested_family(config.model_type, config.text_type) is not None
         has_our_kernel = attention.endswith("sdpa") and is_tested and self.job.kernels != "off"
+        if self.layout.cp > 1:
+            return True
         return self.balances and (has_our_kernel or "flash" in attention) and packed_rows_in(config) == APART
 
     @property
@@ -297,6 +304,11 @@ class TrainingSetup:
     def tokens(self) -> int:
         """The most tokens of one micro-batch."""
         return max(self._most_loader_tokens, self.token_budget)
+
+    @property
+    def own_tokens(self) -> int:
+        """Those of them that one rank computes: under context parallelism, its share."""
+        return math.ceil(self.tokens / self.layout.cp)
 
     @cached_property
     def runs_reference(self) -> bool:

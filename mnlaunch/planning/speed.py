@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mnlaunch.families.shape import Linear
-from mnlaunch.planning import fsdp2, traffic
+from mnlaunch.planning import activations, fsdp2, traffic
 from mnlaunch.planning.batches import MicroBatches, micro_batches
 from mnlaunch.planning.hardware import Hardware
 from mnlaunch.planning.setup import FP32, TrainingSetup, elements, tensor_count
@@ -37,9 +37,10 @@ def step_seconds(setup: TrainingSetup, hardware: Hardware) -> Seconds:
     """The time of a step, on the rank with the largest shard."""
     layout = setup.layout
     batches = micro_batches(setup)
+    batches = batches._replace(tokens=batches.tokens / layout.cp)
     # A device that is quicker than its host waits for the next kernel.
     compute = batches.number * max(_micro_batch_seconds(setup, batches, hardware), host_seconds(setup))
-    spent = {"tp": 0.0, "dp": 0.0, "replicas": 0.0}
+    spent = {"tp": 0.0, "cp": 0.0, "dp": 0.0, "replicas": 0.0}
     for flow in traffic.flows(setup):
         seconds_per_byte = max(flow.links_out(layout) / hardware.network, 1 / hardware.local)
         latency = flow.rounds * min(flow.ranks(layout) - 1, LONGEST_RING) * hardware.latency
@@ -52,7 +53,7 @@ def step_seconds(setup: TrainingSetup, hardware: Hardware) -> Seconds:
     hidden = min(spent["dp"], behind_all if traffic.reductions(setup) > 1 else behind_last)
     hidden += min(spent["replicas"], behind_last, behind_all - hidden)
     # Hidden traffic still takes the GPU's time, so that less traffic always wins.
-    waiting = sum(spent.values()) - 0.9 * hidden + _offload_seconds(setup)
+    waiting = sum(spent.values()) - 0.9 * hidden + _offload_seconds(setup) + _activation_copies(setup, batches)
     return Seconds(compute + _optimizer_seconds(setup, hardware), waiting)
 
 
@@ -61,6 +62,8 @@ def host_seconds(setup: TrainingSetup) -> float:
     per_layer = HOST_PASSES + HOST_RECOMPUTING * setup.recomputed
     if setup.layout.tp > 1:
         per_layer += HOST_TP
+    if setup.layout.cp > 1:  # assumed: it has twice as many collectives
+        per_layer += 2 * HOST_TP
     gathers_again = setup.stage == 3 and not setup.keeps_gathered
     if setup.fsdp2:
         per_layer += HOST_FSDP2_HOOKS
@@ -122,6 +125,14 @@ def _optimizer_seconds(setup: TrainingSetup, hardware: Hardware) -> float:
     if setup.offload != "none":
         return owned * setup.layout.most_procs / CPU_ADAM
     return 48 * owned / hardware.memory_rate  # the bytes that a step reads and writes for a parameter
+
+
+def _activation_copies(setup: TrainingSetup, batches: MicroBatches) -> float:
+    """The time that a step's checkpointed activations take to the host and back."""
+    if not setup.offloads_activations:
+        return 0
+    for_each_token = activations.layer_input(setup) / setup.own_tokens * setup.recomputed * setup.model.blocks
+    return 2 * batches.number * batches.tokens * for_each_token / PCIE
 
 
 def _offload_seconds(setup: TrainingSetup) -> float:

@@ -10,7 +10,7 @@ SHOWN = 10  # rows, without --all
 OF_OTHER_ENGINE = 3  # of those rows
 BAR = 10  # characters for a full device
 _HEADS = (
-    *("", "engine", "tp", "ZeRO", "micro", "offload", "ckpt", "tiles", "SP", "once"),
+    *("", "engine", "tp", "cp", "ZeRO", "micro", "offload", "ckpt", "tiles", "SP", "once"),
     *("weight", "grad", "optim", "activ", "logit", "buffer", "total", ""),
     *("host", "network", "disk", "time"),
 )
@@ -25,7 +25,7 @@ def render(plan: Plan, everything: bool) -> str:
         *_aligned(rows),
         "",
         "> recommended, * the job's, x does not fit. Memory is in GiB: weight to total for a device, host for a node.",
-        "engine: ds is DeepSpeed, and fsdp2/N shards inside groups of N nodes.",
+        "engine: ds is DeepSpeed, and fsdp2/N shards inside groups of N nodes. ckpt: host keeps them in host memory.",
         "micro: rows, or with a t the most tokens. once a step: w gathers the weights, g reduces the gradients.",
         "network: sent by a node in a step. disk: one checkpoint. time: of a step, relative.",
     ]
@@ -35,13 +35,13 @@ def render(plan: Plan, everything: bool) -> str:
 
 
 def _selection(plan: Plan) -> list[Estimate]:
-    """The best of each engine, tp and ZeRO stage, and the job's own. Each engine has a share of the rows."""
+    """The best of each engine, tp, cp and ZeRO stage, and the job's own. Each engine has a share of the rows."""
     if not plan.layouts:
         return []
-    best_of_kind: dict[tuple[str, int, int], Estimate] = {}
+    best_of_kind: dict[tuple[str, int, int, int], Estimate] = {}
     for estimate in plan.layouts:
         choice = estimate.choice
-        best_of_kind.setdefault((choice.engine, choice.tp, choice.zero_stage), estimate)
+        best_of_kind.setdefault((choice.engine, choice.tp, choice.cp, choice.zero_stage), estimate)
     engine = plan.layouts[0].choice.engine
     leading = [estimate for estimate in best_of_kind.values() if estimate.choice.engine == engine]
     others = [estimate for estimate in best_of_kind.values() if estimate.choice.engine != engine][:OF_OTHER_ENGINE]
@@ -59,6 +59,8 @@ def _row(estimate: Estimate, plan: Plan) -> tuple[str, ...]:
     checkpointing = _yes(choice.activation_checkpointing)
     if choice.every_n_layers > 1:
         checkpointing = f"1/{choice.every_n_layers}"
+    if choice.offloads_activations:
+        checkpointing = "host"
     time = "-"
     if plan.recommended:
         time = f"{estimate.seconds.total / plan.recommended.seconds.total:.2f}"
@@ -66,6 +68,7 @@ def _row(estimate: Estimate, plan: Plan) -> tuple[str, ...]:
         _marks(estimate, plan),
         engine,
         str(choice.tp),
+        str(choice.cp),
         str(choice.zero_stage),
         _micro_batch(estimate),
         _SHORT_NAMES.get(choice.offload, choice.offload),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mnlaunch.job.layout import Layout
-from mnlaunch.planning import fsdp2
+from mnlaunch.planning import fsdp2, shared_attention
 from mnlaunch.planning.batches import micro_batches
 from mnlaunch.planning.setup import Tensors, TrainingSetup, elements, tensor_count
 
@@ -22,14 +22,14 @@ class Flow:
         direct: Whether each rank sends every other one its shard, instead of using a ring.
     """
 
-    group: Literal["tp", "dp", "replicas"]
+    group: Literal["tp", "cp", "dp", "replicas"]
     payload: float
     rounds: float
     direct: bool = False
 
     def ranks(self, layout: Layout) -> int:
         """The size of the group."""
-        return {"tp": layout.tp, "dp": layout.dp_shard, "replicas": layout.replicas}[self.group]
+        return {"tp": layout.tp, "cp": layout.cp, "dp": layout.dp_shard, "replicas": layout.replicas}[self.group]
 
     def per_link(self, layout: Layout) -> float:
         """The bytes that each rank sends."""
@@ -41,6 +41,9 @@ class Flow:
         tp = layout.tp
         if self.group == "replicas":
             return procs
+        if self.group == "cp":
+            peers_here = min(layout.cp, max(1.0, procs / tp))
+            return procs * (layout.cp - peers_here) / (layout.cp - 1)
         if layout.nodes == layout.replicas:  # each node is a replica of its own
             return 0
         if self.group == "dp":
@@ -59,7 +62,7 @@ class Flow:
 def flows(setup: TrainingSetup) -> list[Flow]:
     """The collectives of a step, in the groups that have more than one rank."""
     data_parallel = _fsdp2_flows(setup) if setup.fsdp2 else _zero_flows(setup)
-    return [flow for flow in (_tp_flow(setup), *data_parallel) if flow.ranks(setup.layout) > 1]
+    return [flow for flow in (_tp_flow(setup), _cp_flow(setup), *data_parallel) if flow.ranks(setup.layout) > 1]
 
 
 def between_nodes(setup: TrainingSetup) -> float:
@@ -86,9 +89,23 @@ def _tp_flow(setup: TrainingSetup) -> Flow:
     rounds_per_sum = 3 if setup.sequence_parallel and not setup.cuda else 2
     replicated = _summed_gradients(setup)
     batches = micro_batches(setup)
-    payload = (sums * rounds_per_sum * batches.tokens * model.hidden + 2 * elements(replicated)) * setup.element
+    own_tokens = batches.tokens / setup.layout.cp
+    payload = (sums * rounds_per_sum * own_tokens * model.hidden + 2 * elements(replicated)) * setup.element
     rounds = (sums + 2 * model.blocks * (tiles - 1)) * rounds_per_sum + 2 * tensor_count(replicated)
     return Flow("tp", batches.number * payload, batches.number * rounds)
+
+
+def _cp_flow(setup: TrainingSetup) -> Flow:
+    """Each pass through an attention has an all-to-all for its queries, keys, values and output."""
+    cp = setup.layout.cp
+    passes = 2 + setup.recomputed  # forward and backward
+    if setup.runs_reference:
+        passes += 1
+    batches = micro_batches(setup)
+    by_rank = shared_attention.blocks(setup.shard, cp, round(setup.lengths.mean))
+    for_each_token = 2 * sum(each.queries + each.keys for each in by_rank) / len(by_rank)
+    times = batches.number * passes * setup.model.attentions
+    return Flow("cp", times * for_each_token * batches.tokens / cp * setup.element, 4 * times, direct=True)
 
 
 def _summed_gradients(setup: TrainingSetup) -> Tensors:

@@ -7,10 +7,12 @@ from mnlaunch.families.catalog import TESTED_FAMILIES, tested_family
 from mnlaunch.families.config import ModelConfig
 from mnlaunch.findings import Finding
 from mnlaunch.job.document import as_number
+from mnlaunch.job.option_types import as_bool
 from mnlaunch.job.schema import Job
 from mnlaunch.validation.options import placed
 
 EVERY = "every_n_layers"  # transformers' name, among the checkpointing options
+OFFLOAD = "offload"  # likewise: it keeps the checkpointed layers' inputs in host memory
 
 
 def key_in_use(job: Job, new: str, old: str) -> str:
@@ -43,6 +45,11 @@ def checkpoint_interval(job: Job) -> int | None:
     return None
 
 
+def offloads_activations(job: Job) -> bool:
+    """Whether what checkpointing saves is kept in host memory: by transformers' option, or by TRL's for all of it."""
+    return bool(checkpointing_options(job).get(OFFLOAD) or as_bool(job.train.get("activation_offloading")))
+
+
 def tiling_refusal(model_type: str, text_type: str) -> Finding | None:
     """The refusal of `parallel.mlp_tiles` for this model, or None.
 
@@ -63,6 +70,11 @@ def findings(job: Job, config: ModelConfig | None) -> list[Finding]:
         key = checkpointing_options_key(job)
         message = f"train.{key}.{EVERY} is {checkpointing_options(job)[EVERY]!r:.80}."
         found.append(job.finding("invalid-value", ("train", key), message, "give a whole number, 1 or more."))
+    offload = checkpointing_options(job).get(OFFLOAD, False)
+    if not isinstance(offload, bool):
+        key = checkpointing_options_key(job)
+        message = f"train.{key}.{OFFLOAD} is {offload!r:.80}."
+        found.append(job.finding("invalid-value", ("train", key), message, "give true or false."))
     if job.parallel.mlp_tiles > 1 and config:
         refusal = tiling_refusal(config.model_type, config.text_type)
         if refusal:

@@ -15,6 +15,7 @@ from mnlaunch.cluster.gpus import Gpu
 from mnlaunch.cluster.placement import unplaced
 from mnlaunch.configs.files import as_yaml, write_file
 from mnlaunch.findings import Failure, Finding
+from mnlaunch.job.layout import axes_text
 from mnlaunch.job.schema import Cluster, Job
 from mnlaunch.runtime.processes import end_with_parent
 from mnlaunch.verify import devices
@@ -27,7 +28,7 @@ MAX_RANKS = 8  # with more, DP is left out; each rank takes about 0.6 GB of host
 def layout_sections(job: Job, gpu: Gpu | None) -> dict[str, Any]:
     """The sections of a small job that has this job's layout, in fp32. Raises a Failure if the GPU has no room."""
     dp, replicas = _data_parallel_sizes(job)
-    ranks = job.parallel.tp * dp
+    ranks = _worker_size(job) * dp
     if gpu:
         devices.check_memory(gpu, ranks)
     nodes = ranks if gpu else replicas
@@ -36,11 +37,11 @@ def layout_sections(job: Job, gpu: Gpu | None) -> dict[str, Any]:
     if _tries_unequal_nodes(job, gpu, replicas):
         dp = 3
         nodes = 2
-        procs = [job.parallel.tp, 2 * job.parallel.tp]
+        procs = [_worker_size(job), 2 * _worker_size(job)]
     return {
         "name": "verify",
         "cluster": {"nodes": nodes, "procs_per_node": procs, "device": "cuda" if gpu else "cpu"},
-        "parallel": {**job.parallel.model_dump(), "shard_nodes": shard_nodes},
+        "parallel": {**job.parallel.model_dump(), "cp": _cp(job), "shard_nodes": shard_nodes},
         "precision": "fp32",
         "kernels": job.kernels,
         "batch": {"global": MICRO * ACCUMULATION * dp, "micro": MICRO},
@@ -48,8 +49,8 @@ def layout_sections(job: Job, gpu: Gpu | None) -> dict[str, Any]:
 
 
 def _tries_unequal_nodes(job: Job, gpu: Gpu | None, replicas: int) -> bool:
-    """Whether the trial has one TP group on one node, and two on another. Ranks that share a GPU are a node each."""
-    return job.cluster.has_unequal_nodes and not gpu and replicas == 1 and 3 * job.parallel.tp <= MAX_RANKS
+    """Whether the trial has one worker on one node, and two on another. Ranks that share a GPU are a node each."""
+    return job.cluster.has_unequal_nodes and not gpu and replicas == 1 and 3 * _worker_size(job) <= MAX_RANKS
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ class SmallLayout:
     def __str__(self) -> str:
         """The layout, as in "tp 2 x dp 2, ZeRO-3"."""
         parallel = self.job["parallel"]
-        parts = [f"tp {parallel['tp']} x dp {self.ranks // parallel['tp']}", f"ZeRO-{parallel['zero_stage']}"]
+        tp, cp = parallel["tp"], parallel["cp"]
+        parts = [axes_text(tp, cp, self.ranks // (tp * cp)), f"ZeRO-{parallel['zero_stage']}"]
         if parallel["engine"] == "fsdp2":
             parts.append("FSDP2")
         if parallel["shard_nodes"]:
@@ -147,13 +149,22 @@ def world_size(job: Job) -> int:
     return job.cluster.world_size or 0
 
 
+def _cp(job: Job) -> int:
+    """The trial's cp: the job's, or the most that there is room for, but at least 2."""
+    return min(job.parallel.cp, max(2, MAX_RANKS // job.parallel.tp))
+
+
+def _worker_size(job: Job) -> int:
+    return job.parallel.tp * _cp(job)
+
+
 def _data_parallel_sizes(job: Job) -> tuple[int, int]:
     """The trial's dp, and how many replicas hybrid sharding divides it into: two of each, where there is room."""
-    tp = job.parallel.tp
-    if world_size(job) == tp or 2 * tp > MAX_RANKS:
+    worker = _worker_size(job)
+    if world_size(job) == job.parallel.tp * job.parallel.cp or 2 * worker > MAX_RANKS:
         return 1, 1
     is_hybrid = job.parallel.shard_nodes not in (None, job.cluster.nodes)
     if not is_hybrid:
         return 2, 1
-    shards = 2 if 4 * tp <= MAX_RANKS else 1
+    shards = 2 if 4 * worker <= MAX_RANKS else 1
     return 2 * shards, 2

@@ -97,9 +97,10 @@ class Trial(SmallLayout):
             return differences, []
         gaps = "; ".join(f"{name} by {getattr(differences, name):.1e} (limit {LIMITS[name]:.0e})" for name in exceeded)
         message = f"With {self}, training differs from one process: {gaps}. Worst: {differences.worst_weight}."
-        fix = "do not train with this layout: set parallel.tp to 1, and verify again."
+        axes = "parallel.tp and parallel.cp" if self.job["parallel"]["cp"] > 1 else "parallel.tp"
+        fix = f"do not train with this layout: set {axes} to 1, and verify again."
         if self.gpu and self.job["kernels"] != "off":
-            fix = "do not train with this layout: set kernels to off, or parallel.tp to 1, and verify again."
+            fix = f"do not train with this layout: set kernels to off, or {axes} to 1, and verify again."
         return differences, [Finding("verify-mismatch", message, fix)]
 
 

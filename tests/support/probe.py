@@ -27,9 +27,10 @@ def storages(value):
 class Probe(TrainerCallback):
     def __init__(self, trainer):
         self.trainer, self.found, self.marks = trainer, {"gradients": 0}, []
-        self.compute_loss, trainer.compute_loss = trainer.compute_loss, self.watched_loss
+        # Hooks, since a Trainer whose compute_loss has been replaced is not balanced.
+        trainer.model.register_forward_pre_hook(self.watch_forward)
 
-    def watched_loss(self, *args, **kwargs):
+    def watch_forward(self, *_):
         saved = {}
 
         def pack(tensor):
@@ -37,19 +38,16 @@ class Probe(TrainerCallback):
                 saved.update(storages(tensor))
             return tensor
 
-        if self.trainer.state.global_step:  # hooks cost time, so only the first step is watched
-            return self.compute_loss(*args, **kwargs)
-        with ExitStack() as watching:
-            # The watch ends with the last layer: under it, TRL's loss would lose ZeRO-3's marks on the head.
-            def finish(module, inputs, output):
-                pack(output[0])
-                watching.close()
+        # The watch ends with the last layer: under it, TRL's loss would lose ZeRO-3's marks on the head.
+        def finish(module, inputs, output):
+            pack(output[0])
+            watching.close()
+            self.found["activations"] = sum(saved.values())
 
+        if torch.is_grad_enabled() and not self.trainer.state.global_step:  # hooks cost time, so one step is watched
+            watching = ExitStack()
             watching.callback(self.trainer.model.get_decoder().register_forward_hook(finish).remove)
             watching.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor))
-            loss = self.compute_loss(*args, **kwargs)
-        self.found["activations"] = sum(saved.values())
-        return loss
 
     def on_train_begin(self, *args, **kwargs):
         engine = self.trainer.deepspeed

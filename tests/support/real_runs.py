@@ -65,6 +65,8 @@ CASES = {
     "tp 4, ZeRO-0, checkpointing": ("llama", 4, 0, 4, _RECOMPUTE),
     "tp 2, ZeRO-3, LoRA": ("llama", 2, 3, 4, _LORA),
     "Mistral, tp 2, ZeRO-3, QLoRA": ("mistral", 2, 3, 4, {"train": {**_LORA["train"], "load_in_4bit": True}}),
+    "cp 4, ZeRO-3": ("llama", 1, 3, 1, {"parallel": {"cp": 4}}),
+    "tp 2, cp 2, ZeRO-1, SP": ("mistral", 2, 1, 1, {"parallel": {"cp": 2, "sequence_parallel": True}}),
     "DPO, dp 4, ZeRO-2, bf16": ("llama", 1, 2, 1, {**_DPO, **_BF16}),
     "DPO, tp 2, ZeRO-3, LoRA": ("llama", 2, 3, 2, {**_DPO, **_LORA}),
     "DPO, tp 2, ZeRO-3, synced": ("llama", 2, 3, 2, {**_DPO, "train": {"sync_ref_model": True}}),

@@ -61,7 +61,7 @@ def test_layouts(pool, workload, tmp_path, parallel, batch):
         swept("phi3", SPLIT, PACKING),
         swept("olmo3", TP_AND_CP, {}),
         swept("ministral3", {"cp": 4}, {}),
-        swept("gemma3", {"cp": 4}, {}),
+        swept("gemma3", TP_AND_CP, {}),
         swept("mistral3", {"cp": 4} | FSDP2, {}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -109,7 +109,7 @@ def test_the_routers_loss_and_load_are_over_all_tokens(pool, tmp_path, parallel)
         swept(SPLIT | FSDP2, EVAL),
         swept({"cp": 4}, families.ALL_LINEAR),
         swept({"cp": 2} | FSDP2, {"precompute_ref_log_probs": True}),
-        swept(TP_AND_CP, {"loss_type": ["ipo", "sft"], "use_weighting": True}),
+        swept(TP_AND_CP, {"loss_type": ["ipo", "hinge"], "use_weighting": True}),
     ],
     ids=["plain", "fsdp2", "lora", "precomputed", "weighted"],
 )
