@@ -83,7 +83,7 @@ class Inputs:
 
     def find(self, reference: Setting, kind: Kind | None) -> str | None:
         """The path of the file that a setting names, or None if it is not here."""
-        path = _find_on_disk(reference)
+        path = find_on_disk(reference)
         if path:
             return path
         # A path on the cluster, or one built from variables, may still be among the files given.
@@ -126,7 +126,7 @@ class Inputs:
         return None
 
 
-def _find_on_disk(reference: Setting) -> str | None:
+def find_on_disk(reference: Setting) -> str | None:
     """Try the likely folders, since a path is relative to where the job will be started, which is unknown."""
     text = reference.text
     if not text or "\0" in text:

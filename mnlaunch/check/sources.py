@@ -15,14 +15,15 @@ from mnlaunch.job.text import decode, read_bytes
 MAX_SCRIPT = 128 << 10
 YAML_SUFFIXES = (".yaml", ".yml")
 
-# "options" is a YAML file of a training script's options, as TRL's --config takes. "rank" is a generated rank.json.
+# "options" is a YAML file of a training script's options, as TRL, Axolotl and LLaMA-Factory take.
+# "rank" is a generated rank.json.
 Kind = Literal["accelerate", "deepspeed", "script", "job", "options", "rank"]
 
 # Top-level keys that tell a config's kind. Where several kinds match, the first wins.
 _TYPICAL_KEYS: dict[Kind, str] = {
     "accelerate": "compute_environment|distributed_type|num_processes|num_machines|deepspeed_config",
     "job": "cluster|parallel|batch|train|script|supervise|slurm|precision",
-    "options": "model_name_or_path|dataset_name|output_dir|per_device_train_batch_size",
+    "options": "model_name_or_path|dataset_name|output_dir|per_device_train_batch_size|base_model",
     "deepspeed": r"zero_\w+|train_(micro_)?batch_size\w*|gradient_\w+|b?f(p|loat)?16|tensor_parallel|optimizer",
     "rank": "mlp_tiles",
 }

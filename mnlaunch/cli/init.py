@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any
@@ -33,11 +34,33 @@ def _ends_with_a_source(words: list[str]) -> bool:
     return len(words) >= 2 and words[-2] == "--from"
 
 
+def _save_template(job_file: Path, template: str) -> str:
+    """Write a chat template beside the job, and return its path. A file with another content is never replaced."""
+    from mnlaunch.configs.files import write_file
+
+    path = job_file.parent / f"{job_file.stem}.jinja"
+    number = 1
+    while path == job_file or (os.path.lexists(path) and not _holds(path, template)):
+        number += 1
+        path = job_file.parent / f"{job_file.stem}-{number}.jinja"
+    write_file(path, template)
+    typer.echo(printable(f"Wrote {path}, the job's chat template."))
+    return str(path)
+
+
+def _holds(path: Path, text: str) -> bool:
+    return path.is_file() and os.access(path, os.R_OK) and path.read_bytes() == text.encode()
+
+
 def init(
     job_file: Annotated[Path, typer.Argument(metavar="JOB", help="Where to write it.")] = Path("job.yaml"),
     sources: Annotated[
         list[str] | None,
-        typer.Option("--from", metavar="FILE...", help="Build it from accelerate, DeepSpeed and sbatch files."),
+        typer.Option(
+            "--from",
+            metavar="FILE...",
+            help="Build it from Axolotl, LLaMA-Factory, accelerate, DeepSpeed and sbatch files.",
+        ),
     ] = None,
     out: Annotated[Path | None, typer.Option(metavar="JOB", help="The same, for use after --from.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
@@ -56,7 +79,7 @@ def init(
         if sources:
             from mnlaunch.check.importing.job_file import import_job
 
-            text, notes = import_job(sources)
+            text, notes = import_job(sources, partial(_save_template, path))
         else:
             text = resources.files("mnlaunch.job").joinpath("template.yaml").read_text(encoding="utf-8")
             notes = []

@@ -6,20 +6,20 @@ from collections import Counter
 from dataclasses import replace
 
 from mnlaunch.check.importing.draft import KNOWN_AT_RUN_TIME, Draft
+from mnlaunch.check.importing.retired import with_present_names
 from mnlaunch.check.launches import LaunchCommand
 from mnlaunch.check.setups import ACCUMULATION, LaunchSetup
 from mnlaunch.check.shell_values import is_known
 from mnlaunch.check.sources import YAML_SUFFIXES, Setting, SourceFile
+from mnlaunch.check.trainer_flags import takes_trainer_flags
 from mnlaunch.findings import listed
 from mnlaunch.job import train
 from mnlaunch.job.document import scalar
 from mnlaunch.job.script import is_module
 from mnlaunch.job.secrets import holds_secret, is_secret
-from mnlaunch.methods import METHODS
 
-_MICRO = "per_device_train_batch_size"
 # Options that other sections of the job state.
-_STATED_ELSEWHERE = (_MICRO, ACCUMULATION, "bf16", "fp16", "deepspeed", "deepspeed_config")
+_STATED_ELSEWHERE = ("per_device_train_batch_size", ACCUMULATION, "bf16", "fp16", "deepspeed", "deepspeed_config")
 # What the built-in trainer cannot run without, each with a placeholder.
 _REQUIRED = {"model_name_or_path": "path/to/model", "dataset_name": "path/to/data.jsonl"}
 # Settings of rank.json, each with the job's key and its default.
@@ -30,15 +30,6 @@ _RANK_SETTINGS = {
 }
 _BUILT_IN_ENTRY = r"^mnlaunch|(^|/)(trl.scripts.sft|sft/sft)(\.py)?$"
 _UNNAMED = "An argument of the script"
-
-# What a training script's source shows about its flags.
-_TRAINER_PARSERS = r"\b(HfArgumentParser|TrlParser|H4ArgumentParser|parse_options)\b"
-_OTHER_PARSERS = r"\bArgumentParser\(|\b(import|from) (fire|click|typer|hydra|tyro|jsonargparse|absl)\b|sys\.argv"
-_TRAINER_CONFIGS = (
-    "TrainingArguments",
-    "TrainerArguments",
-    *(method.config_class.partition(":")[2] for method in METHODS.values()),
-)
 
 
 def carry_options(draft: Draft, setup: LaunchSetup) -> None:
@@ -76,9 +67,15 @@ def _carry_rank_config(draft: Draft, flag: Setting, source: SourceFile | None) -
 def _carry_built_in(draft: Draft, setup: LaunchSetup, options: dict[str, Setting]) -> None:
     if setup.launch and _operands(setup, setup.launch):
         draft.skip(replace(setup.launch.at, name=_UNNAMED), "it has no --name, or is known only at run time")
-    _carry_train(draft, options, is_built_in=True)
+    _carry_train(draft, with_present_names(draft, options, None, is_built_in=True), is_built_in=True)
+    assume_required(draft)
+
+
+def assume_required(draft: Draft) -> None:
+    """Give the built-in trainer a placeholder for its model and its data, where it has none."""
     for key, placeholder in _REQUIRED.items():
-        if ("train", key) not in draft.values:
+        is_in_mixture = key == "dataset_name" and draft.has("train.datasets")
+        if ("train", key) not in draft.values and not is_in_mixture:
             draft.assume(f"train.{key}", placeholder, "the files do not name it")
 
 
@@ -91,7 +88,9 @@ def _carry_user_script(
         draft.set("script", script, launch.at)
     else:
         draft.assume("script", "train.py", "the path of the training script cannot be told from the files")
-    if _takes_trainer_flags(setup, launch):
+    if takes_trainer_flags(setup, launch):
+        is_trls = script.startswith("trl.scripts.")
+        options = with_present_names(draft, options, setup.entry_text, is_built_in=is_trls)
         remaining = _carry_irregular_arguments(draft, setup, launch, options)
         _carry_train(draft, remaining, is_built_in=False)
     else:
@@ -111,19 +110,6 @@ def _carry_train(draft: Draft, options: dict[str, Setting], is_built_in: bool) -
             is_standard = is_built_in or key in train.options()
             name = key if is_standard else at.name.removeprefix("--")
             draft.set(("train", name), _typed(at, is_standard), at)
-
-
-def _takes_trainer_flags(setup: LaunchSetup, launch: LaunchCommand) -> bool:
-    """Whether the script parses TrainingArguments. Its source tells, or else the flags that it was given."""
-    code = setup.entry_text or ""
-    if setup.runs_mnlaunch or launch.entry.startswith("trl"):
-        return True
-    if re.search(_TRAINER_PARSERS, code):
-        return any(name in code for name in _TRAINER_CONFIGS) or bool(setup.options[_MICRO])
-    if re.search(_OTHER_PARSERS, code):
-        return False
-    # Only the command line counts: a script that was given a YAML file may take no flags at all.
-    return bool(launch.options[_MICRO]) and not launch.options["deepspeed_config"]
 
 
 def _carry_verbatim(draft: Draft, launch: LaunchCommand) -> None:

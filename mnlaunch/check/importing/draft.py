@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from mnlaunch.check.sources import Setting
-from mnlaunch.findings import Finding, printable
+from mnlaunch.findings import Finding, Severity, printable
 from mnlaunch.job.document import KeyPath, dotted, scalar
 from mnlaunch.job.schema import Job
 from mnlaunch.job.secrets import redact
@@ -43,17 +43,27 @@ class Draft:
         origins: The setting in the old files that each key came from.
         comments: The comment beside each key.
         notes: What was assumed, and what was not carried over.
+        template: A chat template for the job, as a setting whose value is its Jinja source.
     """
 
     values: dict[KeyPath, Any] = field(default_factory=dict)
     origins: dict[KeyPath, Setting] = field(default_factory=dict)
     comments: dict[KeyPath, str] = field(default_factory=dict)
     notes: list[Finding] = field(default_factory=list)
+    template: Setting = field(default_factory=Setting)
 
     @property
     def takes_trainer_flags(self) -> bool:
         """Whether the job's script will get `train` and the batch sizes as flags."""
         return self.values.get(("trainer_flags",), True)
+
+    def has(self, key: str) -> bool:
+        """Whether the key of this dotted name is set."""
+        return tuple(key.split(".")) in self.values
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """The value of the key of this dotted name."""
+        return self.values.get(tuple(key.split(".")), default)
 
     def set(self, key: str | KeyPath, value: Any, origin: Setting | None = None, comment: str = "") -> None:
         """Set a key, unless the value is None.
@@ -79,10 +89,10 @@ class Draft:
         state = "left unset" if value is None else f"set to {value}"
         self.note(f"{key} is {state}: {reason}.", "set it in the job file.")
 
-    def note(self, message: str, fix: str, at: Setting | None = None) -> None:
+    def note(self, message: str, fix: str, at: Setting | None = None, severity: Severity = "info") -> None:
         """Tell the user of an assumption."""
         at = at or Setting()
-        self.notes.append(Finding("value-assumed", message, fix, "info", file=at.file or None, line=at.line))
+        self.notes.append(Finding("value-assumed", message, fix, severity, file=at.file or None, line=at.line))
 
     def skip(self, at: Setting, reason: str, fix: str = "") -> None:
         """List a setting as not carried over. Its value is never quoted, since it may be a secret."""
@@ -128,11 +138,33 @@ class Draft:
             yield _DraftLine(path, key_text)
             for item in value:
                 yield _DraftLine(path, f"{indent}  - {_inline_yaml(item)}")
+        elif path == ("train", "datasets") and isinstance(value, list) and all(map(_is_entry, value)):
+            yield _DraftLine(path, key_text)
+            for entry in value:
+                for text in _entry_lines(entry):
+                    yield _DraftLine(path, f"{indent}  {text}")
         else:
             text = f"{key_text} {_inline_yaml(value)}"
             if comment := self.comments.get(path):
                 text = f"{text:<{_COMMENT_COLUMN}} # {_one_line(comment)}"
             yield _DraftLine(path, text)
+
+
+def _is_entry(value: object) -> bool:
+    return isinstance(value, dict) and bool(value)
+
+
+def _entry_lines(entry: dict[str, Any]) -> list[str]:
+    """An entry of `datasets` as an item of a YAML list, with a line for each key, and for each column of `format`."""
+    lines = []
+    for key, value in entry.items():
+        if key == "format" and _is_entry(value):
+            lines.append("format:")
+            lines += [f"  {_inline_yaml(name)}: {_inline_yaml(templates)}" for name, templates in value.items()]
+        else:
+            lines.append(f"{_inline_yaml(key)}: {_inline_yaml(value)}")
+    first, *others = lines
+    return [f"- {first}", *(f"  {line}" for line in others)]
 
 
 def _inline_yaml(value: Any) -> str:

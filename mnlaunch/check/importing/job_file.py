@@ -1,27 +1,38 @@
 """The entry point of `mnlaunch init --from`: the job file's text, and what it could not carry over."""
 
+import os
+from collections.abc import Callable
 from pathlib import Path
 
-from mnlaunch.check.importing.arguments import carry_options
+from mnlaunch.check.importing.arguments import assume_required, carry_options
 from mnlaunch.check.importing.batch_script import carry_script
 from mnlaunch.check.importing.draft import Draft
 from mnlaunch.check.importing.launcher import carry_batch, carry_cluster, carry_precision
+from mnlaunch.check.importing.tools import llama_factory
+from mnlaunch.check.importing.tools.llama_factory_data import read_dataset_info
+from mnlaunch.check.importing.tools.recognizing import carry_tool, inline_deepspeed, tool_of
 from mnlaunch.check.importing.zero import carry_overlay, carry_parallel
 from mnlaunch.check.inputs import Inputs, read_inputs
 from mnlaunch.check.report import file_findings
 from mnlaunch.check.setups import LaunchSetup
+from mnlaunch.check.sources import SourceFile
 from mnlaunch.configs.sbatch_options import sbatch_options
 from mnlaunch.findings import Finding, UsageError, ok
 from mnlaunch.job.document import parse
 from mnlaunch.job.load import job_of
 from mnlaunch.job.schema import Job
 from mnlaunch.job.secrets import redacted
+from mnlaunch.validation.options import rule_findings
 
 _TITLE = "An mnlaunch job, imported. Paths are relative to the folder that you run mnlaunch in."
 
 
-def import_job(files: list[str]) -> tuple[str, list[Finding]]:
-    """Build a job from the accelerate, DeepSpeed and sbatch files of one run.
+def import_job(files: list[str], save_template: Callable[[str], str] | None = None) -> tuple[str, list[Finding]]:
+    """Build a job from the files of one run: accelerate's, DeepSpeed's, sbatch's, Axolotl's or LLaMA-Factory's.
+
+    Args:
+        files: Their paths.
+        save_template: Stores the chat template that the job needs, if it needs one, and returns its path.
 
     Returns:
         The job file's text, and notes on what was assumed or not carried over.
@@ -29,12 +40,18 @@ def import_job(files: list[str]) -> tuple[str, list[Finding]]:
     Raises:
         UsageError: A file cannot be read, or the files do not describe one run.
     """
-    inputs = read_inputs(files)
+    info_files = [file for file in files if "dataset_info" in os.path.basename(file)][:1]
+    dataset_info = read_dataset_info(info_files[0]) if info_files else None
+    inputs = read_inputs([file for file in files if file not in info_files])
     reading_findings = [redacted(finding) for finding in inputs.findings]
     if not ok(reading_findings):
         raise UsageError(*reading_findings)
     draft = Draft(notes=reading_findings)
-    _carry_setup(draft, _only_setup(inputs))
+    _carry_setup(draft, _only_setup(inputs), dataset_info)
+    if draft.template and save_template:
+        draft.set("train.chat_template_path", save_template(draft.template.value), draft.template)
+    elif draft.template:
+        draft.skip(draft.template, "the chat template was not saved", "set train.chat_template_path.")
 
     errors = [finding for finding in file_findings(inputs) if finding.severity == "error"]
     if errors:
@@ -50,18 +67,28 @@ def import_job(files: list[str]) -> tuple[str, list[Finding]]:
     return draft.render(header).text, notes
 
 
-def _carry_setup(draft: Draft, setup: LaunchSetup) -> None:
+def _carry_setup(draft: Draft, setup: LaunchSetup, dataset_info: SourceFile | None) -> None:
     """Fill in the draft. The order matters: later steps read the keys that earlier ones have set."""
+    tool = tool_of(setup)
+    if dataset_info and tool != llama_factory.NAME:
+        message = "It describes LLaMA-Factory's data sets, and no LLaMA-Factory job was given."
+        raise UsageError(Finding("invalid-value", message, "give the job's YAML file too.", file=dataset_info.file))
     carry_cluster(draft, setup)
-    carry_precision(draft, setup)
-    carry_batch(draft, setup)
-    carry_options(draft, setup)
-    carry_parallel(draft, setup)
+    if tool:
+        setup = inline_deepspeed(setup)
+        carry_tool(draft, setup, tool, dataset_info)
+    else:
+        carry_precision(draft, setup)
+        carry_batch(draft, setup)
+        carry_options(draft, setup)
+        carry_parallel(draft, setup)
     if setup.script:
         carry_script(draft, setup, setup.script)
-    job_so_far = _drop_invalid_keys(draft)
+    job_so_far = _drop_invalid_keys(draft, drops_idle=bool(tool))
     carry_overlay(draft, setup, job_so_far)
     _drop_invalid_keys(draft)
+    if not draft.has("script"):
+        assume_required(draft)
 
 
 def _only_setup(inputs: Inputs) -> LaunchSetup:
@@ -95,13 +122,18 @@ def _place_of(setup: LaunchSetup) -> str:
     return config.file if config else ""
 
 
-def _drop_invalid_keys(draft: Draft) -> Job:
-    """Withdraw keys until the draft is a valid job, and return that. The job's own checks say which, and why."""
+def _drop_invalid_keys(draft: Draft, drops_idle: bool = False) -> Job:
+    """Withdraw keys until the draft is a valid job, and return that. The job's own checks say which, and why.
+
+    With `drops_idle`, that includes the options that a job refuses, or that do nothing without another.
+    """
     while True:
         rendered = draft.render([])
         try:
             job = job_of(parse(rendered.text, "job"), trains=False)
             sbatch_options(job, job.cluster.nodes or 1, Path())  # for its checks of the `slurm` section
+            if drops_idle and not ok(problems := rule_findings(job, read_script=False)):
+                raise UsageError(*problems)
             return job
         except UsageError as failure:
             keys_before = len(draft.values)

@@ -170,13 +170,18 @@ def carry_precision(draft: Draft, setup: LaunchSetup) -> None:
         draft.set("precision", "fp32", comment="neither bf16 nor fp16 was on")
 
 
+def world_size(draft: Draft, setup: LaunchSetup) -> int | None:
+    """The number of processes that the old files start, once the draft has its `cluster` section."""
+    nodes = draft.get("cluster.nodes")
+    procs = _procs_per_node(setup)
+    return nodes * procs if nodes and procs else setup.world
+
+
 def carry_batch(draft: Draft, setup: LaunchSetup) -> None:
     """Set the job's `batch` section, from whichever of DeepSpeed's three batch settings are known."""
     total = setup.ds[TOTAL]
     accumulation = setup.accumulation.count or 1
-    nodes = draft.values.get(("cluster", "nodes"))
-    procs = _procs_per_node(setup)
-    world = nodes * procs if nodes and procs else setup.world
+    world = world_size(draft, setup)
 
     micro = setup.micro.count
     if not micro and total.count and world:

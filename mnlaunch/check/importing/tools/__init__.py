@@ -1,0 +1,1 @@
+"""Imports the jobs of other fine-tuning tools. Each key goes through a table, and none is matched by its spelling."""
