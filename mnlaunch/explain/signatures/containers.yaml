@@ -24,7 +24,7 @@
     or -v). A read-only image must hold the destination already.
 - code: container-failed
   patterns:
-    - (nvidia-container-cli. ((\w+ ){1,2}error|detection error|mount error)|could not select device driver|unknown or invalid runtime name. nvidia|unresolvable CDI devices)
+    - (nvidia-container-cli. ((\w+ ){1,2}error|detection error|mount error)|could not select device driver|unknown or invalid runtime name. nvidia|unresolvable CDI devices|failed to discover GPU vendor from CDI)
     - Command not found. nvidia-container-cli|nvidia-container-runtime-hook.{0,80}(not found|no such file)
   summary: The container did not start, because NVIDIA's container toolkit is missing or could not give it the GPUs.
   fix: >-
@@ -34,7 +34,7 @@
   patterns:
     - pyxis. .{0,40}\[ERROR\] (URL \S+ returned error code|Could not process JSON|Invalid image|No such file or directory|Not a valid squashfs|Architecture)
     - pyxis. +(curl. \(\d+\)|Can.t find a SQUASHFS superblock)|\[ERROR\] URL \S+/v2/\S+ returned error code
-    - FATAL. .{0,300}(could not open image|image format not recognized|failed to retrieve path for|Unable to handle \S+ uri|While (making image from oci|pulling \w+ image|performing build. conveyor failed)|Failed to get checksum|the image.s architecture)
+    - FATAL. .{0,300}(could not open image|image format not recognized|failed to retrieve path for|failed to get checksum|the image.s architecture|conveyor failed to get|reading manifest|pinging container registry|While pulling \w+ image)
     - pull access denied for|manifest (for \S+ not found|unknown)|no matching manifest for|toomanyrequests. |Error response from daemon. (Get|Head|No such image|unauthorized|denied)
     - ErrImage(Never)?Pull|ImagePullBackOff|InvalidImageName|Failed to pull image|Back-off pulling image|trying and failing to pull image
   summary: The container's image could not be found, fetched or read.
@@ -82,8 +82,8 @@
 - &unstarted
   code: container-failed
   patterns:
-    - FATAL. +(container creation failed|while (extracting|starting|loading|running|executing starter)|failed to (start instance|mount squashfs))
-    - OCI runtime (create|start) failed|docker. Error response from daemon|RunContainerError|CreateContainerError|ContainerCannotRun
+    - FATAL. +container creation failed|(^|\d. |\] )FATAL. {3}\S  # Apptainer pads its levels to this width
+    - OCI runtime (create|start) failed|docker. Error response from|Error response from daemon. (failed to (create|start|set up)|Conflict)|RunContainerError|CreateContainerError|ContainerCannotRun
   summary: The container did not start, for the reason that this line gives.
   fix: run `true` in the same container on that node alone, to tell the image from the node and the job.
 - <<: *unstarted

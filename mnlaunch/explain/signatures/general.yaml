@@ -49,7 +49,7 @@
 - code: flag-unknown
   kind: place
   patterns:
-    - '\w: (unrecognized option|invalid option|unknown option)\b|^Unknown option. -'
+    - '\w: (unrecognized option|invalid option|unknown option)\b|^(Error. )?unknown (option|flag|shorthand flag). '
   summary: A command does not know one of its options.
   fix: compare the option with that command's --help on that node, where another release may be installed.
 - code: data-loading-failed
@@ -234,6 +234,7 @@
   kind: consequence
   patterns:
     - (exit ?code|return code)\s*[:=]?\s*(-6|134)\b|Signal 6 \(SIGABRT\)|(died with <Signals.|terminated with signal )SIGABRT
+    - line \d+. +\d+ Aborted\b|(tasks? [\d,-]+. |^)Aborted( +\(core dumped\))?$
   summary: A rank aborted (SIGABRT, exit code -6). The reason is not in this log.
   fix: >-
     pass the ranks' standard error too. Native code prints its reason before it aborts, as NCCL's watchdog does after a
@@ -243,7 +244,7 @@
   patterns:
     - ChildFailedError
     - (exitcode|return code)\s*[:=]\s*-?[1-9]
-    - Exited with exit code [1-9]
+    - Exited with exit code [1-9]|RuntimeError. .{0,60}exited with non-zero (exit )?(status|code) \d+$
     - CalledProcessError. Command .{0,300}(python|deepspeed|torchrun)
     - ProcessExitedException. process \d+ terminated with exit code|Child process with PID \d+ terminated with code|An issue was found when launching the training
   summary: A launcher saw a rank fail, but the rank's own error is not in this log.

@@ -19,7 +19,7 @@ words: [error, exception, warn, exit, signal, nan, kill, timeout, timed out, fai
         denied, refused, not found, no such, "ssh", unable to, hangup, panick, train_runtime, training complet,
         "finished:", finalizers, recomputed, mismatch, "nccl info bootstrap", "net/", segmentation, illegal, too many,
         not set, async thread, unexpectedly, corrupt, in replica, inconsistent compute,
-        has died, "✓ finished", preflight, "mnlaunch: started", " option", backoff, back-off, errimage, invalidimage,
+        has died, "✓ finished", preflight, "mnlaunch: started", " option", " flag:", backoff, back-off, errimage, invalidimage,
         docker daemon, "low on resource", " exceeds ", unbound variable, bad interpreter, bad substitution, cannot execute]
 
 # Printed by healthy runs too, or by a step that is tried again.

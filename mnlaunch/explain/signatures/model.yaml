@@ -170,6 +170,7 @@
     - module has CPU parameters or buffers when .sync_module_states|FSDP-managed module .{0,60}has parameters on|Expects (the parameter to already|DTensor to) be moved to|module with both CPU and GPU params
     - Expected all tensors to be on the same GPU|All input tensors need to be on the same GPU|Attempted to set the storage of a tensor on device|Expected a .(cpu|cuda.\d). device type for generator|but broadcast requires it to be on|must be a CUDA tensor|Expected \w+\.is_cuda\(\) to be true
     - Could not run .\S{1,80} with arguments from the .(CPU|Meta). backend|Tensors must be CUDA|is not on the expected device
+    - with type torch\.\w+Tensor, expected torch\.cuda\.\w+Tensor
     - SyncBatchNorm (expected input tensor to be on|layers only work with) GPU
     - Expected a (cuda|non cpu) device, but got|One or more of the tensors passed to .{1,80} were not on the
   summary: A tensor or a module is not on the device that the operation needs.
