@@ -72,9 +72,9 @@ def plot(runs: dict[str, Curves], path: Path) -> None:
         panel = figure.add_subplot(rows, columns, index + 1, sharex=figure.axes[0] if index else None)
         for number, (name, curves) in enumerate(runs.items()):
             if curve := curves.get(metric):
-                style = {"color": f"C{number}", "linestyle": _LINE_STYLES[number // 10 % len(_LINE_STYLES)]}
+                style = f"C{number % 10}{_LINE_STYLES[number // 10 % len(_LINE_STYLES)]}"
                 marker = "." if len(curve) < 50 else None
-                (lines[name],) = panel.plot(list(curve), list(curve.values()), marker=marker, **style)
+                (lines[name],) = panel.plot(list(curve), list(curve.values()), style, marker=marker)
         panel.set_title(printable(metric), fontsize="medium", parse_math=False)
         panel.grid(alpha=0.3)
         if index >= len(metrics) - columns:

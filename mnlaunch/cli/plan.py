@@ -141,7 +141,7 @@ def _cluster_to_plan(job: "Job", from_flags: "Measured", from_report: "Measured"
     nodes, procs = _cluster_size(job, from_report, procs_here)
 
     figures = Measured(local=from_report.local)
-    origins = {}
+    origins: dict[str, str] = {}
     sources = {"this machine's": from_here, "measured by preflight": from_report, "given": from_flags}
     for origin, source in sources.items():
         if source.gpu != figures.gpu and source.gpu:  # an earlier source's memory is that of another GPU

@@ -46,7 +46,8 @@ _VAGUE_LINE = Pattern(
     r"|[Ff]ailed (?:to|with)\b|(?:failed|FAILED)[.:]?$|non-zero exit|(?:exited on|terminated with) signal"
     r"|[Ee]xit(?:ed)? (?:with )?(?:exit |return )?(?:code|status):? -?[1-9]|\w{0,60}Error ?:"
     r"|SIGABRT|core dumped|have failed|[Uu]nhandled exception|SystemExit: [1-9]"
-    r"|(?:^|(?<=: ))Error [a-z]|ERRO\[|Error (?:executing|occurred|while) |Exception (?:in thread|raised from)|Root Cause \(first"
+    r"|(?:^|(?<=: ))Error [a-z]|ERRO\[|Error (?:executing|occurred|while) "
+    r"|Exception (?:in thread|raised from)|Root Cause \(first"
     r"|[EF](?:\d{3,4} [\d:.]{8,20}| \d+ \d+\])[ \d]{1,20}\w{1,80}\.(?:cc|cpp|h):\d)"  # glog's and Ray's error levels
 )
 # A launcher that ends its ranks logs that as a warning, or as information.
