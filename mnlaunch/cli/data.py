@@ -169,6 +169,8 @@ def _is_packed_while_training(split: "Prepared") -> bool:
 def _figures(split: "Prepared") -> Figures:
     counts = split.report.counts
     figures: Figures = {**asdict(counts), "pack_length": None, "packing_efficiency": None}
+    if not split.fitting.images:
+        del figures["images"], figures["image_tokens"]
     if not split.fitting.packing:
         return figures
     figures["pack_length"] = split.sequence_length

@@ -112,7 +112,8 @@ def account_for(form: Form, row: Row, standard: Standardizer) -> list[RowFault]:
             faults.append(_unapplied(name, "give the turns that are not to be trained `weight: 0`"))
         elif kind == "media" and parsed(value):
             what = f"its column {name:.80} names images, sound or video, and only text would be trained"
-            faults.append(RowFault("data-column-unread", "error", what, _LEAVE_OUT))
+            fix = f"for images, rename it to images in an entry of `datasets`; or, {_LEAVE_OUT}"
+            faults.append(RowFault("data-column-unread", "error", what, fix))
         elif kind != "metadata" and _is_lost(name, _texts_of(value, kind), trained, ending):
             what = f"its column {name:.80} has text that would not be trained, since the row is read as {form}"
             fix = f"put that text into {' or '.join(own[:2]).removesuffix(' or tools')}; or, {_LEAVE_OUT}"
@@ -196,7 +197,7 @@ def _check_messages(row: Row, columns: tuple[str, ...]) -> None:
             if len(message) > 2:
                 check_marks(message)
         if any(map(has_media, row[name])):
-            fix = "give the row's images in a column named `images`. Sound and video cannot be trained on."
+            fix = "remove that part. Images need a vision model and no stream; sound and video cannot be trained on."
             raise BadRow("a message has an image, sound or video among its parts, which would be lost", fix)
 
 

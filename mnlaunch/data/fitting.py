@@ -15,11 +15,15 @@ from mnlaunch.data.context import Context, context_of
 from mnlaunch.data.formats import method_in
 from mnlaunch.data.report import DataReport, RowFault
 from mnlaunch.data.splits import Options
-from mnlaunch.data.table import PAIR_COLUMNS, Row
+from mnlaunch.data.table import IMAGE_CHECKSUMS, IMAGE_SOURCES, PAIR_COLUMNS, Row
 from mnlaunch.data.tokenizing import IGNORED, RowTokenizer, Tokens, is_unlabelled
 from mnlaunch.findings import Failure, Finding
 
 _EXAMPLE_COLUMNS = ("input_ids", "labels")
+_IMAGE_FEATURES = {
+    IMAGE_SOURCES: List({"file": Value("string"), "content": Value("large_binary")}),
+    IMAGE_CHECKSUMS: List(Value("int64")),
+}
 _RAISE_MAX_LENGTH = "raise max_length; `mnlaunch data` shows the rows' lengths."
 
 # Without max_length, a pack is as long as the longest row, within these bounds. Longer plain text is split.
@@ -55,6 +59,7 @@ class Fitting:
         drops_unlabelled: Whether a row that has no token to train on is dropped.
         encoder_decoder: Whether the labels are a sequence of their own.
         pairs: Whether each row is a preference pair.
+        images: Whether some rows have images.
     """
 
     max_length: int | None
@@ -66,6 +71,7 @@ class Fitting:
     drops_unlabelled: bool
     encoder_decoder: bool
     pairs: bool
+    images: bool = False
 
     @classmethod
     def of(cls, options: Options, packs: bool, config: PreTrainedConfig) -> "Fitting":
@@ -105,7 +111,8 @@ class Fitting:
     def features(self) -> Features:
         """The columns of the rows that `fit` stores."""
         columns = PAIR_COLUMNS if self.pairs else _EXAMPLE_COLUMNS
-        return Features(dict.fromkeys(columns, List(Value("int32"))))
+        tokens = dict.fromkeys(columns, List(Value("int32")))
+        return Features(tokens | _IMAGE_FEATURES if self.images else tokens)
 
     @property
     def packer(self) -> str | None:
@@ -152,6 +159,8 @@ class Fitting:
         """The row, cut to max_length unless the packer splits it."""
         if not self._is_overlong(tokens):
             return tokens
+        if tokens.images:
+            return _cut_between_images(tokens, self.max_length or len(tokens.input_ids))
         rejected = self.cut(tokens.rejected) if tokens.rejected else None
         return Tokens(self._cut(tokens.input_ids), self._cut(tokens.labels), rejected=rejected)
 
@@ -168,7 +177,11 @@ class Fitting:
         judged = full if self.packing else kept
         if not kept.input_ids or (self.drops_unlabelled and is_unlabelled(judged.labels)):
             return None
-        return {"input_ids": kept.input_ids, "labels": kept.labels}
+        row: Row = {"input_ids": kept.input_ids, "labels": kept.labels}
+        if self.images:
+            row[IMAGE_SOURCES] = [image.source._asdict() for image in kept.images]
+            row[IMAGE_CHECKSUMS] = [image.checksum for image in kept.images]
+        return row
 
     def _stored_pair(self, chosen: Tokens, rejected: Tokens) -> Row | None:
         """A pair is stored uncut, since TRL's collator cuts it. It is dropped if its prompt fills max_length."""
@@ -219,6 +232,13 @@ class Fitting:
         return RowFault("data-too-long", "warning" if is_chosen else "error", what, fix)
 
 
+def _cut_between_images(tokens: Tokens, limit: int) -> Tokens:
+    """The row's first tokens. An image that `limit` would cut through is left out, with all that follows it."""
+    kept = [image for image in tokens.images if image.span.stop <= limit]
+    end = min([limit, *(image.span.start for image in tokens.images[len(kept) :])])
+    return Tokens(tokens.input_ids[:end], tokens.labels[:end], images=kept)
+
+
 @dataclass(frozen=True)
 class TokenizedChunk:
     """Some consecutive rows of a split, tokenized and fitted.
@@ -263,6 +283,10 @@ def tokenize_rows(rows: Iterable[Row], first: int, tokenize: RowTokenizer, fitti
             kept.append(fitted.stored)
             counts.tokens += sum(len(sequence.input_ids) for sequence in fitted.kept.sequences)
             counts.trained_tokens += fitting.trained_tokens(fitted.kept)
+            image_tokens = sum(len(image.span) for image in fitted.kept.images)
+            counts.images += len(fitted.kept.images)
+            counts.image_tokens += image_tokens
+            report.most_image_tokens = max(report.most_image_tokens, image_tokens)
             report.longest_sequence = max(report.longest_sequence, fitting.needed_length(fitted.kept))
             report.has_unsplittable_rows |= not fitting.may_split(full)
     counts.sequences = len(kept)
@@ -282,7 +306,7 @@ def _length(tokens: Tokens) -> int:
 
 
 def _digest(tokens: Tokens, fitting: Fitting) -> bytes:
-    """A hash of the row's tokens. It is zero for a row that has none."""
+    """A hash of the row's tokens and images. It is zero for a row that has none."""
     ids = tokens.input_ids
     if fitting.encoder_decoder:
         ids = ids + tokens.labels
@@ -290,4 +314,7 @@ def _digest(tokens: Tokens, fitting: Fitting) -> bytes:
         ids = ids + tokens.rejected.input_ids
     if not ids:
         return bytes(8)
-    return hashlib.blake2b(np.array(ids, np.int32), digest_size=8).digest()
+    digest = hashlib.blake2b(np.array(ids, np.int32), digest_size=8)
+    for image in tokens.images:
+        digest.update(image.checksum.to_bytes(8))
+    return digest.digest()

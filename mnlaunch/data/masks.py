@@ -1,11 +1,13 @@
 """Decides which tokens of a rendered conversation are trained."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 from transformers import PreTrainedTokenizerBase
 
+from mnlaunch.data.cells import BadRow
 from mnlaunch.data.chat import Message, texts_of
 from mnlaunch.data.report import RowFault
 from mnlaunch.data.template import MODEL, ChatTemplate, Rendering, UnusableRow
@@ -20,6 +22,27 @@ _UNMARKED = RowFault(
     "set assistant_only_loss, and chat_template_path to a copy with {% generation %}...{% endgeneration %} around the "
     "assistant's turns.",
 )
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """What a model's processor makes of a text before it tokenizes it: each placeholder becomes one image's text."""
+
+    placeholder: str = ""
+    texts: Sequence[str] = ()
+
+    def applied_to(self, text: str) -> str:
+        """Expands a text, or the start of one. Raises BadRow if it has more placeholders than there are images."""
+        if not self.texts:
+            return text
+        first, *rest = text.split(self.placeholder)
+        if len(rest) > len(self.texts):
+            raise BadRow(f"its text has {self.placeholder}, where it has no image", "remove the token.")
+        return first + "".join(image + piece for image, piece in zip(self.texts, rest, strict=False))
+
+    def moved(self, position: int, text: str) -> int:
+        """Where a position of `text` lies once that is expanded."""
+        return len(self.applied_to(text[:position])) if self.texts else position
 
 
 class EndTokens:
@@ -86,6 +109,7 @@ class ChatTokens:
         template: The one that has rendered it.
         rendering: The conversation and its text.
         end_tokens: The model's, or None to end each turn where the template's marks do.
+        expansion: That of the conversation's images, if it has any.
 
     Attributes:
         ids: The tokens.
@@ -97,12 +121,15 @@ class ChatTokens:
         template: ChatTemplate,
         rendering: Rendering,
         end_tokens: EndTokens | None,
+        expansion: Expansion | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._template = template
         self._rendering = rendering
         self._end_tokens = end_tokens
-        self._encoded = tokenizer(rendering.text, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        self._expansion = expansion or Expansion()
+        text = self._expansion.applied_to(rendering.text)
+        self._encoded = tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)
         self.ids: list[int] = self._encoded["input_ids"]
 
     def assistant_mask(self) -> Mask:
@@ -133,7 +160,8 @@ class ChatTokens:
     def completion_mask(self, prompt_turns: int) -> Mask:
         """1 for what follows the first `prompt_turns` messages and the generation prompt."""
         prompt = self._template.prompt(self._rendering.chat, prompt_turns)
-        start = shared_start(self._tokenizer.encode(prompt, add_special_tokens=False, verbose=False), self.ids)
+        prompt_ids = self._tokenizer.encode(self._expansion.applied_to(prompt), add_special_tokens=False, verbose=False)
+        start = shared_start(prompt_ids, self.ids)
         # The template may write a prompt differently once more turns follow, as by moving the system text.
         if self._end_tokens and self._encoded.encodings and not self._rendering.text.startswith(prompt):
             start = max(start, self._tokens_in(self._answer(prompt_turns)).start)
@@ -158,6 +186,7 @@ class ChatTokens:
 
     def _tokens_in(self, span: Span) -> range:
         """The indices of the tokens that have a character in the span."""
+        span = Span(*(self._expansion.moved(position, self._rendering.text) for position in span))
         first = bisect_right(self._offsets, span.start, key=lambda offset: offset[1])
         end = bisect_left(self._offsets, span.end, key=lambda offset: offset[0])
         return range(first, end)

@@ -96,7 +96,7 @@ def has_media(message: Message) -> bool:
     parts = message.get("content")
     if not isinstance(parts, list):
         return False
-    return any(isinstance(part, dict) and _MEDIA.search(_kind_of(part)) for part in parts)
+    return any(isinstance(part, dict) and _MEDIA.search(kind_of_part(part)) for part in parts)
 
 
 def unknown_roles(messages: list[Message]) -> list[str]:
@@ -240,7 +240,7 @@ def _without_parts(given: Message) -> list[Message]:
     for part in parts:
         if part is None:
             raise BadRow(f"a message's content is {content!r:.60}, and must be text or a list of parts")
-        kind = _kind_of(part)
+        kind = kind_of_part(part)
         masks.add(is_masked(part))
         if kind in _REASONING_PARTS or part.get("thought") is True:
             thoughts.append(_text_of(part))
@@ -274,7 +274,7 @@ def _part(given: object) -> dict[str, Any] | None:
     return {plain_name(str(key)): value for key, value in given.items() if value is not None}
 
 
-def _kind_of(part: dict[str, Any]) -> str:
+def kind_of_part(part: dict[str, Any]) -> str:
     """A part's `type`. Where it has none, as in Gemini's and Bedrock's parts, its key tells."""
     if "type" in part:
         return str(part["type"])
@@ -304,7 +304,7 @@ def content_text(value: object, name: str) -> str:
     if not isinstance(value, list | dict):
         return as_text(value, name)
     parts = [_part(part) for part in as_list(value)]
-    texts = [_text_of(part) for part in parts if part is not None and _kind_of(part) in _TEXT_PARTS]
+    texts = [_text_of(part) for part in parts if part is not None and kind_of_part(part) in _TEXT_PARTS]
     if len(texts) < len(parts):
         raise BadRow(f"its {name} is {value!r:.60}, and must be text")
     return "".join(texts)

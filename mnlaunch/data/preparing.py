@@ -9,7 +9,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 
@@ -22,10 +22,11 @@ from mnlaunch.artifacts import row_rules
 from mnlaunch.data import skipping
 from mnlaunch.data.cache import Cache, key_of
 from mnlaunch.data.fitting import Fitting, TokenizedChunk, tokenize_rows
+from mnlaunch.data.image_survey import has_image_column, images_key
+from mnlaunch.data.image_tokens import ImageRowTokenizer
 from mnlaunch.data.progress import progress
 from mnlaunch.data.report import LISTED_ROWS, DataReport, Occurrences, RowFault, finding_of
 from mnlaunch.data.skipping import SkippedRow
-from mnlaunch.data.sources import IMAGE_COLUMNS
 from mnlaunch.data.splits import DataSplit, Options, Rows, column_names
 from mnlaunch.data.table import Row, rows_of, rows_per_batch
 from mnlaunch.data.template import MODEL
@@ -36,6 +37,7 @@ from mnlaunch.runtime.processes import end_with_parent
 
 SAMPLE_ROWS = 1000  # that are checked of a stream, and by `submit`
 CHUNK_BYTES = 1 << 19  # of rows, for one process at a time
+CHUNK_ROWS_WITH_IMAGES = 32  # opening an image takes far longer than tokenizing its row
 
 _TOKENS_FILE = "tokens.arrow"
 _PACKED_FILE = "packed.arrow"
@@ -78,14 +80,16 @@ class Prepared:
 
 
 def is_preparable(rows: object, options: Options) -> bool:
-    """Whether we tokenize these rows. Images, packed rows and rows that a script makes on the fly are left to TRL."""
+    """Whether we tokenize these rows. Packed rows and rows that a script makes on the fly are left to TRL."""
     if (options.get("dataset_kwargs") or {}).get("skip_prepare_dataset"):
         return False
     if not isinstance(rows, Dataset | IterableDataset):
         return False
     if isinstance(rows, Dataset) and rows.format["type"] == "custom":
         return False
-    return column_names(rows).isdisjoint({*IMAGE_COLUMNS, "seq_lengths"})
+    if row_rules.are_first(options) and has_image_column(rows):  # TRL prepared them when the run began
+        return False
+    return "seq_lengths" not in column_names(rows)
 
 
 class Preparer:
@@ -103,9 +107,19 @@ class Preparer:
         self._cache = cache
         self._shuffles = options.get("shuffle_dataset") and not tokenize.model.config.is_encoder_decoder
 
+    @cached_property
+    def tokenize_with_images(self) -> ImageRowTokenizer:
+        """The tokenizer of a split that has images. Raises a Failure if the job cannot train on any."""
+        return ImageRowTokenizer(self.tokenize.model, self._options)
+
+    def tokenizer_for(self, fitting: Fitting) -> RowTokenizer:
+        return self.tokenize_with_images if fitting.images else self.tokenize
+
     def prepare(self, split: DataSplit, *, evaluation: bool = False) -> Prepared:
         """Tokenizes a split, unless the cache has it. A bad row raises nothing here: see `findings`."""
-        fitting = self._fitting(evaluation)
+        images = images_key(split, self.tokenize.model.config, self._options, self._cache)
+        fitting = replace(self._fitting(evaluation), images=images is not None)
+        tokenize = self.tokenizer_for(fitting)
         if isinstance(split.rows, IterableDataset):
             return self._prepare_stream(split, fitting)
 
@@ -114,8 +128,8 @@ class Preparer:
         if packs_now:  # TRL's packs depend on the order of the rows, and on how they are shared between processes
             seed = self._options["seed"] if self._shuffles else None
             packing_inputs = [seed, self._options["dataset_num_proc"]]
-        key = key_of(split.content_key(), self.tokenize.identity, asdict(fitting), packing_inputs)
-        folder = self._cache.folder(f"tokens-{key}", partial(self._fill, split.rows, fitting, packs_now))
+        key = key_of(split.content_key(), tokenize.identity, asdict(fitting), packing_inputs, images)
+        folder = self._cache.folder(f"tokens-{key}", partial(self._fill, split, fitting, packs_now))
 
         rows = _open_rows(folder)
         report = DataReport.from_json((folder / _REPORT_FILE).read_text())
@@ -183,10 +197,11 @@ class Preparer:
             packs = self._options["eval_packing"]
         return Fitting.of(self._options, bool(packs), self.tokenize.model.config)
 
-    def _fill(self, rows: Dataset, fitting: Fitting, packs: bool, folder: Path) -> None:
+    def _fill(self, split: DataSplit, fitting: Fitting, packs: bool, folder: Path) -> None:
         """Writes the tokens, the digests and the report into a folder of the cache."""
         report = DataReport()
-        work = _Work(rows, self.tokenize, fitting)
+        rows = split.rows
+        work = _Work(split, self.tokenizer_for(fitting), fitting)
         with (
             pa.OSFile(str(folder / _TOKENS_FILE), "wb") as file,
             pa.ipc.new_stream(file, fitting.features.arrow_schema) as writer,
@@ -348,12 +363,19 @@ def _has_tokens(row: Row) -> bool:
 class _Work:
     """A table to tokenize. Called with a range of its rows, it gives their chunk."""
 
-    rows: Dataset
+    split: DataSplit
     tokenize: RowTokenizer
     fitting: Fitting
 
     def __call__(self, indices: range) -> TokenizedChunk:
-        return tokenize_rows(rows_of(self.rows, indices), indices.start, self.tokenize, self.fitting)
+        return tokenize_rows(
+            rows_to_tokenize(self.split, indices, self.fitting), indices.start, self.tokenize, self.fitting
+        )
+
+
+def rows_to_tokenize(split: DataSplit, indices: range, fitting: Fitting) -> Iterable[Row]:
+    """These rows of a table. Those that may have images also say where their paths start."""
+    return split.rows_with_files(indices) if fitting.images else rows_of(split.rows, indices)
 
 
 _work: _Work  # of a tokenizing process, which inherits it: nothing large is pickled
@@ -372,8 +394,10 @@ def _work_on(indices: range) -> TokenizedChunk:
 
 def _chunks(work: _Work, processes: int | None) -> Generator[TokenizedChunk]:
     """Tokenizes on `processes` cores, or on all. The chunks come in order, with only a few in memory at a time."""
-    total = len(work.rows)
-    step = rows_per_batch(work.rows, CHUNK_BYTES)
+    total = len(work.split.rows)
+    step = rows_per_batch(work.split.rows, CHUNK_BYTES)
+    if work.fitting.images:
+        step = min(step, CHUNK_ROWS_WITH_IMAGES)
     parts = (range(start, min(start + step, total)) for start in range(0, total, step))
     processes = min(processes or len(os.sched_getaffinity(0)), total // step)
     if processes < 2:

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import pkgutil
+import re
 import tempfile
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -19,10 +20,10 @@ from mnlaunch.data.cells import plain_name
 from mnlaunch.data.formats import CONVERSATIONS
 from mnlaunch.data.messages import ANSWERS, QUESTIONS
 from mnlaunch.data.pairs import tokenizer_of
-from mnlaunch.data.preparing import SAMPLE_ROWS, Prepared, Preparer, is_preparable
+from mnlaunch.data.preparing import SAMPLE_ROWS, Prepared, Preparer, is_preparable, rows_to_tokenize
 from mnlaunch.data.reading import FormUsed
-from mnlaunch.data.splits import Options, RowOrigin, Rows, Splits, open_splits
-from mnlaunch.data.table import Row, rows_of
+from mnlaunch.data.splits import Options, RowOrigin, Splits, open_splits
+from mnlaunch.data.table import Row
 from mnlaunch.data.tokenizing import IGNORED, TEMPLATE_SUFFIXES, Model, RowTokenizer, Tokens, adapters_processor
 from mnlaunch.families.adapter import SavedAdapter
 from mnlaunch.findings import Failure, Finding, listed
@@ -98,7 +99,7 @@ def options_of(job: Job) -> Options:
     TRL's config itself cannot be made here, since it wants the job's devices.
     """
     config_class = pkgutil.resolve_name(METHODS[job.method].config_class)
-    options: dict[str, object] = {"method": job.method}
+    options: dict[str, object] = {"method": job.method, "cp": job.parallel.cp}
     for field in (*dataclasses.fields(ScriptArguments), *dataclasses.fields(config_class)):
         options[field.name] = field.default
     if not job.script:
@@ -133,7 +134,8 @@ def preview(job: Job, shown_rows: int) -> Preview:
             readings.append(SourceReading(file, form.name, form.is_chat and has_template, form.read, form.unused))
             if has_template and split is train:
                 notes += _without_template(file, form)
-    return Preview(findings, prepared, _rendered(train, preparer.tokenize, shown_rows), readings, notes)
+    rows = _rendered(train, preparer.tokenizer_for(train.fitting), shown_rows)
+    return Preview(findings, prepared, rows, readings, notes)
 
 
 def _without_template(file: str, form: FormUsed) -> list[Finding]:
@@ -206,7 +208,7 @@ def prepared_splits(job: Job, *, sample: bool) -> dict[str, Prepared]:
 
 
 def _left_to_trl(job: Job) -> Finding:
-    message = "These rows go to TRL as they are, since they have images, are packed, or skip_prepare_dataset is set."
+    message = "These rows go to TRL as they are, since they are packed, or skip_prepare_dataset is set."
     return job.finding("data-not-checked", "train", message, "", "info")
 
 
@@ -246,7 +248,7 @@ def _folder(model: hub.HubModel, fetch: bool) -> str:
 
 def _rendered(prepared: Prepared, tokenize: RowTokenizer, count: int) -> list[RenderedRow]:
     rendered = []
-    for index, row in _spread(prepared.split.rows, count):
+    for index, row in _spread(prepared, count):
         tokens = prepared.fitting.fit(tokenize(row)).kept
         if not tokens.input_ids:
             continue
@@ -255,14 +257,18 @@ def _rendered(prepared: Prepared, tokenize: RowTokenizer, count: int) -> list[Re
     return rendered
 
 
-def _spread(rows: Rows, count: int) -> list[tuple[int, Row]]:
+def _spread(prepared: Prepared, count: int) -> list[tuple[int, Row]]:
     """Rows with their indices: a stream's first, or a table's evenly spread, so that each part of a mixture shows."""
+    split = prepared.split
+    rows = split.rows
     if not isinstance(rows, Dataset):
         return list(enumerate(islice(rows, count)))
     last = len(rows) - 1
     gaps = max(count - 1, 1)
     indices = sorted({last * step // gaps for step in range(count)})
-    return [(index, next(rows_of(rows, range(index, index + 1)))) for index in indices]
+    return [
+        (index, row) for index in indices for row in rows_to_tokenize(split, range(index, index + 1), prepared.fitting)
+    ]
 
 
 def _spans(tokens: Tokens, model: Model) -> list[Span]:
@@ -279,9 +285,16 @@ def _spans(tokens: Tokens, model: Model) -> list[Span]:
         # With some tokens before them, since a tokenizer drops the space before the first token that it decodes.
         lead = max(start - _LEADING_TOKENS, 0)
         before = _decoded(ids[lead:start], model)
-        spans.append(Span(_decoded(ids[lead:end], model)[len(before) :], is_trained))
+        text = _decoded(ids[lead:end], model)[len(before) :]
+        spans.append(Span(_with_short_images(text, model) if tokens.images else text, is_trained))
         start = end
     return spans
+
+
+def _with_short_images(text: str, model: Model) -> str:
+    """The text with each image's tokens counted, as in `<image_soft_token> x 256`."""
+    token = model.tokenizer.convert_ids_to_tokens(model.config.image_token_id)
+    return re.sub(f"(?:{re.escape(token)} ?)+", lambda run: f"{token} x {run[0].count(token)}", text)
 
 
 def _decoded(ids: list[int], model: Model) -> str:

@@ -13,6 +13,7 @@ from datasets import Dataset, Features, Value
 from mnlaunch.data import skipping
 from mnlaunch.data.cells import BadRow
 from mnlaunch.data.formats import Reading, Standardizer
+from mnlaunch.data.image_files import as_data_url
 from mnlaunch.data.mixing import copies_of_rows
 from mnlaunch.data.progress import progress
 from mnlaunch.data.reshaping import reshaped
@@ -323,5 +324,15 @@ def _as_json(row: Row) -> bytes:
     except RecursionError:
         raise BadRow("it is nested too deeply") from None
     except TypeError:  # Parquet also has dates and bytes
-        row.update(json.loads(json.dumps(row, default=str)))
+        row.update(json.loads(json.dumps(row, default=_as_text)))
         return _as_json(row)
+
+
+def _as_text(value: object) -> str:
+    """A value that JSON has no type for. Bytes that are no text, such as an image's, are kept as they are."""
+    if isinstance(value, bytes):
+        try:
+            value.decode()
+        except UnicodeDecodeError:
+            return as_data_url(value)
+    return str(value)

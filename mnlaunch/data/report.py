@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import NamedTuple
 
 from mnlaunch.data.skipping import MOST_LISTED
@@ -48,6 +48,8 @@ class Counts:
     tokens: int = 0  # after cutting
     tokens_lost: int = 0  # that max_length has cut off, or dropped with their rows
     trained_tokens: int = 0
+    images: int = 0  # after cutting
+    image_tokens: int = 0  # that those take among `tokens`, with the markers around them
     sequences: int = 0  # that the trainer draws its batches from: rows, or packs of rows
 
 
@@ -59,6 +61,7 @@ class DataReport:
     lengths: Counter[int] = field(default_factory=Counter)  # how many rows have each length, before cutting
     faults: dict[RowFault, Occurrences] = field(default_factory=dict)
     has_chats: bool = False  # whether any row went through the chat template
+    most_image_tokens: int = 0  # of one row
     longest_sequence: int = 0  # that any row needs, after cutting and splitting
     has_unsplittable_rows: bool = False  # whether any row must stay in one pack
     bad_rows: list[int] = field(default_factory=list)  # the index of each row that cannot be used
@@ -90,6 +93,7 @@ class DataReport:
             setattr(self.counts, name, getattr(self.counts, name) + count)
         self.lengths += later.lengths
         self.has_chats |= later.has_chats
+        self.most_image_tokens = max(self.most_image_tokens, later.most_image_tokens)
         self.longest_sequence = max(self.longest_sequence, later.longest_sequence)
         self.has_unsplittable_rows |= later.has_unsplittable_rows
         for fault, seen in later.faults.items():
@@ -98,7 +102,7 @@ class DataReport:
 
     def to_json(self) -> str:
         faults = [[fault, asdict(seen)] for fault, seen in self.faults.items()]
-        others = [self.has_chats, self.longest_sequence, self.has_unsplittable_rows, self.bad_rows, self.bad_reasons]
+        others = [getattr(self, each.name) for each in fields(self)[3:]]
         return json.dumps([asdict(self.counts), list(self.lengths.items()), faults, *others])
 
     @classmethod

@@ -16,11 +16,9 @@ from mnlaunch.data.files import read_rows
 from mnlaunch.data.paragraphs import has_paragraphs
 from mnlaunch.data.paths import DataFiles, data_files, is_saved
 from mnlaunch.data.shards import check_shards
-from mnlaunch.data.table import rows_of
+from mnlaunch.data.table import IMAGE_COLUMNS, Row, rows_of
 from mnlaunch.findings import Failure, Finding, listed
 from mnlaunch.job.mixture import TEXT_FILE, DataSource
-
-IMAGE_COLUMNS = {"image", "images"}
 
 Rows: TypeAlias = Dataset | IterableDataset
 Content: TypeAlias = list[Path] | Rows
@@ -91,14 +89,19 @@ class SourceSplit:
                 for number, (line, row) in enumerate(read_rows(file, advance, self.source.sample_by), 1):
                     yield ReadRow(index, line, number, row)
             return
-        rows = self.content
         row_bytes = 0
         if isinstance(self.content, Dataset):
-            rows = rows_of(self.content, range(len(self.content)))
             row_bytes = self.size // max(len(self.content), 1)
-        for number, row in enumerate(rows, 1):
+        for number, row in enumerate(undecoded_rows(self.content), 1):
             yield ReadRow(0, None, number, row)
             advance(row_bytes)
+
+
+def undecoded_rows(rows: Rows) -> Iterator[Row]:
+    """The rows with their images as they are stored. To decode one, `datasets` would fetch any URL that it names."""
+    if isinstance(rows, Dataset):
+        return rows_of(rows, range(len(rows)))
+    return iter(rows.decode(False) if rows.features else rows)
 
 
 @dataclass(frozen=True)
@@ -161,14 +164,14 @@ def _names(files: list[Path]) -> str:
 
 
 def _with_images(files: list[Path], cache: Cache) -> Dataset | None:
-    """The table of Parquet files that hold images, which only `datasets` can decode. None for other files."""
+    """The table of Parquet files that hold images' bytes, which `datasets` stores best. None for other files."""
     if files[0].suffix.lower() != ".parquet":
         return None
     try:
-        columns = pq.read_schema(files[0]).names
+        columns = pq.read_schema(files[0])
     except (OSError, pa.ArrowException):  # reading its rows will say what is wrong
         return None
-    if IMAGE_COLUMNS.isdisjoint(columns):
+    if not any(column.name in IMAGE_COLUMNS and "binary" in str(column.type) for column in columns):
         return None
     source = DataSource("parquet", data_files={"train": [str(file) for file in files]})
     return downloads.load_tables(source, cache)["train"]

@@ -22,8 +22,8 @@ from mnlaunch.data.paths import EVALUATION_SPLITS
 from mnlaunch.data.reading import FormUsed, PartSummary, ReadingRules
 from mnlaunch.data.revisions import pinned
 from mnlaunch.data.shards import check_shards
-from mnlaunch.data.sources import IMAGE_COLUMNS, OpenedSource, Rows, SourceSplit, open_source
-from mnlaunch.data.table import Row, rows_per_batch
+from mnlaunch.data.sources import OpenedSource, Rows, SourceSplit, open_source, undecoded_rows
+from mnlaunch.data.table import DATA_FILE_KEY, Row, rows_of, rows_per_batch
 from mnlaunch.findings import Failure, Finding, nearest, ok
 from mnlaunch.job.mixture import DataSource, sources_of
 from mnlaunch.methods import method_of
@@ -97,6 +97,12 @@ class DataSplit:
             return RowOrigin(self.first_file, None, index + 1)
         stored = self.origins[index]
         return RowOrigin(self.files[stored["place"]], stored["line"] or None, stored["number"])
+
+    def rows_with_files(self, indices: range) -> Iterator[Row]:
+        """These rows of a table, each with the file that it is from under DATA_FILE_KEY."""
+        for index, row in zip(indices, rows_of(self.rows, indices), strict=True):
+            file = self.origin(index).file if len(self.files) > 1 else self.first_file
+            yield row | {DATA_FILE_KEY: file}
 
     def select(self, indices: np.ndarray) -> "DataSplit":
         """These rows of a table, in this order."""
@@ -328,8 +334,6 @@ class _Mixer:
         is_unchanged = parts[0].source.repeat == 1 and not parts[0].source.reshaping
         if len(parts) == 1 and not isinstance(parts[0].content, list) and is_unchanged:
             return replace(_as_it_is(parts[0], self.rules, self.cache), streaming=self.streaming)
-        for part in parts:
-            _refuse_images(part)
         if not has_stream:
             return self._stored(parts)
         forms = []
@@ -423,7 +427,7 @@ def _as_it_is(part: SourceSplit, rules: ReadingRules, cache: Cache) -> DataSplit
 def _first_form(rows: Rows, rules: ReadingRules, source: DataSource) -> FormUsed:
     """How the first good row is read. Raises Failure if more bad rows than are allowed come before it."""
     first_problem = None
-    for row in islice(rows, rules.most_bad + 1):
+    for row in islice(undecoded_rows(rows), rules.most_bad + 1):
         try:
             found = rules.standard.read(row)
         except BadRow as problem:
@@ -452,12 +456,6 @@ def _with_named_columns(rows: Rows, source: DataSource) -> Rows:
 def column_names(rows: Rows) -> set[str]:
     """The columns of a table or a stream. A stream that does not declare them has those of its first row."""
     return set(rows.column_names or next(iter(rows), ()))
-
-
-def _refuse_images(part: SourceSplit) -> None:
-    if isinstance(part.content, Dataset) and IMAGE_COLUMNS & set(part.content.column_names):
-        message = f"{part.source.label} has images, and a mixture or a repeated data set holds only text."
-        raise Failure(Finding("data-invalid", message, "train on it alone, or leave them out with `columns`."))
 
 
 def _refuse_window(part: SourceSplit) -> None:

@@ -12,6 +12,11 @@ from datasets import Dataset, Features, Json, LargeList, List, Value
 Row = dict[str, Any]
 
 PAIR_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")  # of a tokenized preference pair, as TRL names them
+IMAGE_COLUMNS = ("image", "images")  # of a row as it is given, as TRL names them
+# Of a tokenized row. A run's fingerprint covers each column that ends in _ids, and so the images' content.
+IMAGE_SOURCES = "image_sources"
+IMAGE_CHECKSUMS = "image_ids"
+DATA_FILE_KEY = "<data file>"  # under which a row may carry the file that it is from, where its images' paths start
 # A batch of rows in memory stays within both.
 BATCH_ROWS = 1000
 BATCH_BYTES = 4 << 20

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
+from typing import NamedTuple
 
 from transformers import (
     AutoConfig,
-    AutoProcessor,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
@@ -19,10 +19,12 @@ from transformers import (
 )
 
 from mnlaunch.artifacts import row_rules
+from mnlaunch.compat.transformers import processors
 from mnlaunch.data.accounting import account_for
 from mnlaunch.data.cells import BadRow, check_size, size_of
 from mnlaunch.data.chat import Chat
 from mnlaunch.data.formats import Form, Standardizer, alpaca_as_text, is_alpaca, messages_of
+from mnlaunch.data.image_files import ImageSource
 from mnlaunch.data.masks import ChatTokens, EndTokens, Mask
 from mnlaunch.data.messages import Message, unknown_roles
 from mnlaunch.data.report import RowFault
@@ -34,6 +36,7 @@ from mnlaunch.families.adapter import SavedAdapter
 from mnlaunch.findings import Failure, Finding
 
 IGNORED = -100  # the label of a token that is not trained
+EXPANSION_KEY = "<expansion>"  # under which a standard row carries the `Expansion` of its images
 TEMPLATE_SUFFIXES = (".jinja", ".j2")  # by which TRL tells a template file from a model
 
 NOTHING_TO_LEARN = RowFault(
@@ -62,6 +65,14 @@ NO_TURNS = RowFault(
 )
 
 
+class PlacedImage(NamedTuple):
+    """An image of a tokenized row: where it is, a hash of its bytes, and the indices of its tokens."""
+
+    source: ImageSource
+    checksum: int
+    span: range
+
+
 @dataclass
 class Tokens:
     """A tokenized row.
@@ -73,6 +84,7 @@ class Tokens:
         is_chat: Whether it went through the chat template.
         is_text: Whether it is plain text that is trained throughout, so that packing may split it.
         rejected: A preference pair's rejected sequence. The other fields are then the chosen one's.
+        images: Its images, in order.
     """
 
     input_ids: list[int]
@@ -81,6 +93,7 @@ class Tokens:
     is_chat: bool = False
     is_text: bool = False
     rejected: "Tokens | None" = None
+    images: list[PlacedImage] = field(default_factory=list)
 
     @property
     def sequences(self) -> list["Tokens"]:
@@ -100,7 +113,12 @@ class Model:
     name: str  # of whatever gave the chat template
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
-    multimodal: bool = False  # its template takes each content as a list of parts
+    processor: ProcessorMixin | None = None  # a multimodal model's
+
+    @property
+    def multimodal(self) -> bool:
+        """Whether its template takes each content as a list of parts."""
+        return self.processor is not None
 
     @classmethod
     def load(
@@ -129,7 +147,7 @@ class Model:
             tokenizer.eos_token = eos
         if template := options.get("chat_template_path"):
             _take_template(tokenizer, template)
-        return cls(template or name, config, tokenizer, isinstance(processor, ProcessorMixin))
+        return cls(template or name, config, tokenizer, processor if isinstance(processor, ProcessorMixin) else None)
 
     @cached_property
     def identity(self) -> object:
@@ -157,7 +175,7 @@ def load_processor(
     """A multimodal model's processor where it can be loaded, and else the model's tokenizer."""
     if "vision_config" in config.sub_configs:
         try:
-            return AutoProcessor.from_pretrained(name, **hub_options)
+            return processors.load(name, **hub_options)
         except (OSError, ValueError, ImportError):  # text needs neither its files nor its libraries
             pass
     return _load(AutoTokenizer, name, "model_name_or_path", hub_options)
@@ -243,15 +261,17 @@ class RowTokenizer:
     def __call__(self, given: Row) -> Tokens:
         """Tokenizes a row as it was read. One that cannot be used has no tokens, and a fault that is an error."""
         try:
-            form, row = self._standard(given)
-            column_faults = account_for(form, row, self._standard)
-            tokens = self.tokenize_standard(form, row)
-            tokens.faults += column_faults
-            return tokens
+            return self._tokenize(*self._standard(given))
         except BadRow as problem:
             return Tokens([], [], [RowFault("data-invalid", "error", str(problem), problem.fix)])
         except UnusableRow as problem:
             return Tokens([], [], [problem.fault])
+
+    def _tokenize(self, form: Form, row: Row) -> Tokens:
+        column_faults = account_for(form, row, self._standard)
+        tokens = self.tokenize_standard(form, row)
+        tokens.faults += column_faults
+        return tokens
 
     def tokenize_standard(self, form: Form, row: Row) -> Tokens:
         """Tokenizes a row that is in a standard form. Raises BadRow or UnusableRow if it cannot be used."""
@@ -375,7 +395,7 @@ class RowTokenizer:
         if not self._first_rules:  # the headers of many short turns can be far longer than their texts
             check_size(size_of(rendering.text), "B of text")
         end_tokens = None if self._first_rules else self._end_tokens
-        tokens = ChatTokens(self._tokenizer, self._template, rendering, end_tokens)
+        tokens = ChatTokens(self._tokenizer, self._template, rendering, end_tokens, row.get(EXPANSION_KEY))
 
         masks = []
         if self._assistant_only:

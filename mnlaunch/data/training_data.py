@@ -12,6 +12,8 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMix
 
 from mnlaunch.data.cache import Cache
 from mnlaunch.data.context import context_of
+from mnlaunch.data.image_survey import has_image_column
+from mnlaunch.data.image_tokens import ImageInputs
 from mnlaunch.data.pairs import tokenizer_of
 from mnlaunch.data.preparing import Preparer, is_preparable
 from mnlaunch.data.splits import DataSplit, Rows, report_findings
@@ -26,6 +28,9 @@ class TrainingData:
         training_rows: The tokenized training set.
         has_chats: Whether the chat template rendered any of its rows.
         longest_sequence: The most tokens of a sequence in any of the sets. None if a stream may have longer ones.
+        image_inputs: What turns the rows' images into the model's inputs. None if no set has any.
+        trains_on_images: Whether the training set has any.
+        most_image_tokens: The most tokens that the images of one row take.
     """
 
     def __init__(
@@ -44,6 +49,11 @@ class TrainingData:
         self.longest_sequence: int | None = None
         if not any(split.is_sample for split in splits):
             self.longest_sequence = max(split.sequence_length for split in splits)
+        self.trains_on_images = training.fitting.images
+        self.most_image_tokens = max(split.report.most_image_tokens for split in splits)
+        self.image_inputs: ImageInputs | None = None
+        if any(split.fitting.images for split in splits):
+            self.image_inputs = self._preparer.tokenize_with_images.inputs
         self._given_and_prepared = [(training.rows, training), *zip(evaluations, evaluated, strict=True)]
 
     @classmethod
@@ -67,8 +77,17 @@ class TrainingData:
         evaluations = _evaluation_sets(arguments.get("eval_dataset"))
         if not all(is_preparable(rows, options) for rows in (train, *evaluations)):
             return None
+        has_own_collator = arguments.get("data_collator") is not None
+        if has_own_collator and any(map(has_image_column, (train, *evaluations))):  # it will want the images
+            return None
         model = Model.load(name, options, hub_options, arguments.get("processing_class"))
-        return cls(model, options, train, evaluations, rank)
+        data = cls(model, options, train, evaluations, rank)
+        if has_own_collator and data.image_inputs:
+            message = "The rows' messages have images, which the script's own data_collator would not be given."
+            raise Failure(
+                Finding("images-unsupported", message, "remove it, or give the images in an `images` column.")
+            )
+        return data
 
     def prepared(self, rows: Rows) -> Rows | None:
         """The tokenized form of `rows`, or None if they are left to TRL."""
@@ -80,6 +99,9 @@ class TrainingData:
             return None
         prepared = self._preparer.prepare(DataSplit.of(rows), evaluation=True)
         report_findings(self._preparer.findings(None, [prepared]), self._rank)
+        if prepared.fitting.images and self.image_inputs is None:
+            message = "These evaluation rows have images, and the trainer was made for text."
+            raise Failure(Finding("images-unsupported", message, "give them to make_trainer, as its eval_dataset."))
         return prepared.rows
 
 
@@ -121,7 +143,7 @@ def check_trls_rows(
     is_processor = isinstance(processor, ProcessorMixin)
     tokenizer = processor.tokenizer if is_processor else processor
     name = options.get("chat_template_path") or tokenizer.name_or_path
-    model = Model(name, PreTrainedConfig(), tokenizer, is_processor)
+    model = Model(name, PreTrainedConfig(), tokenizer, processor if is_processor else None)
     preparer = Preparer(tokenizer_of(model, options), options, Cache.default())
     # A stream may not give its rows twice.
     findings = preparer.warnings(given, left, renders=renders and isinstance(given, Dataset), evaluation=evaluation)

@@ -44,7 +44,7 @@ class JobArguments:
 
 @dataclass
 class DataArguments(ScriptArguments):
-    """TRL's options for the data set, and mnlaunch's for mixtures and checks."""
+    """TRL's options for the data set, and mnlaunch's for mixtures, checks and images."""
 
     datasets: list[str] | None = field(
         default=None, metadata={"help": "A mixture in place of dataset_name: each entry is a path, or JSON."}
@@ -61,6 +61,15 @@ class DataArguments(ScriptArguments):
     dataset_overlong: str | None = field(
         default=None,
         metadata={"help": "What to do with a row that is longer than max_length.", "choices": ["cut", "drop", "error"]},
+    )
+    dataset_image_folder: str | None = field(
+        default=None, metadata={"help": "Where the relative paths of images start. By default, at their data file."}
+    )
+    image_max_pixels: int | None = field(
+        default=None, metadata={"help": "Scale a larger image down to this area, for a model that takes any size."}
+    )
+    freeze_vision_tower: bool | None = field(
+        default=None, metadata={"help": "On images, train only the language model: not the tower, nor its projector."}
     )
 
 

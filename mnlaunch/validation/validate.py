@@ -13,7 +13,7 @@ from mnlaunch.job.layout import ARITHMETIC_CODES
 from mnlaunch.job.load import layout_of
 from mnlaunch.job.schema import Job
 from mnlaunch.methods import METHODS, needs_decoder
-from mnlaunch.validation import context_parallel, long_sequences, model, options, script, trl_scripts
+from mnlaunch.validation import context_parallel, images, long_sequences, model, options, script, trl_scripts
 from mnlaunch.validation.known_keys import section_findings
 
 # The refusals that another engine, tp, ZeRO stage or micro batch would lift.
@@ -78,6 +78,7 @@ def _built_in_trainer_findings(job: Job, config: ModelConfig | None) -> list[Fin
     findings = options.trainer_findings(job)
     if config:
         findings += model.trainer_findings(job, config)
+        findings += images.findings(job, config)
         if config.is_encoder_decoder and method.encoder_decoder_trainer is None:
             findings.append(options.placed(job, "train.model_name_or_path", needs_decoder(method)))
     for each in method.option_problems(job.train):

@@ -54,6 +54,8 @@ def why_left_alone(trainer: "ParallelTrainer") -> str | None:
     for name in (*STEP_METHODS, *BATCH_METHODS):
         if own_method(type(trainer), name) or name in vars(trainer):
             return f"the Trainer has its own {name}"
+    if trainer.has_images:
+        return "the rows have images"
     if trainer.method_spec is None and trl_bases(type(trainer)):
         return "this trainer's loss is not a sum over the rows"
     if trainer.compute_loss_func is not None or trainer.label_smoother is not None:

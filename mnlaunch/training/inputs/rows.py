@@ -19,7 +19,7 @@ from mnlaunch.artifacts.fingerprints import Fingerprint
 from mnlaunch.artifacts.inputs import ROWS, Inputs, RunInput
 from mnlaunch.artifacts.known_hashes import FileVersion
 from mnlaunch.data.cache import Cache
-from mnlaunch.data.table import PAIR_COLUMNS
+from mnlaunch.data.table import IMAGE_CHECKSUMS, PAIR_COLUMNS
 
 # These decide which rows are read. Checkpoints hold the result, so they cannot change.
 _SAMPLED_RUNS = 32
@@ -42,7 +42,7 @@ def of_rows(dataset: object, *, peek: bool = False, thorough: bool = False) -> I
         thorough: Whether every row of a table is read, and not only a sample. It is for data whose files are not known.
     """
     if isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom":  # a transform may be random
-        return _of_table(dataset, thorough)
+        return _of_table(dataset, thorough or IMAGE_CHECKSUMS in dataset.column_names)  # images are other files
     if peek and isinstance(dataset, IterableDataset):
         return _of_stream(dataset)
     return {}

@@ -10,10 +10,11 @@ from mnlaunch.findings import Failure
 from mnlaunch.planning.room import Room
 from mnlaunch.training.context import RankContext
 from mnlaunch.training.engines.base import ShardingEngine
+from mnlaunch.training.images.tower import average_gradients_over_tp
 from mnlaunch.training.model.full_model import FullModel
 from mnlaunch.training.model.kernels.setup import use_kernels
 from mnlaunch.training.model.tensor_parallel.parallelize import keep_from_autotp, parallelize
-from mnlaunch.training.model.tensor_parallel.plan import plan_split
+from mnlaunch.training.model.tensor_parallel.plan import plan_split, unwrapped
 from mnlaunch.training.model.tiled_mlp import tile_mlps
 from mnlaunch.training.process import this_rank
 from mnlaunch.training.script_model.holding import hold_frozen
@@ -66,6 +67,7 @@ def _prepare(
         keep_from_autotp(model)  # a teacher or a reward model of any family runs on each TP rank in full
     elif mesh.tp.size > 1:
         parallelize(model, mesh, config.sequence_parallel, splits_head)
+        average_gradients_over_tp(unwrapped(model), mesh)
     use_kernels(model, args, mesh, config, balances)
     if frozen:
         assert isinstance(engine, ShardingEngine), "otherwise TRL prepares its second models itself"

@@ -1,5 +1,7 @@
 """A multimodal model's other towers, such as its vision encoder, which text never reaches."""
 
+from collections.abc import Iterable
+
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -28,18 +30,23 @@ def freeze_on_text(model: nn.Module, collator: object) -> None:
     name = f"{type(collator).__module__}:{type(collator).__name__}"
     gives_only_text = any(name == method.text_collator for method in METHODS.values())
     if isinstance(model, PreTrainedModel) and gives_only_text:
-        for parameter in tower_parameters(model):
-            vars(parameter)["frozen_tower"] = parameter.requires_grad
-            parameter.requires_grad_(False)
+        freeze(tower_parameters(model))
+
+
+def freeze(parameters: Iterable[nn.Parameter]) -> None:
+    """Freezes parameters of a tower. Those that belong to an adapter are still saved with it."""
+    for parameter in parameters:
+        vars(parameter)["frozen_tower"] = parameter.requires_grad or is_frozen_tower(parameter)
+        parameter.requires_grad_(False)
 
 
 def is_frozen_tower(parameter: nn.Parameter) -> bool:
-    """Whether a parameter would be trained, had `freeze_on_text` not frozen it."""
+    """Whether a parameter would be trained, had `freeze` not frozen it."""
     return getattr(parameter, "frozen_tower", False)
 
 
 def has_frozen_towers(model: nn.Module) -> bool:
-    """Whether `freeze_on_text` has frozen any of the model's parameters."""
+    """Whether `freeze` has frozen any of the model's parameters."""
     return any(is_frozen_tower(parameter) for parameter in model.parameters())
 
 

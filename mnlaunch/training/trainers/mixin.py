@@ -118,7 +118,7 @@ class ParallelTrainer(Trainer):
         if this_rank.script:
             script_checks.check_trainer(self, context.config)
 
-        freeze_on_text(unwrapped(self.model), self.data_collator)
+        self.prepare_towers()
         if self.splits_head is None:
             self.splits_head = not any(own_method(type(self), name) for name in LOSS_METHODS)
         self.balancer = Balancer(self)
@@ -143,6 +143,10 @@ class ParallelTrainer(Trainer):
         self._is_in_micro_batch = False
         self._loaded_batches: Iterator[Any] = iter(())  # those of the running step, as the loader gave them
         self._add_monitors()
+
+    def prepare_towers(self) -> None:
+        """Decides what becomes of a multimodal model's other towers, before the model is split."""
+        freeze_on_text(unwrapped(self.model), self.data_collator)
 
     def _prepare_model(self) -> nn.Module:
         self._expert_load = ExpertLoad(self.model, self.mesh)  # it counts the experts before TP splits them
@@ -236,6 +240,12 @@ class ParallelTrainer(Trainer):
     def has_batch_loss(self) -> bool:
         """Whether a stock loss depends on which rows share a micro-batch."""
         return False
+
+    @property
+    def has_images(self) -> bool:
+        """Whether mnlaunch has prepared its rows, and found images in them."""
+        data = self._trl_inputs.data if self._trl_inputs else None
+        return data is not None and data.image_inputs is not None
 
     @property
     def adds_to_checkpoints(self) -> bool:

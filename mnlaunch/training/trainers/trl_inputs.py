@@ -29,9 +29,17 @@ from mnlaunch.training.context import RankContext
 from mnlaunch.training.model.adapter import with_saved_adapter
 from mnlaunch.training.model.loading import check_model, hub_options, load_mapped, read_config, skeleton_of
 from mnlaunch.training.process import this_rank
+from mnlaunch.validation.images import IMAGE_OPTIONS
 from mnlaunch.validation.packing import packing_option, packing_refusal
 
-_OWN_DATA_OPTIONS = ("dataset_accept", "dataset_overlong", "dataset_skip_invalid", row_rules.OPTION)
+_OWN_DATA_OPTIONS = (
+    "dataset_accept",
+    "dataset_overlong",
+    "dataset_skip_invalid",
+    "dataset_streaming",
+    row_rules.OPTION,
+    *IMAGE_OPTIONS,
+)
 _AUTOMATIC_PADDING = 128  # what TRL makes of pad_to_multiple_of="auto" on a GPU whose attention is cuDNN's
 
 
@@ -143,11 +151,14 @@ class TRLInputs:
             self._args.pad_to_multiple_of = math.gcd(context.length, _AUTOMATIC_PADDING)
 
     def _prepare_rows(self, model: str) -> None:
-        options = data_options(self._args, self._method)
+        options = data_options(self._args, self._method) | {"cp": self._context.mesh.cp.size}
         rank = self._context.mesh.rank
         self.data = TrainingData.of(model, options, hub_options(self._options), self._arguments, rank)
         if self.data:
             self._arguments["train_dataset"] = self.data.training_rows
+        elif any(options.get(name) is not None for name in IMAGE_OPTIONS):
+            message = f"One of {', '.join(IMAGE_OPTIONS)} is set, and TRL prepares these rows, and knows none of them."
+            raise Failure(Finding("contradiction", message, "remove it, or let mnlaunch prepare the rows."))
         elif options.get("dataset_overlong") in ("drop", "error"):
             message = f"dataset_overlong is {options['dataset_overlong']}, and TRL prepares these rows, and cuts them."
             raise Failure(Finding("contradiction", message, "remove it, or give the rows as text or as messages."))

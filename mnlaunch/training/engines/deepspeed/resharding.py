@@ -60,7 +60,7 @@ def load(engine: DeepSpeedEngine, mesh: Mesh, checkpoint: Path, manifest: Manife
             raise Failure(Finding("checkpoint-mismatch", message, fix))
 
     fresh = _fresh_state(engine, mesh, parameters)
-    _fill(fresh, saved, parameters, mesh, manifest.optimizer_steps)
+    _fill(fresh, saved, parameters, mesh)
     _hand_to_engine(fresh, engine, mesh, parameters)
 
     module = saved.model_file(0)["module"]
@@ -92,18 +92,20 @@ def _fresh_state(engine: DeepSpeedEngine, mesh: Mesh, parameters: dict[str, nn.P
     return _FreshState({}, engine.basic_optimizer.state_dict(), masters, fragments, dp_rank=0)
 
 
-def _fill(fresh: _FreshState, saved: SavedState, parameters: dict[str, nn.Parameter], mesh: Mesh, steps: int) -> None:
+def _fill(fresh: _FreshState, saved: SavedState, parameters: dict[str, nn.Parameter], mesh: Mesh) -> None:
     fresh.adam["state"] = {}
     for group, master in enumerate(fresh.masters):
         moments = {key: torch.zeros_like(master) for key in MOMENTS}
         # An integer step suits DeepSpeed's optimizers, and torch's turn it into the tensor that they need.
-        fresh.adam["state"][group] = {"step": steps, **moments}
+        fresh.adam["state"][group] = {"step": 0, **moments}
 
     for name, parameter in parameters.items():
         for fragment in fresh.fragments[name]:
+            state = fresh.adam["state"][fragment.group]
+            state["step"] = max(state["step"], saved.steps(name))
             if fragment.dp_rank != fresh.dp_rank:
                 continue
-            buffers = {**fresh.adam["state"][fragment.group], MASTER: fresh.masters[fragment.group]}
+            buffers = {**state, MASTER: fresh.masters[fragment.group]}
             for key in (MASTER, *MOMENTS):
                 target = buffers[key].view(-1).narrow(0, fragment.offset, fragment.length)
                 target.copy_(saved.read(name, key, parameter, mesh.tp.rank, fragment))

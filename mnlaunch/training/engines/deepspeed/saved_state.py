@@ -194,6 +194,15 @@ class SavedState:
             block = split.take(block, tp_rank)
         return block.flatten().narrow(0, skipped, fragment.length)
 
+    def steps(self, name: str) -> int:
+        """How many steps Adam has taken for a parameter. It skips one that has no gradient, such as an idle tower's."""
+        fragment = self._fragments(0)[name][0]
+        _master, adam = self._master_and_adam(0, fragment)
+        state = adam["state"].get(fragment.group)
+        if not state:
+            return 0
+        return min(int(state.get("step", self._manifest.optimizer_steps)), self._manifest.optimizer_steps)
+
     def model_file(self, tp_rank: int) -> dict[str, Any]:
         """The file with a TP rank's buffers and shapes, and below stage 3 with its weights."""
         prefix = "zero_pp_rank_0_" if self._stage == 3 else ""

@@ -1,0 +1,1 @@
+"""What the built-in SFT adds for rows with images."""

@@ -1,0 +1,90 @@
+"""Rows with and without images train on every layout what one stock process of TRL trains, through its processor."""
+
+import functools
+
+import pytest
+
+from mnlaunch.verify.parity import read_metrics, read_weights
+from tests.support.families import ALL_LINEAR, LORA
+from tests.support.images import Pictures
+from tests.support.interruptions import stop_after
+
+FROZEN = {"freeze_vision_tower": True}
+EVALUATING = {"eval_strategy": "steps", "eval_steps": 3, "per_device_eval_batch_size": 2}
+sweep = pytest.mark.sweep
+
+
+@pytest.fixture(scope="module")
+def pictures(tmp_path_factory):
+    return functools.cache(lambda family: Pictures(tmp_path_factory.mktemp(family), family))
+
+
+def case(name, family, parallel, train=None, marks=sweep, **sections):
+    return pytest.param(family, parallel, train or {}, sections, id=f"{family}-{name}", marks=marks)
+
+
+def fsdp2(**parallel):
+    return {"engine": "fsdp2", **parallel}
+
+
+# Without room to spare, both engines gather each layer as it runs.
+TIGHT = {"env": {"MNLAUNCH_ONCE_A_STEP": "off"}}
+CASES = [
+    case("zero3", "gemma3", {"tp": 2}, EVALUATING, marks=()),
+    case("fsdp2", "qwen3_5", fsdp2(tp=2), EVALUATING, marks=()),
+    case("frozen-zero3", "qwen3_5", {"tp": 2}, FROZEN, marks=(), **TIGHT),
+    case("zero3", "qwen3_5", {"tp": 2}, EVALUATING),
+    case("fsdp2", "gemma3", fsdp2(tp=2), EVALUATING),
+    case("frozen-fsdp2", "gemma3", fsdp2(tp=2), FROZEN | EVALUATING, **TIGHT),
+    case("frozen-kept", "gemma3", {"tp": 2}, FROZEN),
+    case("frozen-zero2", "gemma3", {"zero_stage": 2}, FROZEN),
+    case("dp4", "gemma3", {}),
+    case("dp4-fsdp2", "qwen3_5", fsdp2(zero_stage=2)),
+    case("zero2", "qwen3_5", {"tp": 2, "zero_stage": 2}),
+    case("zero1", "gemma3", {"tp": 2, "zero_stage": 1}),
+    case("zero0", "gemma3", {"tp": 2, "zero_stage": 0}),
+    case("sequence", "gemma3", {"tp": 2, "sequence_parallel": True}),
+    case("lora", "gemma3", {"tp": 2}, LORA),
+    case("lora-fsdp2", "qwen3_5", fsdp2(tp=2), ALL_LINEAR),
+    case("lora-frozen", "gemma3", fsdp2(tp=2), ALL_LINEAR | FROZEN),
+    case("lora-tight", "qwen3_5", {"tp": 2}, ALL_LINEAR, **TIGHT),
+    case("workers", "gemma3", {"tp": 2}, {"dataloader_num_workers": 1}),
+]
+
+
+@pytest.mark.parametrize(("family", "parallel", "train", "sections"), CASES)
+def test_matches_one_stock_process(pool, pictures, tmp_path, family, parallel, train, sections):
+    work = pictures(family)
+    pool.run(work.data_of_job(tmp_path, parallel=parallel, train=train, **sections))
+    work.assert_matches(tmp_path / "out", **train)
+
+    stock_metrics = read_metrics(work.reference(**train))
+    for ours, stock in zip(read_metrics(tmp_path / "out"), stock_metrics, strict=True):
+        assert ours["num_tokens"] == stock["num_tokens"]
+        assert ours.get("eval_loss") == pytest.approx(stock.get("eval_loss"), abs=1e-4)
+
+    if not train.get("use_peft"):
+        before, after = read_weights(work.model), read_weights(tmp_path / "out")
+        changed = [name for name in before if "language_model" not in name and not before[name].equal(after[name])]
+        assert any("vis" in name for name in changed) != ("freeze_vision_tower" in train)
+
+
+@pytest.mark.parametrize(
+    ("family", "step", "before", "after"),
+    [
+        pytest.param("gemma3", 3, {"tp": 2}, {"zero_stage": 2}),
+        pytest.param("qwen3_5", 3, fsdp2(tp=2), fsdp2(), marks=sweep),
+        # The tower has had no step yet.
+        pytest.param("gemma3", 1, {"zero_stage": 1}, {"tp": 2}, marks=sweep),
+        pytest.param("gemma3", 1, {"tp": 2}, {"tp": 2}, marks=sweep),
+        pytest.param("gemma3", 1, {"zero_stage": 2}, {"zero_stage": 2}, marks=sweep),
+        pytest.param("gemma3", 1, fsdp2(), fsdp2(tp=2), marks=sweep),
+    ],
+)
+def test_resumes_with_the_towers_own_count_of_steps(pool, pictures, tmp_path, family, step, before, after):
+    work = pictures(family)
+    saving = {"save_steps": step}
+    pool.run(work.data_of_job(tmp_path, parallel=before, train=saving), stop_after, step=step)
+    pool.run(work.data_of_job(tmp_path, parallel=after, train=saving))
+    assert f"checkpoint-{step}" in pool.log
+    work.assert_matches(tmp_path / "out")
