@@ -7,6 +7,7 @@ from mnlaunch.check.environment_rules import variable_findings
 from mnlaunch.check.script import Script
 from mnlaunch.check.setups import LaunchSetup
 from mnlaunch.check.shell_values import BATCH_RANK, UNKNOWN
+from mnlaunch.check.slurm_options import SrunStep
 from mnlaunch.findings import Finding, Severity
 
 _MPI_RUNNERS = ("openmpi", "mpich", "mvapich", "impi")
@@ -103,7 +104,7 @@ def _node_rank_under_srun(setup: LaunchSetup) -> Iterator[Finding]:
     launch = setup.launch
     if not (launch and launch.step) or launch.step.nodes == 1 or launch.tool == "python":
         return
-    if setup.flags["standalone"]:  # that has its own finding
+    if setup.flags["standalone"] or setup.starts_nodes_itself:  # those have their own findings
         return
     if setup.flags["rdzv_backend"].value not in (None, "static"):  # c10d assigns ranks itself
         return
@@ -119,6 +120,10 @@ def _node_rank_under_srun(setup: LaunchSetup) -> Iterator[Finding]:
         f"let each task expand it: srun bash -c '... {flag}=$SLURM_NODEID ...', in single quotes or with the $ escaped."
     )
     is_constant = at.count is not None or not at
+    # A config file that was not read may hold the rank, and all nodes get the same one.
+    source = "machine_rank" if launch.flags["machine_rank"] or launch.opaque else "config_file"
+    is_shared = is_constant or source in launch.shared_flags
+    takes_rank = launch.tool in ("accelerate", "torchrun") or launch.flags["no_ssh"]
     if BATCH_RANK in str(at.value):
         message = (
             f"The batch shell expands $SLURM_PROCID or $SLURM_NODEID for {at.name} once, before srun starts: "
@@ -128,10 +133,24 @@ def _node_rank_under_srun(setup: LaunchSetup) -> Iterator[Finding]:
     elif "$" in str(at.value):
         message = f"{at.name} gets the text {at.text or '$...'}: srun starts no shell that would expand it."
         yield at.finding("invalid-value", message, fix)
-    elif is_constant and launch.tool in ("accelerate", "torchrun") and launch.step.whole_allocation:
-        message = f"Every node that srun starts has rank {at.count or 0}, so the job hangs."
+    elif is_shared and takes_rank and _starts_all_machines(setup, launch.step) and not has_one_branch_a_node(setup):
+        rank = f"rank {at.count or 0}" if is_constant else "the same rank, which no task works out for itself"
+        message = f"Every node that srun starts has {rank}, so the job hangs."
         in_script = launch.flags["machine_rank"] or launch.at
         yield in_script.finding("duplicate-node-rank", message, fix, severity)
+
+
+def _starts_all_machines(setup: LaunchSetup, step: SrunStep) -> bool:
+    return step.whole_allocation or (step.nodes is not None and step.nodes == setup.machines)
+
+
+def has_one_branch_a_node(setup: LaunchSetup) -> bool:
+    """Whether the tasks choose between launches with different ranks, as in `if [ $SLURM_NODEID = 0 ]`."""
+    if not (setup.script and setup.step):
+        return False
+    launches = [launch for launch in setup.script.launches if launch.step is setup.step and launch.tool == setup.tool]
+    has_branches = len({launch.branch for launch in launches}) > 1
+    return has_branches and len({str(launch.flags["machine_rank"].value or 0) for launch in launches}) > 1
 
 
 def _launchers_per_node(setup: LaunchSetup) -> Iterator[Finding]:

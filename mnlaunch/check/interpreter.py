@@ -9,12 +9,25 @@ from itertools import dropwhile, takewhile
 
 from mnlaunch.check import shell_values
 from mnlaunch.check.bash_parser import require_parsable, syntax_error
-from mnlaunch.check.launches import LaunchCommand, Locate, basename, parse_launch
+from mnlaunch.check.launches import LaunchCommand, Locate, basename, flags_in_variables, parse_launch
+from mnlaunch.check.own_values import gives_own_value
 from mnlaunch.check.script import OtherCommand, Script
 from mnlaunch.check.shell_syntax import Branch, Command, Syntax
-from mnlaunch.check.shell_values import BATCH_RANK, MAX_NESTING, PER_TASK, TASK_RANK, UNKNOWN, Branches
+from mnlaunch.check.shell_values import (
+    BATCH_RANK,
+    MAX_NESTING,
+    PER_TASK,
+    TASK_RANK,
+    UNKNOWN,
+    Branches,
+    BranchPath,
+    always_precedes,
+    as_shared,
+    as_unknown,
+)
 from mnlaunch.check.slurm_options import SrunStep, gpus_per_node, parse_slurm_arguments, read_directives, step_of
 from mnlaunch.check.sources import Setting, Settings, SourceFile
+from mnlaunch.check.task_variables import shared_flags, untouched_variables
 from mnlaunch.findings import Finding, Severity, UsageError
 from mnlaunch.job.document import wrong_file
 
@@ -30,6 +43,7 @@ _SET_UNKNOWN_VALUES = ("for", "read", "unset", "mapfile", "readarray", "let")
 _RANK_VARIABLES = ("SLURM_PROCID", "SLURM_NODEID")
 _NODE_LIST_VARIABLES = ("SLURM_JOB_NODELIST", "SLURM_NODELIST")
 _REMOTE_STARTERS = ("ssh", "pdsh", "mpirun", "mpiexec", "clush", "ray", "xargs", "parallel")  # not followed further
+_SHELL_COMMANDS = ("bash", "sh", "/bin/bash")
 _TRANSPARENT = ("exec", "time", "nohup", "command")  # wrappers that a job need not keep
 # Commands that never run their arguments.
 _INERT = re.compile(
@@ -97,6 +111,7 @@ def _slurm_variables(directives: Settings) -> dict[str, str]:
 
     variables = dict.fromkeys(_RANK_VARIABLES, BATCH_RANK)
     variables |= dict.fromkeys(_NODE_LIST_VARIABLES, shell_values.NODE_LIST)
+    variables |= dict.fromkeys(shell_values.PER_TASK_VARIABLES, PER_TASK)
     if nodes:
         variables["SLURM_NNODES"] = variables["SLURM_JOB_NUM_NODES"] = str(nodes)
     if gpus:
@@ -135,6 +150,18 @@ def _spaced_assignment(command: Command, source: SourceFile) -> Finding | None:
     return Finding("syntax-error", message, fix, severity, file=source.file, line=command.line)
 
 
+def _unwrapped(shell: _Shell) -> _Shell:
+    """The shell of a script file. The `bash` that runs the file wraps nothing."""
+    if shell.prefix and shell.prefix[-1] in _SHELL_COMMANDS:
+        return replace(shell, prefix=shell.prefix[:-1])
+    return shell
+
+
+def _is_run(words: list[str], index: int, command_start: int) -> bool:
+    """Whether the word at `index` names a script that is run, and not a file that another command reads."""
+    return index == command_start or words[index - 1] in _SHELL_COMMANDS
+
+
 def _lines_by_word(text: str) -> dict[str, list[int]]:
     """The numbers of the lines that hold each word, comment lines aside."""
     lines: dict[str, list[int]] = {}
@@ -152,6 +179,8 @@ class _Interpreter:
         self.script = script
         self.open_script = open_script
         self.environment = Settings()  # what is exported at this point
+        self.branch: BranchPath = ()  # that of the present command
+        self.assigned_in: dict[str, BranchPath] = {}  # the branch of each variable's last assignment
         self.words_spent = 0
         self.texts_given_to_bash: set[str] = set()
         self.word_lines: dict[str, dict[str, list[int]]] = {}  # `_lines_by_word` of each file
@@ -165,17 +194,23 @@ class _Interpreter:
 
     def run(self, syntax: Syntax, shell: _Shell) -> None:
         """Evaluate the statements of one shell."""
-        branches = Branches(shell.variables)
+        outer_branch = self.branch
+        branches = Branches(shell.variables, outer_branch)
+        for name, body in syntax.functions.items():
+            if gives_own_value(body.removesuffix("}"), has_own_argument=False):
+                shell.variables[f"{name}()"] = PER_TASK
         previous_launch: Command | None = None  # the previous command, if it started training
         for statement in syntax.statements:
             if isinstance(statement, Branch):
                 branches.follow(statement)
                 continue
+            self.branch = branches.path
             if not shell.within:
                 self.look_for_typos(statement, previous_launch, shell)
             launches_before = len(self.script.launches)
             self.run_statement(statement, shell, branches)
             previous_launch = statement if len(self.script.launches) > launches_before else None
+        self.branch = outer_branch
 
     def look_for_typos(self, command: Command, previous_launch: Command | None, shell: _Shell) -> None:
         """Record the mistakes that are valid shell."""
@@ -189,7 +224,12 @@ class _Interpreter:
     def run_statement(self, command: Command, shell: _Shell, branches: Branches) -> None:
         self.spend(len(command.words) + len(branches.open_blocks) // MAX_NESTING, shell)
         for word in command.outputs:
-            self.script.written.add(basename(shell_values.value(word, shell.variables)))
+            name = basename(as_unknown(shell_values.value(word, shell.variables)))
+            is_first_write = name not in self.script.written
+            self.script.written.add(name)
+            self.script.written_texts.pop(name, None)
+            if command.stdin and command.words == ["cat"] and is_first_write:
+                self.script.written_texts[name] = shell_values.value(command.stdin, shell.variables)
 
         assignments = list(takewhile(_ASSIGNMENT.fullmatch, command.words))
         words = command.words[len(assignments) :]
@@ -200,7 +240,7 @@ class _Interpreter:
                 branches.assign(name, UNKNOWN)
                 self.environment.pop(name, None)
         else:
-            self.run_command(replace(command, words=words), assignments, shell, always_runs=not branches.open_blocks)
+            self.run_command(replace(command, words=words), assignments, shell)
 
     def assign(self, command: Command, shell: _Shell, branches: Branches) -> None:
         """Evaluate `A=1 B+=2`, or a declaration such as `export A=1 B`."""
@@ -215,6 +255,7 @@ class _Interpreter:
                     value = shell.variables.get(name, UNKNOWN)[: shell_values.MAX_VALUE] + value
                 branches.assign(name, value)
                 self.script.assigned.add(name)
+                self.assigned_in[name] = self.branch
                 if branches.open_blocks:
                     self.script.conditional.add(name)
             is_exported = command.words[0] == "export" or name in self.environment
@@ -222,10 +263,10 @@ class _Interpreter:
                 self.export(shell.setting(name, shell.variables[name], command))
 
     def export(self, variable: Setting) -> None:
-        self.script.exports.append(variable)
+        self.script.exports.append(replace(variable, value=as_unknown(variable.value)))
         self.environment[variable.name] = variable
 
-    def run_command(self, command: Command, assignments: list[str], shell: _Shell, always_runs: bool) -> None:
+    def run_command(self, command: Command, assignments: list[str], shell: _Shell) -> None:
         """Evaluate a command that starts a program. The `assignments` before it hold for it alone."""
         script = self.script
         launches_before = len(script.launches)
@@ -252,7 +293,7 @@ class _Interpreter:
         if shell.depth:
             script.beside_launch.append(shell.setting(command.words[0], None, command))
         else:
-            script.others.append(OtherCommand(command, always_runs))
+            script.others.append(OtherCommand(command, self.branch))
 
     def expand_and_follow(self, command: Command, shell: _Shell, own_variables: dict[str, str]) -> None:
         words: list[str] = []
@@ -271,22 +312,29 @@ class _Interpreter:
         """Look past srun and wrappers (env, containers, uv run, ...) for a shell, a script or a launcher."""
         locate = self.locator(command, shell)
         wrappers_start = 0  # the first word after the latest srun and its options
-        for index, word in enumerate(words):
+        marked_words = list(words)  # with SHARED and UNSET, which only other shells and `shared_flags` need
+        words = [as_unknown(word) for word in words]
+        for index in range(len(words)):
             if index < wrappers_start:
                 continue
-            assignment = _ASSIGNMENT.fullmatch(word)
+            word = words[index]
+            assignment = _ASSIGNMENT.fullmatch(marked_words[index])
             if assignment:  # as in `env NAME=value`
                 self.export(locate(assignment["name"], assignment["value"]))
+                shell = replace(shell, variables=ChainMap({assignment["name"]: assignment["value"]}, shell.variables))
                 continue
             program = basename(word)
             if not _PROGRAM_NAME.fullmatch(program):
                 continue
 
             self.spend((len(words) + len(shell.prefix)) // 100, shell)
-            arguments = words[index + 1 :]
+            arguments = marked_words[index + 1 :]
             wrapped = shell.wrapped_in(words[wrappers_start:index])
             if program == "srun":
-                srun = parse_slurm_arguments(arguments)
+                marked_words = [as_shared(word) for word in marked_words]
+                words = [as_unknown(word) for word in marked_words]
+                stdin = stdin and as_shared(stdin)
+                srun = parse_slurm_arguments(words[index + 1 :])
                 wrappers_start = index + 1 + srun.length
                 if not any(_INERT.fullmatch(argument) for argument in arguments[: srun.length + 1]):
                     self.script.reaches_other_nodes = True
@@ -300,13 +348,17 @@ class _Interpreter:
             elif program in ("bash", "sh", "zsh"):
                 if self.run_inline_text(program, arguments, stdin, command, wrapped):
                     return
+            elif program in self.script.written_texts and _is_run(words, index, wrappers_start):
+                text = self.script.written_texts[program]
+                self.run_subshell(as_shared(text) if shell.step else text, command, _unwrapped(wrapped), arguments)
+                return
             elif program.endswith((".sh", ".bash", ".slurm")):
                 source = self.open_script(locate(program, word))
                 if source:
                     self.run_script_file(source, arguments, wrapped)
                     return
             elif launch := parse_launch(words[index:], locate):
-                self.add_launch(launch, stdin, command, wrapped)
+                self.add_launch(launch, marked_words[index:], stdin, command, wrapped)
                 return
 
     def task_shell(self, options: Iterable[tuple[str, object]], locate: Locate, shell: _Shell) -> _Shell:
@@ -314,18 +366,35 @@ class _Interpreter:
         srun_options = Settings()
         for name, value in options:
             srun_options[name] = replace(locate("srun", value), name=f"srun --{name}")
-        variables = dict(shell.variables)
+        for name, variable in self.environment.items():
+            self.environment[name] = replace(variable, value=as_shared(variable.value))
+        variables = {name: as_shared(value) for name, value in shell.variables.items() if not name.endswith("()")}
         variables |= dict.fromkeys(_RANK_VARIABLES, TASK_RANK)
         variables |= dict.fromkeys(shell_values.PER_TASK_VARIABLES, PER_TASK)
         self.spend(len(variables) // _CHARACTERS_PER_WORD, shell)
         return replace(shell, variables=variables, step=step_of(self.script.directives, srun_options))
 
-    def add_launch(self, launch: LaunchCommand, stdin: str | None, command: Command, shell: _Shell) -> None:
+    def add_launch(
+        self, launch: LaunchCommand, words: list[str], stdin: str | None, command: Command, shell: _Shell
+    ) -> None:
+        """Record a launch. Its `words` still have the markers SHARED and UNSET."""
+        launch.branch = self.branch
+        last_line = shell.source.text.split("\n")[command.last_line - 1 : command.last_line]
+        launch.in_background = bool(re.search(r"(?<![&>])&(?![&>])", "".join(last_line)))
+        launch.conditional = {name for name, at in self.assigned_in.items() if not always_precedes(at, self.branch)}
+        from_variables = flags_in_variables(launch, self.environment)
+        for name, at in from_variables.items():
+            value = UNKNOWN if at.name in launch.conditional else at.value
+            from_variables[name] = replace(at, value=value)
+            launch.flags[name] = replace(at, value=as_unknown(value))
+        if shell.step:
+            launch.shared_flags = shared_flags(launch, words, from_variables)
         launch.step = shell.step
         launch.prefix = list(shell.prefix)
-        launch.environment = Settings(self.environment)
+        for name, variable in self.environment.items():
+            launch.environment[name] = replace(variable, value=as_unknown(variable.value))
         if stdin:
-            launch.stdin = Setting("stdin", stdin, shell.source.file, command.last_line - stdin.count("\n"))
+            launch.stdin = Setting("stdin", as_unknown(stdin), shell.source.file, command.last_line - stdin.count("\n"))
         self.script.launches.append(launch)
 
     def run_inline_text(
@@ -355,17 +424,14 @@ class _Interpreter:
         message = f"bash cannot parse the command that this line gives it: {reason}."
         fix = "look for a quote or a bracket in the variables that make it up."
         finding = Finding("syntax-error", message, fix, file=shell.source.file, line=command.line)
-        if UNKNOWN not in text:
+        if UNKNOWN not in as_unknown(text):
             raise UsageError(finding)
         self.script.findings.append(replace(finding, severity="warning"))  # what is unknown may complete it
 
     def run_script_file(self, source: SourceFile, arguments: list[str], shell: _Shell) -> None:
         if self.may_ask_bash(source.text):
             require_parsable(source, Syntax(source.text))
-        prefix = shell.prefix
-        if prefix and prefix[-1] in ("bash", "sh", "/bin/bash"):  # that runs the file, and wraps nothing
-            prefix = prefix[:-1]
-        self.run_subshell(source.text, None, replace(shell, source=source, prefix=prefix), arguments)
+        self.run_subshell(source.text, None, replace(_unwrapped(shell), source=source), arguments)
 
     def may_ask_bash(self, text: str) -> bool:
         """Whether to start `bash -n` for a text. Each is parsed once, and no more than MAX_PARSES of them."""
@@ -385,6 +451,8 @@ class _Interpreter:
         if arguments:
             positional = {str(number): argument for number, argument in enumerate(arguments, 1)}
             positional["@"] = positional["*"] = shell_values.as_array(arguments)
+        if shell.step and not shell.prefix:
+            positional = untouched_variables(text, shell.variables, shell.step, self.script) | positional
         variables = ChainMap(positional, shell.variables)
         self.run(Syntax(text), replace(shell, variables=variables, depth=shell.depth + 1, within=within))
 

@@ -8,11 +8,14 @@ from mnlaunch.check.master_rules import is_loopback
 from mnlaunch.check.script import Script
 from mnlaunch.check.setups import STAGE, TP, LaunchSetup
 from mnlaunch.check.sources import Setting
+from mnlaunch.check.trainer_flags import retired_findings
 from mnlaunch.cluster import gloo
 from mnlaunch.configs.sbatch_options import requested_size
-from mnlaunch.findings import Finding, ok
+from mnlaunch.findings import Finding, UsageError, ok
 from mnlaunch.job.layout import arithmetic_findings
-from mnlaunch.job.schema import Job
+from mnlaunch.job.schema import Job, folded
+from mnlaunch.job.script import TRL_SCRIPTS
+from mnlaunch.job.text import read_text
 from mnlaunch.preflight.checks.master import malformed
 from mnlaunch.validation.trl_scripts import unchecked_options
 from mnlaunch.validation.validate import job_findings
@@ -39,12 +42,28 @@ def own_findings(job: Job) -> Iterator[Finding]:
         if nodes and procs:
             yield from arithmetic_findings(job, nodes, procs)
     yield from unchecked_options(job)
+    yield from _retired_options(job)
     yield from _master_address(job)
     uses_gloo = cluster.device == "cpu" or gloo.is_used_on_gpus(job)
     for name, value in job.env.items():
         line = job.finding("", ("env", name), "", "").line  # the job locates a key only through a finding
         at = Setting(name, value, job.file, line)
         yield from variable_findings(at, cluster.nodes, uses_gloo)
+
+
+def _retired_options(job: Job) -> Iterator[Finding]:
+    """For a user's script. The built-in trainers and TRL's scripts refuse any option that they lack."""
+    if not job.script or not job.trainer_flags or job.script.startswith(TRL_SCRIPTS):
+        return
+    try:
+        code = read_text(job.script_file or "")
+    except UsageError:
+        code = None
+    options = {}
+    for name, value in job.train.items():
+        place = job.finding("", ("train", name), "", "")
+        options[folded(name)] = Setting(name, value, place.file or "", place.line)
+    yield from retired_findings(options, code)
 
 
 def _master_address(job: Job) -> Iterator[Finding]:

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from mnlaunch.check.shell_values import UNKNOWN
+from mnlaunch.check.shell_values import UNKNOWN, BranchPath
 from mnlaunch.check.slurm_options import SrunStep
 from mnlaunch.check.sources import Setting, Settings
 from mnlaunch.validation.known_keys import known
@@ -16,7 +16,12 @@ _PROGRAM_OF_MODULE = {
     "torch.distributed.run": "torchrun",
     "torch.distributed.launch": "torchrun",
     "mnlaunch": "mnlaunch",
+    "axolotl.cli.main": "axolotl",
+    "llamafactory.cli": "llamafactory-cli",
 }
+_LLAMA_FACTORY = "llamafactory.launcher"
+# The variables that LLaMA-Factory turns into torchrun's flags. torchrun itself takes each flag from PET_NAME.
+_LLAMA_FACTORY_VARIABLES = ("NNODES", "NODE_RANK", "NPROC_PER_NODE", "MASTER_ADDR", "MASTER_PORT")
 # Other launchers' flags, and the names under which `LaunchCommand.flags` holds them: accelerate's, where it has one.
 _FLAG_ALIASES = {
     "nnodes": "num_machines",
@@ -59,6 +64,10 @@ class LaunchCommand:
         prefix: The words before it, such as `apptainer exec IMAGE`.
         environment: The variables that are exported to it.
         stdin: Its here-document, placed at the line before the document's first.
+        branch: The branch of the script that it is in.
+        conditional: The variables whose last assignment is in a branch that may not have run before it.
+        in_background: Whether an & follows it, as where one script starts several launchers.
+        shared_flags: Under srun, those of `flags` that all tasks certainly have alike.
     """
 
     tool: str
@@ -75,6 +84,10 @@ class LaunchCommand:
     prefix: list[str] = field(default_factory=list)
     environment: Settings = field(default_factory=Settings)
     stdin: Setting = field(default_factory=Setting)
+    branch: BranchPath = ()
+    conditional: set[str] = field(default_factory=set)
+    in_background: bool = False
+    shared_flags: set[str] = field(default_factory=set)
 
 
 def basename(word: str) -> str:
@@ -123,6 +136,10 @@ def _parse_program(program: str, arguments: list[str], locate: Locate) -> Launch
     subcommand = arguments[0]
     if program == "trl" and subcommand not in _TRL_UTILITIES:
         return _parse_trl(at, subcommand, arguments[1:], locate)
+    if program == "axolotl" and subcommand == "train":
+        return _parse_axolotl(at, arguments[1:], locate)
+    if program in ("llamafactory-cli", "lmf") and subcommand == "train":
+        return _parse_llama_factory(at, arguments[1:], locate)
     if program == "mnlaunch" and subcommand == "run":
         launch = LaunchCommand("mnlaunch", at, entry="mnlaunch")
         _read_options(launch, arguments[1:], locate)
@@ -150,6 +167,52 @@ def _parse_trl(at: Setting, subcommand: str, arguments: list[str], locate: Locat
     return launch
 
 
+def _parse_axolotl(at: Setting, arguments: list[str], locate: Locate) -> LaunchCommand:
+    """`axolotl train JOB OPTIONS... -- FLAGS...`, which hands the flags to accelerate or another `--launcher`."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    launch = _parse_launcher("accelerate", at, arguments[end + 1 :], locate)
+    launch.entry = "axolotl.cli.train"
+    _read_options(launch, arguments[:end], locate)
+    launcher = launch.options.pop("launcher", Setting()).text
+    if launcher in ("torchrun", "python"):
+        launch.tool = launcher
+    for name in ("num_processes", "main_process_port"):
+        if name in launch.options:
+            launch.flags[name] = launch.options.pop(name)
+    return launch
+
+
+def _parse_llama_factory(at: Setting, arguments: list[str], locate: Locate) -> LaunchCommand:
+    """`llamafactory-cli train JOB KEY=VALUE...`, which starts torchrun with a process for each GPU."""
+    launch = LaunchCommand("torchrun", at, entry=_LLAMA_FACTORY)
+    _read_options(launch, arguments, locate)
+    for operand in list(launch.operands):
+        name, equals, value = operand.partition("=")
+        if equals:
+            launch.options[name] = locate(name, value)
+            launch.operands.remove(operand)
+    launch.flags["nproc_per_node"] = replace(at, name="NPROC_PER_NODE", value="gpu")
+    return launch
+
+
+def flags_in_variables(launch: LaunchCommand, environment: Settings) -> Settings:
+    """The flags that torchrun or LLaMA-Factory takes from the environment, under accelerate's names."""
+    variables = Settings()
+    if launch.entry == _LLAMA_FACTORY:
+        variables = Settings({name: environment[name] for name in _LLAMA_FACTORY_VARIABLES if name in environment})
+        if rendezvous := environment["RDZV_ID"]:
+            variables["rdzv_backend"] = replace(rendezvous, value="c10d")
+    flags = Settings()
+    for name, at in variables.items():
+        flags[_FLAG_ALIASES.get(name.lower(), name.lower())] = at
+    for name, at in environment.items():
+        flag = name.removeprefix("PET_").lower()
+        flag = _FLAG_ALIASES.get(flag, flag)
+        if launch.tool == "torchrun" and name.startswith("PET_") and flag not in launch.flags:
+            flags[flag] = at
+    return flags
+
+
 def _parse_launcher(tool: str, at: Setting, words: list[str], locate: Locate) -> LaunchCommand:
     """The words `FLAGS... SCRIPT ARGUMENTS...` that follow a launcher."""
     launch = LaunchCommand(tool, at)
@@ -159,6 +222,8 @@ def _parse_launcher(tool: str, at: Setting, words: list[str], locate: Locate) ->
     while index < len(words):
         word = words[index]
         index += 1
+        if word == "--":  # the flags end here
+            continue
         if word.startswith("-"):
             spelling, equals, attached_value = word.partition("=")
             name = spelling.lstrip("-").replace("-", "_")
@@ -186,6 +251,8 @@ def _read_options(launch: LaunchCommand, words: list[str], locate: Locate) -> No
     launch.arguments = words
     groups: list[list[str]] = []  # each is an option and the values after it
     for word in words:
+        if word == "--" and not groups:  # the launcher's parser drops it
+            continue
         if word.startswith("--"):
             groups.append([word])
         elif groups and _takes_value(groups[-1], word):

@@ -1,6 +1,7 @@
 """The entry point of `mnlaunch check`: reads the files, applies every rule, and orders the findings."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mnlaunch.check import job_rules
@@ -11,8 +12,9 @@ from mnlaunch.check.master_rules import master_findings, misspelt_torchrun_flag
 from mnlaunch.check.setups import LaunchSetup
 from mnlaunch.check.size_rules import size_finding
 from mnlaunch.check.sources import Kind
+from mnlaunch.check.trainer_flags import retired_findings, takes_trainer_flags
 from mnlaunch.check.training_rules import training_findings
-from mnlaunch.findings import Finding, UsageError
+from mnlaunch.findings import Finding, UsageError, ok
 from mnlaunch.job.load import job_of
 from mnlaunch.job.secrets import redacted
 
@@ -35,8 +37,13 @@ class CheckReport:
     invalid_job: bool
 
 
-def check_files(files: list[str]) -> CheckReport:
-    """Check the given files, and those that they name, alone and against each other."""
+def check_files(files: list[str], overrides: Sequence[str] = ()) -> CheckReport:
+    """Check the given files, and those that they name, alone and against each other.
+
+    Args:
+        files: Their paths.
+        overrides: Texts of the form `key.path=value`, which apply to each job among them.
+    """
     inputs = read_inputs(files)
     findings = file_findings(inputs)
 
@@ -44,9 +51,13 @@ def check_files(files: list[str]) -> CheckReport:
     setups = [setup for setup in inputs.setups if setup.tool != "mnlaunch"]
     describe_one_run = len(jobs) == 1 and len(setups) <= 1 and len(inputs.scripts) <= 1
     invalid_job = False
+    if overrides and not jobs and ok(inputs.findings):
+        message = "--set changes a job, and none of these files is one."
+        findings.append(Finding("invalid-value", message, "give the job file too, or remove it.", file="command line"))
+        invalid_job = True
     for source in jobs:
         try:
-            job = job_of(source.document)
+            job = job_of(source.document, overrides)
         except UsageError as failure:
             findings += failure.findings
             invalid_job = True
@@ -111,6 +122,12 @@ def _setup_findings(setup: LaunchSetup) -> list[Finding]:
         findings.append(wrong_size)
     findings += cluster_findings(setup)
     findings += master_findings(setup)
+    # LLaMA-Factory and Axolotl have options of their own under those names.
+    is_for_a_script = (
+        setup.launch and not re.search(r"axolotl|llamafactory", setup.entry) and not setup.options["stage"]
+    )
+    if setup.launch and is_for_a_script and takes_trainer_flags(setup, setup.launch):
+        findings += retired_findings(setup.options, setup.entry_text)
     findings += training_findings(setup, size_is_right=wrong_size is None)
     return findings
 

@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 from mnlaunch.check.launches import LaunchCommand
 from mnlaunch.check.shell_syntax import Command
+from mnlaunch.check.shell_values import BranchPath
 from mnlaunch.check.sources import Setting, Settings, SourceFile
 from mnlaunch.findings import Finding
 
 
 class OtherCommand(NamedTuple):
-    """A command of the script itself that does not start training."""
+    """A command of the script itself that does not start training, and the branch that it is in."""
 
     command: Command
-    always_runs: bool
+    branch: BranchPath
 
 
 @dataclass(eq=False)
@@ -28,6 +29,7 @@ class Script:
         others: Its other commands.
         beside_launch: The commands that run beside a launch, in a shell that the script starts.
         written: The names of the files that it redirects output to.
+        written_texts: What it writes to such a file from a here-document, by the file's name.
         assigned: The variables that it sets.
         conditional: Those of them that it sets in a branch.
         reaches_other_nodes: Whether it runs anything through srun, ssh, mpirun or the like.
@@ -41,6 +43,7 @@ class Script:
     others: list[OtherCommand] = field(default_factory=list)
     beside_launch: list[Setting] = field(default_factory=list)
     written: set[str] = field(default_factory=set)
+    written_texts: dict[str, str] = field(default_factory=dict)
     assigned: set[str] = field(default_factory=set)
     conditional: set[str] = field(default_factory=set)
     reaches_other_nodes: bool = False

@@ -105,7 +105,7 @@ class LaunchSetup:
                     del flags["machine_rank"]
         if self.script and launch.tool == "torchrun":
             for export in self.script.exports:
-                if export.name.startswith("PET_"):  # torchrun takes any flag from such a variable
+                if export.name.startswith("PET_"):  # whatever sets one of torchrun's variables may set the others
                     flags.update(dict.fromkeys(_TOPOLOGY, Setting(export.name, UNKNOWN, export.file, export.line)))
 
     @cached_property
@@ -143,7 +143,7 @@ class LaunchSetup:
 
     def exported(self, name: str) -> Setting:
         """An environment variable that the launcher certainly inherits; not one that is set in a branch."""
-        if not (self.launch and self.script) or name in self.script.conditional:
+        if not (self.launch and self.script) or name in self.launch.conditional:
             return Setting()
         return self.launch.environment[name]
 

@@ -12,7 +12,14 @@ MAX_SECONDS = 2  # of CPU time; the largest script allowed takes a twentieth of 
 
 _BASH = Language(tree_sitter_bash.language())
 _COMMANDS = ("command", "declaration_command", "unset_command", "variable_assignments", "variable_assignment")
-_BLOCKS = ("if_statement", "case_statement", "while_statement", "for_statement", "c_style_for_statement")
+_BLOCKS = (
+    "if_statement",
+    "case_statement",
+    "while_statement",
+    "for_statement",
+    "c_style_for_statement",
+    "function_definition",
+)
 
 # Valid shell that the grammar misreads. The parser sees underscores there, and words are cut from the real text.
 _MASKED = re.compile(
@@ -36,7 +43,7 @@ _HERE_DOCUMENT = re.compile(
 class Branch(Enum):
     """Marks, among a script's statements, the commands that may not run.
 
-    OPEN and CLOSE enclose an `if`, a `case`, a loop, a `{ }` group, or the right side of `&&` or `||`. NEXT begins
+    OPEN and CLOSE enclose an `if`, a `case`, a loop, a function, or the right side of `&&` or `||`. NEXT begins
     another branch of the same block.
     """
 
@@ -70,11 +77,13 @@ class Syntax:
     Attributes:
         statements: The commands in order, with the marks of the blocks around them.
         comments: The comments that begin a line, by line number.
+        functions: The body of each function, by its name.
     """
 
     def __init__(self, text: str) -> None:
         self.statements: list[Command | Branch] = []
         self.comments: dict[int, str] = {}
+        self.functions: dict[str, str] = {}
         self._text = text
         self._latest_command = Command(1, 1)
         self._here_documents = _find_here_documents(text)
@@ -95,7 +104,10 @@ class Syntax:
         line = node.start_point.row + 1
         if previous_type in ("&&", "||"):
             return [Branch.OPEN, node, Branch.CLOSE]
-        if node.type in _BLOCKS or node.type == "compound_statement":
+        if node.type == "function_definition":
+            name, *_ = _words(node.children_by_field_name("name"), self._text) or [""]
+            self.functions[name] = self._text[node.start_byte : node.end_byte].partition("{")[2]
+        if node.type in _BLOCKS:
             header = Command(line, line)
             loop_variable = _words(node.children_by_field_name("variable"), self._text)
             if loop_variable:

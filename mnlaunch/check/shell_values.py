@@ -7,6 +7,7 @@ from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mnlaunch.check.own_values import gives_own_value
 from mnlaunch.check.shell_syntax import Branch, array_items
 
 # Markers are private-use characters: they survive being quoted, stored in a variable and parsed again by `bash -c`.
@@ -14,12 +15,17 @@ UNKNOWN = "\ue000"
 BATCH_RANK = "\ue001"  # a rank variable as the batch shell sees it: 0, whichever node gets it
 TASK_RANK = "\ue002"  # a rank variable as each task of srun sees it
 _BREAK = "\ue003"  # between the fields of a word, or the items of an array
-PER_TASK = "\ue004"  # a host name or a random number that each task of srun works out for itself
+PER_TASK = "\ue004"  # a host name or a random number, of which each shell that works it out gets its own
 NODE_LIST = f"\ue005{UNKNOWN}"  # Slurm's short form of the job's nodes, such as gpu[1-4]
-MARKER = re.compile("[\ue000-\ue005]")
+# These two exist only inside srun's tasks, and `as_unknown` removes them from all that is kept of a script.
+SHARED = "\ue006"  # an unknown value that all tasks have alike, since the shell that starts srun has worked it out
+UNSET = "\ue007"  # a variable that nothing in the script sets
+MARKER = re.compile("[\ue000-\ue007]")
 
-_HOSTNAME_OUTPUT = "$(hostname)"  # the command's output is kept like a variable, under this name
-PER_TASK_VARIABLES = ("HOSTNAME", "RANDOM", "SLURMD_NODENAME", _HOSTNAME_OUTPUT)
+PER_TASK_VARIABLES = (
+    *("HOSTNAME", "SLURMD_NODENAME", "SLURM_TOPOLOGY_ADDR", "RANDOM", "SRANDOM", "EPOCHSECONDS", "EPOCHREALTIME"),
+    *("$", "BASHPID", "PPID", "SLURM_TASK_PID"),
+)
 
 MAX_VALUE = 1 << 16  # characters; a longer value is unknown
 MAX_NESTING = 40  # of quotes and substitutions
@@ -44,6 +50,9 @@ _BRACED = re.compile(
     r"(?P<name>[A-Za-z_]\w*|[\d@*])(?P<subscript>\[[@*]\])?(?::?(?P<operator>[-=?])(?P<default>.*))?",
     re.ASCII | re.DOTALL,
 )
+# ${HOSTNAME%%.*}, ${NODES[$SLURM_NODEID]} and the like, whose value is as much a task's own as their variable's.
+_SHORT_NAME = re.compile(r"(?P<name>\w+)%%?\.\*")
+_ITEM = re.compile(r"\w+\[\$?\{?(?P<name>[A-Za-z_]\w*)\}?\]")
 _SPECIAL = re.compile(r"""['"`\\$(){}]""")
 _LITERAL = re.compile(r"""[^\\$`'"]+""")
 # Schedulers and wrappers set these, so a script's default for one says little.
@@ -57,11 +66,27 @@ _OPERATORS = {
 }
 
 Variables = Mapping[str, str]
+BranchPath = tuple[object, ...]  # an object for each branch, from the outermost
 
 
 def is_known(text: str) -> bool:
     """Whether a value holds no marker, and so is the same whenever and wherever the script runs."""
     return not MARKER.search(text)
+
+
+def as_shared(text: str) -> str:
+    """A value as srun's tasks get it from the shell that starts srun."""
+    return text.replace(UNKNOWN, SHARED).replace(PER_TASK, SHARED)
+
+
+def as_unknown(text: str) -> str:
+    """A value without the markers SHARED and UNSET."""
+    return text.replace(SHARED, UNKNOWN).replace(UNSET, UNKNOWN)
+
+
+def is_shared(text: str) -> bool:
+    """Whether all of srun's tasks certainly have this value alike."""
+    return not re.search(f"[{UNKNOWN}{TASK_RANK}{PER_TASK}]", text)
 
 
 def fields(word: str, variables: Variables, depth: int = 0) -> list[str]:
@@ -102,15 +127,24 @@ class _BlockVariable:
     after: str | None = None
 
 
+def always_precedes(earlier: BranchPath, later: BranchPath) -> bool:
+    """Whether a command in the branch `earlier` has run whenever one further down, in the branch `later`, runs."""
+    return later[: len(earlier)] == earlier
+
+
 class Branches:
     """Tracks assignments through conditional blocks.
 
     Inside a branch, that branch's assignments hold. After the block, a variable may have any branch's value, or its
     old one.
+
+    Attributes:
+        path: The branches around the present command, those in outer shells included.
     """
 
-    def __init__(self, variables: MutableMapping[str, str]) -> None:
+    def __init__(self, variables: MutableMapping[str, str], path: BranchPath = ()) -> None:
         self.variables = variables
+        self.path = path
         self.open_blocks: list[dict[str, _BlockVariable]] = []
 
     def assign(self, name: str, value: str) -> None:
@@ -122,11 +156,15 @@ class Branches:
         """Open a block, go on to its next branch, or close it."""
         if mark is Branch.OPEN:
             self.open_blocks.append({})
+            self.path += (object(),)
             return
         if not self.open_blocks:
             return
         self._end_branch()
-        if mark is Branch.CLOSE:
+        self.path = self.path[:-1]
+        if mark is Branch.NEXT:
+            self.path += (object(),)
+        else:
             for name, variable in self.open_blocks.pop().items():
                 assert variable.after is not None
                 self.assign(name, _either(variable.before, variable.after))
@@ -233,11 +271,23 @@ def _expand_construct(text: str, variables: Variables, depth: int, quoted: bool)
         return _arithmetic(_expand(text[3:-2], variables, depth, split=False), variables)
     if text.startswith("${"):
         return _expand_braces(text[2:-1], variables, depth)
-    if re.fullmatch(r"(\$\(|`) *hostname( +-[\w-]+)* *[)`]", text):
-        return variables.get(_HOSTNAME_OUTPUT, UNKNOWN)
-    if text == "$":
-        return "$"
-    return UNKNOWN  # any other command's output
+    if text.startswith("$("):
+        return _output(text[2:-1], variables, depth)
+    if text.startswith("`"):
+        return _output(text[1:-1], variables, depth)
+    return "$" if text == "$" else UNKNOWN
+
+
+def _output(command: str, variables: Variables, depth: int) -> str:
+    """The marker for what a command prints. A function's is kept like a variable, under its name with brackets."""
+    function = variables.get(f"{command.strip().partition(' ')[0]}()")
+    if function:
+        return function
+    words = _expand(command, variables, depth, split=False)
+    own_marker = re.search(f"[{TASK_RANK}{PER_TASK}]", words)
+    if not gives_own_value(command, has_own_argument=bool(own_marker)):
+        return UNKNOWN
+    return own_marker[0] if own_marker else PER_TASK
 
 
 def _unescape(escape: str, quoted: bool) -> str:
@@ -252,12 +302,18 @@ def _unescape(escape: str, quoted: bool) -> str:
 def _expand_braces(inside: str, variables: Variables, depth: int) -> str:
     braced = _BRACED.fullmatch(inside)
     if not braced:
-        return UNKNOWN
+        derived = _SHORT_NAME.fullmatch(inside) or _ITEM.fullmatch(inside)
+        origin = variables.get(derived["name"]) if derived else None
+        return origin if origin in (PER_TASK, TASK_RANK) else UNKNOWN
     name = braced["name"]
-    has_default = braced["operator"] in ("-", "=")
-    if has_default and not variables.get(name) and not _SET_FROM_OUTSIDE.search(name):
-        return _expand(braced["default"], variables, depth, split=False)
     text = variables.get(name, UNKNOWN)
+    if braced["operator"] in ("-", "="):
+        default = _expand(braced["default"], variables, depth, split=False)
+        is_unset = text == UNSET or (not variables.get(name) and not _SET_FROM_OUTSIDE.search(name))
+        if is_unset:
+            return default
+        if text == SHARED and not is_shared(default):  # it may be empty
+            return UNKNOWN
     if braced["subscript"] == "[*]":
         return text.replace(_BREAK, " ").lstrip()
     return text
@@ -269,6 +325,8 @@ def _arithmetic(expression: str, variables: Variables) -> str:
     marker = re.search(f"[{BATCH_RANK}{TASK_RANK}{PER_TASK}]", text)
     if marker:
         return marker[0]
+    if not is_known(text):
+        return SHARED if is_shared(text) else UNKNOWN
     if not re.fullmatch(r"[\d +*/%()-]{1,99}", text):
         return UNKNOWN
     try:

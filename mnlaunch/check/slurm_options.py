@@ -83,6 +83,8 @@ def parse_slurm_arguments(words: Sequence[str]) -> SlurmArguments:
         word = words[index]
         index += 1
         has_next = index < len(words)
+        if word == "--":  # the options end here
+            break
         if word == UNKNOWN:
             if has_next:
                 options.append((UNKNOWN, True))

@@ -6,19 +6,20 @@ from typing import Annotated
 
 import typer
 
-from mnlaunch.cli.options import Json
+from mnlaunch.cli.options import Json, Overrides
 from mnlaunch.cli.output import conclude
 from mnlaunch.findings import ok, show
 
 
 def check(
     files: Annotated[list[str], typer.Argument(metavar="FILE", help="The files, in any order.", show_default=False)],
+    overrides: Overrides = None,
     as_json: Json = False,
 ) -> None:
     """Check job, accelerate, DeepSpeed and sbatch files against each other. Nothing in them is run."""
     from mnlaunch.check.report import check_files
 
-    report = check_files(files)
+    report = check_files(files, overrides or ())
     has_bad_path = any(not os.path.exists(file) or os.path.isdir(file) for file in files)
     failure_status = 2 if report.invalid_job or has_bad_path else 1
     if as_json:

@@ -8,7 +8,7 @@ from mnlaunch.check.importing.draft import KNOWN_AT_RUN_TIME, Draft
 from mnlaunch.check.launches import LaunchCommand, basename
 from mnlaunch.check.script import Script
 from mnlaunch.check.setups import LaunchSetup
-from mnlaunch.check.shell_values import is_known
+from mnlaunch.check.shell_values import always_precedes, is_known
 from mnlaunch.check.slurm_options import task_count
 from mnlaunch.check.sources import Setting, Settings
 from mnlaunch.job.secrets import holds_secret, is_secret, is_secret_name, secret_variables
@@ -18,7 +18,9 @@ _SET_UP = ("module", "ml", "source", ".", "conda", "mamba", "micromamba", "spack
 # Commands that are dropped without a note.
 _HARMLESS = ("echo", "printf", "set", "date", "clear", "exit", "wait", "shift", "for", "test", ":", "true")
 # Variables that mnlaunch works out for each node.
-_TOPOLOGY = re.compile(r"MASTER_(ADDR|PORT)|(NODE_|LOCAL_)?RANK|WORLD_SIZE|N?NODES|(N_?)?GPUS_PER_NODE|HOSTNAMES")
+_TOPOLOGY = re.compile(
+    r"MASTER_(ADDR|PORT)|(NODE_|LOCAL_)?RANK|WORLD_SIZE|N?NODES|(N_?)?GPUS_PER_NODE|HOSTNAMES|NPROC_PER_NODE|FORCE_TORCHRUN"
+)
 _SRUN_OPTIONS_OF_MNLAUNCH = ("nodes", "ntasks", "ntasks-per-node", "jobid", "kill-on-bad-exit", "wait")
 _SRUN_REPORTING_FLAGS = ("-K", "-l", "-u")
 _ADD_TO_SETUP = "add it under slurm.setup if the job needs it first."
@@ -83,7 +85,7 @@ def _carry_exports(draft: Draft, setup: LaunchSetup, script: Script) -> list[_Se
 
         if _is_secret_export(at, line, is_passed_as_secret=at.name in passed_as_secrets):
             draft.skip(at, "it is a secret", "export it in your shell: the ranks inherit it.")
-        elif at.name in script.conditional:
+        elif at.name in (setup.launch or script).conditional:
             draft.skip(at, "it is set only on some condition", "add it under `env` if it applies.")
         elif is_known(at.value):
             draft.set(("env", at.name), at.value, at)
@@ -116,7 +118,8 @@ def _set_up_commands(draft: Draft, setup: LaunchSetup, script: Script) -> list[_
     """The commands that can be copied to slurm.setup. The draft lists the others as not carried over."""
     launch_line = setup.launch.at.line if setup.launch else None
     setup_lines = []
-    for command, always_runs in script.others:
+    for command, branch in script.others:
+        always_runs = always_precedes(branch, setup.launch.branch if setup.launch else ())
         program = command.words[0]
         text = " ".join(command.words)
         precedes_launch = not launch_line or command.line <= launch_line
