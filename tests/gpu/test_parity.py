@@ -85,6 +85,8 @@ CASES = [
     case("experts-zero3", ODD_EXPERTS, {"tp": 2}, batch=ROUTERS_MICRO),
     case("experts-dp4-zero2", ODD_EXPERTS, {"zero_stage": 2}, batch=ROUTERS_MICRO),
     case("experts-fsdp2", mixture("qwen3_moe"), fsdp2(tp=2), batch=ROUTERS_MICRO),
+    case("latent-attention", mixture("deepseek_v3"), {"tp": 2, "sequence_parallel": True}),
+    case("shared-expert-lora", mixture("qwen2_moe", **ALL_LINEAR), fsdp2(tp=2), batch=ROUTERS_MICRO),
     case("gptq", gptq, {"tp": 2}),
     case("nf4", nf4, {"tp": 2}),
 ]
@@ -164,6 +166,18 @@ def test_16_bits_track_fp32(ranks, workload, tmp_path, precision, parallel, sect
     differences = workload.differences(tmp_path / "out")
     assert differences.loss < 10 * rounding
     assert differences.grad_norm < 8 * rounding
+
+
+def test_latent_attention_in_bf16_takes_the_variable_length_kernel(ranks, tmp_path):
+    """Its values are narrower than its keys. Each token uses all experts, so rounding changes no routing."""
+    sizes = {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "num_experts_per_tok": 9, "topk_group": 3}
+    work = experts.workload_of("deepseek_v3", tmp_path, sizes, max_steps=2)
+    ranks.run(job_of(work, ranks, tmp_path, {"tp": 2}, precision="bf16"))
+    assert "variable-length attention of" in ranks.log
+    assert "kernels-fallback" not in ranks.log
+    differences = work.differences(tmp_path / "out")
+    assert differences.loss < 10 * 2**-8
+    assert differences.grad_norm < 8 * 2**-8
 
 
 def test_resumes_on_another_layout(ranks, workload, tmp_path):

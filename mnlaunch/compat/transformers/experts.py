@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from mnlaunch.compat.targets import Target
 
@@ -19,6 +20,8 @@ Target(f"{_MOE}:use_experts_implementation", uses="_apply_gate is_transposed has
 Target("torch:_grouped_mm")
 
 ALIGNMENT = 16  # bytes: torch's grouped kernel needs each matrix, and each of its rows, to start at a multiple
+
+_LARGE = 1 << 28  # elements, which no buffer of a model has
 
 # The conversions that fuse a checkpoint's experts, as each step's class and dimension.
 _STACK = ("MergeModulelist", 0)
@@ -118,6 +121,22 @@ def _aligned_rows(tensor: Tensor) -> Tensor:
 def activation(experts: Any, gate_and_up: Tensor) -> Tensor:
     """Applies a family's own gated activation to the outputs of its experts' first projection."""
     return experts._apply_gate(gate_and_up)
+
+
+class LargeExpertsOnMeta(TorchFunctionMode):
+    """Inside, a large tensor of stacked experts is made on the meta device.
+
+    accelerate's `init_empty_weights` allocates each parameter before it moves it there. One of DeepSeek-V3's has 30 GB,
+    which a smaller host refuses although it would never be written.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.empty, torch.zeros):
+            on_meta = func(*args, **kwargs | {"device": "meta"})
+            if on_meta.ndim == 3 and on_meta.numel() >= _LARGE:
+                return on_meta
+        return func(*args, **kwargs)
 
 
 def take_unfused(parameter: Tensor) -> list[tuple[Tensor, ...]] | None:
