@@ -340,7 +340,8 @@ class LaunchSetup:
     @property
     def micro(self) -> Setting:
         """The setting that decides the micro-batch size."""
-        return _first_with_count(self.ds[MICRO], self.options["per_device_train_batch_size"])
+        older = self.options["per_gpu_train_batch_size"]  # which came first, where a release had both
+        return _first_with_count(self.ds[MICRO], older, self.options["per_device_train_batch_size"])
 
     @property
     def accumulation(self) -> Setting:

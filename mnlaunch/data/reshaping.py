@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from mnlaunch.data.cells import BadRow, as_text, parsed
 from mnlaunch.data.formats import CONVERSATIONS
+from mnlaunch.data.messages import first_of
 from mnlaunch.data.table import Row
 from mnlaunch.job.mixture import PLACEHOLDER, DataSource
 
@@ -21,7 +22,17 @@ def reshaped(row: Row, source: DataSource) -> Row:
         for name in _COLUMNS_OF_TURNS:
             if name in row:
                 row[name] = _with_renamed_turns(row[name], source)
+    if "system" in source.format and _has_own_system_message(row):
+        row.pop("system", None)
     return row
+
+
+def _has_own_system_message(row: Row) -> bool:
+    """The `system` of a format is for the conversations that have none."""
+    turns = parsed(row.get(first_of(CONVERSATIONS, row) or ""))
+    if not isinstance(turns, list) or not turns or not isinstance(turns[0], dict):
+        return False
+    return any(turns[0].get(key) == "system" for key in _ROLE_KEYS)
 
 
 def _formatted(row: Row, columns: Mapping[str, Sequence[str]]) -> Row:

@@ -7,7 +7,7 @@ from mnlaunch.check.importing.tools import axolotl_keys as keys
 from mnlaunch.check.importing.tools import common
 from mnlaunch.check.importing.tools.axolotl_data import carry_data
 from mnlaunch.check.importing.tools.config import ToolConfig, refuse
-from mnlaunch.check.importing.tools.freezing import freeze_all_but, freeze_towers, globs_of_pattern
+from mnlaunch.check.importing.tools.freezing import freeze_all_but, globs_of_pattern
 from mnlaunch.check.setups import LaunchSetup
 from mnlaunch.job import train
 
@@ -246,8 +246,8 @@ def _carry_frozen(config: ToolConfig) -> None:
             config.draft.skip(at, reason, "set train.freeze.")
         else:
             freeze_all_but(config.draft, [glob for group in globs for glob in group or ()], at)
-    if config.is_on("freeze_mm_modules"):
-        freeze_towers(config.draft, config.take("freeze_mm_modules"))
+    if config.is_on("freeze_mm_modules") and config.has("processor_type"):  # on text alone, a job always does that
+        config.draft.set("train.freeze_vision_tower", True, config.take("freeze_mm_modules"))
 
 
 def _carry_tokens(config: ToolConfig) -> None:

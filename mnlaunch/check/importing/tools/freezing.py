@@ -38,8 +38,3 @@ def globs_of_pattern(pattern: str) -> list[str] | None:
 def freeze_all_but(draft: Draft, globs: list[str], at: Setting) -> None:
     """Train only the parameters whose names match."""
     draft.set("train.freeze", ["*", *(f"!{glob}" for glob in globs)], at)
-
-
-def freeze_towers(draft: Draft, at: Setting) -> None:
-    """Leave a multimodal model's vision and audio towers, and their projectors, as they are."""
-    draft.skip(at, "the towers' names depend on the model", "list them in train.freeze.")

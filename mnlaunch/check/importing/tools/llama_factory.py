@@ -5,8 +5,8 @@ from dataclasses import replace
 from mnlaunch.check.importing.tools import common
 from mnlaunch.check.importing.tools import llama_factory_keys as keys
 from mnlaunch.check.importing.tools.config import ToolConfig, refuse
-from mnlaunch.check.importing.tools.freezing import freeze_all_but, freeze_towers
-from mnlaunch.check.importing.tools.llama_factory_data import carry_data, has_multimodal_template
+from mnlaunch.check.importing.tools.freezing import freeze_all_but
+from mnlaunch.check.importing.tools.llama_factory_data import carry_data
 from mnlaunch.check.setups import LaunchSetup
 from mnlaunch.check.sources import SourceFile
 from mnlaunch.families.config import local_config
@@ -123,14 +123,6 @@ def _carry_trained_weights(config: ToolConfig) -> None:
     if kind == "freeze":
         _carry_trained_layers(config)
 
-    tower = config.take("freeze_vision_tower")
-    projector = config.take("freeze_multi_modal_projector")
-    if has_multimodal_template(config):
-        if tower.switch is not False and projector.switch is not False:
-            freeze_towers(config.draft, tower or replace(config.take("template"), name="The frozen vision tower"))
-        elif tower.switch is not False or projector.switch is not False:
-            reason = "the job cannot tell the vision tower from its projector, and freezes neither"
-            config.draft.skip(tower or projector, reason, "list what is not to be trained in train.freeze.")
     if config.is_on("freeze_language_model"):
         config.draft.skip(config.take("freeze_language_model"), "its names depend on the model", "set train.freeze.")
 

@@ -1,7 +1,6 @@
 """Imports LLaMA-Factory's data sets, which its job names and a dataset_info.json describes, and its template."""
 
 import os
-import re
 from dataclasses import dataclass, replace
 
 from mnlaunch.check.importing.tools import common, templates
@@ -22,37 +21,29 @@ class _Template:
     """One of LLaMA-Factory's templates.
 
     Attributes:
-        system: The system message of a conversation that has none.
         eos: The token that it makes the tokenizer's end-of-sequence token.
     """
 
     layout: TurnLayout
-    system: str = ""
     eos: str = ""
 
 
+_QWEN_SYSTEM = "You are Qwen, created by Alibaba Cloud. You are a helpful assistant."
+_VICUNA_SYSTEM = (
+    "A chat between a curious user and an artificial intelligence assistant. "
+    "The assistant gives helpful, detailed, and polite answers to the user's questions."
+)
 _TEMPLATES = {
     "default": _Template(TurnLayout(("System: ", f"{EOS}\n"), ("Human: ", f"{EOS}\n"), ("Assistant:", EOS), "\n")),
-    "alpaca": _Template(replace(templates.ALPACA, system=("", "")), f"{templates.ALPACA_PREAMBLE}\n\n"),
-    "vicuna": _Template(
-        TurnLayout(("", ""), ("USER: ", " "), ("ASSISTANT:", EOS)),
-        "A chat between a curious user and an artificial intelligence assistant. "
-        "The assistant gives helpful, detailed, and polite answers to the user's questions.",
-    ),
+    "alpaca": _Template(replace(templates.ALPACA, system=("", ""), default_system=f"{templates.ALPACA_PREAMBLE}\n\n")),
+    "vicuna": _Template(TurnLayout(("", ""), ("USER: ", " "), ("ASSISTANT:", EOS), default_system=_VICUNA_SYSTEM)),
     "empty": _Template(TurnLayout(("", ""), ("", ""), ("", ""))),
     "chatml": _Template(templates.CHATML, eos="<|im_end|>"),
-    "qwen": _Template(
-        templates.CHATML, "You are Qwen, created by Alibaba Cloud. You are a helpful assistant.", "<|im_end|>"
-    ),
+    "qwen": _Template(replace(templates.CHATML, default_system=_QWEN_SYSTEM), eos="<|im_end|>"),
     "qwen3_nothink": _Template(templates.CHATML, eos="<|im_end|>"),
     "llama3": _Template(templates.LLAMA3, eos="<|eot_id|>"),
     "phi": _Template(replace(templates.PHI3, has_bos=False), eos="<|end|>"),
 }
-# The templates of models with a vision tower.
-_MULTIMODAL = re.compile(
-    r".*_(vl|ocr|omni|vision)(_nothink)?|(video_)?llava.*|gemma(3|3n|4|4n)|glm4(_5)?v|intern_s1|llama4|mllama"
-    r"|minicpm_[vo].*|mistral_small|ministral3|paligemma.*|pixtral|qwen3_[56](_nothink)?"
-)
 # The tags of ShareGPT's turns, each with the standard key or role and its default. All defaults are read as they are.
 _KEY_TAGS = {"role_tag": ("role", "from"), "content_tag": ("content", "value")}
 _ROLE_TAGS = {
@@ -73,10 +64,6 @@ def read_dataset_info(file: str) -> SourceFile:
     return SourceFile(file, "options", text, document)
 
 
-def has_multimodal_template(config: ToolConfig) -> bool:
-    return bool(_MULTIMODAL.fullmatch(config.text("template")))
-
-
 def carry_data(config: ToolConfig, given_info: SourceFile | None) -> bool:
     """Set the job's data sets, template, masks and packing. Returns whether it has rows to evaluate on."""
     catalog = _Catalog(config, given_info)
@@ -93,6 +80,7 @@ def carry_data(config: ToolConfig, given_info: SourceFile | None) -> bool:
     _carry_shares(config, [entry for entry, _ in entries if not entry.get("evaluation")])
     common.carry_datasets(config.draft, entries)
 
+    _carry_images(config, catalog)
     if config.text("stage") == "pt":
         _carry_text_packing(config)
     else:
@@ -106,7 +94,9 @@ class _Catalog:
     """Makes the job's entry for each name in a dataset_info.json.
 
     Attributes:
-        has_tools: Whether a data set so far has tools.
+        folder: Where the data sets' files are.
+        has_images: Whether a data set so far has images.
+        has_tools: Whether one has tools.
         has_history: Whether one has earlier turns beside its question.
         has_conversations: Whether one is made of conversations.
     """
@@ -114,21 +104,21 @@ class _Catalog:
     def __init__(self, config: ToolConfig, given_info: SourceFile | None) -> None:
         self._config = config
         self._draft = config.draft
-        self._folder = config.text("dataset_dir", "data")
+        self.folder = config.text("dataset_dir", "data")
         self._info = given_info
         at = config.take("dataset_dir") or config.at
-        if not given_info and (file := find_on_disk(replace(at, value=os.path.join(self._folder, INFO_FILE)))):
+        if not given_info and (file := find_on_disk(replace(at, value=os.path.join(self.folder, INFO_FILE)))):
             self._info = read_dataset_info(file)
-        if self._info and not os.path.isabs(self._folder):
-            self._folder = os.path.dirname(self._info.file)
-        template = _TEMPLATES.get(config.text("template"))
-        self._system = config.text("default_system", template.system if template else "")
+        if self._info and not os.path.isabs(self.folder):
+            self.folder = os.path.dirname(self._info.file)
+        self._system = config.text("default_system")
+        self.has_images = False
         self.has_tools = False
         self.has_history = False
         self.has_conversations = False
 
     def entry(self, name: str, at: Setting) -> Entry:
-        if self._folder == "ONLINE":  # the names are those of data sets on the hub, in Alpaca's form
+        if self.folder == "ONLINE":  # the names are those of data sets on the hub, in Alpaca's form
             description = self._config.section("")
             entry: Entry = {"path": name}
         elif self._info is None:
@@ -159,7 +149,7 @@ class _Catalog:
             reason = "a job reads files, or data sets on the Hugging Face hub"
             self._draft.skip(at, reason, "download it, and correct the entry's path.")
             return {"path": f"path/to/{description.at.name}.jsonl"}
-        path = os.path.normpath(os.path.join(self._folder, description.text("file_name")))
+        path = os.path.normpath(os.path.join(self.folder, description.text("file_name")))
         if os.path.isdir(path):  # all its files are one split, whatever their names
             return {"path": os.path.join(path, "*")}
         if path.endswith(".txt"):
@@ -216,6 +206,7 @@ class _Catalog:
         for name in ("tools", "images"):
             if columns.has(name):
                 new_columns[name] = optional(columns.text(name))
+        self.has_images |= columns.has("images")
         self.has_tools |= columns.has("tools")
         columns.take("kto_tag", "prompt", "query", "response")
         columns.list_unread()
@@ -264,6 +255,26 @@ def _carry_shares(config: ToolConfig, entries: list[Entry]) -> None:
     if strategy != "interleave_under":
         reason = "the job has the same shares, but its epoch ends when the first data set runs out"
         config.draft.skip(at, reason, "give the smaller entries a `repeat`.")
+
+
+def _carry_images(config: ToolConfig, catalog: _Catalog) -> None:
+    """On text alone, a job never trains a model's other towers."""
+    draft = config.draft
+    tower = config.take("freeze_vision_tower")
+    projector = config.take("freeze_multi_modal_projector")
+    pixels = config.take("image_max_pixels")
+    folder = config.text("media_dir", catalog.folder)
+    if not catalog.has_images:
+        return
+    draft.set("train.dataset_image_folder", folder or ".", config.take("media_dir", "dataset_dir", "dataset"))
+    is_frozen = config.is_on("freeze_vision_tower", default=True)
+    draft.set("train.freeze_vision_tower", is_frozen, tower, "" if tower else f"{config.tool}'s default")
+    if config.is_on("freeze_multi_modal_projector", default=True) != is_frozen:
+        at = projector or replace(tower, name="The frozen projector")
+        draft.skip(at, "the job trains or freezes the projector together with the vision tower", "see train.freeze.")
+    if not config.text("template").startswith("gemma3"):  # which gives every image the same size
+        draft.set("train.image_max_pixels", pixels.value, pixels)
+        config.keep_defaults({"train.image_max_pixels": 768 * 768})
 
 
 def _carry_template(config: ToolConfig, has_tools: bool) -> None:

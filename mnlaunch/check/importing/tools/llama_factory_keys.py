@@ -102,6 +102,6 @@ OTHERS = OtherKeys.of(
         "the job evaluates on all its evaluation rows together": "eval_on_each_dataset",
         "the job tokenizes its data sets itself": "tokenized_path",
         "the chat template decides that": "tool_format enable_thinking preserve_thinking",
-        "the model's own processor decides an image's size": "image_max_pixels image_min_pixels",
+        "the model's own processor decides an image's least size": "image_min_pixels",
     },
 )

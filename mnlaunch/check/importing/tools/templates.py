@@ -21,6 +21,7 @@ class TurnLayout:
         between: What follows the end of the assistant's turn, and is not trained.
         has_bos: Whether a conversation starts with the tokenizer's beginning-of-sequence token.
         trims: Whether the blanks around a message's content are removed.
+        default_system: The system message of a conversation that has none.
     """
 
     system: Around | None
@@ -29,11 +30,18 @@ class TurnLayout:
     between: str = ""
     has_bos: bool = False
     trims: bool = False
+    default_system: str = ""
 
     def jinja(self) -> str:
         content = "message['content'] | trim" if self.trims else "message['content']"
         before_answer, after_answer = map(_expression, self.assistant)
         lines = ["{{- bos_token or '' }}"] if self.has_bos else []
+        if self.default_system and self.system:
+            lines += [
+                "{%- if messages[0]['role'] != 'system' %}",
+                f"    {{{{- {_expression(self.default_system.join(self.system))} }}}}",
+                "{%- endif %}",
+            ]
         lines += [
             "{%- for message in messages %}",
             "    {%- if message['role'] == 'assistant' %}",
