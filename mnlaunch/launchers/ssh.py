@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -102,7 +103,7 @@ class SshLauncher(FanOut):
         address = self.job.cluster.master_addr or self._sessions[0].hello["address"]
         port = known(self.job, self.environ).master_port
         job = frozen_job(self.job.with_cluster(master_addr=address, master_port=port))
-        env = with_secret({"PYTHONUNBUFFERED": "1", **carried(self.environ)})
+        env = with_secret({"PYTHONUNBUFFERED": "1", "COLUMNS": str(self._output.columns), **carried(self.environ)})
         for node, session in enumerate(self._sessions):
             session.send(json.dumps({"arguments": self.command.arguments(node), "job": job, "env": env}))
 
@@ -324,6 +325,11 @@ class _Output:
         self._as_json = as_json
         self._reports: dict[int, dict[str, Any]] = {}
         self._lock = threading.Lock()
+
+    @property
+    def columns(self) -> int:
+        """What is left of a row of the terminal after a label."""
+        return max(shutil.get_terminal_size().columns - len(self._labels[0]) - 1, 40)
 
     def line(self, node: int, text: str, is_stderr: bool) -> None:
         """Takes one line of a node's output, from any thread."""
