@@ -22,6 +22,7 @@ ACCEPTABLE = (
     "data-template-drops",
     "data-column-unread",
     "data-nothing-to-learn",
+    "data-image-missing",
     "packing-unchecked",
 )
 BUILDERS = ("json", "csv", "parquet")  # as a `path`, these only say that `data_files` are of that kind

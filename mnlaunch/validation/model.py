@@ -98,9 +98,10 @@ def trainer_findings(job: Job, config: ModelConfig) -> list[Finding]:
         if refusal:
             findings.append(placed(job, f"train.{option}", refusal))
     names_targets = job.train.get("lora_target_modules") or lora_parameters(job)
-    if experts_of(config.model_type) and uses_lora(job) and not names_targets:
+    family = tested_family(config.model_type, config.text_type)
+    if family and family.experts and uses_lora(job) and not names_targets:
         message = f"PEFT finds nothing to adapt by default in {config.name} models."
-        attention = family_named(config.text_type).tp_blocks[0]
+        attention = family.tp_blocks[0]
         projections = ", ".join([*attention.compressors, *attention.columns, attention.row])
         fix = f"set train.lora_target_modules, for example to [{projections}]."
         findings.append(job.finding("missing-key", "train.use_peft", message, fix))

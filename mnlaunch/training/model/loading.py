@@ -25,7 +25,7 @@ from transformers.utils import cached_file
 from trl.trainer.utils import create_model_from_path
 
 from mnlaunch.compat.transformers import models
-from mnlaunch.compat.transformers.experts import experts_left_unfused
+from mnlaunch.compat.transformers.experts import LargeExpertsOnMeta, experts_left_unfused
 from mnlaunch.families.blocks import Unsplittable
 from mnlaunch.families.config import ModelConfig
 from mnlaunch.families.quantization import check_quantized
@@ -115,7 +115,7 @@ def skeleton_of(config: PreTrainedConfig, options: dict[str, Any]) -> PreTrained
         dtype = getattr(torch, dtype, config.dtype)  # "auto" is the config's
     settings = {"dtype": dtype, "attn_implementation": options.get("attn_implementation")}
     architecture = getattr(transformers, config.architectures[0], None) if config.architectures else None
-    with init_empty_weights(include_buffers=False), set_zero3_state():
+    with init_empty_weights(include_buffers=False), LargeExpertsOnMeta(), set_zero3_state():
         if architecture is not None:
             return models.from_config(architecture, config, **settings)
         auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
