@@ -49,6 +49,9 @@ def refusal(setup: TrainingSetup) -> Finding | None:
         message = "A script loads its own model and data, so it cannot be given placeholders for them."
         fix = "measure the built-in trainer on the same model, in a job without `script`."
         return job.finding("measure-failed", "script", message, fix)
+    if setup.has_images:
+        message = "The rows have images, and the placeholders for the data are text, which the vision tower never sees."
+        return job.finding("measure-failed", "train", message, "plan without --measure.")
     if setup.cuda and setup.offload == "none" and not setup.offloads_activations:  # little is in host memory
         return None
     needed = host_memory(setup) / setup.layout.most_procs if setup.cuda else device_memory(setup).total

@@ -257,7 +257,9 @@ def _caveats(setup: TrainingSetup) -> list[Finding]:
         doubts.append(f"The {config.name!r} family is estimated as if its language model had Llama's layers.")
     if not tested_family(config.model_type, config.text_type) and not objections(setup, tp=2):
         doubts.append("It is split by its transformers TP plan: run `mnlaunch verify` before you queue TP.")
-    if model.towers:
+    if setup.has_images and setup.seen_lengths is None:
+        doubts.append("Half of each row's tokens are taken to be images. Run `mnlaunch data JOB` to count them.")
+    elif model.towers and not setup.has_images:
         doubts.append("The data is taken to be text, on which the other towers are frozen. Images need more memory.")
     if not has_known_towers(config):
         doubts.append("Its other towers are counted as plain transformers, without their projectors.")

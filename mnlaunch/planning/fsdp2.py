@@ -14,7 +14,7 @@ def root(shard: Shape) -> int:
 
 def used(setup: TrainingSetup, shard: Shape) -> int:
     """The elements that a forward pass gathers. Text reaches no other tower."""
-    return elements(setup.held(shard)) - shard.tower_parameters
+    return elements(setup.held(shard)) - elements(setup.idle_towers)
 
 
 def states(setup: TrainingSetup) -> ModelStates:

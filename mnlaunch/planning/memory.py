@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from mnlaunch.planning import activations, fsdp2
+from mnlaunch.planning import activations, fsdp2, images
 from mnlaunch.planning.hardware import GIB
 from mnlaunch.planning.setup import FP32, ModelStates, TrainingSetup, elements
 
@@ -92,9 +92,9 @@ def device_memory(setup: TrainingSetup) -> Memory:
     offload = setup.offload if setup.cuda else "none"
     states = _states_on_device(setup, offload)
     quantized = elements(setup.quantized_tensors(setup.shard)) * (setup.quantized_element or 0)
-    saved = activations.saved(setup)
+    saved = activations.saved(setup) + images.saved(setup)
     logits = activations.logits(setup)
-    working = activations.working(setup) + _dequantized(setup)
+    working = max(activations.working(setup), images.working(setup)) + _dequantized(setup)
     if setup.fsdp2:
         buffers = working + fsdp2.buffers(setup)
     else:
@@ -217,7 +217,7 @@ def checkpoint_bytes(setup: TrainingSetup) -> float:
     tp = setup.layout.tp
     trained = tp * setup.mean_over_shards(lambda shard: elements(setup.trained(shard)))
     # DeepSpeed's files have the frozen towers too.
-    frozen = 0 if setup.lora else tp * setup.model.tower_parameters * setup.element
+    frozen = 0 if setup.lora or setup.trains_tower else tp * setup.model.tower_parameters * setup.element
     return models + per_parameter * trained + frozen
 
 

@@ -385,7 +385,7 @@ def _with_engine(
 def may_share_tokens(setup: TrainingSetup) -> bool:
     """Whether the search tries context parallelism."""
     is_wanted = setup.length >= LONG_ROW or setup.job.parallel.cp > 1
-    return is_wanted and not context_parallel.findings(setup.job, setup.model.config)
+    return is_wanted and not setup.has_images and not context_parallel.findings(setup.job, setup.model.config)
 
 
 def _valid_parallelism(setup: TrainingSetup, tps: list[int], engine: str) -> Iterator[_Parallelism]:

@@ -14,6 +14,7 @@ from mnlaunch.families.catalog import experts_of, has_known_sizes, tested_family
 from mnlaunch.families.packing import APART, packed_rows_in
 from mnlaunch.families.quantization import bytes_per_weight
 from mnlaunch.families.shape import Linear, Shape, shards
+from mnlaunch.families.vision import VISION
 from mnlaunch.findings import UsageError, ok
 from mnlaunch.job.document import as_number, scalar
 from mnlaunch.job.layout import ARITHMETIC_CODES, Layout, arithmetic_findings
@@ -24,7 +25,7 @@ from mnlaunch.job.schema import Job
 from mnlaunch.job.train import options, row_rules_of
 from mnlaunch.methods import METHODS, MethodSpec
 from mnlaunch.planning.lengths import Lengths
-from mnlaunch.validation import long_sequences
+from mnlaunch.validation import images, long_sequences
 from mnlaunch.validation.options import (
     VOCABULARY_LAYERS,
     adapts,
@@ -210,7 +211,24 @@ class TrainingSetup:
             return self.seen_lengths
         given = self.job.train.get("max_length", self.job.train.get("max_seq_length", USUAL_LENGTH))
         length = _count(given, self.model.max_length or 512)
-        return Lengths(mean=length, longest=length)
+        image_tokens = math.ceil(length / 2) if images.asks_for_images(self.job.train) else 0
+        return Lengths(mean=length, longest=length, image_tokens=image_tokens, most_image_tokens=image_tokens)
+
+    @property
+    def has_images(self) -> bool:
+        """Whether the rows are known to have images, and the model to take them."""
+        config = self.model.config
+        return self.lengths.most_image_tokens > 0 and config.model_type in VISION and "vision_config" in config.towers()
+
+    @cached_property
+    def trains_tower(self) -> bool:
+        """Whether the vision tower, or an adapter on it, has gradients."""
+        return self.has_images and images.trains_tower(self.job, self.model.config)
+
+    @property
+    def idle_towers(self) -> Tensors:
+        """The tensors that no forward pass uses: on text, the other towers'."""
+        return [] if self.has_images else list(self.model.towers)
 
     @property
     def length(self) -> int:
@@ -223,8 +241,8 @@ class TrainingSetup:
         return self.seen_lengths is not None or states_length(self.job)
 
     def with_length(self, length: int) -> "TrainingSetup":
-        """The setup for data whose sequences all have this length."""
-        return replace(self, seen_lengths=Lengths(mean=length, longest=length))
+        """The setup for data whose sequences all have this length, and the images that it has."""
+        return replace(self, seen_lengths=replace(self.lengths, mean=length, longest=length, rows=0))
 
     @property
     def method(self) -> MethodSpec:
@@ -259,6 +277,7 @@ class TrainingSetup:
         config = self.model.config
         compiles_model = as_bool(train.get("torch_compile")) and self.layout.worker_size == 1 and not self.fsdp2
         needs_padded_batch = self.holds_logits or compiles_model or as_number(train.get("neftune_noise_alpha"))
+        needs_padded_batch = needs_padded_batch or self.has_images
         is_stock_decoder = not config.is_encoder_decoder and not config.has_remote_code
         return self.job.batch.balance == "auto" and is_stock_decoder and not needs_padded_batch
 
@@ -369,7 +388,7 @@ class TrainingSetup:
         """The tensors of `shard` that have gradients."""
         lora = self.lora
         if not lora:
-            return shard.text_tensors
+            return shard.tensors if self.trains_tower else shard.text_tensors
         tensors = []
         for linear in shard.linears:
             if lora.adapts(linear):
@@ -424,7 +443,7 @@ class TrainingSetup:
 
     def kept(self, shard: Shape) -> KeptGathered:
         """What stays gathered of `shard` under ZeRO-3."""
-        tensors = _without(self.held(shard), shard.towers)  # text uses no tower
+        tensors = _without(self.held(shard), self.idle_towers)
         always = self.persistent(tensors)
         # A weight is used again after twice the weights that follow it, and is kept if that is near enough.
         until_backward = min(elements(tensors) - always, self.zero("stage3_max_reuse_distance") / 2)

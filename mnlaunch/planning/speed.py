@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mnlaunch.families.shape import Linear
-from mnlaunch.planning import activations, fsdp2, traffic
+from mnlaunch.planning import activations, fsdp2, images, traffic
 from mnlaunch.planning.batches import MicroBatches, micro_batches
 from mnlaunch.planning.hardware import Hardware
 from mnlaunch.planning.setup import FP32, TrainingSetup, elements, tensor_count
@@ -90,6 +90,7 @@ def _micro_batch_seconds(setup: TrainingSetup, batches: MicroBatches, hardware: 
     # Each tile's products are smaller, and so less efficient.
     tiling = 2 * (products + setup.recomputed + setup.mlp_reruns) * mlp * (setup.mlp_tiles - 1)
     work = flops * batches.tokens + (flops + tiling) * hardware.half_speed_tokens
+    work += images.flops(setup)
     rate = hardware.flops
     if setup.cuda and setup.element == FP32:  # without tensor cores
         rate /= 8

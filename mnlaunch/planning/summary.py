@@ -78,7 +78,8 @@ def _workload(setup: TrainingSetup) -> list[str]:
     if model.active_parameters < model.parameters:
         details.append(f"{_count(model.active_parameters)} active")
     if model.towers:
-        details.append(f"{_count(model.tower_parameters)} in frozen towers")
+        state = "trained" if setup.trains_tower else "frozen"
+        details.append(f"{_count(model.tower_parameters)} in {state} towers")
     title = f"{model.config.name}, {_count(model.parameters)} parameters"
     if details:
         title += f" ({', '.join(details)})"

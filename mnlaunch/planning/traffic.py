@@ -162,7 +162,7 @@ def _zero3_gathers(setup: TrainingSetup) -> Flow:
         buckets = trained / max(1, setup.zero("stage3_prefetch_bucket_size"))
         return Flow("dp", trained * setup.element, min(buckets, tensor_count(setup.trained(setup.shard))) + 1)
 
-    held = setup.mean_over_shards(lambda shard: elements(setup.held(shard))) - setup.model.tower_parameters
+    held = setup.mean_over_shards(lambda shard: elements(setup.held(shard))) - elements(setup.idle_towers)
     always = setup.mean_over_shards(lambda shard: setup.kept(shard).always)
     until_backward = setup.mean_over_shards(lambda shard: setup.kept(shard).until_backward)
     uses = 2  # forward and backward
@@ -172,7 +172,7 @@ def _zero3_gathers(setup: TrainingSetup) -> Flow:
             always = until_backward = 0
     gathered = always + micro_batches(setup).number * (uses * (held - always) - until_backward)
     # The towers' small tensors are gathered after each step like all others, although text does not use them.
-    gathered += setup.persistent(setup.model.towers)
+    gathered += setup.persistent(setup.idle_towers)
     return Flow("dp", gathered * setup.element, gathered / held * tensor_count(setup.held(setup.shard)))
 
 

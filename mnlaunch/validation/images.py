@@ -82,7 +82,7 @@ def trains_tower(job: Job, config: ModelConfig) -> bool:
         return False
     if not uses_lora(job) or job.train.get("lora_modules_to_save"):
         return True
-    targets = lora_targets(job, config) or ("q_proj", "v_proj")
+    targets = lora_targets(job, config)
     return any(adapts(targets, name) for name in VISION[config.model_type].linears)
 
 

@@ -18,6 +18,8 @@ _GENERATION_MODE = Target(
     "transformers.generation.utils:GenerationMixin._extract_generation_mode_kwargs",
     "custom_generate kwargs synced_gpus assistant_model streamer",
 )
+_LOAD_INTO_ZERO3 = Target("transformers.modeling_utils:_load_state_dict_into_zero3_model", uses="_weight_conversions")
+Target("transformers.core_model_loading:WeightTransform.was_used", "")
 Target(f"{_MODEL}._keep_in_fp32_modules")
 Target(f"{_MODEL}.save_pretrained", uses="should_save_on_this_rank")
 
@@ -64,6 +66,21 @@ def load_unsharded(under_zero3: Callable[[Callable[[bool], Any], Any, dict[str, 
     _ZERO3_ENABLED.replace(zero3_without_tp)
     _FROM_PRETRAINED.wrap(deciding("pretrained_model_name_or_path"))
     _FROM_CONFIG.wrap(deciding("config"))
+    _LOAD_INTO_ZERO3.wrap(_keep_only_used_conversions)
+
+
+def _keep_only_used_conversions(
+    stock: Callable[..., Any], _owner: None, args: tuple[Any, ...], options: dict[str, Any]
+) -> Any:
+    """A save undoes the renamings that loading made. After a load under ZeRO-3, it would undo all that there are.
+
+    Gemma 3's weights would then be saved under names such as `language_model.model.model.norm.weight`.
+    """
+    result = stock(*args, **options)
+    model = args[0]
+    if conversions := getattr(model, "_weight_conversions", None):
+        model._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
+    return result
 
 
 @functools.cache
