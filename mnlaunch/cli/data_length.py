@@ -1,11 +1,14 @@
 """The lengths of a job's data: noted by `mnlaunch data`, and found for `mnlaunch plan`."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mnlaunch.cli.data import LIBRARIES, as_on_a_rank
 from mnlaunch.data.paths import is_here, local_files
+from mnlaunch.families.config import local_config
+from mnlaunch.families.vision import VISION
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.mixture import sources_of
 from mnlaunch.job.schema import Job
@@ -34,7 +37,11 @@ def lengths_of_data(job: Job) -> tuple[Lengths | None, list[Finding]]:
     if noted := noted_lengths(job):
         return noted, []
     has_data = job.train.get("dataset_name") or job.train.get("datasets")
-    if job.script or states_length(job) or not has_data:
+    if job.script or not has_data:
+        return None, []
+    if _has_images(job):
+        return _lengths_with_images(job)
+    if states_length(job):
         return None, []
     try:
         lengths, is_complete = _measured(job)
@@ -53,9 +60,40 @@ def lengths_of_data(job: Job) -> tuple[Lengths | None, list[Finding]]:
     return lengths, [Finding("estimate-rough", message, _FIX, "warning")]
 
 
+def _can_measure(job: Job) -> bool:
+    return all(map(is_here, sources_of(job.train))) and all(map(find_spec, LIBRARIES))
+
+
+def _has_images(job: Job) -> bool:
+    """Whether the model is one that is trained on images, and the first rows have some."""
+    config = local_config(job)
+    if config is None or config.model_type not in VISION or not _can_measure(job):
+        return False
+    with as_on_a_rank(job):
+        from mnlaunch.data.preview import sample_has_images
+
+        return sample_has_images(job)
+
+
+def _lengths_with_images(job: Job) -> tuple[Lengths | None, list[Finding]]:
+    """From the first rows alone, since each image has to be opened."""
+    with as_on_a_rank(job):
+        from mnlaunch.data.preview import prepared_splits
+
+        lengths = _lengths_of(job, prepared_splits(job, sample=True))
+    if lengths is None:
+        return None, []
+    message = (
+        f"The rows have images. Of the first rows, the longest has {lengths.longest:,} tokens, and images take up to "
+        f"{lengths.most_image_tokens:,} in one; others may have more."
+    )
+    fix = "run `mnlaunch data JOB` first, which measures all of them."
+    return replace(lengths, rows=0), [Finding("estimate-rough", message, fix, "warning")]
+
+
 def _measured(job: Job) -> tuple[Lengths | None, bool]:
     """The lengths, if they can be found, and whether all rows were measured."""
-    if not all(map(is_here, sources_of(job.train))) or not all(map(find_spec, LIBRARIES)):
+    if not _can_measure(job):
         return None, False
     is_complete = sum(file.stat().st_size for file in local_files(job.train)) <= _MOST_BYTES
     with as_on_a_rank(job):
@@ -74,4 +112,7 @@ def _lengths_of(job: Job, splits: dict[str, "Prepared"]) -> Lengths | None:
     if train.fitting.packing and train.split.streaming:  # its packs are made while it trains
         return Lengths(mean=train.sequence_length, longest=longest)
     mean = counts.tokens / counts.sequences / METHODS[job.method].sequences_per_row
-    return Lengths(min(mean, longest), longest, counts.sequences)
+    most_image_tokens = max(split.report.most_image_tokens for split in splits.values())
+    return Lengths(
+        min(mean, longest), longest, counts.sequences, counts.image_tokens / counts.sequences, most_image_tokens
+    )

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import xxhash
 from datasets import Dataset
-from transformers import PreTrainedConfig
 
 from mnlaunch.data.cache import Cache, key_of
 from mnlaunch.data.cells import BadRow, plain_name
@@ -27,15 +26,15 @@ def has_image_column(rows: Rows) -> bool:
     return any(plain_name(name) in IMAGE_COLUMNS for name in column_names(rows))
 
 
-def images_key(split: DataSplit, config: PreTrainedConfig, options: Options, cache: Cache) -> str | None:
+def images_key(split: DataSplit, options: Options, cache: Cache, *, has_tower: bool) -> str | None:
     """A part of a cache key that changes with any of the split's image files. None if no row has an image.
 
-    The rows are searched only if they have a column for images or the model takes images, and then only once.
+    The rows are searched only if they have a column for images or the model `has_tower`, and then only once.
     """
     has_column = has_image_column(split.rows)
     if not isinstance(split.rows, Dataset):  # a stream with images is refused
         return "" if has_column else None
-    if not has_column and "vision_config" not in config.sub_configs:
+    if not has_column and not has_tower:
         return None
     places = [os.getcwd(), split.files, options.get("dataset_image_folder")]
     key = key_of(split.content_key(), Standardizer.of(options), places)

@@ -117,7 +117,8 @@ class Preparer:
 
     def prepare(self, split: DataSplit, *, evaluation: bool = False) -> Prepared:
         """Tokenizes a split, unless the cache has it. A bad row raises nothing here: see `findings`."""
-        images = images_key(split, self.tokenize.model.config, self._options, self._cache)
+        has_tower = "vision_config" in self.tokenize.model.config.sub_configs
+        images = images_key(split, self._options, self._cache, has_tower=has_tower)
         fitting = replace(self._fitting(evaluation), images=images is not None)
         tokenize = self.tokenizer_for(fitting)
         if isinstance(split.rows, IterableDataset):

@@ -18,6 +18,7 @@ from mnlaunch.artifacts import row_rules
 from mnlaunch.data.cache import Cache
 from mnlaunch.data.cells import plain_name
 from mnlaunch.data.formats import CONVERSATIONS
+from mnlaunch.data.image_survey import images_key
 from mnlaunch.data.messages import ANSWERS, QUESTIONS
 from mnlaunch.data.pairs import tokenizer_of
 from mnlaunch.data.preparing import SAMPLE_ROWS, Prepared, Preparer, is_preparable, rows_to_tokenize
@@ -185,6 +186,18 @@ def sample_findings(job: Job) -> list[Finding]:
             prepared = [replace(split, is_sample=True) for split in prepared]
         train, *evaluations = prepared
         return splits.findings + preparer.findings(train, evaluations)
+
+
+def sample_has_images(job: Job) -> bool:
+    """Whether any of the first training rows has an image. False for rows that cannot be read: `preview` says why."""
+    options = options_of(job)
+    with tempfile.TemporaryDirectory(prefix="mnlaunch-data-") as scratch:
+        cache = Cache(Path(scratch))
+        try:
+            split = open_splits(options, cache, SAMPLE_ROWS).train
+        except Failure:
+            return False
+        return images_key(split, options, cache, has_tower=True) is not None
 
 
 def prepared_splits(job: Job, *, sample: bool) -> dict[str, Prepared]:

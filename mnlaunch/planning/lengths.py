@@ -17,7 +17,7 @@ from mnlaunch.job.schema import Job
 
 _DATA_OPTIONS = re.compile(
     r"dataset.*|(eval_)?packing.*|max_(seq_)?length|truncation_mode|test_split_size|eval_strategy"
-    r"|model_name_or_path|model_revision|chat_template_path"
+    r"|model_name_or_path|model_revision|chat_template_path|image_max_pixels"
 )
 # The longest of n rows is about 1 + _TAIL x ln(n) times the mean, in public sets of instructions, chats and tool calls.
 _TAIL = 0.65
@@ -31,11 +31,15 @@ class Lengths:
         mean: Over the training set. Under DPO, the chosen and the rejected sequence each count as one.
         longest: Of the training and the evaluation set.
         rows: The rows or packs of an epoch. 0 if they have not been counted.
+        image_tokens: The mean of the tokens that a row's images take.
+        most_image_tokens: The most that any row's take. 0 if the rows are text.
     """
 
     mean: float
     longest: int
     rows: int = 0
+    image_tokens: float = 0
+    most_image_tokens: int = 0
 
     def largest_mean(self, groups: int, size: int = 1) -> float:
         """The mean length that is to be expected in the longest of several groups of `size` random rows."""
@@ -58,7 +62,8 @@ def noted_lengths(job: Job) -> Lengths | None:
         if any(_version(Path(file)) != version for file, version in note["files"].items()):
             return None
         noted = note["lengths"]
-        lengths = Lengths(float(noted["mean"]), int(noted["longest"]), int(noted["rows"]))
+        images = float(noted.get("image_tokens", 0)), int(noted.get("most_image_tokens", 0))
+        lengths = Lengths(float(noted["mean"]), int(noted["longest"]), int(noted["rows"]), *images)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError):
         return None
     return lengths if 0 < lengths.mean <= lengths.longest < 1 << 31 else None

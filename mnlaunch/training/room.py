@@ -18,6 +18,7 @@ from mnlaunch.families.config import ModelConfig
 from mnlaunch.findings import Failure
 from mnlaunch.job.schema import Batch, Job, Parallel
 from mnlaunch.methods import method_of
+from mnlaunch.planning.lengths import Lengths
 from mnlaunch.planning.room import Room, room_for
 from mnlaunch.planning.setup import TrainingSetup, elements
 from mnlaunch.training.context import RankContext
@@ -25,6 +26,7 @@ from mnlaunch.training.engines.base import ShardingEngine
 from mnlaunch.training.launch import EngineSettings
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.tensor_parallel.plan import unwrapped
+from mnlaunch.training.model.towers import tower_parameters
 from mnlaunch.training.precision import precision_of
 from mnlaunch.training.process import this_rank
 
@@ -47,7 +49,12 @@ _UNCOUNTED_SHARE = 0.02  # of its parameters, that a model may have beyond those
 
 
 def room_of(
-    context: RankContext, args: TrainingArguments, model: nn.Module, has_stock_loss: bool, longest: int | None
+    context: RankContext,
+    args: TrainingArguments,
+    model: nn.Module,
+    has_stock_loss: bool,
+    longest: int | None,
+    image_tokens: int = 0,
 ) -> Room:
     """A collective that gives all ranks the room that each of them has.
 
@@ -57,13 +64,13 @@ def room_of(
         model: With any adapter, before TP or the engine has changed it.
         has_stock_loss: Whether it is scored by TRL's SFT or DPO loss. Any other is taken to hold the full logits.
         longest: The tokens of the data's longest sequence, if all of it has been tokenized.
+        image_tokens: The most tokens that the images of one of its rows take.
     """
     if this_rank.planned_room:
         return this_rank.planned_room
     device_bytes = _device_bytes(context.mesh)
-    setup = _setup_of(context, args, model, has_stock_loss)
-    if setup and longest:
-        setup = setup.with_length(longest)
+    lengths = Lengths(longest, longest, image_tokens=image_tokens, most_image_tokens=image_tokens) if longest else None
+    setup = _setup_of(context, args, model, has_stock_loss, lengths)
     own = room_for(setup, device_bytes) if setup else Room()
     if context.config.once_a_step == "off":
         own = Room(own.tokens)
@@ -84,7 +91,7 @@ def _device_bytes(mesh: Mesh) -> float:
 
 
 def _setup_of(
-    context: RankContext, args: TrainingArguments, model: nn.Module, has_stock_loss: bool
+    context: RankContext, args: TrainingArguments, model: nn.Module, has_stock_loss: bool, lengths: Lengths | None
 ) -> TrainingSetup | None:
     """None for a model that the estimates do not describe."""
     base = unwrapped(model)
@@ -103,6 +110,8 @@ def _setup_of(
     train["max_length"] = getattr(args, "max_length", min(UNSTATED_LENGTH, shape.max_length or UNSTATED_LENGTH))
     train["optim"] = context.engine.optimizer_name.lower()
     train["attn_implementation"] = implementation(base.config.get_text_config())
+    if lengths and lengths.most_image_tokens:
+        train["freeze_vision_tower"] = not any(parameter.requires_grad for parameter in tower_parameters(base))
     config = context.config
     precision = precision_of(args)
     if not isinstance(context.engine, ShardingEngine) and base.dtype == torch.float32:
@@ -117,7 +126,7 @@ def _setup_of(
         script=None if has_stock_loss else "with a loss of its own",
         deepspeed={"zero_optimization": _zero_section(args)},
     )
-    setup = TrainingSetup(job, layout, shape, cuda=context.mesh.device.type == "cuda")
+    setup = TrainingSetup(job, layout, shape, cuda=context.mesh.device.type == "cuda", seen_lengths=lengths)
     return setup if _counts_all_parameters(setup, model) else None
 
 

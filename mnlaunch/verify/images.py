@@ -124,6 +124,12 @@ def picture(colour: str, rng: random.Random) -> Image.Image:
     return Image.fromarray((0.75 * plain + noise).astype(np.uint8))
 
 
+def mixed_counts(batch: int) -> list[int]:
+    """The images of each row, for four steps of `batch` rows: mixed, none, only in one row, and in every row."""
+    mixed = [(2, 0, 0, 1)[row % 4] for row in range(batch)]
+    return [*mixed, *[0] * batch, 1, *[0] * (batch - 1), *[1] * batch]
+
+
 def write_data(folder: Path, image_counts: list[int]) -> None:
     """Writes train.parquet and test.parquet, with prompts that ask for the colours of their images.
 

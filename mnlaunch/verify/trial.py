@@ -9,16 +9,21 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from mnlaunch.cluster.gpus import Gpu
+from mnlaunch.data.paths import is_here
+from mnlaunch.data.preview import options_of, sample_has_images
 from mnlaunch.families.adapter import on_base_model
+from mnlaunch.families.vision import VISION
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.load import job_from
+from mnlaunch.job.mixture import sources_of
 from mnlaunch.job.schema import Job
 from mnlaunch.methods import DEFAULT_METHOD, METHODS
 from mnlaunch.methods.spec import MethodSpec
 from mnlaunch.training.model.loading import read_config, skeleton_of
 from mnlaunch.training.model.tensor_parallel.plan import plan_split
-from mnlaunch.verify import tiny
+from mnlaunch.validation.images import asks_for_images, image_refusals
+from mnlaunch.verify import images, tiny
 from mnlaunch.verify.layout import MICRO, SmallLayout, layout_sections, world_size
 from mnlaunch.verify.parity import CHECKPOINTING_OPTIONS, LIMITS, PROBE, STEPS, Differences, train_stock
 from mnlaunch.verify.shrinking import shrink
@@ -54,12 +59,23 @@ class Trial(SmallLayout):
 
     @classmethod
     def of(cls, job: Job, folder: Path, gpu: Gpu | None = None) -> "Trial":
-        """Writes the shrunken model and its data into `folder`. Only the real model's config is read."""
+        """Writes the shrunken model and its data into `folder`. Of the real model, only the config is read."""
         job = on_base_model(job)
         sections = layout_sections(job, gpu)
         small = shrink(_splittable_config(job), job.parallel.tp)
-        _write_model_and_data(small, METHODS[job.method], folder)
-        sections |= {"method": job.method, "train": _train_options(job, folder)}
+        train = _train_options(job, folder)
+        if _has_images(job, small):
+            images.write_model(small, folder / "model")
+            images.write_data(folder / "data", images.mixed_counts(sections["batch"]["global"]))
+            freezes = bool(job.train.get("freeze_vision_tower"))
+            train |= {
+                "max_length": None,
+                "train_sampling_strategy": "sequential",
+                "freeze_vision_tower": freezes or None,
+            }
+        else:
+            _write_model_and_data(small, METHODS[job.method], folder)
+        sections |= {"method": job.method, "train": train}
         has_routers = hasattr(small.get_text_config(), "output_router_logits")
         return cls(folder, job_from(sections).model_dump(), gpu, has_routers)
 
@@ -74,6 +90,8 @@ class Trial(SmallLayout):
             parts.append(self.method.label)
         if self.job["train"].get("use_peft"):
             parts.append("LoRA")
+        if "freeze_vision_tower" in self.job["train"]:
+            parts.append("images with a frozen tower" if self.job["train"]["freeze_vision_tower"] else "images")
         return ", ".join(parts)
 
     def train_reference(self) -> None:
@@ -116,6 +134,19 @@ def _splittable_config(job: Job) -> PreTrainedConfig:
         layout = Layout(nodes=max(world_size(job) // tp, 1), procs_per_node=tp, tp=tp)
         plan_split(skeleton_of(config, options), layout, job.parallel.sequence_parallel)
     return config
+
+
+def _has_images(job: Job, config: PreTrainedConfig) -> bool:
+    """Whether the job's options say so, or the first of its rows, if they are here. It is refused as `data` would."""
+    if config.model_type not in VISION:
+        return False
+    sources = sources_of(job.train)
+    has_rows_here = bool(sources) and all(map(is_here, sources))
+    if not asks_for_images(job.train) and not (has_rows_here and sample_has_images(job)):
+        return False
+    if refusals := [refusal for _option, refusal in image_refusals(options_of(job), config.model_type)]:
+        raise Failure(*refusals)
+    return True
 
 
 def _write_model_and_data(config: PreTrainedConfig, method: MethodSpec, folder: Path) -> None:

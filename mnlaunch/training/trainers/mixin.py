@@ -152,7 +152,8 @@ class ParallelTrainer(Trainer):
         self._expert_load = ExpertLoad(self.model, self.mesh)  # it counts the experts before TP splits them
         data = self._trl_inputs.data if self._trl_inputs else None
         longest = data.longest_sequence if data else None
-        self.room = room_of(self.rank_context, self.args, self.model, self._has_stock_loss(), longest)
+        image_tokens = data.most_image_tokens if data else 0
+        self.room = room_of(self.rank_context, self.args, self.model, self._has_stock_loss(), longest, image_tokens)
         return self._prepare(self.model, self.room, frozen=False)
 
     def _prepare(self, model: nn.Module, room: Room, frozen: bool) -> nn.Module:
