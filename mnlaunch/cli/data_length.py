@@ -113,6 +113,5 @@ def _lengths_of(job: Job, splits: dict[str, "Prepared"]) -> Lengths | None:
         return Lengths(mean=train.sequence_length, longest=longest)
     mean = counts.tokens / counts.sequences / METHODS[job.method].sequences_per_row
     most_image_tokens = max(split.report.most_image_tokens for split in splits.values())
-    return Lengths(
-        min(mean, longest), longest, counts.sequences, counts.image_tokens / counts.sequences, most_image_tokens
-    )
+    image_tokens = counts.image_tokens / counts.sequences
+    return Lengths(min(mean, longest), longest, counts.sequences, image_tokens, most_image_tokens)

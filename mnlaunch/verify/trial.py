@@ -44,6 +44,7 @@ _KEPT_OPTIONS = (
     "loss_type",
     "label_smoothing",
     "router_aux_loss_coef",
+    "freeze_vision_tower",
 )
 
 
@@ -53,9 +54,11 @@ class Trial(SmallLayout):
 
     Attributes:
         has_routers: Whether the model is a mixture of experts, whose auxiliary loss depends on the micro-batch.
+        has_images: Whether some of the rows have images, as the job's do.
     """
 
     has_routers: bool = False
+    has_images: bool = False
 
     @classmethod
     def of(cls, job: Job, folder: Path, gpu: Gpu | None = None) -> "Trial":
@@ -64,20 +67,16 @@ class Trial(SmallLayout):
         sections = layout_sections(job, gpu)
         small = shrink(_splittable_config(job), job.parallel.tp)
         train = _train_options(job, folder)
-        if _has_images(job, small):
+        has_images = _has_images(job, small)
+        if has_images:
             images.write_model(small, folder / "model")
             images.write_data(folder / "data", images.mixed_counts(sections["batch"]["global"]))
-            freezes = bool(job.train.get("freeze_vision_tower"))
-            train |= {
-                "max_length": None,
-                "train_sampling_strategy": "sequential",
-                "freeze_vision_tower": freezes or None,
-            }
+            train |= {"max_length": None, "train_sampling_strategy": "sequential"}
         else:
             _write_model_and_data(small, METHODS[job.method], folder)
         sections |= {"method": job.method, "train": train}
         has_routers = hasattr(small.get_text_config(), "output_router_logits")
-        return cls(folder, job_from(sections).model_dump(), gpu, has_routers)
+        return cls(folder, job_from(sections).model_dump(), gpu, has_routers, has_images)
 
     @property
     def method(self) -> MethodSpec:
@@ -90,8 +89,8 @@ class Trial(SmallLayout):
             parts.append(self.method.label)
         if self.job["train"].get("use_peft"):
             parts.append("LoRA")
-        if "freeze_vision_tower" in self.job["train"]:
-            parts.append("images with a frozen tower" if self.job["train"]["freeze_vision_tower"] else "images")
+        if self.has_images:
+            parts.append("images with a frozen tower" if self.job["train"].get("freeze_vision_tower") else "images")
         return ", ".join(parts)
 
     def train_reference(self) -> None:

@@ -1,6 +1,9 @@
 """Tiny vision models with their real processors and chat templates, and rows with images."""
 
+import io
+
 import transformers as hf
+from PIL import Image
 
 from mnlaunch.verify import images
 from mnlaunch.verify.parity import PROBE
@@ -40,3 +43,9 @@ class Pictures(Workload):
         images.write_data(self.data, IMAGE_COUNTS)
         self.train = {"model_name_or_path": str(self.model), "dataset_name": str(self.data), **PROBE}
         self.train |= {"max_steps": 6, "train_sampling_strategy": "sequential", **train}
+
+
+def png(colour="red", size=(16, 16)):
+    file = io.BytesIO()
+    Image.new("RGB", size, colour).save(file, "PNG")
+    return file.getvalue()
