@@ -12,6 +12,7 @@ from mnlaunch.families.catalog import Family, check_weights, experts_of, family_
 from mnlaunch.families.config import ModelConfig
 from mnlaunch.families.quantization import FROM_FP8, method_of
 from mnlaunch.families.recorded import recorded_version
+from mnlaunch.families.vision import VISION
 from mnlaunch.findings import Finding
 from mnlaunch.hub import is_hub_name
 from mnlaunch.job.layout import Layout, divisors

@@ -93,6 +93,7 @@ def test_every_spelling_gives_the_same_tokens_and_images(pictured):
     assert others == [first] * 9
 
 
+@pytest.mark.slow
 def test_embedded_images_mix_with_files_in_other_folders_and_with_text(pictured):
     folder = pictured.folder
     features = datasets.Features(
@@ -117,6 +118,7 @@ def test_embedded_images_mix_with_files_in_other_folders_and_with_text(pictured)
     assert seen(elsewhere[0]) == with_image
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("family", images.CONFIGS)
 @pytest.mark.parametrize("assistant_only", [False, True])
 def test_a_batch_is_stock_trls_but_that_no_token_of_an_image_is_trained(pictured, family, assistant_only):
@@ -172,6 +174,7 @@ def test_no_max_length_cuts_through_an_image(pictured):
         assert kept.input_ids.count(model.config.vision_end_token_id) == len(kept.images)
 
 
+@pytest.mark.slow
 def test_the_command_counts_images_and_their_tokens(pictured):
     rows = [asking("Colours?", images=BOTH), chat(1), asking("Colour?", images=BOTH[1:])]
 
@@ -246,6 +249,7 @@ def test_an_embedded_column_that_names_a_url_is_not_fetched(pictured):
     assert "nothing is fetched" in findings["data-invalid"].message
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("model", "sections", "train", "code", "cause"),
     [
