@@ -18,6 +18,7 @@ class Vision:
         is_bidirectional: Whether an image's tokens all see each other, which flash attention cannot express.
         linears: The names of the tower's linear layers, which LoRA can adapt.
         unused_modules: A pattern for the tower's modules whose results the model throws away.
+        saved_widths: How many tensors of the tower's width one of its layers saves for the backward pass.
         patches_per_token: How many of the tower's patches become one token, given the model's config.
     """
 
@@ -28,6 +29,7 @@ class Vision:
     is_bidirectional: bool = False
     linears: tuple[str, ...]
     unused_modules: str = ""
+    saved_widths: int
     patches_per_token: Callable[[ModelConfig], int]
 
 
@@ -51,6 +53,7 @@ VISION = {
         is_bidirectional=True,
         linears=("q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2"),
         unused_modules="*vision_tower*.head",
+        saved_widths=8,  # both norms' inputs and outputs, and attention's queries, keys, values and output
         patches_per_token=_gemma3_patches,
     ),
     "qwen3_5": Vision(
@@ -58,6 +61,7 @@ VISION = {
         marker_keys=("vision_start_token_id", "vision_end_token_id"),
         types_input="mm_token_type_ids",
         linears=("qkv", "proj", "linear_fc1", "linear_fc2"),
+        saved_widths=11,  # its rotary embedding saves more
         patches_per_token=_qwen_patches,
     ),
 }

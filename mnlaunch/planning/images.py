@@ -15,10 +15,12 @@ class _Tower:
     layers: int
     patch_values: int  # the numbers of one patch, as the processor gives them
     patches_per_token: int
+    saved_widths: int
 
     @classmethod
     def of(cls, setup: TrainingSetup) -> "_Tower":
         model = setup.model.config
+        vision = VISION[model.model_type]
         config = model.towers()["vision_config"]
         width = config.size("hidden_size", 1152)
         return cls(
@@ -26,13 +28,14 @@ class _Tower:
             ffn=config.size("intermediate_size", 4 * width),
             layers=config.count("depth") or config.size("num_hidden_layers", 27),
             patch_values=3 * config.size("temporal_patch_size", 1) * config.size("patch_size", 16) ** 2,
-            patches_per_token=VISION[model.model_type].patches_per_token(model),
+            patches_per_token=vision.patches_per_token(model),
+            saved_widths=vision.saved_widths,
         )
 
     @property
     def saved_by_a_layer(self) -> int:
-        """Elements for each patch: both norms' inputs and outputs, attention's four tensors, and the MLP's two."""
-        return 8 * self.width + 2 * self.ffn
+        """The elements for each patch."""
+        return self.saved_widths * self.width + 2 * self.ffn
 
 
 def _most_patches(setup: TrainingSetup, tower: _Tower) -> int:
