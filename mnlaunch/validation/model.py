@@ -100,7 +100,8 @@ def trainer_findings(job: Job, config: ModelConfig) -> list[Finding]:
             findings.append(placed(job, f"train.{option}", refusal))
     names_targets = job.train.get("lora_target_modules") or lora_parameters(job)
     family = tested_family(config.model_type, config.text_type)
-    if family and family.experts and uses_lora(job) and not names_targets:
+    lacks_default = family and (family.experts or (config.model_type in VISION and not config.record.lora_targets))
+    if family and lacks_default and uses_lora(job) and not names_targets:
         message = f"PEFT finds nothing to adapt by default in {config.name} models."
         attention = family.tp_blocks[0]
         projections = ", ".join([*attention.compressors, *attention.columns, attention.row])
