@@ -327,7 +327,7 @@ def _carry_evaluation(config: ToolConfig, has_rows: bool) -> None:
 
 
 def _carry_reports(config: ToolConfig) -> None:
-    trackers = []
+    trackers: list[str] = []
     first = config.at
     for tracker, (switches, settings) in keys.TRACKERS.items():
         at = config.take(*switches)
