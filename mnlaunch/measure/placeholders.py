@@ -39,7 +39,12 @@ def write_model(config_file: Path, folder: Path, trust_remote_code: bool = False
         stated = json.loads((folder / "config.json").read_bytes())
         (folder / "config.json").write_text(json.dumps({**stated, "architectures": [type(skeleton).__name__]}))
     skeleton.tie_weights()
-    _write_weights(dict(skeleton.named_parameters()), dtype, folder)
+    stored = skeleton.state_dict().keys()
+    weights: dict[str, Tensor] = dict(skeleton.named_parameters())
+    for name, buffer in skeleton.named_buffers():
+        if name in stored and buffer.is_floating_point():  # such as a router's bias
+            weights[name] = buffer
+    _write_weights(weights, dtype, folder)
     write_tokenizer(folder)
     return config
 

@@ -95,7 +95,7 @@ def test_a_peak_above_the_usable_memory_is_an_error(tmp_path):
     assert "91% of 4.0 GiB" in str(beyond)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gpt2", "t5"])
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "t5", "deepseek_v3"])
 def test_the_stand_in_loads_as_the_whole_model_and_takes_no_room(tmp_path, monkeypatch, family):
     monkeypatch.setattr(placeholders, "FILE_BYTES", 1 << 21)
     config = transformers.AutoConfig.for_model(family, vocab_size=VOCABULARY, **MODELS[family])

@@ -13,6 +13,7 @@ from mnlaunch.artifacts.fingerprints import Fingerprint, model_files, tokenizer_
 from mnlaunch.artifacts.manifest import describe
 from mnlaunch.cli.app import app
 from mnlaunch.verify import tiny
+from tests.support.experts import FURTHER_CONFIGS
 from tests.support.families import CONFIGS, UNEVEN
 
 EXPERTS = {**UNEVEN, "intermediate_size": 24, "num_local_experts": 11, "num_experts_per_tok": 2}
@@ -25,6 +26,7 @@ MODELS = {
     "mixtral": lambda: hf.MixtralConfig(**EXPERTS),
     "qwen3_moe": lambda: hf.Qwen3MoeConfig(**EXPERTS, moe_intermediate_size=8),
     "gpt_oss": lambda: hf.GptOssConfig(**EXPERTS, head_dim=8),
+    **FURTHER_CONFIGS,
 }
 EVERY = {"target_modules": "all-linear"}
 TOKENS = torch.arange(5, 101).view(4, -1)

@@ -16,10 +16,11 @@ from mnlaunch.verify import tiny
 from mnlaunch.verify.parity import read_metrics, read_weights
 from mnlaunch.verify.shrinking import shrink
 from tests.support.experts import EXPERT_LORA, FURTHER_CONFIGS, cases, workload_of
-from tests.support.exports import export
+from tests.support.exports import edit_json, edit_weights, export
 from tests.support.families import ALL_LINEAR, LORA
 from tests.support.interruptions import stop_after
 from tests.support.preferences import Preferences
+from tests.support.scripts import SCRIPTS, as_script
 
 LAYOUTS = {
     "zero3": {"tp": 2, "zero_stage": 3},
@@ -113,6 +114,31 @@ def test_without_an_auxiliary_loss_a_multimodal_class_matches_the_step_as_one_mi
     work = workload_of("qwen3_5_moe", tmp_path, micro=None, router_aux_loss_coef=0.0)
     pool.run(work.data_of_job(tmp_path, parallel=LAYOUTS["zero3"]))
     work.assert_matches(tmp_path / "out")
+
+
+@pytest.mark.sweep
+def test_a_checkpoint_as_deepseek_publishes_it(pool, tmp_path):
+    """It has an extra layer, for multi-token prediction, which transformers leaves out. It also names its own code."""
+    yarn = {"type": "yarn", "factor": 4, "mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 1024}
+    work = workload_of("deepseek_v3", tmp_path, {"rope_scaling": yarn})
+
+    def add_layer(weights):
+        last = {name: value for name, value in weights.items() if ".layers.2." in name}
+        weights.update({name.replace(".2.", ".61.", 1): value.clone() for name, value in last.items()})
+
+    edit_weights(work.model / "model.safetensors", add_layer)
+    edit_json(work.model / "config.json", auto_map={"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"})
+    pool.run(work.data_of_job(tmp_path, parallel=LAYOUTS["zero3-sp"]))
+    work.assert_matches(tmp_path / "out")
+
+
+@pytest.mark.sweep
+def test_a_users_script_matches_one_process(pool, tmp_path):
+    work = workload_of("glm4_moe", tmp_path)
+    path = str(SCRIPTS / "trl_sft.py")
+    pool.run(work.data_of_job(tmp_path, script=path, parallel=LAYOUTS["zero3-sp"]), as_script, path=path)
+    work.assert_matches(tmp_path / "out")
+    assert_has_router_biases_of(work.model, tmp_path / "out")
 
 
 @pytest.mark.sweep

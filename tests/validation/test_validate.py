@@ -18,6 +18,7 @@ LLAMA |= {"intermediate_size": 11008, "vocab_size": 32000}
 MISTRAL3 = {"model_type": "mistral3", "text_config": {**LLAMA, "model_type": "mistral", "num_key_value_heads": 8}}
 STABLELM = {**LLAMA, "model_type": "stablelm"}
 GPT2 = {"model_type": "gpt2"}
+FP8 = {**LLAMA, "model_type": "olmoe", "quantization_config": {"quant_method": "fp8"}}
 GPTQ = {"quant_method": "gptq", "bits": 4}
 MIXTRAL, GPT_OSS = {"model_type": "mixtral"}, {"model_type": "gpt_oss", "num_hidden_layers": 2}
 LORA = {"use_peft": True, "lora_dropout": 0}
@@ -50,6 +51,7 @@ def planned(folder, *keys, **job):
         (STABLELM, {}, "no TP plan"),
         ({**LLAMA, "model_type": "phimoe"}, {}, "mixture of experts"),
         ({**GPT_OSS, "quantization_config": {"quant_method": "mxfp4"}}, {}, "quantized with mxfp4"),
+        (FP8, {**LORA, "lora_target_modules": "o_proj"}, "bf16"),
         (MIXTRAL, {**LORA, "lora_target_modules": "q_proj", "load_in_4bit": True}, "dense decoder"),
         ({**MIXTRAL, "num_local_experts": 1}, {}, "only 1 expert"),
         (MIXTRAL, {**LORA, "lora_target_modules": "q_proj", "lora_modules_to_save": "experts"}, "lora_modules_to_save"),
@@ -287,3 +289,18 @@ def test_a_bad_value_for_one_of_our_variables_is_refused(tmp_path):
 
 def test_use_kernels_is_not_taken_for_ligers_option(tmp_path):
     assert_refused(tmp_path, "unknown-key", "model_init_kwargs: {use_kernels: true}", train={"use_kernels": True})
+
+
+def test_fp8_weights_are_not_trained_on_any_layout(tmp_path):
+    assert_refused(tmp_path, "model-unsupported", "dequantize=True", config=FP8)
+    dequantizing = {"model_init_kwargs": {"quantization_config": {"quant_method": "fp8", "dequantize": True}}}
+    assert "model-unsupported" not in command(tmp_path, "check", config=FP8, train=dequantizing).output
+
+
+def test_an_adapter_on_the_shared_expert_alone_may_have_dropout(tmp_path):
+    def check(target):
+        train = {"use_peft": True, "lora_dropout": 0.1, "lora_target_modules": target}
+        return command(tmp_path, "check", config={"model_type": "glm4_moe"}, train=train, parallel={"tp": 2}).output
+
+    assert "take no dropout" not in check("shared_experts.down_proj")
+    assert "take no dropout" in check("down_proj")

@@ -14,6 +14,7 @@ def install():
     _aten.impl("_flash_attention_forward", _flash_attention_forward, "CUDA")
     _aten.impl("_flash_attention_backward", _flash_attention_backward, "CUDA")
     _aten.impl("_grouped_mm", _grouped_mm, "CUDA")
+    _aten.impl("histc", _histc, "CUDA")
     _aten.impl("mm.dtype", _mm_to_dtype, "CUDA")
     _aten.impl("addmm.dtype_out", _addmm_to_dtype, "CUDA")
 
@@ -42,6 +43,12 @@ def _grouped_mm(left, right, offs=None, bias=None, out_dtype=None):
     if left.data_ptr() % 16 or right.data_ptr() % 16:  # GroupedMMUtils.h checks this on every device but the CPU
         raise RuntimeError("expected data_ptr to be aligned to 16 bytes")
     return _to_device(torch._grouped_mm(*_read("_grouped_mm", left, right, offs)), left)
+
+
+def _histc(values, bins=100, low=0, high=0):
+    """Only CUDA's takes integers, and a router's auxiliary loss gives it those."""
+    (on_host,) = _read("histc", values)
+    return _to_device(torch.histc(on_host.double(), bins, low, high).to(values.dtype), values)
 
 
 @dataclass
