@@ -9,6 +9,7 @@ import typer
 
 from mnlaunch import __version__
 from mnlaunch.cli.check import check
+from mnlaunch.cli.control import logs, relay, save, stop
 from mnlaunch.cli.data import data
 from mnlaunch.cli.demo import demo
 from mnlaunch.cli.explain import explain
@@ -33,6 +34,9 @@ _SUMMARIES: dict[Callable[..., None], str] = {
     run: "Run preflight, then train under supervision.",
     submit: "Submit the job to Slurm or Kubernetes.",
     status: "Show how a job is doing.",
+    logs: "Show a job's output, or one rank's log.",
+    save: "Save a checkpoint of a running job, and go on.",
+    stop: "Save and stop a job, or cancel it in the queue.",
     verify: "Prove that the layout trains what one process does.",
     export: "Write a checkpoint or an adapter as one model folder.",
     explain: "Find the first cause in the logs of a failed run.",
@@ -43,6 +47,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=N
 for command, summary in _SUMMARIES.items():
     command_class = InitCommand if command is init else None
     app.command(cls=command_class, short_help=summary)(command)
+app.command(hidden=True)(relay)
 
 
 def _print_version(wanted: bool) -> None:

@@ -11,6 +11,7 @@ from mnlaunch.configs.pyxis import require_kept_output, with_pyxis_folder
 from mnlaunch.configs.rank import WARNING_VARIABLE
 from mnlaunch.configs.sbatch_options import SbatchOptions, setup_lines, srun_words
 from mnlaunch.findings import Finding, UsageError
+from mnlaunch.job.origin import origin_comment
 from mnlaunch.job.schema import Job
 from mnlaunch.runtime.handshake import SECRET_VARIABLE
 
@@ -87,10 +88,16 @@ def sbatch_script(job: Job, options: SbatchOptions, folder: Path, flags: Sequenc
         setup,
         container=" ".join(map(_shell_word, wrapper)),
         command=" ".join([program, "run /dev/stdin", *flags, "\"$@\" <<'JOB'"]),
-        heredoc=f"{frozen_job(job.without_schedulers())}JOB",
+        heredoc=f"{origin_comment(job, with_lines=False)}{frozen_job(job.without_schedulers())}JOB",
         derive_port=job.cluster.master_port is None,
         survives_a_node=job.supervise.survives_a_node,
     )
+
+
+def job_text_in(script: str) -> str:
+    """The job that a script of `sbatch_script`'s carries. Empty for any other script."""
+    found = re.search(r" run /dev/stdin .*<<'JOB'.*\n((?s:.*?)\n)JOB$", script, re.M)
+    return found[1] if found else ""
 
 
 def render(

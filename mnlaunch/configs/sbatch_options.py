@@ -204,7 +204,7 @@ def sbatch_options(job: Job, nodes: int, folder: Path, checkpoint_bytes: float =
     _require_agreement(job, given, allocated)
 
     options = _resource_options(job, given, allocated)
-    options["output"] = re.sub(r"[^\w.-]+", "-", job.name)[:100] + "-%j.log"
+    options["output"] = default_log(job)
     options |= RESTARTABLE
     options["signal"] = f"USR1@{_warning_seconds(given, checkpoint_bytes)}"
     if job.supervise.survives_a_node:
@@ -221,6 +221,16 @@ def sbatch_options(job: Job, nodes: int, folder: Path, checkpoint_bytes: float =
     return {name: value for name, value in options.items() if value is not False}
 
 
+def job_name(job: Job) -> str:
+    """Slurm's name for the job, unless the `slurm` section gives another."""
+    return " ".join(job.name.split())
+
+
+def default_log(job: Job) -> str:
+    """The pattern of the job's log, unless the `slurm` section gives another."""
+    return re.sub(r"[^\w.-]+", "-", job.name)[:100] + "-%j.log"
+
+
 def _unequal_nodes(job: Job) -> Finding:
     key = "cluster.hosts" if job.cluster.hosts else "cluster.procs_per_node"
     message = "The job gives its nodes different numbers of ranks, but Slurm chooses the nodes and their order."
@@ -233,7 +243,7 @@ def _unequal_nodes(job: Job) -> Finding:
 
 def _resource_options(job: Job, given: SbatchOptions, nodes: int) -> SbatchOptions:
     """The name and size of the allocation, and the GPUs, CPUs and memory that the job does not ask for itself."""
-    options: SbatchOptions = {"job-name": " ".join(job.name.split()), "nodes": str(nodes), "ntasks-per-node": "1"}
+    options: SbatchOptions = {"job-name": job_name(job), "nodes": str(nodes), "ntasks-per-node": "1"}
     procs = job.cluster.procs_per_node
     if procs and job.cluster.device != "cpu" and not _asks_for_gpus(given):
         options["gpus-per-node"] = str(procs)

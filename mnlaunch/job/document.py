@@ -35,6 +35,7 @@ class Document:
         spellings: Each scalar as it was typed: `1.10` stays "1.10".
         duplicates: A finding for each key that is set twice.
         echoes: Those of the duplicates that repeat the same value.
+        overridden: The keys that a command line set before the text was written.
     """
 
     file: str
@@ -43,6 +44,7 @@ class Document:
     spellings: dict[KeyPath, str] = field(default_factory=dict)
     duplicates: list[Finding] = field(default_factory=list)
     echoes: set[Finding] = field(default_factory=set)
+    overridden: set[KeyPath] = field(default_factory=set)
 
     def put(self, mapping: dict[str, Any], path: KeyPath, line: int, value: Any) -> None:
         """Adds a key to one of the document's mappings, and notes it if it is there already."""

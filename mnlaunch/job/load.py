@@ -12,6 +12,7 @@ from mnlaunch.job import keys, overlay, train
 from mnlaunch.job.conflicts import conflicts, text_findings
 from mnlaunch.job.document import Document, parse
 from mnlaunch.job.layout import Layout
+from mnlaunch.job.origin import restore_origin
 from mnlaunch.job.overrides import apply_override
 from mnlaunch.job.procs import Procs, simplest
 from mnlaunch.job.schema import Job
@@ -38,7 +39,11 @@ def load_job(
     Raises:
         UsageError: With a finding for each problem.
     """
-    document = Document("") if path is None else parse(read_job_text(path), str(path))
+    document = Document("")
+    if path is not None:
+        text = read_job_text(path)
+        document = parse(text, str(path))
+        restore_origin(document, text)
     return job_of(document, overrides, trains=trains, divides=divides)
 
 
@@ -55,6 +60,7 @@ def job_of(document: Document, overrides: Iterable[str] = (), *, trains: bool = 
     # Until the job exists, an empty one tells where in the file, or on the command line, each key was set.
     locator = Job()
     locator._source = document
+    locator._overridden = set(document.overridden)
     data = keys.tidy(document.data or {}, locator, findings)
     for text in overrides:
         locator._overridden.add(apply_override(data, text, document))
@@ -84,6 +90,15 @@ def job_of(document: Document, overrides: Iterable[str] = (), *, trains: bool = 
         by_line = sorted(dict.fromkeys(findings), key=lambda finding: finding.line or 0)
         raise UsageError(*map(redacted, by_line[: train.MAX_FINDINGS]))
     return job
+
+
+def name_and_output_dir(frozen: Document) -> tuple[str, str] | None:
+    """Which job a frozen one is. Nothing else is read, since another release may have written it."""
+    data = frozen.data
+    if not isinstance(data, dict) or "name" not in data or not isinstance(data.get("train", {}), dict):
+        return None
+    job = Job(name=str(data["name"]), train=data.get("train", {}))
+    return job.name, job.output_dir
 
 
 def _with_listed_nodes(job: Job, findings: list[Finding]) -> Job:

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from mnlaunch.configs.files import frozen_job
+from mnlaunch.job.origin import STANDARD_INPUT, origin_comment
 from mnlaunch.job.schema import Job
 from mnlaunch.runtime.processes import exit_status, wait_until
 from mnlaunch.runtime.signals import SAVING_SIGNALS, Signalled, Signals
@@ -22,7 +24,12 @@ class NodeCommand:
 
     def arguments(self, node: int) -> list[str]:
         """The arguments of `mnlaunch` on this node."""
-        return [self.name, "/dev/stdin", f"--node-rank={node}", *self.flags]
+        return [self.name, STANDARD_INPUT, f"--node-rank={node}", *self.flags]
+
+
+def job_for_nodes(job: Job) -> str:
+    """The text for a node's standard input."""
+    return origin_comment(job, with_lines=True) + frozen_job(job)
 
 
 class Launcher(ABC):

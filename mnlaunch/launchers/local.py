@@ -12,12 +12,11 @@ from typing import IO, NamedTuple
 
 from mnlaunch.cluster.gpus import visible_gpus
 from mnlaunch.cluster.placement import known, unplaced
-from mnlaunch.configs.files import frozen_job
 from mnlaunch.findings import Failure, Finding, UsageError
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.load import layout_of
 from mnlaunch.job.procs import Procs, shape_text, total
-from mnlaunch.launchers.base import FanOut
+from mnlaunch.launchers.base import FanOut, job_for_nodes
 from mnlaunch.runtime.handshake import with_secret
 from mnlaunch.runtime.processes import end_with_parent
 
@@ -58,7 +57,7 @@ class LocalLauncher(FanOut):
         for node in range(nodes):
             if gpus:
                 environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[rank] for rank in all_nodes.ranks_of(node))
-            self._start_node(node, frozen_job(job), environ)
+            self._start_node(node, job_for_nodes(job), environ)
 
     def _start_node(self, node: int, job_text: str, environ: Mapping[str, str]) -> None:
         process = subprocess.Popen(

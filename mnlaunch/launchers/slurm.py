@@ -1,9 +1,8 @@
 """Talks to Slurm: submits a job, follows it, and requeues it."""
 
-import codecs
 import contextlib
 import getpass
-import os
+import glob
 import re
 import shutil
 import subprocess
@@ -18,12 +17,20 @@ import typer
 from mnlaunch.cluster.placement import unplaced
 from mnlaunch.cluster.slurm import allocation
 from mnlaunch.configs.sbatch import END_FILE, REQUEUE_FILE, sbatch_script
-from mnlaunch.configs.sbatch_options import SbatchOptions, given_options, requested_size, sbatch_options
+from mnlaunch.configs.sbatch_options import (
+    SbatchOptions,
+    default_log,
+    given_options,
+    job_name,
+    requested_size,
+    sbatch_options,
+)
 from mnlaunch.findings import Failure, Finding, printable, show
 from mnlaunch.job.schema import Job
 from mnlaunch.launchers.base import OUTAGE_SECONDS, Launcher, NodeCommand
 from mnlaunch.planning.fit import checkpoint_bytes
 from mnlaunch.runtime.processes import exit_status
+from mnlaunch.runtime.tail import Tail
 
 ANSWER_SECONDS = 120  # for one of Slurm's commands
 
@@ -90,22 +97,25 @@ class JobState:
         return self.name == "PENDING" and (self.reason in _NEVER_STARTS or is_over_a_limit)
 
 
-class _Answer(NamedTuple):
+class SlurmAnswer(NamedTuple):
+    """What one of Slurm's commands said."""
+
     worked: bool
     text: str  # the command's output if it worked, and otherwise its complaint
 
 
-def _call(command: list[str], environ: Mapping[str, str], text: str = "") -> _Answer:
+def call(command: list[str], environ: Mapping[str, str], text: str = "", seconds: float | None = None) -> SlurmAnswer:
     """Runs one of Slurm's commands, with `text` as its input."""
+    seconds = seconds or ANSWER_SECONDS
     try:
-        done = subprocess.run(command, input=text.encode(), env=environ, capture_output=True, timeout=ANSWER_SECONDS)
+        done = subprocess.run(command, input=text.encode(), env=environ, capture_output=True, timeout=seconds)
     except subprocess.TimeoutExpired:
-        return _Answer(False, f"{command[0]} did not answer in {ANSWER_SECONDS} s")
+        return SlurmAnswer(False, f"{command[0]} did not answer in {seconds} s")
     except OSError as problem:
-        return _Answer(False, f"cannot run {command[0]}: {problem.strerror}")
+        return SlurmAnswer(False, f"cannot run {command[0]}: {problem.strerror}")
     worked = done.returncode == 0
     output = done.stdout if worked else done.stderr
-    return _Answer(worked, output.decode(errors="replace").strip())
+    return SlurmAnswer(worked, output.decode(errors="replace").strip())
 
 
 class SlurmLauncher(Launcher):
@@ -143,7 +153,9 @@ class SlurmLauncher(Launcher):
         try:
             end = self._follow()
         except KeyboardInterrupt:
-            typer.echo(f"\nJob {self._job_id} goes on. To stop it: scancel {self._job_id}", err=True)
+            typer.echo(
+                f"\nJob {self._job_id} goes on. To stop it: mnlaunch stop JOB, or scancel {self._job_id}", err=True
+            )
             return 130
         if end.name == "COMPLETED":
             return 0
@@ -153,7 +165,7 @@ class SlurmLauncher(Launcher):
 
     def _follow(self) -> JobState:
         """Shows the log as it grows, through any requeues, and returns the state that the job ends in."""
-        tails = [_Tail(path) for path in self._logs]
+        tails = [Tail(path) for path in self._logs]
         began = answered = time.monotonic()
         last = None
         while True:
@@ -178,11 +190,12 @@ class SlurmLauncher(Launcher):
             _show_logs(tails, polls=min(2 + int(seconds / 10), 60))
 
 
-def _show_logs(tails: list["_Tail"], polls: int) -> None:
+def _show_logs(tails: list[Tail], polls: int) -> None:
     for _ in range(polls):
         time.sleep(_LOG_POLL_SECONDS)
         for tail in tails:
-            tail.show_more()
+            while text := tail.read():
+                typer.echo(text, nl=False)
 
 
 def _sbatch(script: str, environ: Mapping[str, str]) -> tuple[str, str]:
@@ -190,7 +203,7 @@ def _sbatch(script: str, environ: Mapping[str, str]) -> tuple[str, str]:
     env = dict(environ)
     if "SLURM_JOB_ID" in env:  # submitted from inside another job
         env = unplaced(env)
-    answer = _call(["sbatch", "--parsable"], env, script)
+    answer = call(["sbatch", "--parsable"], env, script)
     submitted = re.search(r"^(?P<job>[0-9]+)(?:;(?P<cluster>\S+))?$", answer.text, re.M)
     if answer.worked and submitted:
         return submitted["job"], submitted["cluster"] or ""
@@ -243,41 +256,32 @@ def _log_path(pattern: str, job_id: str, options: SbatchOptions) -> Path:
     return Path(re.sub(r"%([0-9]{0,2})([jJAux%])", expand, pattern))
 
 
+def earlier_logs(job: Job) -> list[Path]:
+    """The files that Slurm may have written for this job, oldest first. None if their names do not tell."""
+    options: SbatchOptions = {"job-name": job_name(job), "output": default_log(job), **given_options(job)}
+    any_id = "\0"
+    path = str(Path(str(options.get("chdir", "")), _log_path(str(options["output"]), any_id, options)))
+    if not any(name in path for name in (job_name(job), default_log(job).partition("-%j")[0])):
+        return []
+    parts = path.split(any_id)
+    pattern = re.compile("[0-9]+".join(map(re.escape, parts)))
+    found = [Path(name) for name in glob.glob("*".join(map(glob.escape, parts))) if pattern.fullmatch(name)]
+    return sorted(found, key=lambda log: log.stat().st_mtime)
+
+
 def _state(job_id: str, cluster: str, environ: Mapping[str, str]) -> JobState | None:
     """The job's state, or None if Slurm does not say."""
     where = [f"--clusters={cluster}"] if cluster else []
-    answer = _call(["scontrol", *where, "show", "job", job_id], environ)
+    answer = call(["scontrol", *where, "show", "job", job_id], environ)
     found = _SCONTROL_STATE.search(answer.text)
     if not answer.worked and "Invalid job id" in answer.text:  # the controller forgets a job minutes after it ends
-        answer = _call(["sacct", *where, "-nXP", f"--jobs={job_id}", "--format=State,ExitCode"], environ)
+        answer = call(["sacct", *where, "-nXP", f"--jobs={job_id}", "--format=State,ExitCode"], environ)
         found = _SACCT_STATE.match(answer.text)
     if not answer.worked or not found:
         return None
     status = int(found["status"]) or exit_status(-int(found["signal"]))
     has_several_partitions = bool(re.search(r"^ +Partition=\S*,", answer.text, re.M))
     return JobState(found["name"], found.groupdict().get("reason", ""), status, has_several_partitions)
-
-
-class _Tail:
-    """Follows a log file that may not exist yet, as `tail -F` does."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._offset = 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def show_more(self) -> None:
-        """Prints what has been added since the last call."""
-        try:
-            file = self._path.open("rb")  # anew each time, which is what makes NFS show new lines
-        except OSError:
-            return
-        with file:
-            was_truncated = file.seek(0, os.SEEK_END) < self._offset
-            file.seek(0 if was_truncated else self._offset)
-            while data := file.read(1 << 16):
-                typer.echo(self._decoder.decode(data), nl=False)
-            self._offset = file.tell()
 
 
 def requeue(environ: Mapping[str, str]) -> bool:
@@ -293,8 +297,14 @@ def requeue(environ: Mapping[str, str]) -> bool:
         return _ask_batch_script(environ)
     # A job runs on through the time-limit warning and through preemption's grace time; scancel ends it first.
     if state.name == "RUNNING" or state.reason == "TimeLimit":
-        return _call(["scontrol", "requeue", job_id], environ).worked or _was_requeued(job_id, environ)
+        return call(["scontrol", "requeue", job_id], environ).worked or _was_requeued(job_id, environ)
     return _was_requeued(job_id, environ)
+
+
+def cancel_own(job_id: str, environ: Mapping[str, str]) -> None:
+    """Cancels the job that this process runs in, if it has this id. It would otherwise be on record as failed."""
+    if job_id and job_id == environ.get("SLURM_JOB_ID"):
+        call(["scancel", job_id], environ)
 
 
 def note_end(environ: Mapping[str, str], status: int) -> None:
@@ -311,13 +321,13 @@ def first_node_is_down(environ: Mapping[str, str]) -> bool:
     given = allocation(environ)
     if not (given and given.names):
         return False
-    worked, state = _call(["sinfo", "--noheader", "--format=%T", f"--nodes={given.names[0]}"], environ)
+    worked, state = call(["sinfo", "--noheader", "--format=%T", f"--nodes={given.names[0]}"], environ)
     return worked and (state.startswith("down") or "*" in state)  # the star: it does not answer
 
 
 def _was_requeued(job_id: str, environ: Mapping[str, str]) -> bool:
     """Whether the job has been requeued since this process began, as when another node was first."""
-    answer = _call(["scontrol", "show", "job", job_id], environ)
+    answer = call(["scontrol", "show", "job", job_id], environ)
     restarts = re.search(r"^ +Requeue=\d Restarts=(\d+)", answer.text, re.M)
     return bool(restarts and restarts[1] != environ.get("SLURM_RESTART_COUNT", "0"))
 

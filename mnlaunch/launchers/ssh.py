@@ -15,16 +15,15 @@ from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from mnlaunch import __version__
 from mnlaunch.cluster import slurm
 from mnlaunch.cluster.hosts import Host, hosts_of, with_hosts_listed
 from mnlaunch.cluster.placement import known
-from mnlaunch.configs.files import frozen_job
 from mnlaunch.findings import Failure, Finding, UsageError, ok, show
 from mnlaunch.job.schema import Job
-from mnlaunch.launchers.base import FanOut, NodeCommand
+from mnlaunch.launchers.base import FanOut, NodeCommand, job_for_nodes
 from mnlaunch.launchers.remote import GRACE_SECONDS, READY
 from mnlaunch.runtime.handshake import with_secret
 from mnlaunch.runtime.processes import wait_until
@@ -84,6 +83,67 @@ def carried(environ: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+class _Login(NamedTuple):
+    """How to log in to any host.
+
+    Attributes:
+        command: ssh and its options.
+        variables: What the remote shell needs to start this Python, in this folder.
+        environ: For ssh itself.
+    """
+
+    command: list[str]
+    variables: dict[str, str]
+    environ: dict[str, str]
+
+    @classmethod
+    def of(cls, environ: Mapping[str, str]) -> "_Login":
+        variables = {name: environ[name] for name in _NEEDED_TO_START if name in environ}
+        variables |= {"MNLAUNCH_FOLDER": os.getcwd(), "MNLAUNCH_PYTHON": sys.executable}
+        for value in variables.values():
+            if "\n" in value:
+                message = f"The path {value!r:.200} holds a line break, which cannot be carried over ssh."
+                raise UsageError(Finding("invalid-value", message, "rename it."))
+        command = ["ssh", *_OPTIONS, *(option for option in _NEWER_OPTIONS if _knows(option, environ))]
+        # A jump host's ssh is not given BatchMode. It has no terminal, and would ask in a window.
+        return cls(command, variables, {"SSH_ASKPASS_REQUIRE": "never", **environ})
+
+
+class RemoteCommand:
+    """Runs `mnlaunch ARGUMENTS` on one host, in this folder. Leaving `with` ends it. Raises Failure if the login fails.
+
+    Args:
+        on_line: Gets each line that it prints, from another thread.
+        timeout: Seconds that the login may take.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        arguments: list[str],
+        environ: Mapping[str, str],
+        on_line: Callable[[str], None],
+        timeout: float,
+    ) -> None:
+        self._session = _Session(host, lambda line, _is_stderr: on_line(line))
+        self._process = self._session.open(_Login.of(environ))
+        if failure := self._session.login_failure(timeout):
+            self._process.kill()
+            raise Failure(failure)
+        self._session.send(json.dumps({"arguments": arguments, "job": "", "env": {}}))
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def __enter__(self) -> "RemoteCommand":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._session.hang_up()
+        wait_until(self.has_ended, 2)
+        self._process.kill()
+
+
 class SshLauncher(FanOut):
     """Logs in to every host, and then starts the nodes. No node starts unless all that the job needs can.
 
@@ -102,8 +162,8 @@ class SshLauncher(FanOut):
         self._log_in()
         address = self.job.cluster.master_addr or self._sessions[0].hello["address"]
         port = known(self.job, self.environ).master_port
-        job = frozen_job(self.job.with_cluster(master_addr=address, master_port=port))
         env = with_secret({"PYTHONUNBUFFERED": "1", "COLUMNS": str(self._output.columns), **carried(self.environ)})
+        job = job_for_nodes(self.job.with_cluster(master_addr=address, master_port=port))
         for node, session in enumerate(self._sessions):
             session.send(json.dumps({"arguments": self.command.arguments(node), "job": job, "env": env}))
 
@@ -118,32 +178,19 @@ class SshLauncher(FanOut):
 
     def _open_sessions(self) -> dict["_Session", Finding]:
         """Logs in to a few hosts at a time, and again where sshd dropped the connection. Returns the failures."""
-        variables = self._bootstrap_variables()
-        command = ["ssh", *_OPTIONS, *(option for option in _NEWER_OPTIONS if _knows(option, self.environ))]
-        # A jump host's ssh is not given BatchMode. It has no terminal, and would ask in a window.
-        environ = {"SSH_ASKPASS_REQUIRE": "never", **self.environ}
+        login = _Login.of(self.environ)
         failures: dict[_Session, Finding | None] = {}
         pending = self._sessions
         for _ in range(_LOGIN_ATTEMPTS):
             for index, session in enumerate(pending):
                 if index >= _AT_ONCE:
                     pending[index - _AT_ONCE].await_login(2)  # a dead host must not hold up the rest
-                self.processes.append(session.open(command, variables, environ))
+                self.processes.append(session.open(login))
             for session in pending:
                 failures[session] = session.login_failure(self._timeout)
             self.processes = [session.process for session in self._sessions]
             pending = [session for session in pending if session.was_dropped]
         return {session: finding for session, finding in failures.items() if finding}
-
-    def _bootstrap_variables(self) -> dict[str, str]:
-        """What the remote shell needs to start this Python, in this folder."""
-        variables = {name: self.environ[name] for name in _NEEDED_TO_START if name in self.environ}
-        variables |= {"MNLAUNCH_FOLDER": os.getcwd(), "MNLAUNCH_PYTHON": sys.executable}
-        for value in variables.values():
-            if "\n" in value:
-                message = f"The path {value!r:.200} holds a line break, which cannot be carried over ssh."
-                raise UsageError(Finding("invalid-value", message, "rename it."))
-        return variables
 
     def _can_spare(self, failed: Collection["_Session"]) -> bool:
         needed = self.job.supervise.min_nodes or self.job.cluster.nodes or 0
@@ -194,18 +241,18 @@ class _Session:
         self.hello: dict[str, str] = {}
         self._outbox: queue.SimpleQueue[str | None] = queue.SimpleQueue()  # safe to fill from a signal handler
 
-    def open(self, ssh: list[str], variables: Mapping[str, str], environ: Mapping[str, str]) -> subprocess.Popen[bytes]:
-        """Start mnlaunch's far end with these variables. May be called again after a failed login."""
+    def open(self, login: _Login) -> subprocess.Popen[bytes]:
+        """Start mnlaunch's far end. May be called again after a failed login."""
         self._said: deque[str] = deque(maxlen=15)
         self._settled = threading.Event()  # the login has worked, or ssh has ended
         self._outbox = queue.SimpleQueue()
         try:
             process = subprocess.Popen(
-                [*ssh, "--", self.host.destination, _BOOTSTRAP],
+                [*login.command, "--", self.host.destination, _BOOTSTRAP],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env=environ,
+                env=login.environ,
                 start_new_session=True,  # so that Ctrl-C reaches us alone, and the node's last words still arrive
             )
         except OSError as problem:
@@ -213,7 +260,7 @@ class _Session:
             raise Failure(self._finding("host-unreachable", f"Cannot run ssh: {problem.strerror}.", fix)) from None
         self.process = process
         self._opened = time.monotonic()
-        self.send("".join(f"{name}={value}\n" for name, value in variables.items()))
+        self.send("".join(f"{name}={value}\n" for name, value in login.variables.items()))
         _thread(self._write, process.stdin, self._outbox)
         self._stdout_reader = _thread(self._read, process.stdout, False)
         self._stderr_reader = _thread(self._read, process.stderr, True)

@@ -21,6 +21,8 @@ from mnlaunch.runtime.signals import SAVING_SIGNALS
 from mnlaunch.supervision import messages
 from mnlaunch.supervision.accelerate_process import AccelerateProcess
 from mnlaunch.supervision.console import Console
+from mnlaunch.supervision.control.files import Answer
+from mnlaunch.supervision.control.mailbox import Mailbox
 from mnlaunch.supervision.coordinator import HEARTBEAT_SECONDS, Clock
 from mnlaunch.supervision.faults import Fault, signal_name
 from mnlaunch.supervision.logs import Logs
@@ -38,15 +40,23 @@ class Agent:
 
     Args:
         session: Preflight's, whose channel to the coordinator stays open.
+        mailbox: Has the user's requests to stop or to save.
     """
 
     def __init__(
-        self, placement: Placement, session: Session, accelerate: AccelerateProcess, logs: Logs, console: Console
+        self,
+        placement: Placement,
+        session: Session,
+        accelerate: AccelerateProcess,
+        logs: Logs,
+        console: Console,
+        mailbox: Mailbox,
     ) -> None:
         assert session.channel
         self._channel = session.channel
         self._address = session.address
         self._console = console
+        self._mailbox = mailbox
         self._node = placement.node_rank
         self._cuda = placement.device == "cuda"
         hosts = [node.name for node in session.report.nodes]
@@ -79,10 +89,16 @@ class Agent:
 
     def on_signal(self, signum: int) -> None:
         """Passes on a signal that this node's own process got."""
-        self._channel.send(messages.Signal(signum))
+        is_requested = self._mailbox.stop is not None
+        self._channel.send(messages.Signal(signum, requested=is_requested))
         if signum not in SAVING_SIGNALS:  # Ctrl-C must work even when node 0 does not answer
-            alone = stopped(signum, self.topology.name_node(self._node), "The run was ended on this node.")
+            receiver = None if is_requested else self.topology.name_node(self._node)
+            alone = stopped(signum, receiver, "The run was ended on this node.")
             asyncio.get_running_loop().call_later(2, self._conclude, alone)
+
+    def request_save(self) -> None:
+        """Passes on `mnlaunch save`. The mailbox gets the outcome."""
+        self._channel.send(messages.SaveWanted())
 
     def _conclude(self, verdict: Verdict) -> None:
         if not self._verdict.done():
@@ -105,12 +121,17 @@ class Agent:
                 self._rank_0 = state
             case messages.Warn(finding) if self._node == 0:
                 self._console.show([finding])
-            case messages.RequestStop(signum):
+            case messages.RequestStop(signum, requested):
+                cause = "mnlaunch stop" if requested else signal_name(signum)
                 if self._node == 0:
-                    self._console.say(f"{signal_name(signum)}: saving at the next step, then stopping.")
+                    self._console.say(f"{cause}: saving at the next step, then stopping.")
                 self._ranks.tell(order)
-            case messages.StopAt():
+            case messages.StopAt() | messages.RequestSave() | messages.SaveAt():
                 self._ranks.tell(order)
+            case messages.SaveOutcome(is_saved, text):
+                if self._node == 0:
+                    self._console.say(f"mnlaunch save: {text}")
+                self._mailbox.answer_saves(Answer(ok=is_saved, text=text))
             case messages.Dump(stacks):
                 self._ranks.tell(messages.SaveFlightRecord(self._cuda))
                 if stacks:

@@ -22,6 +22,8 @@ from mnlaunch.runtime.signals import Signals
 from mnlaunch.supervision.accelerate_process import AccelerateProcess
 from mnlaunch.supervision.agent import Agent
 from mnlaunch.supervision.console import Console
+from mnlaunch.supervision.control.files import Answer
+from mnlaunch.supervision.control.mailbox import Mailbox
 from mnlaunch.supervision.coordinator import coordinate
 from mnlaunch.supervision.messages import Prepare, Ready, RunAccelerate
 from mnlaunch.supervision.restarts import Restarts
@@ -39,7 +41,14 @@ class Attempt:
     """
 
     def __init__(
-        self, job: Job, role: Role, storage: RunStorage, restarts: Restarts, console: Console, signals: Signals
+        self,
+        job: Job,
+        role: Role,
+        storage: RunStorage,
+        restarts: Restarts,
+        console: Console,
+        signals: Signals,
+        mailbox: Mailbox,
     ) -> None:
         self.report = PreflightReport([])
         self._job = job
@@ -50,6 +59,7 @@ class Attempt:
         self._restarts = restarts
         self._console = console
         self._signals = signals
+        self._mailbox = mailbox
 
     async def run(self, options: Options, accelerate: AccelerateProcess) -> Verdict | None:
         """Returns the verdict, or None if the nodes were only to run preflight, and passed."""
@@ -79,11 +89,12 @@ class Attempt:
 
     async def supervise(self, session: Session, accelerate: AccelerateProcess) -> Verdict:
         """Runs this node's agent, and on node 0 the coordinator, on the connections that preflight left open."""
-        agent = Agent(self._placement, session, accelerate, self._storage.logs, self._console)
+        agent = Agent(self._placement, session, accelerate, self._storage.logs, self._console, self._mailbox)
         loop = asyncio.get_running_loop()
         self._signals.divert(lambda signum: loop.call_soon_threadsafe(agent.on_signal, signum))
         if self._signals.last:
             agent.on_signal(self._signals.last)
+        self._mailbox.on_save = partial(loop.call_soon_threadsafe, agent.request_save)
         try:
             async with asyncio.TaskGroup() as tasks:
                 if session.members:  # the coordinator ends once this node hangs up, if not before
@@ -91,6 +102,8 @@ class Attempt:
                 return await agent.supervise(partial(self._get_ready, session), partial(self._prepare, session.report))
         finally:
             self._signals.hold()
+            self._mailbox.on_save = None
+            self._mailbox.answer_saves(Answer(ok=False, text="The ranks ended before that checkpoint was saved."))
 
     async def _get_ready(self, session: Session) -> Ready:
         await session.checks.aclose()

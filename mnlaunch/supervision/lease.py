@@ -75,6 +75,11 @@ class Beat(BaseModel):
         return self.machine == Beat.now().machine
 
     @property
+    def has_ended_here(self) -> bool:
+        """Whether its process was on this machine, and is gone."""
+        return self.is_local and not is_alive(self.pid)
+
+    @property
     def age(self) -> float:
         return time.time() - self.time
 
@@ -168,7 +173,7 @@ def _pid_namespace() -> str:
 def _is_held(path: Path) -> bool:
     """Watches another run's file until it changes, goes or expires."""
     first = Beat.read(path)
-    if first and first.is_local and not is_alive(first.pid):
+    if first and first.has_ended_here:
         return False
     least = _LEAST_BEATS_WATCHED * BEAT_SECONDS
     left = EXPIRY_SECONDS - max(first.age, 0) if first else 0

@@ -17,6 +17,11 @@ class Logs:
 
     folder: Path
 
+    @property
+    def console(self) -> Path:
+        """All that node 0's `mnlaunch run` shows. It has no suffix, so `explain` does not take a verdict for a log."""
+        return self.folder / "console"
+
     def rank(self, rank: int) -> Path:
         """All that a rank prints."""
         return self.folder / f"rank-{rank}.log"
@@ -42,7 +47,12 @@ def write_output_to(log: str | Path) -> None:
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     os.close(descriptor)
-    print(f"{_START} {datetime.now().astimezone():%F %T %z}, pid {os.getpid()}", flush=True)
+    print(start_line(), flush=True)
+
+
+def start_line() -> str:
+    """What sets this process's lines apart from the earlier ones in a log."""
+    return f"{_START} {datetime.now().astimezone():%F %T %z}, pid {os.getpid()}"
 
 
 def tail(log: Path) -> str:

@@ -44,7 +44,18 @@ class Done(Message):
     """All of the node's ranks have exited with status 0."""
 
 
+class SaveWanted(Message):
+    """`mnlaunch save` asks this node for a checkpoint."""
+
+
 # From the coordinator:
+
+
+class SaveOutcome(Message):
+    """The answer to `SaveWanted`."""
+
+    is_saved: bool
+    text: str
 
 
 class Prepare(Message):
@@ -169,6 +180,7 @@ class Signal(Message):
 
     signum: int
     rank: int | None = None  # None if the node's own process got it
+    requested: bool = False  # it stands for `mnlaunch stop`
 
 
 class StopOffer(Message):
@@ -186,13 +198,39 @@ class Saved(Message):
     step: int
 
 
+class SaveOffer(Message):
+    """A rank's answer to `RequestSave`. It does not pass `step` before it gets `SaveAt`."""
+
+    rank: int
+    phase: str
+    step: int  # the first that it can still save
+
+
+class SaveReport(Message):
+    """The rank has saved the checkpoint that `SaveAt` asked for, and goes on."""
+
+    rank: int
+    step: int | None  # None if training ended before that step
+
+
 # To a rank:
+
+
+class RequestSave(Message):
+    """The user asks for a checkpoint: say at which step you can."""
+
+
+class SaveAt(Message):
+    """Save after this step, the latest that any rank offered."""
+
+    step: int | None  # None calls the save off
 
 
 class RequestStop(Message):
     """A signal asks for a checkpoint and a stop: say at which step you can."""
 
     signum: int
+    requested: bool = False  # by `mnlaunch stop`
 
 
 class StopAt(Message):

@@ -9,6 +9,7 @@ from mnlaunch.cluster.gpus import Gpu, visible_gpus
 from mnlaunch.cluster.names import host_label
 from mnlaunch.cluster.placement import Placement
 from mnlaunch.configs.sbatch import SHARED_LOG_VARIABLE
+from mnlaunch.findings import Failure
 from mnlaunch.job.schema import Job
 from mnlaunch.launchers import slurm
 from mnlaunch.launchers.local import is_local
@@ -18,14 +19,16 @@ from mnlaunch.runtime.processes import wait_until
 from mnlaunch.runtime.signals import Signalled, Signals
 from mnlaunch.supervision.accelerate_process import AccelerateProcess
 from mnlaunch.supervision.attempt import Attempt
-from mnlaunch.supervision.console import Console
+from mnlaunch.supervision.control.files import Answer
+from mnlaunch.supervision.control.mailbox import Mailbox
 from mnlaunch.supervision.environment import await_gpu_memory, start_fork_server
 from mnlaunch.supervision.output_dir import Mode, OutputDir
+from mnlaunch.supervision.recorded_console import RecordedConsole
 from mnlaunch.supervision.restarts import Rejoining, Restarts
 from mnlaunch.supervision.spares import Role, Spares
 from mnlaunch.supervision.storage import RunStorage
 from mnlaunch.supervision.submission import Submission
-from mnlaunch.supervision.verdict import Verdict, stopped
+from mnlaunch.supervision.verdict import Verdict, as_requested, stopped
 
 _PRINT_SECONDS = 15  # node 0 may still be sending its verdict to a silent node
 
@@ -52,12 +55,13 @@ class Run:
         self._began = time.monotonic()
 
         shares_node_0s_log = not self._is_node_0 and environ.get(SHARED_LOG_VARIABLE) == "1"
-        self._console = Console(repeats_node_0=not shares_node_0s_log)
+        self._console = RecordedConsole(repeats_node_0=not shares_node_0s_log)
         self._signals = Signals()
         self._restarts = Restarts(job.supervise.max_restarts, Rejoining(environ, timeout), self._console.announce)
 
         output = OutputDir(job, placement.layout, placement.node_rank, mode, Submission.of(environ))
         self._storage = RunStorage(output, self._console, host_label(environ))
+        self._mailbox = Mailbox(output.path, job.name, placement.node_rank, environ)
 
     def until_the_end(self) -> int:
         """Runs the job, and returns the exit status. Raises Failure if this node of it is running already."""
@@ -65,11 +69,19 @@ class Run:
         if self._job.supervise.survives_a_node:
             self._restarts.spares = Spares(self._job, self._placement, self._timeout, self._console, self._environ)
         try:
+            self._mailbox.open()
             with start_fork_server(self._job, self._placement, self._storage.logs, self._environ) as server:
                 verdict = self._make_attempts(server)
         except Signalled:
-            verdict = stopped(self._signals.last, host_label(self._environ), "No rank was running.")
+            receiver = None if self._mailbox.stop else host_label(self._environ)
+            verdict = stopped(self._signals.last, receiver, "No rank was running.")
             self._console.show(verdict.findings)
+        except Failure:
+            self._mailbox.close(Answer(ok=False, text="The run failed."))
+            raise
+        self._signals.hold()
+        if self._mailbox.stop:
+            verdict = as_requested(verdict)
         if displaced := self._storage.displacement:
             verdict = Verdict("failed", [displaced])
             self._console.show(verdict.findings)
@@ -77,7 +89,8 @@ class Run:
             self._end(verdict)
         finally:
             self._console.flush()
-        if self._restarts.rejoining.enabled and self._signals.last and verdict.outcome == "failed":
+        was_evicted = self._restarts.rejoining.enabled and self._signals.last and not verdict.requested
+        if was_evicted and verdict.outcome == "failed":
             return 128 + self._signals.last  # an evicted pod that could not save is replaced all the same
         return verdict.exit_status
 
@@ -97,10 +110,14 @@ class Run:
                 self._storage.join_started_run()
 
             began = time.monotonic()
-            attempt = Attempt(self._job, role, self._storage, self._restarts, self._console, self._signals)
+            attempt = Attempt(
+                self._job, role, self._storage, self._restarts, self._console, self._signals, self._mailbox
+            )
             verdict = self._run_attempt(attempt, server)
             seconds = time.monotonic() - began
-            if verdict and (self._signals.last or not self._restarts.follows(verdict, attempt.report, seconds)):
+            if verdict and (
+                verdict.requested or self._signals.last or not self._restarts.follows(verdict, attempt.report, seconds)
+            ):
                 return verdict
 
             self._storage.count_restart()
@@ -132,16 +149,25 @@ class Run:
         spares = self._restarts.spares
         if spares:
             spares.dismiss(verdict)
-        self._storage.end_run(verdict, self._restarts.count)
-        if verdict.outcome == "finished":
-            self._announce_finish(verdict)
+        try:
+            self._storage.end_run(verdict, self._restarts.count)
+            if verdict.outcome == "finished":
+                self._announce_finish(verdict)
+        finally:
+            self._console.end_record()
+            self._mailbox.close(_answer_to_stop(verdict))
         self._console.flush()
         self._tell_slurm(verdict)
 
         # srun kills every task once one has failed. So node 0 must exit first, and srun's signal then ends this wait.
         left_to_node_0 = verdict.outcome == "failed" and verdict.relayed and not self._console.repeats_node_0
+        # After `mnlaunch stop`, Kubernetes would likewise delete pod 0 with its log, and with the command's relay.
+        is_scheduled = self._restarts.rejoining.enabled or not self._console.repeats_node_0
+        if verdict.requested and is_scheduled and not self._is_node_0:
+            left_to_node_0 = True
         if left_to_node_0 and not spares:
-            wait_until(lambda: self._signals.last, _PRINT_SECONDS, interval=0.1)
+            signalled_before = self._signals.last if verdict.requested else 0
+            wait_until(lambda: self._signals.last != signalled_before, _PRINT_SECONDS, interval=0.1)
 
     def _announce_finish(self, verdict: Verdict) -> None:
         steps = f" {verdict.step} steps" if verdict.step else ""
@@ -154,7 +180,19 @@ class Run:
         if self._restarts.spares:
             if self._is_node_0:
                 slurm.note_end(self._environ, verdict.exit_status)
-            elif verdict.outcome == "failed" and slurm.first_node_is_down(self._environ):
-                requeue = True
+            elif verdict.outcome == "failed" and not verdict.requested:
+                requeue = requeue or slurm.first_node_is_down(self._environ)
         if requeue and slurm.requeue(self._environ) and self._is_node_0:
             self._console.say("Requeued: the job resumes when Slurm starts it again.")
+        if self._mailbox.stop and self._is_node_0 and verdict.outcome == "stopped":
+            slurm.cancel_own(self._mailbox.stop.slurm_job, self._environ)
+
+
+def _answer_to_stop(verdict: Verdict) -> Answer:
+    """What `mnlaunch stop` is told of the run's end."""
+    if verdict.outcome == "finished":
+        return Answer(ok=True, text="The run reached its end, and has finished.")
+    cause = verdict.findings[0].message.partition("\n")[0] if verdict.findings else ""
+    if verdict.outcome == "stopped":
+        return Answer(ok=True, text=cause)
+    return Answer(ok=False, text=f"The run failed before it could save, and has ended. {cause}")

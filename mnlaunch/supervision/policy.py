@@ -13,6 +13,7 @@ from mnlaunch.supervision import messages
 from mnlaunch.supervision import verdict as verdicts
 from mnlaunch.supervision.faults import CONSEQUENCE, Fault
 from mnlaunch.supervision.logs import Logs
+from mnlaunch.supervision.saving import RequestedSaves
 from mnlaunch.supervision.stall_verdicts import busy_without_progress, stalled
 from mnlaunch.supervision.stalls import BUSY_PATIENCE, IO_PATIENCE, RankState, StallWatch, behind_and_ahead, culprits
 from mnlaunch.supervision.stragglers import StragglerWatch
@@ -45,7 +46,7 @@ class _Stall:
 @dataclass(frozen=True)
 class _ReceivedSignal:
     signum: int
-    receiver: str  # the node or rank that got it, in words
+    receiver: str | None  # the node or rank that got it, in words. None for `mnlaunch stop`
 
 
 class Policy:
@@ -90,6 +91,9 @@ class Policy:
         self._signal: _ReceivedSignal | None = None
         self._offers: dict[int, messages.StopOffer] = {}
         self._saved: dict[int, int] = {}
+        self._is_stop_requested = False
+
+        self._requested_saves = RequestedSaves(topology.world_size, broadcast)
 
     def hear(self, node: int, message: Message, now: float) -> None:
         """Takes one message from a node's agent."""
@@ -119,8 +123,10 @@ class Policy:
                 self._done.add(node)
             case messages.Stacks(frames):
                 self._stacks.update(zip(self._topology.ranks_of(node), frames, strict=True))
-            case messages.Signal(signum, receiver):
-                self._on_signal(node, signum, receiver)
+            case messages.SaveWanted() | messages.SaveOffer() | messages.SaveReport():
+                self._requested_saves.hear(message)
+            case messages.Signal():
+                self._on_signal(node, message)
             case messages.StopOffer(rank):
                 self._offers[rank] = message
                 if len(self._offers) == len(self._states):
@@ -140,15 +146,20 @@ class Policy:
         """Notes that a node's connection has closed."""
         self._lost.append(node)
 
-    def _on_signal(self, node: int, signum: int, rank: int | None) -> None:
+    def _on_signal(self, node: int, received: messages.Signal) -> None:
+        signum = received.signum
+        rank = received.rank
         if rank is not None and self._faults:  # torchrun ends a failed rank's neighbours with SIGTERM
             return
-        receiver = self._topology.name_node(node) if rank is None else self._topology.name([rank])
+        receiver: str | None = self._topology.name_node(node) if rank is None else self._topology.name([rank])
+        if received.requested:
+            self._is_stop_requested = True
+            receiver = None
         if signum not in SAVING_SIGNALS:
             self._signal = _ReceivedSignal(signum, receiver)
         elif not self._signal:
             self._signal = _ReceivedSignal(signum, receiver)
-            self._broadcast(messages.RequestStop(signum))
+            self._broadcast(messages.RequestStop(signum, received.requested))
 
     def decide(self, now: float) -> Verdict | None:
         """Returns the verdict once there is one, and until then sends any warnings. Call it several times a second."""
@@ -165,6 +176,8 @@ class Policy:
             verdict = verdicts.with_sick_gpus(verdict, self._sick)
         if self._signal:
             verdict = replace(verdict, retry=False)
+        if self._is_stop_requested:
+            verdict = verdicts.as_requested(verdict)
         return verdict
 
     def heartbeat(self) -> messages.CoordinatorHeartbeat:

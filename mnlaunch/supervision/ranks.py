@@ -183,17 +183,25 @@ class Ranks:
                 self._report(faults.refused(number, findings, log))
             case messages.Signal() if any(other.has_failed for other in self._ranks.values()):
                 pass  # torchrun ends a failed rank's neighbours with SIGTERM, maybe before its log could be read
-            case messages.Signal() | messages.StopOffer() | messages.Saved():
+            case (
+                messages.Signal()
+                | messages.StopOffer()
+                | messages.Saved()
+                | messages.SaveOffer()
+                | messages.SaveReport()
+            ):
                 self._report(message)
 
     def tell(self, order: Message) -> None:
-        """Sends an order to every rank. For one that cannot answer a `RequestStop`, it answers itself."""
+        """Sends an order to every rank. For one that cannot answer a request, it answers itself."""
         for number, rank in self._ranks.items():
+            phase = "finishing" if rank.channel else "starting"
             if rank.channel and not rank.has_exited:
                 rank.channel.send(order)
             elif isinstance(order, messages.RequestStop):
-                phase = "finishing" if rank.channel else "starting"
                 self._report(messages.StopOffer(number, phase, 0))
+            elif isinstance(order, messages.RequestSave):
+                self._report(messages.SaveOffer(number, phase, 0))
 
     def states(self) -> list[RankState]:
         """The ranks' states in order, with fresh measurements of those that make no progress."""

@@ -12,10 +12,10 @@ from typing import TypeVar
 
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.runtime.blocking import bounded
-from mnlaunch.supervision.console import Console
 from mnlaunch.supervision.lease import DISPLACED
 from mnlaunch.supervision.logs import Logs
 from mnlaunch.supervision.output_dir import OutputDir
+from mnlaunch.supervision.recorded_console import RecordedConsole
 from mnlaunch.supervision.status import StatusFile, write_verdict
 from mnlaunch.supervision.verdict import Verdict
 
@@ -33,7 +33,7 @@ class RunStorage:
         displacement: Why this run was ended, if it was because it lost its lease on output_dir.
     """
 
-    def __init__(self, output: OutputDir, console: Console, host: str) -> None:
+    def __init__(self, output: OutputDir, console: RecordedConsole, host: str) -> None:
         self.output = output
         self.claimed = False
         self.displacement: Finding | None = None
@@ -129,6 +129,7 @@ class RunStorage:
     def _start_status(self, afresh: bool) -> None:
         name = self.output.job.name
         self._status = StatusFile(self.output.own, name, self._began, afresh, lambda: self._console.position)
+        self._console.record_in(self.logs.console)
 
 
 def _try_for(seconds: float, write: Callable[[], None]) -> None:

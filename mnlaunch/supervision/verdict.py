@@ -28,6 +28,7 @@ class Verdict(Message):
     fingerprint: str = ""  # equal for an error that came back at the same point
     signum: int = 0
     requeue: bool = False  # under Slurm
+    requested: bool = False  # `mnlaunch stop` was used, so nothing may bring the run back
     relayed: bool = False  # it came from node 0, which prints it. Whoever receives a verdict sets this
 
     @property
@@ -150,15 +151,21 @@ def with_sick_gpus(verdict: Verdict, sick: Sequence[Finding]) -> Verdict:
     return replace(verdict, findings=[*faults, *consequences], retry=True, fingerprint="")
 
 
-def stopped(signum: int, receiver: str, result: str, step: int | None = None, requeue: bool = False) -> Verdict:
+def stopped(signum: int, receiver: str | None, result: str, step: int | None = None, requeue: bool = False) -> Verdict:
     """The verdict on a run that a signal ended.
 
     Args:
-        receiver: The node or rank that got the signal, to begin a sentence.
+        receiver: The node or rank that got the signal, to begin a sentence. None if it stands for `mnlaunch stop`.
         result: A sentence on what was saved.
     """
-    finding = Finding("run-stopped", f"{receiver} got {signal_name(signum)}. {result}", RESUME, "warning")
+    cause = f"{receiver} got {signal_name(signum)}" if receiver else "The run was ended with `mnlaunch stop`"
+    finding = Finding("run-stopped", f"{cause}. {result}", RESUME, "warning")
     return Verdict("stopped", [finding], step, signum=signum, requeue=requeue)
+
+
+def as_requested(verdict: Verdict) -> Verdict:
+    """The verdict on a run that the user has asked to stop, however it then ended."""
+    return replace(verdict, requested=True, retry=False, requeue=False)
 
 
 def slow_rank(straggler: Straggler, topology: Topology) -> Finding:

@@ -88,7 +88,9 @@ def play(run, script, **session):
         hosts = [SimpleNamespace(name=f"node-{index}") for index in range(2)]
         report = SimpleNamespace(nodes=hosts, env={}, master_addr="127.0.0.1", to_dict=dict)
         accelerate = SimpleNamespace(socket=ours, pid=os.getpid())
-        attempt = Attempt(run._job, Role(run._placement), run._storage, run._restarts, run._console, run._signals)
+        attempt = Attempt(
+            run._job, Role(run._placement), run._storage, run._restarts, run._console, run._signals, run._mailbox
+        )
         supervising = asyncio.create_task(attempt.supervise(Session(report, Channel(near), **session), accelerate))
         with ours, contextlib.closing(Channel(far)) as coordinator, contextlib.closing(Channel(theirs)) as launcher:
             await script(coordinator, launcher)

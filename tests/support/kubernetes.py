@@ -44,6 +44,7 @@ class ControlPlane:
         self.network = Network(pod_hosts + 1, [*(f"pod-{index}" for index in range(pod_hosts)), "control"])
         *self.pod_hosts, self.host = self.network.hosts
         self._token = secrets.token_hex(16)
+        self.colleague = secrets.token_hex(16)  # the token of a second user
 
     def __enter__(self):
         path = f"{INSTALLED}{os.pathsep}{os.environ['PATH']}"
@@ -69,7 +70,9 @@ class ControlPlane:
         files = ["-keyout", self.key, "-out", self.certificate]
         self.host.run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject, *files)
         self._tls = ssl.create_default_context(cafile=self.certificate)
-        (folder / "tokens.csv").write_text(f"{self._token},tester,1,system:masters\n")
+        (folder / "tokens.csv").write_text(
+            f"{self._token},tester,1,system:masters\n{self.colleague},colleague,2,system:masters\n"
+        )
         server = {"server": f"https://{address}:{PORT}", "certificate-authority": str(self.certificate)}
         config = {
             "apiVersion": "v1",
@@ -93,6 +96,8 @@ class ControlPlane:
             "service-account-signing-key-file": self.key,
             "service-cluster-ip-range": "10.96.0.0/24",
             "kubelet-preferred-address-types": "InternalIP",
+            # `kubectl exec` then reaches the stand-in for the kubelet as a WebSocket, and not as SPDY.
+            "feature-gates": "TranslateStreamCloseWebsocketRequests=false",
             "disable-admission-plugins": "TaintNodesByCondition",  # no kubelet would say that a node is ready
         }
         self._daemons = [self.start(["etcd", f"--data-dir={folder}/etcd"])]

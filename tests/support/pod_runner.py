@@ -6,17 +6,22 @@ variables and mounts. An image is a PATH, and a claim is a folder. No pod is eve
 
 import base64
 import contextlib
+import hashlib
 import http.server
 import itertools
+import json
 import re
 import shlex
+import shutil
 import signal
 import ssl
+import subprocess
 import sys
 import threading
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 import psutil
 
@@ -43,6 +48,7 @@ class Container:
     reported: bool = False
     on_a_dead_node: bool = False  # nobody reports on it, or confirms its deletion
     kill_status: int = 137
+    refuses_exec: bool = False
 
     @property
     def log(self):
@@ -240,20 +246,57 @@ class PodRunner:
                     file.truncate()
 
 
+def _execute(request, container):
+    """Runs a command in the container's namespaces, and sends its output and status as a kubelet's WebSocket does."""
+    if container.refuses_exec:
+        return request.send_error(403)
+    key = request.headers["Sec-WebSocket-Key"] + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"  # from RFC 6455
+    request.protocol_version = "HTTP/1.1"
+    request.send_response(101)
+    request.send_header("Upgrade", "websocket")
+    request.send_header("Connection", "Upgrade")
+    request.send_header("Sec-WebSocket-Accept", base64.b64encode(hashlib.sha1(key.encode()).digest()).decode())
+    request.send_header("Sec-WebSocket-Protocol", "v5.channel.k8s.io")
+    request.end_headers()
+
+    def send(channel, data):
+        payload = bytes([channel]) + data
+        length = bytes([len(payload)]) if len(payload) < 126 else b"\x7e" + len(payload).to_bytes(2)
+        request.wfile.write(b"\x82" + length + payload)
+
+    (first,) = psutil.Process(container.process.popen.pid).children()
+    words = parse_qs(urlsplit(request.path).query)["command"]
+    command = [shutil.which("nsenter"), f"--target={first.pid}", "--mount", "--uts", "--net", "--pid", "--wd", *words]
+    with (
+        subprocess.Popen(command, env=first.environ(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process,
+        contextlib.suppress(OSError),
+    ):
+        while data := process.stdout.read1(1 << 14):
+            send(1, data)
+        send(3, json.dumps({"status": "Failure" if process.wait() else "Success"}).encode())
+        request.wfile.write(b"\x88\x02\x03\xe8")  # a normal close
+        request.rfile.read(1)
+    request.close_connection = True
+
+
 def _log_server(cluster, containers):
-    """What the API server asks a kubelet for `kubectl logs --follow --timestamps`. It always starts from line 1."""
+    """What the API server asks a kubelet for `kubectl logs` and `kubectl exec`. A log always starts from line 1."""
 
     class Logs(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
+            if self.path.startswith("/exec/"):
+                return _execute(self, containers[self.path.split("/")[3]])
             container, sent, running = containers[self.path.split("/")[3]], 0, True
             self.send_response(200)
             self.end_headers()
             with contextlib.suppress(OSError):
                 while running:
                     running = container.process.popen.poll() is None or container.on_a_dead_node
+                    running = running and "follow=true" in self.path
                     for line in container.log.split("\n")[sent:-1]:
                         sent += 1
-                        self.wfile.write(f"2020-01-01T00:00:00.{sent:09}Z {line}\n".encode())
+                        stamp = f"2020-01-01T00:00:00.{sent:09}Z " if "timestamps=true" in self.path else ""
+                        self.wfile.write(f"{stamp}{line}\n".encode())
                     time.sleep(0.2)
 
         def log_message(self, *_):

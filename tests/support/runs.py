@@ -3,6 +3,8 @@
 import contextlib
 import json
 import re
+import shutil
+import sys
 import time
 from pathlib import Path
 
@@ -11,6 +13,11 @@ import psutil
 from tests.support.hosts import MNLAUNCH, ip
 
 LOOP = Path(__file__).with_name("loop.py")
+HELD_SFT = Path(__file__).with_name("held_sft.py")
+# Runs a command as another user, who may read this Python wherever it lies, and write nothing of ours.
+_READING = "+dac_read_search"
+AS_NOBODY = [shutil.which("setpriv"), "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+AS_NOBODY += [f"--inh-caps={_READING}", f"--ambient-caps={_READING}"]
 
 
 def loop_job(folder, *, cluster=(), supervise=(), **flags):
@@ -74,6 +81,11 @@ def remove_node(host):
     for process in victims:
         with contextlib.suppress(psutil.Error):
             process.kill()
+
+
+def without_slurm():
+    """For `stop`, `save` and `logs` outside a test's own Slurm cluster: with this PATH they find no squeue to ask."""
+    return {"PATH": str(Path(sys.executable).parent)}
 
 
 def verdicts(output):

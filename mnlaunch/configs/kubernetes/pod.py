@@ -52,7 +52,7 @@ def pod_template(
         image=section.image,
         command=["mnlaunch", "run", f"{JOB_FOLDER}/{JOB_FILE}"],  # no shell, which would keep SIGTERM to itself
         args=["--node-rank=$(JOB_COMPLETION_INDEX)", f"--timeout={section.wait_seconds}", *flags],
-        workingDir=section.workdir or _first_writable_path(settings.volumes),
+        workingDir=working_folder(job, settings),
         env=_variables(job, settings, grace_seconds, submission),
         envFrom=[{"secretRef": {"name": secret}} for secret in settings.env_from_secrets],
         resources=_resources(job, settings),
@@ -76,8 +76,11 @@ def pod_template(
     return {"metadata": {"labels": labels(object_name(job.name))}, "spec": spec}
 
 
-def _first_writable_path(volumes: Sequence[Volume]) -> str | None:
-    for volume in volumes:
+def working_folder(job: Job, settings: KubernetesSettings) -> str | None:
+    """The job's own, or else its first volume that can be written. None leaves the image's."""
+    if job.kubernetes.workdir:
+        return job.kubernetes.workdir
+    for volume in settings.volumes:
         if not volume.read_only:
             return volume.path
     return None

@@ -73,6 +73,13 @@ class Kubectl:
             raise KubectlError(redact(done.stderr.decode(errors="replace").strip())[-2000:])
         return done.stdout.decode(errors="replace")
 
+    def user(self) -> str:
+        """Who the cluster takes us for. Empty if it does not say."""
+        try:
+            return self.run("auth", "whoami", "--output=jsonpath={.status.userInfo.username}").strip()
+        except KubectlError:
+            return ""
+
     def get(self, kind: type[P], *arguments: str, text: str = "") -> P:
         """Runs `kubectl get`, and parses the list as `kind`. Objects that are absent are left out."""
         answer = self.run("get", *arguments, "--ignore-not-found", "--output=json", text=text)

@@ -12,12 +12,13 @@ import typer
 
 from mnlaunch.configs.kubernetes.manifests import Manifests, as_manifest_text
 from mnlaunch.configs.kubernetes.names import MANAGER_LABEL, SECRET_KEY, labels, object_name, secret_name, selector
-from mnlaunch.configs.kubernetes.patching import Fields, section
+from mnlaunch.configs.kubernetes.patching import Fields, patched, section
 from mnlaunch.configs.kubernetes.workloads import pod_count
 from mnlaunch.findings import Failure, Finding, printable, show
 from mnlaunch.job.schema import Job
 from mnlaunch.launchers.base import OUTAGE_SECONDS, Launcher, NodeCommand
 from mnlaunch.launchers.kubernetes import pods
+from mnlaunch.launchers.kubernetes.applied import OWNER_ANNOTATION, SUCCEEDED, is_over
 from mnlaunch.launchers.kubernetes.kubectl import Kubectl, KubectlError
 from mnlaunch.launchers.kubernetes.logs import LogStream
 from mnlaunch.launchers.kubernetes.objects import ClusterEvent, ClusterEvents, Object, Objects
@@ -25,7 +26,6 @@ from mnlaunch.launchers.kubernetes.pods import PodObstacle
 from mnlaunch.planning.fit import checkpoint_bytes
 from mnlaunch.runtime.processes import wait_until
 
-_SUCCEEDED = ("Complete", "Completed")  # a JobSet has the second
 _CONTROLLER_SECONDS = 15  # for a job's controller to act on a pod's removal
 
 
@@ -36,10 +36,6 @@ class JobSnapshot:
     workload: Object | None  # the Job, JobSet or other object that owns the pods. None once it is deleted
     pods: list[Object]
     obstacles: list[PodObstacle]
-
-
-def _is_over(workload: Object | None) -> bool:
-    return workload is None or workload.condition("Failed", *_SUCCEEDED) is not None
 
 
 class KubernetesLauncher(Launcher):
@@ -62,7 +58,7 @@ class KubernetesLauncher(Launcher):
             # kubectl goes on past a refused object, and the pods would start without it.
             self._kubectl.run("apply", "--filename=-", text=as_manifest_text(objects[:-1]))
             self._create_secret()
-            self._kubectl.run("apply", "--filename=-", text=as_manifest_text(objects[-1:]))
+            self._kubectl.run("apply", "--filename=-", text=as_manifest_text([self._with_owner(objects[-1])]))
         except KubectlError as problem:
             fix = "correct the job's `kubernetes` section or your access. `--dry-run` prints the manifests."
             if "no matches for kind" in str(problem):
@@ -70,6 +66,11 @@ class KubernetesLauncher(Launcher):
             raise Failure(Finding("submit-failed", f"Kubernetes did not take the job:\n{problem}", fix)) from None
         listing = shlex.join(self._kubectl.command("get", "pods", "-o", "wide", "-l", selector(self._name)))
         typer.echo(printable(f"Submitted {self._title}\nPods: {listing}\nTo stop and remove it: {self._removal()}"))
+
+    def _with_owner(self, workload: Fields) -> Fields:
+        """The workload with a note of who submits it, for `mnlaunch stop`, `save` and `logs`."""
+        user = self._kubectl.user()
+        return patched(workload, {"metadata": {"annotations": {OWNER_ANNOTATION: user}}}) if user else workload
 
     def _create_secret(self) -> None:
         """Makes the Secret that the pods prove to each other, unless an earlier submission has."""
@@ -103,10 +104,10 @@ class KubernetesLauncher(Launcher):
         earlier = next((one for one in existing if one.kind == self._workload["kind"]), None)
         earlier_pods = self._pods()
         if self._remove_stranded(earlier_pods):
-            wait_until(lambda: _is_over(self._current_workload()), _CONTROLLER_SECONDS, interval=1)
+            wait_until(lambda: is_over(self._current_workload()), _CONTROLLER_SECONDS, interval=1)
             earlier = self._current_workload()
             earlier_pods = self._pods()
-        if not _is_over(earlier) or not all(pods.has_ended(pod) for pod in earlier_pods):
+        if not is_over(earlier) or not all(pods.has_ended(pod) for pod in earlier_pods):
             fix = f"wait for it and its pods to end, give this job another `name`, or run `{self._removal()}`."
             raise Failure(Finding("submit-failed", f"An earlier job named {self._name} has not ended.", fix))
         self._earlier_pods = {pod.metadata.uid for pod in earlier_pods}
@@ -207,8 +208,8 @@ class KubernetesLauncher(Launcher):
         if not now.workload or now.workload.metadata.deletion_timestamp:
             raise Failure(Finding("job-failed", f"{self._title} was deleted.", "submit it again: it resumes."))
         failed = now.workload.condition("Failed")
-        succeeded = now.workload.condition(*_SUCCEEDED)
-        self._show_logs(now.pods, to_the_end=bool(failed or succeeded))
+        succeeded = now.workload.condition(*SUCCEEDED)
+        self._log.show_node_0(now.pods, to_the_end=bool(failed or succeeded))
         if succeeded:
             return 0
         if failed:
@@ -227,19 +228,6 @@ class KubernetesLauncher(Launcher):
                 self._say_once(disruption, pod.metadata.uid)
         self._watch(now.obstacles)
         return None
-
-    def _show_logs(self, own: Sequence[Object], to_the_end: bool) -> None:
-        """Shows node 0's log, which has the progress and every node's verdict."""
-        if self._log.pod not in (pod.metadata.name for pod in own):  # a dead node never ends its stream
-            self._log.drain()
-        for pod in own:
-            state = pods.state(pod)
-            if pods.index(pod) == "0" and (state.running or state.terminated):
-                if to_the_end:
-                    self._log.drain()
-                self._log.show(pod.metadata.name, ended=state.terminated is not None)
-        if to_the_end:
-            self._log.drain()
 
     def _watch(self, obstacles: Sequence[PodObstacle]) -> None:
         """Warns of each obstacle once, and raises Failure for those that waiting will not remove.

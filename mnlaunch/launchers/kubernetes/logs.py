@@ -2,12 +2,15 @@
 
 import subprocess
 import threading
+from collections.abc import Sequence
 
 import typer
 
 from mnlaunch.configs.kubernetes.names import CONTAINER
 from mnlaunch.findings import printable
+from mnlaunch.launchers.kubernetes import pods
 from mnlaunch.launchers.kubernetes.kubectl import Kubectl
+from mnlaunch.launchers.kubernetes.objects import Object
 
 _DRAIN_SECONDS = 10
 
@@ -26,6 +29,23 @@ class LogStream:
         self._complaints: set[str] = set()
         self._process: subprocess.Popen[bytes] | None = None
         self._reader: threading.Thread | None = None
+
+    def show_node_0(self, own: Sequence[Object], to_the_end: bool) -> None:
+        """Goes on with the log of node 0 among a job's pods. It has the progress and every node's verdict."""
+        if self.pod not in (pod.metadata.name for pod in own):  # a dead node never ends its stream
+            self.drain()
+        for pod in own:
+            if pods.index(pod) == "0" and pods.has_started(pod):
+                if to_the_end:
+                    self.drain()
+                self.show(pod.metadata.name, ended=pods.state(pod).terminated is not None)
+        if to_the_end:
+            self.drain()
+
+    def show_so_far(self, pod: str) -> None:
+        """Prints a pod's log as it is now. Raises KubectlError."""
+        self.pod = pod
+        typer.echo(printable(self._kubectl.run("logs", pod, f"--container={CONTAINER}")), nl=False)
 
     def show(self, pod: str, ended: bool) -> None:
         """Starts to print a pod's log, unless an earlier stream is still open. `ended` says that no more will come."""

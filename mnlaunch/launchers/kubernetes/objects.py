@@ -20,6 +20,7 @@ class Metadata(ApiModel):
     uid: str = ""
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
+    creation_timestamp: str = ""  # in a form that sorts
     deletion_timestamp: datetime | None = None  # of a pod: when its grace period ends
 
 
@@ -80,6 +81,7 @@ class Object(ApiModel):
     metadata: Metadata
     spec: Spec = Spec()
     status: ObjectStatus = ObjectStatus()
+    data: dict[str, str] = {}  # of a ConfigMap
 
     def condition(self, *types: str, status: str = "True") -> Condition | None:
         """The first condition of one of these types that has this status."""

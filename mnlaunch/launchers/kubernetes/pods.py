@@ -19,6 +19,7 @@ _NO_COMMAND = (126, 127, 128)  # the exit statuses of a container that cannot ru
 _SIGKILL_STATUS = 137
 _SIGTERM_STATUS = 143
 _REBOOT_STATUS = 255
+_STOPPED_STATUSES = (130, 138)  # after SIGINT and SIGUSR1
 _PODS_NAMED = 8
 _OVERDUE = timedelta(seconds=30)  # a live node kills a pod at the end of its grace period, and says so at once
 
@@ -49,6 +50,11 @@ def index(pod: Object) -> str:
 def has_ended(pod: Object) -> bool:
     """Whether the pod has succeeded or failed."""
     return pod.status.phase in ("Succeeded", "Failed")
+
+
+def has_started(pod: Object) -> bool:
+    """Whether mnlaunch's container runs or has run, and so has a log."""
+    return bool(state(pod).running or state(pod).terminated)
 
 
 def is_stranded(pod: Object, now: datetime) -> bool:
@@ -143,6 +149,8 @@ def job_failure(title: str, cause: str, pods: Sequence[Object], log_folder: str)
     end = _end_of(pod)
     message += f"\nPod {index(pod)} exited with status {end.exit_code} ({end.reason or 'Error'})."
     last_words = redact(end.message).strip().splitlines()[-12:]
+    if end.exit_code in _STOPPED_STATUSES:
+        fix = "none, if it was ended with `mnlaunch stop`. Submit it again, and it resumes."
     if end.exit_code in _NO_COMMAND:
         fix = "check that kubernetes.image has mnlaunch on its PATH."
     return Finding("job-failed", "\n  ".join([message, *last_words]), fix, nodes=(label(pod),)), end.exit_code

@@ -22,6 +22,7 @@ from mnlaunch.supervision.stalls import LayerTimes, RankState
 
 _SAMPLE_SECONDS = 0.1
 _SAMPLES_A_HEARTBEAT = 5
+_ORDERS = (messages.RequestStop, messages.StopAt, messages.RequestSave, messages.SaveAt, messages.SaveFlightRecord)
 _DATA_LOADER_CODE = "/torch/utils/data/"
 # The files in which a rank waits for the others.
 _WAITING_CODE = re.compile(
@@ -57,6 +58,27 @@ class _MainStack:
         return not self.in_collective and any(_DATA_LOADER_CODE in code.co_filename for code in self.functions)
 
 
+class _Agreement:
+    """A step that all ranks agree on through the coordinator. From its offer until then, a rank passes no step."""
+
+    def __init__(self) -> None:
+        self.step: int | None = None
+        self._settled = threading.Event()
+        self._settled.set()
+
+    def open(self) -> None:
+        self._settled.clear()
+
+    def settle(self, step: int | None) -> None:
+        self.step = step
+        self._settled.set()
+
+    def is_due(self, step: float) -> bool:
+        """Whether a rank that has completed this step has reached the agreed one. It waits for an open agreement."""
+        self._settled.wait()
+        return self.step is not None and step >= self.step
+
+
 class Heartbeat:
     """Reports this rank's state to its node's agent twice a second, and takes the agent's orders.
 
@@ -77,10 +99,9 @@ class Heartbeat:
         self._pid = os.getpid()
         self._sampled = RankState()  # what the reporting thread has seen for itself
         self._stack = _MainStack([], "")
-        self._stop_lock = threading.Lock()
-        self._stop_step: int | None = None
-        self._stop_settled = threading.Event()
-        self._stop_settled.set()
+        self._step_lock = threading.Lock()
+        self._stop = _Agreement()
+        self._save = _Agreement()
         self._signalled = False
         self._send_lock = threading.RLock()
         # A thread that is inside torch's C++ when the interpreter shuts down aborts the process.
@@ -89,7 +110,7 @@ class Heartbeat:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.connect(f"\0{address}")
         self.send(messages.RankHello(rank))
-        for order in (messages.RequestStop, messages.StopAt, messages.SaveFlightRecord):
+        for order in _ORDERS:
             validator(order.__name__)  # now, so that no thread of ours imports while the script does
         self._take_signals()
         for work in (self._report, self._obey):
@@ -106,10 +127,18 @@ class Heartbeat:
 
         It blocks only while the ranks are agreeing on a step to stop at.
         """
-        with self._stop_lock:
+        with self._step_lock:
             self.step = step
-        self._stop_settled.wait()
-        return self._stop_step is not None and step >= self._stop_step
+        return self._stop.is_due(step)
+
+    def must_save_after(self, step: float) -> bool:
+        """Whether `mnlaunch save` asks for this step, which `must_stop_after` has recorded. Then call `report_save`."""
+        return self._save.is_due(step)
+
+    def report_save(self, step: int | None) -> None:
+        """Says which step was saved on request, or with None that training has ended before it."""
+        self._save.step = None
+        self.send(messages.SaveReport(self.rank, step))
 
     def _take_signals(self) -> None:
         # Slurm sends both to every process. Ignored, USR1 spares this rank's children too.
@@ -157,25 +186,32 @@ class Heartbeat:
         with contextlib.suppress(OSError, WireError):
             for order in read_messages(self._socket):
                 match order:
-                    case messages.RequestStop(signum):
-                        self._offer_stop(signum)
+                    case messages.RequestStop(signum, requested):
+                        self._offer_stop([signum, signal.SIGTERM] if requested else [signum])
                     case messages.StopAt(step):
-                        self._stop_step = step
-                        self._stop_settled.set()
+                        self._stop.settle(step)
+                    case messages.RequestSave():
+                        self.send(messages.SaveOffer(self.rank, *self._offer(self._save)))
+                    case messages.SaveAt(save_step):
+                        self._save.settle(save_step)
                     case messages.SaveFlightRecord(cuda):
                         path = Path(f"{self._logs.flight_recorder_prefix}{self.rank}")
                         with self._in_torch, contextlib.suppress(OSError, RuntimeError):
                             flight_recorder.save_flight_record(path, cuda)
         os.kill(self._pid, signal.SIGKILL)  # the agent is gone
 
-    def _offer_stop(self, signum: int) -> None:
-        """Name the first step that this rank can still stop at, and do not pass it before the ranks have agreed."""
-        with self._stop_lock:
-            self._stop_settled.clear()
-            phase = self.phase
-            step = (self.step or 0) + 1
-        handler = signal.getsignal(signum)
-        if phase == "starting" and callable(handler) and handler != self._on_term:
-            os.kill(self._pid, signum)
-            phase = "handling"  # a script with no Trainer, and its own way to save
+    def _offer(self, agreement: _Agreement) -> tuple[str, int]:
+        """Opens an agreement. Returns this rank's phase, and the first step that it can still act on."""
+        with self._step_lock:
+            agreement.open()
+            return self.phase, (self.step or 0) + 1
+
+    def _offer_stop(self, signals: list[int]) -> None:
+        """A script with no Trainer, and its own way to save, gets the first of these signals that it handles."""
+        phase, step = self._offer(self._stop)
+        for signum in signals:
+            handler = signal.getsignal(signum)
+            if phase == "starting" and callable(handler) and handler != self._on_term:
+                os.kill(self._pid, signum)
+                phase = "handling"
         self.send(messages.StopOffer(self.rank, phase, step))

@@ -1,5 +1,6 @@
 """The callback that reports any Trainer's progress to the agent, and saves and stops when asked."""
 
+import math
 import sys
 import threading
 from typing import Any
@@ -19,12 +20,18 @@ from mnlaunch.supervision.rank.layer_timer import LayerTimer
 
 
 class SupervisedCallback(TrainerCallback):
-    """Tells the heartbeat what a Trainer is doing, and makes the Trainer save and stop at the step that is agreed."""
+    """Tells the heartbeat what a Trainer is doing, and makes it save, and perhaps stop, at the agreed step."""
 
     def __init__(self, heartbeat: Heartbeat) -> None:
         self._heartbeat = heartbeat
-        self.stops_run = False  # the trainer reads this, and then does not leave the save to the background
+        self.stops_run = False
+        self._saves_on_request = False
         self._timer: LayerTimer | None = None
+
+    @property
+    def must_save(self) -> bool:
+        """Whether this step is to be saved with its optimizer state, and not in the background. The trainer asks."""
+        return self.stops_run or self._saves_on_request
 
     def _remove_timer(self) -> None:
         if self._timer:
@@ -72,7 +79,8 @@ class SupervisedCallback(TrainerCallback):
             self._heartbeat.layers = self._timer.end_step(self._heartbeat.layers)
         # At the last step there is nothing to gain by stopping.
         self.stops_run = self._heartbeat.must_stop_after(state.global_step) and not control.should_training_stop
-        control.should_save |= self.stops_run
+        self._saves_on_request = self._heartbeat.must_save_after(state.global_step)
+        control.should_save |= self.must_save
         self.on_epoch_end(args, state, control)
         self._report_step(state)
 
@@ -91,6 +99,9 @@ class SupervisedCallback(TrainerCallback):
         # A save gets more patience than the wait for the next batch. At the end, a background save may go on.
         is_last = self.stops_run or control.should_training_stop
         self._enter(None if is_last else "training")
+        if self._saves_on_request:
+            self._saves_on_request = False
+            self._heartbeat.report_save(state.global_step)
         if self.stops_run:
             sys.stdout.flush()
             self._heartbeat.send(Saved(self._heartbeat.rank, state.global_step))
@@ -100,6 +111,9 @@ class SupervisedCallback(TrainerCallback):
     def on_train_end(self, args: object, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._remove_timer()
         self._enter("finishing")
+        if self._heartbeat.must_save_after(math.inf):  # of a step that never came
+            self._saves_on_request = False
+            self._heartbeat.report_save(None)
 
     def on_log(
         self, args: object, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any

@@ -12,6 +12,7 @@ import psutil
 import pytest
 import yaml
 
+from tests.support.hosts import MNLAUNCH
 from tests.support.kubernetes import ControlPlane
 from tests.support.pod_runner import IMAGE, PodRunner
 from tests.support.runs import LOOP, await_text
@@ -287,3 +288,53 @@ def test_without_a_context_no_server_is_tried(cluster, small_job, tmp_path):
     (tmp_path / "kubeconfig").write_text((cluster.folder / "kubeconfig").read_text().replace("current-context", "x"))
     result = cluster.submit(small_job(), env={"KUBECONFIG": str(tmp_path / "kubeconfig")}).wait()
     assert result.returncode == 1 and "kubectl has no context" in result.stdout
+
+
+def control(cluster, name, job, *flags, env=None):
+    return cluster.start([*MNLAUNCH, name, job, *flags], env, job.parent)
+
+
+def saved_step(result):
+    assert result.returncode == 0, result.output
+    return int(re.search(r"All ranks saved a checkpoint at step (\d+)", result.stdout)[1])
+
+
+@pytest.mark.sweep
+def test_logs_save_and_stop_reach_a_volume_that_only_the_pods_see(cluster, runner, namespace, training_job, work):
+    job = training_job(train={"max_steps": 100_000, "save_strategy": "no"})
+    assert "not-running" in control(cluster, "stop", job).wait().output
+    assert cluster.submit(job).wait().returncode == 0
+    follow = control(cluster, "logs", job, "--follow")
+    await_text(follow, "step 2/")
+
+    config = json.loads(Path(cluster.env["KUBECONFIG"]).read_text())
+    config["users"][0]["user"]["token"] = cluster.colleague
+    job.with_name("kubeconfig").write_text(json.dumps(config))
+    other_user = control(cluster, "stop", job, env={"KUBECONFIG": str(job.with_name("kubeconfig"))}).wait()
+    assert "submitted by tester, and you are colleague" in other_user.output
+    assert "is named Tiny_SFT" in control(cluster, "stop", job, "--set=name=tiny-sft").wait().output
+
+    assert "--- mnlaunch: started" in control(cluster, "logs", job, "--rank=3").wait().stdout
+    saved = saved_step(control(cluster, "save", job).wait())
+    result = control(cluster, "stop", job).wait()
+    assert saved_step(result) > saved and "will not be replaced" in result.stdout
+    assert (work / f"out/checkpoint-{saved_step(result)}").is_dir() and len(runner.of(namespace)) == 2
+    assert "ended with `mnlaunch stop`" in follow.wait().stdout
+    assert "ended with `mnlaunch stop`" in control(cluster, "logs", job).wait().stdout
+    assert "not-running" in control(cluster, "save", job).wait().output
+
+
+@pytest.mark.sweep
+def test_stop_deletes_a_job_that_waits_or_whose_pods_cannot_be_entered(cluster, runner, namespace, small_job):
+    job = small_job(queue="busy")
+    assert cluster.submit(job).wait().returncode == 0
+    assert "not-saved" in control(cluster, "save", job).wait().output
+    assert "Deleted Job small" in control(cluster, "stop", job).wait().stdout
+
+    job = small_job()
+    assert cluster.submit(job).wait().returncode == 0
+    until(lambda: any("did step 2" in one.log for one in runner.of(namespace, 0)), "a step")
+    runner.of(namespace, 0)[0].refuses_exec = True
+    assert "host-unreachable" in control(cluster, "save", job).wait().output
+    assert "Deleted Job small" in control(cluster, "stop", job).wait().stdout
+    assert [one.process.wait().returncode for one in runner.of(namespace)] == [143, 143]
