@@ -301,10 +301,9 @@ def requeue(environ: Mapping[str, str]) -> bool:
     return _was_requeued(job_id, environ)
 
 
-def cancel_own(job_id: str, environ: Mapping[str, str]) -> None:
-    """Cancels the job that this process runs in, if it has this id. It would otherwise be on record as failed."""
-    if job_id and job_id == environ.get("SLURM_JOB_ID"):
-        call(["scancel", job_id], environ)
+def cancel_own(job_id: str, environ: Mapping[str, str]) -> bool:
+    """Cancels this process's job, which would else count as failed, if it has this id. Returns whether it did."""
+    return job_id == environ.get("SLURM_JOB_ID") and call(["scancel", job_id], environ).worked
 
 
 def note_end(environ: Mapping[str, str], status: int) -> None:

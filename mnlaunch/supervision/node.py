@@ -175,7 +175,11 @@ class Run:
         self._console.announce(f"✓ Finished{steps} in {took}. Output: {self._job.output_dir}", "bold green")
 
     def _tell_slurm(self, verdict: Verdict) -> None:
-        """Requeues the job if it is to go on later. Outside Slurm, this does nothing."""
+        """Cancels a stopped job, or requeues one that is to go on. It does nothing outside Slurm."""
+        stop = self._mailbox.stop
+        was_stopped_here = self._is_node_0 and verdict.outcome == "stopped"
+        if stop and was_stopped_here and slurm.cancel_own(stop.slurm_job, self._environ):
+            return
         requeue = verdict.requeue
         if self._restarts.spares:
             if self._is_node_0:
@@ -184,8 +188,6 @@ class Run:
                 requeue = requeue or slurm.first_node_is_down(self._environ)
         if requeue and slurm.requeue(self._environ) and self._is_node_0:
             self._console.say("Requeued: the job resumes when Slurm starts it again.")
-        if self._mailbox.stop and self._is_node_0 and verdict.outcome == "stopped":
-            slurm.cancel_own(self._mailbox.stop.slurm_job, self._environ)
 
 
 def _answer_to_stop(verdict: Verdict) -> Answer:

@@ -82,7 +82,7 @@ def carry_out(order: Order, nodes: Sequence[Node], output: Output, straggler_sec
     if order.action == "logs":
         path = reading.log_path(order.folder, order.rank)
         goes_on = reading.still_running(order.folder, nodes if order.follow else [])
-        is_to_come = bool(nodes) and order.follow and not _has_other_ranks(order)
+        is_to_come = order.follow and _is_still_to_come(order, nodes)
         if not reading.has_log(path, is_ours=bool(nodes)) and not is_to_come:
             return False
         return reading.show_log(path, goes_on, output.result)
@@ -93,9 +93,13 @@ def carry_out(order: Order, nodes: Sequence[Node], output: Output, straggler_sec
     return True
 
 
-def _has_other_ranks(order: Order) -> bool:
-    """Whether ranks have begun to log here. One that is missing then runs on a node with other storage, or nowhere."""
-    return order.rank is not None and bool(reading.ranks_with_logs(order.folder))
+def _is_still_to_come(order: Order, nodes: Sequence[Node]) -> bool:
+    """Whether a missing log may yet appear here, and is not that of a node with other storage, or of no rank."""
+    if not nodes:
+        return False
+    if order.rank is None:
+        return nodes[0].state.node == 0
+    return not reading.ranks_with_logs(order.folder)
 
 
 class _RelayLine(BaseModel):

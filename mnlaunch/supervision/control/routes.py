@@ -40,6 +40,10 @@ def deliver(order: Order, job: Job | None, environ: Mapping[str, str], output: O
         return
     if order.action == "logs" and _show_what_is_left(order, job, output, problems):
         return
+    if nodes:
+        message = "The job is running, and this log is not here, or not yet."
+        fix = "--follow waits for a run that is starting. If the nodes do not share output_dir, try the log's own node."
+        raise Failure(_missing_rank(order) or Finding("log-missing", message, fix, file=str(order.folder)), *problems)
     raise Failure(_nothing_found(order, is_sure=not problems), *problems)
 
 
@@ -87,16 +91,20 @@ def _show_what_is_left(order: Order, job: Job | None, output: Output, problems: 
     return carry_out(order.changed(rank=0), [], output)
 
 
+def _missing_rank(order: Order) -> Finding | None:
+    ranks = reading.ranks_with_logs(order.folder)
+    if not ranks or order.rank is None:
+        return None
+    message = f"Rank {order.rank} has no log here. Those that have one are {ranges(ranks)}."
+    fix = "choose one of them. If the nodes do not share output_dir, run this on that rank's node."
+    return Finding("log-missing", message, fix, file=str(order.folder))
+
+
 def _nothing_found(order: Order, is_sure: bool) -> Finding:
     place = str(order.folder)
     same_job = "run this in the folder that the job was started in, with the same --set flags."
     if order.action == "logs":
-        ranks = reading.ranks_with_logs(order.folder)
-        if ranks and order.rank is not None:
-            message = f"Rank {order.rank} has no log here. Those that have one are {ranges(ranks)}."
-            fix = "choose one of them. If the nodes do not share output_dir, run this on that rank's node."
-            return Finding("log-missing", message, fix, file=place)
-        return Finding("log-missing", "No run has left a log here.", same_job, file=place)
+        return _missing_rank(order) or Finding("log-missing", "No run has left a log here.", same_job, file=place)
 
     if is_sure and order.job_name:
         message = f"Job {order.job_name} is not running, and you have not queued it."
