@@ -18,7 +18,7 @@ INCIDENTAL = re.compile(
     r"(save|logging|log|eval|hub|trackio|ddp|torch_compile|gradient_checkpointing|activation)(_.*)?"
     r"|dataloader_(?!drop_last).*|output_dir|report_to|run_name|project|push_to_hub|disable_tqdm|do_eval"
     r"|per_device_(eval|train)_batch_size|gradient_accumulation_steps|bf16|fp16|resume_from_checkpoint"
-    r"|dataset_num_proc|attn_implementation|use_liger_kernel|torch_empty_cache_steps|skip_memory_metrics"
+    r"|(sample|early_stopping)_.*|dataset_num_proc|attn_implementation|use_liger_kernel|torch_empty_cache_steps|skip_memory_metrics"
     + "".join(f"|{name}" for name in _METHODS_INCIDENTAL)
 )
 SCHEDULE = ("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")
@@ -29,7 +29,8 @@ ROW_CONTENT = ("max_length", "truncation_mode", "assistant_only_loss", "completi
 ADAPTER = {"lora_r": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora", "use_dora": "use_dora"}
 
 _FIXED_BY_REASON = {
-    "the saved optimizer state belongs to it": ("method", "optim", "optim_args", "deepspeed.fp16"),
+    "the saved optimizer state belongs to it": ("method", "optim", "optim_args", "deepspeed.fp16", "freeze"),
+    "the saved embeddings belong to it": ("special_tokens",),
     "it decides the order of the rows, and so which have been trained on": (
         "batch.global",
         "seed",

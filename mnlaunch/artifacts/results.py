@@ -12,6 +12,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 METRICS = "metrics.jsonl"
+SAMPLES = "mnlaunch/samples.jsonl"
+TRACKING_ID = "mnlaunch/tracking-id"  # names the run in TensorBoard and in Weights & Biases
 # What `push_to_hub` would publish with the model: the logs, the job, the cluster's addresses and earlier results.
 PRIVATE = ("mnlaunch/*", ".partial*", "training-*/checkpoint-*")
 CHECKPOINT = re.compile(r"checkpoint-\d+")

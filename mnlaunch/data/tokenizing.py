@@ -34,6 +34,7 @@ from mnlaunch.data.template import ChatTemplate, UnusableRow
 from mnlaunch.data.turns import shared_start
 from mnlaunch.families.adapter import SavedAdapter
 from mnlaunch.findings import Failure, Finding
+from mnlaunch.job.option_types import as_list
 
 IGNORED = -100  # the label of a token that is not trained
 EXPANSION_KEY = "<expansion>"  # under which a standard row carries the `Expansion` of its images
@@ -132,7 +133,7 @@ class Model:
 
         Args:
             name: The model's folder or hub name.
-            options: TRL's options, of which `eos_token` and `chat_template_path` are applied.
+            options: TRL's options, of which `special_tokens`, `eos_token` and `chat_template_path` are applied.
             hub_options: Further arguments for `from_pretrained`, such as the revision.
             given: A script's own tokenizer or processor. It is copied, and not changed.
         """
@@ -140,13 +141,16 @@ class Model:
         processor = copy.deepcopy(given) if given is not None else load_processor(name, config, hub_options)
         tokenizer = processor.tokenizer if isinstance(processor, ProcessorMixin) else processor
         tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+        add_special_tokens(tokenizer, options)
         if eos := options.get("eos_token"):
             if eos not in tokenizer.get_vocab():
                 message = f"eos_token is {eos!r:.80}, which is no token of {name}."
-                raise Failure(Finding("invalid-value", message, "give the token that ends a turn, or remove it."))
+                raise Failure(
+                    Finding("invalid-value", message, "give a token that ends a turn, or add it to special_tokens.")
+                )
             tokenizer.eos_token = eos
         if template := options.get("chat_template_path"):
-            _take_template(tokenizer, template)
+            take_template(tokenizer, template)
         return cls(template or name, config, tokenizer, processor if isinstance(processor, ProcessorMixin) else None)
 
     @cached_property
@@ -204,9 +208,21 @@ def _load(
         raise Failure(Finding("path-missing", message, fix)) from None
 
 
-def _take_template(tokenizer: PreTrainedTokenizerBase, path: str) -> None:
+def add_special_tokens(tokenizer: PreTrainedTokenizerBase, options: Options) -> None:
+    """Applies `special_tokens`. A token that the tokenizer has already keeps its id."""
+    whole = tokenizer.get_added_vocab()
+    missing = [token for token in as_list(options.get("special_tokens") or []) if token not in whole]
+    tokenizer.add_tokens(missing, special_tokens=True)
+
+
+def is_template_file(path: str) -> bool:
+    """Whether `chat_template_path` names a file, and not a model."""
+    return path.endswith(TEMPLATE_SUFFIXES) or os.path.isfile(path)
+
+
+def take_template(tokenizer: PreTrainedTokenizerBase, path: str) -> None:
     """Applies `chat_template_path`: a file's template, or another model's with its added tokens and its end token."""
-    if path.endswith(TEMPLATE_SUFFIXES) or os.path.isfile(path):
+    if is_template_file(path):
         tokenizer.chat_template = _read_template(path)
         return
     source = _load(AutoTokenizer, path, "chat_template_path", {})

@@ -35,7 +35,7 @@ MAX_STEPS = 50  # fp16 skips steps until its loss scale fits
 
 # Options about the real data, or with effects outside the process. None bears on a training step's memory or time.
 _LEFT_OUT = re.compile(
-    r"(dataset|eval|save|hub|trackio|logging|warmup|lr_scheduler)(_.*)?|datasets|test_split_size|do_eval"
+    r"(dataset|eval|save|hub|trackio|logging|warmup|lr_scheduler|sample|early_stopping)(_.*)?|datasets|test_split_size|do_eval"
     r"|chat_template_path|(assistant|completion)_only_loss|(eos|pad)_token|resume_from_checkpoint|push_to_hub"
     r"|load_best_model_at_end|metric_for_best_model|greater_is_better|max_seq_length"
 )

@@ -269,6 +269,8 @@ def _caveats(setup: TrainingSetup) -> list[Finding]:
         doubts.append("Quantized weights are counted at the job's precision, so they take less than is shown.")
     elif setup.quantized:
         doubts.append("Each DP replica is taken to hold the quantized weights. At tp 1, ZeRO-3 can shard some formats.")
+    if job.train.get("freeze"):
+        doubts.append("The layers of train.freeze are counted as trained, so they take less than is shown.")
     if job.script:
         doubts.append(doubt_of_plan(job))
     if depends_on_micro_batch(job):

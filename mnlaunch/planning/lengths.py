@@ -17,7 +17,7 @@ from mnlaunch.job.schema import Job
 
 _DATA_OPTIONS = re.compile(
     r"dataset.*|(eval_)?packing.*|max_(seq_)?length|truncation_mode|test_split_size|eval_strategy"
-    r"|model_name_or_path|model_revision|chat_template_path|image_max_pixels"
+    r"|model_name_or_path|model_revision|chat_template_path|special_tokens|image_max_pixels"
 )
 # The longest of n rows is about 1 + _TAIL x ln(n) times the mean, in public sets of instructions, chats and tool calls.
 _TAIL = 0.65

@@ -372,12 +372,15 @@ class TrainingSetup:
             parameters += experts.converted(targets)
         if not targets and not parameters:
             targets = ("q_proj", "v_proj")
+        saved = module_names(train.get("lora_modules_to_save"))
+        if train.get("special_tokens"):  # they are taken to be new
+            saved = ("lm_head",) if self.model.tied else ("embed_tokens", "lm_head")
         has_dropout = scalar(str(train.get("lora_dropout", 0.05))) != 0
         lora = Lora(
             rank=_count(train.get("lora_r"), 16),
             targets=targets,
             dropout=has_dropout and not self.method.disables_dropout(self._method_options),
-            saved=module_names(train.get("lora_modules_to_save")),
+            saved=saved,
             parameters=parameters,
         )
         if any(lora.adapts(linear) for linear in self.model.linears):

@@ -1,4 +1,4 @@
-"""A model of a step's time. It ranks layouts; it does not predict a run's speed."""
+"""A model of a step's time. It ranks layouts well, and gives only a rough figure for a run's hours."""
 
 from dataclasses import dataclass
 

@@ -43,8 +43,30 @@ class JobArguments:
 
 
 @dataclass
-class DataArguments(ScriptArguments):
-    """TRL's options for the data set, and mnlaunch's for mixtures, checks and images."""
+class EverydayArguments:
+    """What would take a script in TRL: changes to the model, and what happens at each evaluation."""
+
+    special_tokens: list[str] | None = field(
+        default=None,
+        metadata={"help": "Added to the tokenizer. Their embeddings are trained and saved, also under LoRA."},
+    )
+    freeze: list[str] | None = field(
+        default=None,
+        metadata={"help": "Globs over the parameters or modules not to train. A leading ! takes some back."},
+    )
+    sample_prompts: list[str] | None = field(
+        default=None, metadata={"help": "Answered greedily at each evaluation, and logged."}
+    )
+    sample_max_new_tokens: int = field(default=128, metadata={"help": "The most tokens of such an answer."})
+    early_stopping_patience: int | None = field(
+        default=None, metadata={"help": "Stop after this many evaluations that do not improve metric_for_best_model."}
+    )
+    early_stopping_threshold: float = field(default=0.0, metadata={"help": "A smaller gain does not count as one."})
+
+
+@dataclass
+class DataArguments(EverydayArguments, ScriptArguments):
+    """TRL's options for the data set, and mnlaunch's own: those above, and those for mixtures, checks and images."""
 
     datasets: list[str] | None = field(
         default=None, metadata={"help": "A mixture in place of dataset_name: each entry is a path, or JSON."}

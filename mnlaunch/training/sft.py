@@ -4,7 +4,7 @@ import logging
 import os
 import pkgutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -29,6 +29,8 @@ from mnlaunch.training.flags import is_given
 from mnlaunch.training.launch import EngineSettings, launched_layout
 from mnlaunch.training.mesh import Mesh
 from mnlaunch.training.model.loading import read_config
+from mnlaunch.training.monitoring.early_stopping import EarlyStopping
+from mnlaunch.training.monitoring.samples import Samples
 from mnlaunch.training.options import DataArguments, parse_flags
 from mnlaunch.training.precision import compute_dtype
 from mnlaunch.training.process import rank_config, set_up_environment, this_rank
@@ -115,7 +117,15 @@ def make_trainer(args: TrainingArguments, model_args: ModelConfig, **trainer_arg
         check_context(trainer.train_dataset, trainer.model.config)
     if trainer.checkpoint_manager is None:
         trainer.add_callback(RecordRules(this_rank.input_options.get(row_rules.OPTION, row_rules.PRESENT)))
+    _add_evaluation_callbacks(trainer, this_rank.input_options)
     return trainer
+
+
+def _add_evaluation_callbacks(trainer: ParallelTrainer, options: Mapping[str, Any]) -> None:
+    if prompts := options.get("sample_prompts"):
+        trainer.add_callback(Samples(trainer, prompts, options["sample_max_new_tokens"], trainer.has_chats))
+    if patience := options.get("early_stopping_patience"):
+        trainer.add_callback(EarlyStopping(patience, options["early_stopping_threshold"], trainer.mesh))
 
 
 def _saved_adapter(

@@ -364,6 +364,10 @@ _BUILT_IN_NEEDS = (
         "add trackio to report_to",
         chosen_by="report_to",
     ),
+    Need(("sample_prompts",), _EVER_EVALUATES, "evaluations", _SET_EVAL_STRATEGY),
+    Need(("sample_max_new_tokens",), _on("sample_prompts"), "sample_prompts", "set sample_prompts"),
+    Need(("early_stopping_patience",), _EVALUATES, "evaluations", _SET_EVAL_STRATEGY),
+    Need(("early_stopping_threshold",), _on("early_stopping_patience"), "early_stopping_patience", "set that"),
     Need(("dataset_overlong",), _on("max_length"), "max_length", "set max_length"),
 )
 

@@ -13,7 +13,7 @@ from mnlaunch.job.layout import ARITHMETIC_CODES
 from mnlaunch.job.load import layout_of
 from mnlaunch.job.schema import Job
 from mnlaunch.methods import METHODS, needs_decoder
-from mnlaunch.validation import context_parallel, images, long_sequences, model, options, script, trl_scripts
+from mnlaunch.validation import context_parallel, everyday, images, long_sequences, model, options, script, trl_scripts
 from mnlaunch.validation.known_keys import section_findings
 
 # The refusals that another engine, tp, ZeRO stage or micro batch would lift.
@@ -75,7 +75,7 @@ def _variable_findings(job: Job) -> list[Finding]:
 def _built_in_trainer_findings(job: Job, config: ModelConfig | None) -> list[Finding]:
     """What the job's method cannot train. A user's script has options and a model of its own."""
     method = METHODS[job.method]
-    findings = options.trainer_findings(job)
+    findings = options.trainer_findings(job) + everyday.findings(job)
     if config:
         findings += model.trainer_findings(job, config)
         findings += images.findings(job, config)

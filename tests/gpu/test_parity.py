@@ -87,6 +87,14 @@ CASES = [
     case("experts-fsdp2", mixture("qwen3_moe"), fsdp2(tp=2), batch=ROUTERS_MICRO),
     case("latent-attention", mixture("deepseek_v3"), {"tp": 2, "sequence_parallel": True}),
     case("shared-expert-lora", mixture("qwen2_moe", **ALL_LINEAR), fsdp2(tp=2), batch=ROUTERS_MICRO),
+    case("cp4-packed-window", dense("gemma3_text", packing=True, max_length=37), {"cp": 4}, batch={"micro": 8}),
+    sample(
+        "cp2-host-activations",
+        dense("qwen3", activation_checkpointing_kwargs={"offload": True}),
+        {"cp": 2, "tp": 2},
+        batch={"micro": 8},
+    ),
+    case("cp2-fsdp2-dpo", pairs(), fsdp2(cp=2), batch={"micro": 4}),
     case("gptq", gptq, {"tp": 2}),
     case("nf4", nf4, {"tp": 2}),
 ]

@@ -41,3 +41,14 @@ def labels_already_made(args: Any) -> Iterator[None]:
         yield
     finally:
         args.assistant_only_loss = wanted
+
+
+@contextmanager
+def template_already_applied(args: Any) -> Iterator[None]:
+    """Inside, TRL does not see `chat_template_path`, and so leaves the tokenizer and the embeddings as they are."""
+    path = args.chat_template_path
+    args.chat_template_path = None
+    try:
+        yield
+    finally:
+        args.chat_template_path = path

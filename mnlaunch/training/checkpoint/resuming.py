@@ -27,6 +27,7 @@ from mnlaunch.training.process import this_rank
 
 # Other entries of a group can be state, as for FusedAdam and the schedule-free optimizers.
 _HYPERPARAMETERS = ("lr", "initial_lr", "weight_decay", "betas", "eps", "momentum", "bias_correction")
+_OWN_OPTIONS = ("dataset_rules", "dataset_overlong", "special_tokens", "freeze")  # the trainer's arguments lack them
 
 
 def recorded_options(
@@ -34,7 +35,7 @@ def recorded_options(
 ) -> dict[str, Any]:
     """The options that decide what is learnt, in the form that a manifest holds them."""
     values = {name: getattr(args, name) for name in options.RECORDED if hasattr(args, name)}
-    for name in ("dataset_rules", "dataset_overlong"):  # mnlaunch's own, which the trainer's arguments lack
+    for name in _OWN_OPTIONS:
         if name in this_rank.input_options:
             values[name] = this_rank.input_options[name]
     if method:

@@ -49,6 +49,7 @@ from mnlaunch.training.model.prepare import prepare_model
 from mnlaunch.training.model.tensor_parallel.plan import unwrapped
 from mnlaunch.training.model.tensor_parallel.splits import split_of
 from mnlaunch.training.model.towers import freeze_on_text
+from mnlaunch.training.monitoring import tracking
 from mnlaunch.training.monitoring.expert_load import ExpertLoad
 from mnlaunch.training.monitoring.guard import Guard, GuardAudit
 from mnlaunch.training.monitoring.layer_debug import LayerWatch
@@ -118,6 +119,8 @@ class ParallelTrainer(Trainer):
         if this_rank.script:
             script_checks.check_trainer(self, context.config)
 
+        if self._trl_inputs:
+            self._trl_inputs.finish(self.model)
         self.prepare_towers()
         if self.splits_head is None:
             self.splits_head = not any(own_method(type(self), name) for name in LOSS_METHODS)
@@ -243,6 +246,12 @@ class ParallelTrainer(Trainer):
         return False
 
     @property
+    def has_chats(self) -> bool:
+        """Whether mnlaunch has prepared its rows, and rendered some with the chat template."""
+        data = self._trl_inputs.data if self._trl_inputs else None
+        return data is not None and data.has_chats
+
+    @property
     def has_images(self) -> bool:
         """Whether mnlaunch has prepared its rows, and found images in them."""
         data = self._trl_inputs.data if self._trl_inputs else None
@@ -345,6 +354,7 @@ class ParallelTrainer(Trainer):
             checkpoint = Path(resume_from_checkpoint) if resume_from_checkpoint else None
             self._start_engine_and_resume(manager, checkpoint, is_stream=not has_length(train_dataloader))
 
+        tracking.continue_runs(self)
         self.balancer.start()
         self.guard.start(self.model, self.state.global_step)
         if self.rank_context.config.debug_layers:
@@ -411,7 +421,8 @@ class ParallelTrainer(Trainer):
         """For a subclass with a reference. The engine has started, and the model still has its first weights."""
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        if self.state.global_step >= self.state.max_steps:  # stock would train one step more from the last checkpoint
+        # Stock would train one step more from the checkpoint at which a run has ended, or has stopped early.
+        if self.state.global_step >= self.state.max_steps or self.control.should_training_stop:
             self.control.should_training_stop = True
             return
         if position := self._stream_position:  # stock would skip all steps so far in the stream's first epoch

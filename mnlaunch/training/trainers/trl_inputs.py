@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import is_peft_model
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, TrainingArguments
 from transformers.integrations import is_deepspeed_zero3_enabled
@@ -21,7 +22,7 @@ from mnlaunch.data.fitting import SHORTEST_PACK
 from mnlaunch.data.splits import Rows, report_findings
 from mnlaunch.data.tokenizing import adapters_processor, load_processor
 from mnlaunch.data.training_data import TrainingData
-from mnlaunch.families.adapter import SavedAdapter
+from mnlaunch.families.adapter import MERGE_FIRST, SavedAdapter
 from mnlaunch.families.config import ModelConfig
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.methods import MethodSpec
@@ -29,6 +30,7 @@ from mnlaunch.training.context import RankContext
 from mnlaunch.training.model.adapter import with_saved_adapter
 from mnlaunch.training.model.loading import check_model, hub_options, load_mapped, read_config, skeleton_of
 from mnlaunch.training.process import this_rank
+from mnlaunch.training.trainers.model_changes import ModelChanges
 from mnlaunch.validation.images import IMAGE_OPTIONS
 from mnlaunch.validation.packing import packing_option, packing_refusal
 
@@ -37,6 +39,8 @@ _OWN_DATA_OPTIONS = (
     "dataset_overlong",
     "dataset_skip_invalid",
     "dataset_streaming",
+    "freeze",
+    "special_tokens",
     row_rules.OPTION,
     *IMAGE_OPTIONS,
 )
@@ -67,6 +71,7 @@ class TRLInputs:
         self, method: MethodSpec, args: TrainingArguments, context: RankContext, arguments: dict[str, Any]
     ) -> None:
         self.data: TrainingData | None = None
+        self._changes = ModelChanges()
         self._method = method
         self._args = args
         self._context = context
@@ -100,6 +105,7 @@ class TRLInputs:
         if self._adapter and self._arguments.get("processing_class") is None:
             self._arguments["processing_class"] = adapters_processor(self._adapter, model, hub_options(self._options))
         if prepares_data:
+            self._plan_changes(model, config)
             self._prepare_rows(model)
         # TRL would forget a subfolder or a cache_dir, and ask for an image processor's libraries for text too.
         has_location = hub_options(self._options).keys() - {"trust_remote_code"}
@@ -113,10 +119,26 @@ class TRLInputs:
         with ExitStack() as patches:
             if self.data:
                 patches.enter_context(trl_loading.labels_already_made(self._args))
-            if skeleton is not None or self._adapter:
+            if self._changes.takes_template:
+                patches.enter_context(trl_loading.template_already_applied(self._args))
+            if skeleton is not None or self._adapter or self._changes.changes_weights:
                 load = partial(self._load, skeleton=skeleton)
                 patches.enter_context(trl_loading.loading_with(self._method.stock_trainer, load))
             yield
+
+    def _plan_changes(self, model: str, config: PreTrainedConfig) -> None:
+        options = data_options(self._args, self._method)
+        self._changes = ModelChanges.of(model, config, options, hub_options(self._options), self._arguments)
+        if self._changes.processor is not None:
+            self._arguments["processing_class"] = self._changes.processor
+        if self._adapter and self._changes.new_ids:
+            message = f"special_tokens has new tokens, and the adapter in {self._adapter.folder} has no room for them."
+            raise Failure(Finding("contradiction", message, f"remove them, or {MERGE_FIRST}"))
+
+    def finish(self, model: nn.Module) -> None:
+        """Takes the model as TRL has left it, with any adapter."""
+        if is_peft_model(model):
+            self._changes.apply_to_adapter(model)
 
     def _load(self, name: str, skeleton: PreTrainedModel | None) -> nn.Module:
         """Loads a model in TRL's place: mapped if there is a `skeleton`, and with the saved adapter if there is one."""
@@ -124,6 +146,7 @@ class TRLInputs:
             model = create_model_from_path(name, **self._options | {"device_map": None})
         else:
             model = load_mapped(name, self._options, skeleton)
+        self._changes.apply(model, self._arguments.get("peft_config"))
         if self._adapter is None:
             return model
         is_partitioned = is_deepspeed_zero3_enabled() and skeleton is None and not getattr(model, "is_quantized", False)

@@ -1,0 +1,340 @@
+"""New tokens, frozen layers, sample generations and early stopping, against one stock process."""
+
+import json
+import re
+import shutil
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mnlaunch.findings import Failure, UsageError
+from mnlaunch.job.load import job_from
+from mnlaunch.validation.validate import validate
+from tests.support.families import LORA
+from tests.support.interruptions import stop_after
+from tests.support.preferences import Preferences
+from tests.support.workload import GLOBAL_BATCH, Workload
+
+TOKENS = ["<tool>", "</tool>"]
+EVAL = {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 4}
+SAVES = {"save_strategy": "steps", "save_steps": 2}
+TP, FSDP2, ZERO3 = {"tp": 2}, {"engine": "fsdp2"}, {}
+
+
+def swept(*values):
+    return pytest.param(*values, marks=pytest.mark.sweep)
+
+
+def train_stock(work, output, change_model=None, change_adapter=None, tokenizer=None):
+    """One process of TRL's trainer, on a model that `change_model` has changed by hand. Returns the trainer."""
+    from unittest import mock
+
+    import transformers
+    import trl
+
+    from mnlaunch.verify import parity
+
+    source = work.folder / "changed"
+    model = transformers.AutoModelForCausalLM.from_pretrained(work.model)
+    if change_model:
+        change_model(model)
+    model.save_pretrained(source)
+    (tokenizer or transformers.AutoTokenizer.from_pretrained(work.model)).save_pretrained(source)
+    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    stock_config, stock_trainer = trl.get_peft_config, parity._decoder_trainer
+    trainers = []
+
+    def adapter(model_args):
+        config = stock_config(model_args)
+        if config and change_adapter:
+            change_adapter(config)
+        return config
+
+    def trainer(*arguments):
+        trainers.append(stock_trainer(*arguments))
+        for name, parameter in trainers[0].model.named_parameters():
+            parameter.requires_grad &= name not in frozen
+        return trainers[0]
+
+    with mock.patch.object(trl, "get_peft_config", adapter), mock.patch.object(parity, "_decoder_trainer", trainer):
+        parity.train_stock(work.train | {"model_name_or_path": str(source)}, GLOBAL_BATCH, output, None, work.method)
+    return trainers[0]
+
+
+def assert_same(ours, stock):
+    from mnlaunch.verify.parity import Differences
+
+    differences = Differences.between(ours, stock)
+    assert not differences.beyond_limits(), differences
+
+
+# New tokens
+
+
+def with_new_tokens(work):
+    """Writes the tokens into every row, and returns what a stock process needs: a tokenizer, and two changes."""
+    import torch
+    import transformers
+
+    for file in work.data.iterdir():
+        rows = [json.loads(line) for line in file.read_text().splitlines()]
+        for row in rows:
+            key = "chosen" if "chosen" in row else "text"
+            row[key] = f" <tool> {row[key]} </tool>"
+        file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
+    earlier = len(tokenizer)
+    tokenizer.add_tokens(TOKENS, special_tokens=True)
+    is_tied = transformers.AutoConfig.from_pretrained(work.model).tie_word_embeddings
+
+    @torch.no_grad()
+    def resize(model):
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            layer.weight[earlier:] = layer.weight[:earlier].mean(0).bfloat16().float()
+
+    def save_embeddings(config):
+        config.modules_to_save = ["embed_tokens", "lm_head"]
+        config.ensure_weight_tying = is_tied
+
+    return {"change_model": resize, "change_adapter": save_embeddings, "tokenizer": tokenizer}
+
+
+@pytest.mark.parametrize(
+    ("kind", "tied", "train", "parallel"),
+    [
+        (Workload, True, LORA, TP),
+        (Workload, False, {}, ZERO3),
+        swept(Workload, True, LORA, ZERO3),
+        swept(Workload, True, LORA, FSDP2),
+        swept(Workload, False, LORA, FSDP2 | TP),
+        swept(Workload, True, {}, TP | {"cp": 2}),
+        swept(Preferences, False, {}, TP),
+        swept(Preferences, True, LORA, FSDP2),
+    ],
+)
+def test_special_tokens_are_trained_saved_and_exported(pool, tmp_path, kind, tied, train, parallel):
+    import torch
+    import transformers
+    from typer.testing import CliRunner
+
+    from mnlaunch.cli.app import app
+    from mnlaunch.verify import tiny
+
+    work = kind(tmp_path, tiny.llama(tie_word_embeddings=tied), rows=21, max_steps=4, **train)
+    stock = train_stock(work, tmp_path / "stock", **with_new_tokens(work))
+    job = work.data_of_job(tmp_path, parallel=parallel, train={"special_tokens": TOKENS, **SAVES})
+    pool.run(job, stop_after, step=2)
+    pool.run(job)
+    assert_same(tmp_path / "out", tmp_path / "stock")
+
+    result = CliRunner().invoke(app, ["export", str(tmp_path / "out"), str(tmp_path / "exported")])
+    assert result.exit_code == 0, result.output
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "exported")("<tool> w7 </tool>", return_tensors="pt")
+    assert ids.input_ids.tolist() == [[101, 7, 102]]
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "exported", dtype=torch.float32)
+    torch.testing.assert_close(exported(ids.input_ids).logits, stock.model(ids.input_ids).logits, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("train", [LORA, swept({})], ids=["lora", "full"])
+def test_a_templates_new_tokens_are_learnt_alike_on_every_layout(pool, tmp_path, train):
+    import transformers
+
+    from mnlaunch.verify import tiny
+
+    work = Workload(tmp_path, tiny.llama(tie_word_embeddings=True), "chat", rows=21, max_steps=3, **train)
+    instruct = transformers.AutoTokenizer.from_pretrained(work.model)
+    instruct.add_special_tokens({"eos_token": "<|end|>"})
+    instruct.chat_template = instruct.chat_template.replace("</s>", "<|end|>")
+    instruct.save_pretrained(tmp_path / "instruct")
+    template = {"chat_template_path": str(tmp_path / "instruct")}
+
+    def resize(model):
+        model.resize_token_embeddings(102, mean_resizing=False)
+        weight = model.get_input_embeddings().weight.data
+        weight[101] = weight[:101].mean(0).bfloat16().float()
+
+    def save_embeddings(config):
+        config.modules_to_save = ["embed_tokens", "lm_head"]
+        config.ensure_weight_tying = True
+
+    if train:
+        train_stock(work, tmp_path / "stock", resize, save_embeddings, instruct)
+    pool.run(work.data_of_job(tmp_path, parallel=TP | FSDP2, train=template))
+
+    assert_same(tmp_path / "out", tmp_path / "stock" if train else work.reference(**template))
+    saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert (saved.eos_token_id, saved.chat_template) == (101, instruct.chat_template)
+
+
+def test_spare_rows_of_an_embedding_are_used_and_kept():
+    import torch
+    import transformers
+
+    from mnlaunch.training.model.new_tokens import add_embeddings
+    from mnlaunch.verify import tiny
+
+    model = transformers.LlamaForCausalLM(tiny.llama(vocab_size=12))
+    before = model.lm_head.weight.detach().clone()
+    add_embeddings(model, [9, 10])
+    changed = (model.lm_head.weight != before).any(1).nonzero().flatten().tolist()
+    assert changed == [9, 10]
+    torch.testing.assert_close(model.lm_head.weight[9], before[:9].mean(0), atol=1e-3, rtol=0)
+
+
+def test_data_counts_a_special_token_as_one(data):
+    rows = [{"text": "<tool>ab"}]
+    plain, special = data.preview(rows), data.preview(rows, special_tokens="<tool>")
+    assert plain.to_dict() != special.to_dict()
+    assert "<tool>" in json.dumps(special.to_dict())
+
+
+# Frozen layers
+
+FREEZE = ["model.layers.0.*", "!*.0.mlp.down_proj", "model.embed_tokens"]
+
+
+def is_frozen(name):
+    return "embed_tokens" in name or ("layers.0." in name and "down_proj" not in name)
+
+
+@pytest.mark.parametrize(
+    ("kind", "train", "before", "after"),
+    [
+        (Workload, {}, TP, ZERO3),
+        swept(Workload, {}, FSDP2, FSDP2 | TP),
+        swept(Workload, {}, {"zero_stage": 1}, {"zero_stage": 2, "cp": 2}),
+        swept(Workload, LORA, ZERO3, TP),
+        swept(Preferences, LORA, FSDP2, FSDP2),
+        swept(Preferences, {}, TP, TP),
+    ],
+)
+def test_frozen_layers_stay_as_they_are_across_a_resume(pool, tmp_path, kind, train, before, after):
+    work = kind(tmp_path, rows=21, max_steps=4, **train)
+
+    def freeze(model):
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad = bool(train) or not is_frozen(name)
+
+    train_stock(work, tmp_path / "stock", freeze, lambda config: vars(config).update(layers_to_transform=[1]))
+    options = {"freeze": FREEZE, **SAVES}
+    pool.run(work.data_of_job(tmp_path, parallel=before, train=options), stop_after, step=2)
+    with pytest.raises(Failure, match="freeze was"):
+        pool.run(work.data_of_job(tmp_path, parallel=after, train=options | {"freeze": FREEZE[:1]}))
+    pool.run(work.data_of_job(tmp_path, parallel=after, train=options))
+    assert_same(tmp_path / "out", tmp_path / "stock")
+
+
+@pytest.mark.parametrize(
+    ("patterns", "adapter", "says"),
+    [
+        (["model.layers.7.*"], None, "matches no parameter.*model.embed_tokens.weight"),
+        (["*"], None, "no layer to train"),
+        (["*", "!lm_head"], {}, "no layer to train"),
+        (["lm_head"], {"modules_to_save": ["lm_head"]}, "freeze covers lm_head, which the adapter trains"),
+    ],
+)
+def test_a_freeze_that_cannot_be_meant_is_refused(patterns, adapter, says):
+    import peft
+    import transformers
+
+    from mnlaunch.training.model import freezing
+    from mnlaunch.verify import tiny
+
+    model = transformers.LlamaForCausalLM(tiny.llama())
+    config = None if adapter is None else peft.LoraConfig(**adapter)
+    with pytest.raises(Failure) as refusal:
+        freezing.freeze(model, patterns, config)
+        freezing.check_adapter(peft.get_peft_model(model, config), patterns)
+    assert re.search(says, str(refusal.value.findings[0]).replace("\n", " "))
+
+
+# Sample generations
+
+PROMPTS = ["w5 w6 w7 w8", "w9"]
+
+
+@pytest.mark.parametrize(
+    ("form", "train", "parallel"),
+    [
+        ("chat", LORA, TP),
+        swept("text", {}, ZERO3),
+        swept("text", {}, TP | FSDP2 | {"sequence_parallel": True}),
+        swept("chat", LORA, FSDP2 | {"cp": 2}),
+        swept("text", {}, {"tp": 4, "sequence_parallel": True, "zero_stage": 1, "mlp_tiles": 2}),
+    ],
+)
+def test_samples_are_one_process_answers_and_leave_the_training_alone(pool, tmp_path, form, train, parallel):
+    work = Workload(tmp_path, form=form, rows=21, max_steps=4, **EVAL, **train)
+    stock = train_stock(work, tmp_path / "stock")
+    options = {"sample_prompts": PROMPTS, "sample_max_new_tokens": 6, **SAVES}
+    job = work.data_of_job(tmp_path, parallel=parallel, train=options)
+    pool.run(job)
+    shutil.rmtree(tmp_path / "out/checkpoint-4")
+    pool.run(job)
+
+    assert_same(tmp_path / "out", tmp_path / "stock")
+    lines = [json.loads(line) for line in (tmp_path / "out/mnlaunch/samples.jsonl").read_text().splitlines()]
+    assert [(line["step"], line["prompt"]) for line in lines] == [(step, text) for step in (2, 4) for text in PROMPTS]
+    tokenizer = stock.processing_class
+    for line in lines[2:]:
+        text = f"user {line['prompt']} assistant" if form == "chat" else line["prompt"]
+        ids = tokenizer(text, return_tensors="pt").input_ids
+        tokens = stock.model.eval().generate(input_ids=ids, max_new_tokens=6, do_sample=False)
+        assert line["answer"] == tokenizer.decode(tokens[0, ids.shape[1] :])
+    assert "Sample at step 4: 'w9' -> " in pool.log
+
+
+# Early stopping
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.lists(st.integers(0, 6), min_size=1, max_size=8), st.sampled_from([0, 1.5]))
+def test_patience_is_counted_as_transformers_counts_it(values, threshold):
+    from types import SimpleNamespace
+
+    from transformers import EarlyStoppingCallback
+
+    from mnlaunch.training.monitoring.early_stopping import evaluations_without_gain
+
+    stock = EarlyStoppingCallback(99, threshold)
+    for seen, value in enumerate(values):
+        state = SimpleNamespace(best_metric=min(values[:seen], default=None))
+        stock.check_metric_value(SimpleNamespace(greater_is_better=False), state, None, value)
+    assert evaluations_without_gain(values, threshold) == stock.early_stopping_patience_counter
+
+
+@pytest.mark.parametrize("parallel", [TP, swept(FSDP2)])
+def test_early_stopping_keeps_its_count_across_a_resume_and_stays_stopped(pool, workload, tmp_path, parallel):
+    from mnlaunch.verify.parity import read_metrics
+
+    # No evaluation after the first gains 100, so the third ends the run.
+    options = {"early_stopping_patience": 2, "early_stopping_threshold": 100, "max_steps": 12, **EVAL, **SAVES}
+    job = workload.data_of_job(tmp_path, parallel=parallel, train=options)
+    pool.run(job, stop_after, step=4)
+    for _ in range(2):
+        pool.run(job)
+        assert "Stopping early at step 6: eval_loss has not improved in 2 evaluations" in pool.log
+        assert [line["step"] for line in read_metrics(tmp_path / "out")] == [1, 2, 3, 4, 5, 6]
+        assert (tmp_path / "out/model.safetensors").exists()
+
+    wrong = options | {"metric_for_best_model": "f1"}
+    with pytest.raises(Failure, match="watches eval_f1, and the evaluation gives"):
+        pool.run(workload.data_of_job(tmp_path / "wrong", parallel=parallel, train=wrong))
+
+
+@pytest.mark.parametrize(
+    ("train", "says"),
+    [
+        ({"early_stopping_patience": 2}, "does nothing without evaluations"),
+        ({"sample_prompts": "Hello"}, "does nothing without evaluations"),
+        ({"early_stopping_patience": 0, **EVAL}, "is 0"),
+        ({"early_stopping_threshold": 0.1, **EVAL}, "without early_stopping_patience"),
+        ({"sample_prompts": ["Hello"] * 65, **EVAL}, "too long"),
+        ({"special_tokens": ["<a>", ""]}, "empty entry"),
+    ],
+)
+def test_what_is_refused_before_the_queue(train, says):
+    with pytest.raises(UsageError, match=says):
+        validate(job_from({"train": {"model_name_or_path": "a/b", "dataset_name": "c/d", **train}}), files=False)
