@@ -185,9 +185,8 @@ def test_spare_rows_of_an_embedding_are_used_and_kept():
 
 def test_data_counts_a_special_token_as_one(data):
     rows = [{"text": "<tool>ab"}]
-    plain, special = data.preview(rows), data.preview(rows, special_tokens="<tool>")
-    assert plain.to_dict() != special.to_dict()
-    assert "<tool>" in json.dumps(special.to_dict())
+    (plain,), (special,) = data.preview(rows).rows, data.preview(rows, special_tokens="<tool>").rows
+    assert plain.tokens - special.tokens == len("<tool>") - 1
 
 
 # Frozen layers

@@ -3,9 +3,16 @@
 import pytest
 
 from tests.support import runs
+from tests.support.hosts import Network
 
 pytest.importorskip("tensorboard")
 pytest.importorskip("wandb")
+
+
+@pytest.fixture
+def two():
+    with Network(2) as network:
+        yield network
 
 
 def test_a_restart_continues_the_run(two, workload, tmp_path):
