@@ -26,7 +26,7 @@ def lora_job(tokens, more=""):
 
 @pytest.mark.parametrize(
     ("tokens", "checkpointing", "interval", "tiles"),
-    [(4096, False, 1, 1), (20480, True, 3, 1), (65536, True, 1, 1), (163840, True, 1, 2)],
+    [(4096, False, 1, 1), (20480, True, 3, 1), (65536, True, 1, 1), (163840, True, 1, 1), (393216, True, 1, 2)],
 )
 def test_it_recomputes_as_little_as_fits_and_writes_that(tmp_path, tokens, checkpointing, interval, tiles):
     best = plan(tmp_path, lora_job(tokens), "--write")["recommended"]
@@ -36,6 +36,7 @@ def test_it_recomputes_as_little_as_fits_and_writes_that(tmp_path, tokens, check
     assert plan(tmp_path, None)["current"] == best
     written = (tmp_path / "job.yaml").read_text()
     assert ("every_n_layers" in written, "mlp_tiles" in written) == (interval > 1, tiles > 1)
+    assert best["offloads_activations"] == ("offload: true" in written) == (tokens > 100_000)
 
 
 @pytest.mark.parametrize("key", ["activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"])

@@ -129,7 +129,7 @@ def test_special_tokens_are_trained_saved_and_exported(pool, tmp_path, kind, tie
     pool.run(job)
     assert_same(tmp_path / "out", tmp_path / "stock")
 
-    result = CliRunner().invoke(app, ["export", str(tmp_path / "out"), str(tmp_path / "exported")])
+    result = CliRunner().invoke(app, ["export", str(tmp_path / "out"), "--out", str(tmp_path / "exported")])
     assert result.exit_code == 0, result.output
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "exported")("<tool> w7 </tool>", return_tensors="pt")
     assert ids.input_ids.tolist() == [[101, 7, 102]]
@@ -185,8 +185,8 @@ def test_spare_rows_of_an_embedding_are_used_and_kept():
 
 def test_data_counts_a_special_token_as_one(data):
     rows = [{"text": "<tool>ab"}]
-    (plain,), (special,) = data.preview(rows).rows, data.preview(rows, special_tokens="<tool>").rows
-    assert plain.tokens - special.tokens == len("<tool>") - 1
+    plain, special = data.preview(rows), data.preview(rows, special_tokens="<tool>")
+    assert plain.longest - special.longest == len("<tool>") - 1
 
 
 # Frozen layers
@@ -219,7 +219,7 @@ def test_frozen_layers_stay_as_they_are_across_a_resume(pool, tmp_path, kind, tr
     train_stock(work, tmp_path / "stock", freeze, lambda config: vars(config).update(layers_to_transform=[1]))
     options = {"freeze": FREEZE, **SAVES}
     pool.run(work.data_of_job(tmp_path, parallel=before, train=options), stop_after, step=2)
-    with pytest.raises(Failure, match="freeze was"):
+    with pytest.raises(Failure, match="set the model, freeze and"):
         pool.run(work.data_of_job(tmp_path, parallel=after, train=options | {"freeze": FREEZE[:1]}))
     pool.run(work.data_of_job(tmp_path, parallel=after, train=options))
     assert_same(tmp_path / "out", tmp_path / "stock")

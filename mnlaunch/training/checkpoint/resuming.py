@@ -104,7 +104,7 @@ def _other_run(checkpoint: Path, saved: Manifest, now: Manifest) -> Finding | No
         fix = "raise max_steps or num_train_epochs, or take the model of an earlier checkpoint with `mnlaunch export`."
     elif saved.parameters and unmatched:
         message = f"{checkpoint} and this job train different parameters: only one of them has {min(unmatched)}."
-        fix = f"set the model and the LoRA options back, or {options.START_AFRESH}"
+        fix = f"set the model, freeze and the LoRA options back, or {options.START_AFRESH}"
     else:
         return None
     return Finding("checkpoint-mismatch", message, fix)

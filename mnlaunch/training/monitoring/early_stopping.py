@@ -34,16 +34,15 @@ class EarlyStopping(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._decide(args, state, control)
 
-    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._decide(args, state, control)
-
-    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        """Only now has every evaluation set of the last step been logged."""
-        last = [entry for entry in state.log_history[-8:] if entry["step"] == state.global_step]
-        logged = sorted({name for entry in last for name in entry if name.startswith("eval_")})
-        if logged and not any(_metric(args) in entry for entry in state.log_history):
-            message = f"Early stopping watches {_metric(args)}, and the evaluation gives {listed(logged)}."
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: dict[str, float], **_: Any
+    ) -> None:
+        # Of several evaluation sets, each has a call, and metrics with its own name in them.
+        may_be_another_sets = args.metric_for_best_model and "eval_loss" not in metrics
+        if _metric(args) not in metrics and not may_be_another_sets:
+            message = f"Early stopping watches {_metric(args)}, and the evaluation gives {listed(list(metrics))}."
             raise Failure(Finding("invalid-value", message, "set metric_for_best_model to one of those."))
+        self._decide(args, state, control)
 
     def _decide(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
         metric = _metric(args)
