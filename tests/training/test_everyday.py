@@ -186,7 +186,7 @@ def test_spare_rows_of_an_embedding_are_used_and_kept():
 def test_data_counts_a_special_token_as_one(data):
     rows = [{"text": "<tool>ab"}]
     plain, special = data.preview(rows), data.preview(rows, special_tokens="<tool>")
-    assert plain.longest - special.longest == len("<tool>") - 1
+    assert plain.splits["train"].sequence_length - special.splits["train"].sequence_length == len("<tool>") - 1
 
 
 # Frozen layers
