@@ -7,7 +7,7 @@ from mnlaunch.check.importing.tools import axolotl_keys as keys
 from mnlaunch.check.importing.tools import common
 from mnlaunch.check.importing.tools.axolotl_data import carry_data
 from mnlaunch.check.importing.tools.config import ToolConfig, refuse
-from mnlaunch.check.importing.tools.freezing import freeze_all_but, globs_of_pattern
+from mnlaunch.check.importing.tools.freezing import freeze_all_but, glob_of_pattern
 from mnlaunch.check.setups import LaunchSetup
 from mnlaunch.job import train
 
@@ -240,12 +240,12 @@ def _carry_frozen(config: ToolConfig) -> None:
     at = config.take("unfrozen_parameters")
     if at:
         patterns = at.value if isinstance(at.value, list) else [at.value]
-        globs = [globs_of_pattern(str(pattern)) for pattern in patterns]
+        globs = [glob_of_pattern(str(pattern)) for pattern in patterns]
         if None in globs or config.has("adapter"):
             reason = "it cannot be written as globs over the model's own weights, so it freezes nothing in the job"
             config.draft.skip(at, reason, "set train.freeze.")
         else:
-            freeze_all_but(config.draft, [glob for group in globs for glob in group or ()], at)
+            freeze_all_but(config.draft, [glob for glob in globs if glob], at)
     if config.is_on("freeze_mm_modules") and config.has("processor_type"):  # on text alone, a job always does that
         config.draft.set("train.freeze_vision_tower", True, config.take("freeze_mm_modules"))
 
@@ -262,7 +262,8 @@ def _carry_tokens(config: ToolConfig) -> None:
             draft.skip(at, "TRL's DPO takes the tokenizer's own", "set it in the SFT job that makes the model.")
             continue
         draft.set(f"train.{name}", section.text(name), at)
-        common.add_special_tokens(draft, [section.text(name)], at)
+        if section.text(name) not in keys.TOKENS_OF_MODELS:
+            common.add_special_tokens(draft, [section.text(name)], at)
     for name in ("bos_token", "unk_token"):
         if at := section.take(name):
             draft.skip(at, "the job keeps the tokenizer's own, which may be the same")
@@ -320,7 +321,10 @@ def _carry_evaluation(config: ToolConfig, has_rows: bool) -> None:
     common.evaluate_at_least_each_epoch(draft, config.take("test_datasets", "val_set_size"))
     config.copy(keys.SAME_WITH_EVALUATION)
     config.keep_defaults({"train.per_device_eval_batch_size": draft.get("batch.micro")})
-    if draft.get("train.early_stopping_patience"):
+    eval_steps = config.number("eval_steps")
+    save_steps = config.number("save_steps")
+    saves_at_evaluations = eval_steps and save_steps and save_steps % eval_steps == 0
+    if draft.get("train.early_stopping_patience") and saves_at_evaluations:
         draft.set("train.load_best_model_at_end", True, config.take("early_stopping_patience"))
     if draft.get("train.save_strategy") == "best":
         config.keep_defaults({"train.metric_for_best_model": "loss"})

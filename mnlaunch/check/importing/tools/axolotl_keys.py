@@ -100,6 +100,16 @@ TRACKERS = {
     ),
 }
 
+# End and padding tokens that jobs name because their model has them. Any other is added to the tokenizer.
+TOKENS_OF_MODELS = (
+    "</s>",
+    "<unk>",
+    "<eos>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|finetune_right_pad_id|>",
+)
 # The older switches for `attn_implementation`.
 ATTENTION_SWITCHES = {
     "flash_attention": "flash_attention_2",

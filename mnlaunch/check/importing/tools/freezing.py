@@ -5,13 +5,12 @@ import re
 from mnlaunch.check.importing.draft import Draft
 from mnlaunch.check.sources import Setting
 
-_MAX_GLOBS = 100
 # One piece of the regular expressions that have a glob: a class of digits, any text, or a plain character.
 _PIECE = re.compile(r"(?P<digits>\[[\d-]+\]|\\d|\[\\d\])(?P<repeats>\+)?|(?P<any>\.\+)|\\?(?P<char>[\w.-])")
 
 
-def globs_of_pattern(pattern: str) -> list[str] | None:
-    """The globs that match what one of Axolotl's patterns matches, or None if it is no simple one.
+def glob_of_pattern(pattern: str) -> str | None:
+    """The glob for one of Axolotl's patterns, in a model of fewer than 100 layers. None if it is no simple pattern.
 
     Such a pattern is a regular expression for the start of a name, in which a dot is a dot unless a + follows.
     """
@@ -19,20 +18,24 @@ def globs_of_pattern(pattern: str) -> list[str] | None:
     body = pattern.removeprefix("^").removesuffix("$")
     if ending:
         body = body.removesuffix(".*")
-    globs = [""]
+    glob = ""
     position = 0
     while position < len(body):
         piece = _PIECE.match(body, position)
-        if not piece or len(globs) > _MAX_GLOBS:
+        if not piece:
             return None
         position = piece.end()
-        if piece["digits"]:
-            digit = "[0-9]" if "d" in piece["digits"] else piece["digits"]
-            choices = [digit, digit * 2, digit * 3] if piece["repeats"] else [digit]
+        if not piece["digits"]:
+            glob += piece["char"] or "?*"
+            continue
+        digit = "[0-9]" if "d" in piece["digits"] else piece["digits"]
+        if not piece["repeats"] or glob[-1:].isdigit():
+            glob += digit
+        elif digit == "[0-9]":
+            glob += f"{digit}*"
         else:
-            choices = [piece["char"] or "?*"]
-        globs = [glob + choice for glob in globs for choice in choices]
-    return [glob + ending for glob in globs]
+            return None
+    return glob + ending
 
 
 def freeze_all_but(draft: Draft, globs: list[str], at: Setting) -> None:

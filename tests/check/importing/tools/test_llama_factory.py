@@ -28,6 +28,14 @@ def test_its_command_gives_the_cluster_and_overrides():
     assert (job.train["learning_rate"], "use_peft" in job.train) == (1e-5, False)
 
 
+def test_freeze_trains_the_last_layers():
+    Path("model").mkdir()
+    sizes = '"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "vocab_size": 100'
+    Path("model/config.json").write_text(f'{{"model_type": "llama", "num_hidden_layers": 12, {sizes}}}')
+    file = write_llama_factory(model_name_or_path="model", finetuning_type="freeze", freeze_trainable_modules="mlp")
+    assert imported(file).job.train["freeze"] == ["*", "!*.10.mlp*", "!*.11.mlp*"]
+
+
 def test_dpo():
     job = imported(write_llama_factory(PAIRS, stage="dpo", pref_beta=0.3, pref_ftx=0.5)).job
     assert (job.method, job.train["beta"], job.train["learning_rate"]) == ("dpo", 0.3, 5e-5)
