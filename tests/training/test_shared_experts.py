@@ -21,6 +21,7 @@ from tests.support.families import ALL_LINEAR, LORA
 from tests.support.interruptions import stop_after
 from tests.support.preferences import Preferences
 from tests.support.scripts import SCRIPTS, as_script
+from tests.support.workload import merged
 
 LAYOUTS = {
     "zero3": {"tp": 2, "zero_stage": 3},
@@ -281,3 +282,28 @@ def test_peers_draw_the_same_dropout_exactly_where_they_have_the_same_input(pool
     first, second, *_ = pool.run(work.data_of_job(tmp_path, parallel=LAYOUTS["zero3-sp"]), dropout_masks)
     assert len(first) == len(_AROUND_EXPERTS)
     assert {name for name in first if first[name] != second[name]} == {"o_proj", "down_proj"}
+
+
+_GATHERS_AGAIN = {"zero_optimization": {"stage3_max_live_parameters": 1000, "stage3_max_reuse_distance": 0}}
+
+
+@pytest.mark.parametrize(
+    ("options", "sections"),
+    [
+        ("full", {"deepspeed": _GATHERS_AGAIN}),
+        ("all-linear", {"deepspeed": _GATHERS_AGAIN}),
+        ("dora", {}),
+        ("saved-router", {}),
+        ("full", {"parallel": {"offload": "optimizer"}}),
+    ],
+    ids=["gathers-again", "lora", "frozen-router", "saved-router", "offload"],
+)
+@pytest.mark.sweep
+def test_in_bf16_zero3_trains_with_the_routers_that_it_keeps_in_fp32(pool, tmp_path, options, sections):
+    """Each token uses all experts, so rounding changes no routing."""
+    every_expert = {"num_experts_per_tok": 9, "topk_group": 3}
+    work = workload_of("deepseek_v3", tmp_path, every_expert, max_steps=3, warmup_steps=0, **OPTIONS[options])
+    pool.run(merged(work.data_of_job(tmp_path, parallel=LAYOUTS["zero3-sp"], precision="bf16"), sections))
+    differences = work.differences(tmp_path / "out")
+    assert differences.loss < 10 * 2**-8
+    assert differences.grad_norm < 8 * 2**-8
