@@ -153,17 +153,17 @@ def stop_as_on_a_signal(argv, step):
     class Supervision(TrainerCallback):
         """What the agent's callback does once the ranks have agreed on a step."""
 
-        stops_run = False
+        must_save = False
 
         def move_to_end(self, handler):
             pass
 
         def on_step_end(self, args, state, control, **_):
-            self.stops_run = state.global_step >= step
-            control.should_save |= self.stops_run
+            self.must_save = state.global_step >= step
+            control.should_save |= self.must_save
 
         def on_save(self, args, state, control, **_):
-            if self.stops_run:
+            if self.must_save:
                 raise StoppedError
 
     trainer = sft.prepare(argv)

@@ -603,9 +603,12 @@ class ParallelTrainer(Trainer):
     # Saving
 
     def _owes_a_save(self) -> bool:
-        """Whether a signal or the clock asks for a checkpoint of this step that a run can resume from."""
-        stops_on_signal = self._supervision is not None and self._supervision.stops_run
-        return stops_on_signal or self._save_timer.is_due
+        """Whether supervision or the clock asks for a checkpoint of this step that a run can resume from."""
+        return self._is_save_awaited() or self._save_timer.is_due
+
+    def _is_save_awaited(self) -> bool:
+        """Whether a signal, `mnlaunch stop` or `mnlaunch save` waits for this step's checkpoint."""
+        return self._supervision is not None and self._supervision.must_save
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         manager = self.checkpoint_manager
@@ -613,10 +616,9 @@ class ParallelTrainer(Trainer):
             self._stock_checkpoints.save(partial(super()._save_checkpoint, *args, **kwargs), self.state)
             return
         self.store_flos()
-        stops_on_signal = self._supervision is not None and self._supervision.stops_run
-        is_last = self.control.should_training_stop or stops_on_signal or not self.is_in_train
+        is_last = self.control.should_training_stop or not self.is_in_train
         callbacks = self.callback_handler.callbacks
-        must_block = is_last or self.adds_to_checkpoints
+        must_block = is_last or self._is_save_awaited() or self.adds_to_checkpoints
         tokens = self.count_tokens()
         needs_state = self._owes_a_save()
         checkpoint = manager.save(self._write_own_files, callbacks, self.control, tokens, must_block, needs_state)
