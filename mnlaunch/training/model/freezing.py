@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from mnlaunch.findings import Failure, Finding, listed
 
@@ -51,11 +52,9 @@ def freeze(model: PreTrainedModel, patterns: Sequence[str], peft_config: Any = N
         for parameter in frozen:
             parameter.requires_grad_(False)
         return
-    layers = {path: module for path, module in model.named_modules() if getattr(module, "weight", None) is not None}
-    excluded = [path for path, module in layers.items() if module.weight in frozen]
-    adaptable = [path for path, module in layers.items() if module.weight.ndim != 1 and module.weight not in frozen]
-    vocabulary = (model.get_input_embeddings(), model.get_output_embeddings())
-    if all(layers[path] in vocabulary for path in adaptable):
+    linears = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+    excluded = [path for path, linear in linears.items() if linear.weight in frozen]
+    if all(linear.weight in frozen or linear is model.get_output_embeddings() for linear in linears.values()):
         raise _nothing_left()
     peft_config.exclude_modules = excluded
 
