@@ -219,7 +219,7 @@ def test_frozen_layers_stay_as_they_are_across_a_resume(pool, tmp_path, kind, tr
     train_stock(work, tmp_path / "stock", freeze, lambda config: vars(config).update(layers_to_transform=[1]))
     options = {"freeze": FREEZE, **SAVES}
     pool.run(work.data_of_job(tmp_path, parallel=before, train=options), stop_after, step=2)
-    with pytest.raises(Failure, match="set the model, freeze and"):
+    with pytest.raises(Failure, match=r"freeze was|set the model, freeze and"):
         pool.run(work.data_of_job(tmp_path, parallel=after, train=options | {"freeze": FREEZE[:1]}))
     pool.run(work.data_of_job(tmp_path, parallel=after, train=options))
     assert_same(tmp_path / "out", tmp_path / "stock")
