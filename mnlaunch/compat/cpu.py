@@ -13,6 +13,7 @@ from mnlaunch.compat.torch.distributed import reduce_scatter_single
 
 _PREPARE_BACKEND = Target("accelerate.state:PartialState._prepare_backend", "cpu sagemaker_dp backend")
 _BF16_AVAILABLE = Target("transformers.training_args:is_torch_bf16_gpu_available")
+_SAVE_ON_CPU = Target("torch.autograd.graph:save_on_cpu.__init__", "pin_memory device_type")
 Target("accelerate.state:PartialState.__init__", uses="_prepare_backend")
 Target("deepspeed.ops:__compatible_ops__")
 Target("deepspeed.comm.torch:TorchBackend.__init__", uses="reduce_scatter_function")
@@ -49,6 +50,12 @@ def _prepare_deepspeed() -> None:
 def allow_bf16() -> None:
     """transformers refuses bf16 without a GPU unless use_cpu is set, and use_cpu makes accelerate skip DeepSpeed."""
     _BF16_AVAILABLE.replace(lambda: True)
+
+
+def allow_offloaded_activations() -> None:
+    """transformers offloads checkpointed activations to pinned memory, which does not exist without a GPU."""
+    if not _SAVE_ON_CPU.replaced:
+        _SAVE_ON_CPU.wrap(lambda stock, _hooks, _args, _keywords: stock(pin_memory=False))
 
 
 def tune() -> None:

@@ -54,6 +54,7 @@ def parse_options(argv: list[str] | None = None) -> tuple[DataArguments, Trainin
     if cpu.wanted():
         cpu.start_gloo()
         cpu.allow_bf16()
+        cpu.allow_offloaded_activations()
         peft.train_new_tokens_on_cpu()
     models.load_unsharded(make_under_zero3)
     hub_access.make_kernels_opt_in()

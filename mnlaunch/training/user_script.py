@@ -52,6 +52,7 @@ def _start_gloo_on_cpu(_accelerate: ModuleType) -> None:
 
     if cpu.wanted():
         cpu.start_gloo()
+        cpu.allow_offloaded_activations()
 
 
 def _count_workers_in_accelerate(_accelerate: ModuleType) -> None:
