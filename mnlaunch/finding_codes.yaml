@@ -65,6 +65,7 @@ Launch files:
   rank-expanded-early: The batch shell expands the node's rank, so every node gets 0.
   several-launchers: srun starts more than one launcher on a node.
   srun-missing: A script for several nodes starts nothing on the others.
+  option-retired: A script is given an option that the installed transformers or TRL no longer has.
   not-imported: '`init --from` could not carry a setting or a command over.'
   value-assumed: A value was not stated, and one was assumed or changed.
 
