@@ -10,6 +10,7 @@ from pathlib import Path
 import xxhash
 from datasets import Dataset
 
+from mnlaunch.artifacts import row_rules
 from mnlaunch.data.cache import Cache, key_of
 from mnlaunch.data.cells import BadRow, plain_name
 from mnlaunch.data.formats import Standardizer
@@ -31,6 +32,8 @@ def images_key(split: DataSplit, options: Options, cache: Cache, *, has_tower: b
 
     The rows are searched only if they have a column for images or the model `has_tower`, and then only once.
     """
+    if row_rules.are_first(options):  # a resumed run keeps the rows that it was trained on
+        return None
     has_column = has_image_column(split.rows)
     if not isinstance(split.rows, Dataset):  # a stream with images is refused
         return "" if has_column else None

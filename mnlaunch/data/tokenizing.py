@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from transformers import (
     AutoConfig,
+    AutoProcessor,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
@@ -33,6 +34,7 @@ from mnlaunch.data.table import Row
 from mnlaunch.data.template import ChatTemplate, UnusableRow
 from mnlaunch.data.turns import shared_start
 from mnlaunch.families.adapter import SavedAdapter
+from mnlaunch.families.vision import VISION
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.option_types import as_list
 
@@ -178,8 +180,9 @@ def load_processor(
 ) -> PreTrainedTokenizerBase | ProcessorMixin:
     """A multimodal model's processor where it can be loaded, and else the model's tokenizer."""
     if "vision_config" in config.sub_configs:
+        load = processors.load if config.model_type in VISION else AutoProcessor.from_pretrained
         try:
-            return processors.load(name, **hub_options)
+            return load(name, **hub_options)
         except (OSError, ValueError, ImportError):  # text needs neither its files nor its libraries
             pass
     return _load(AutoTokenizer, name, "model_name_or_path", hub_options)

@@ -43,6 +43,15 @@ def _qwen_patches(model: ModelConfig) -> int:
     return model.towers()["vision_config"].size("spatial_merge_size", 2) ** 2
 
 
+_QWEN3_5 = Vision(
+    label="Qwen3.5",
+    marker_keys=("vision_start_token_id", "vision_end_token_id"),
+    types_input="mm_token_type_ids",
+    linears=("qkv", "proj", "linear_fc1", "linear_fc2"),
+    saved_widths=11,  # its rotary embedding saves more
+    patches_per_token=_qwen_patches,
+)
+
 # By model type.
 VISION = {
     "gemma3": Vision(
@@ -56,12 +65,6 @@ VISION = {
         saved_widths=8,  # both norms' inputs and outputs, and attention's queries, keys, values and output
         patches_per_token=_gemma3_patches,
     ),
-    "qwen3_5": Vision(
-        label="Qwen3.5",
-        marker_keys=("vision_start_token_id", "vision_end_token_id"),
-        types_input="mm_token_type_ids",
-        linears=("qkv", "proj", "linear_fc1", "linear_fc2"),
-        saved_widths=11,  # its rotary embedding saves more
-        patches_per_token=_qwen_patches,
-    ),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5,
 }

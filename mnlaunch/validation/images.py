@@ -33,7 +33,7 @@ def image_refusals(options: Mapping[str, Any], model_type: str) -> Iterator[tupl
     if vision is None:
         families = " and ".join(dict.fromkeys(each.label for each in VISION.values()))
         message = f"The built-in SFT trains {families} models on images, and this model's type is {model_type:.60}."
-        fix = f"choose such a model, or set `script` to a script of your own; or, {_AS_TEXT}"
+        fix = f"choose such a model, or set `script` to trl.scripts.sft or to a script of your own; or, {_AS_TEXT}"
         yield "model_name_or_path", _unsupported(message, fix)
     elif options["method"] != "sft":
         message = f"Of the built-in methods only SFT trains on images, and this job's is {options['method']}."

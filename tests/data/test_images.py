@@ -28,6 +28,7 @@ from tests.support import images
 from tests.support.data import assistant, chat, user, write_rows
 from tests.support.images import png
 
+FAMILIES = ("gemma3", "qwen3_5")
 RED, BLUE = png("red", (16, 16)), png("blue", (32, 16))
 ANSWER = assistant("Red, then blue.")
 BARE = {"type": "image"}
@@ -48,7 +49,7 @@ def encoded(content):
 
 @pytest.fixture(scope="module")
 def vision_models(tmp_path_factory):
-    return {family: str(images.write_model(family, tmp_path_factory.mktemp(family))) for family in images.CONFIGS}
+    return {family: str(images.write_model(family, tmp_path_factory.mktemp(family))) for family in FAMILIES}
 
 
 @pytest.fixture
@@ -119,7 +120,7 @@ def test_embedded_images_mix_with_files_in_other_folders_and_with_text(pictured)
 
 
 @pytest.mark.sample(2)
-@pytest.mark.parametrize("family", images.CONFIGS)
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("assistant_only", [False, True])
 def test_a_batch_is_stock_trls_but_that_no_token_of_an_image_is_trained(pictured, family, assistant_only):
     from trl.chat_template_utils import get_training_chat_template
@@ -340,10 +341,14 @@ def test_a_damaged_image_opens_or_is_a_bad_row():
     assert 0 < refused < 150
 
 
-def test_an_image_that_changes_during_a_run_stops_it(pictured):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_image_that_changes_during_a_run_stops_it(pictured, workers):
     from mnlaunch.training.images.collator import ImageCollator
 
     rows = rows_of(pictured, [asking("?", image=BOTH[0])])
     (pictured.folder / BOTH[0]).write_bytes(png("green"))
-    with pytest.raises(Failure, match="has changed"):
-        ImageCollator(lambda _: {}, None)(rows)
+    with pytest.raises(Failure) as stopped:
+        list(torch.utils.data.DataLoader(rows, collate_fn=ImageCollator(lambda _: {}, None), num_workers=workers))
+    (finding,) = stopped.value.findings
+    assert finding.message.startswith("A row can no longer be trained on: its image ")
+    assert finding.message.endswith("img/red.png has changed since the run began.")

@@ -28,7 +28,7 @@ def write_questions(folder, rng):
 @pytest.mark.parametrize(
     ("family", "train"),
     [
-        pytest.param("gemma3", {}, id="gemma3", marks=pytest.mark.sweep),
+        pytest.param("gemma3", {}, id="gemma3"),
         pytest.param("qwen3_5", {"image_max_pixels": 1024, **LORA}, id="qwen3_5-lora", marks=pytest.mark.sweep),
     ],
 )

@@ -52,6 +52,9 @@ CASES = [
     case("lora-tight", "qwen3_5", {"tp": 2}, ALL_LINEAR, **TIGHT),
     case("dp4-tight", "qwen3_5", {}, **TIGHT),
     case("offload", "gemma3", fsdp2(tp=2, offload="all")),
+    case("zero3", "qwen3_5_moe", {"tp": 2}, {"router_aux_loss_coef": 0.0}),
+    case("fsdp2", "qwen3_5_moe", fsdp2(tp=2), {"router_aux_loss_coef": 0.0}, **TIGHT),
+    case("nf4", "gemma3-wide", {"tp": 2}, ALL_LINEAR | {"load_in_4bit": True, "max_steps": 3}),
     case("workers", "gemma3", {"tp": 2}, {"dataloader_num_workers": 1}),
 ]
 
@@ -100,6 +103,7 @@ def test_an_optimizer_of_deepspeeds_own_says_how_it_differs(pool, pictures, tmp_
     ("family", "step", "before", "after"),
     [
         pytest.param("gemma3", 3, {"tp": 2}, {"zero_stage": 2}),
+        pytest.param("gemma3", 3, {"tp": 2, "zero_stage": 0}, {}, marks=sweep),
         pytest.param("qwen3_5", 3, fsdp2(tp=2), fsdp2(), marks=sweep),
         # The tower has had no step yet.
         pytest.param("gemma3", 1, {"zero_stage": 1}, {"tp": 2}, marks=sweep),

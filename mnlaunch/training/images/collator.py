@@ -38,7 +38,16 @@ def _checked_image(source: ImageSource, checksum: int) -> Image.Image:
         content = read_content(source)
         if checksum_of(content) == checksum:
             return open_image(content, source.label)
-        message = "This image has changed since the run checked its data."
+        reason = f"{source.label} has changed since the run began"
     except BadRow as problem:
-        message = f"A row can no longer be trained on: {problem}."
-    raise Failure(Finding("input-mismatch", message, "restore it, and run the job again.", file=source.file))
+        reason = str(problem)
+    raise _LostImage(f"A row can no longer be trained on: {reason}.")
+
+
+class _LostImage(Failure):
+    """torch raises a loader worker's exception again in the rank, made of one text: the worker's traceback."""
+
+    def __init__(self, text: str) -> None:
+        message = text.rpartition(f"{type(self).__name__}: ")[2].strip()
+        super().__init__(Finding("input-mismatch", message, "restore it, and run the job again."))
+        self.args = (message,)
