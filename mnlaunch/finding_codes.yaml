@@ -45,7 +45,7 @@ Job files and other files:
   secret-in-job: The job file holds a token or a password.
   tp-indivisible: tp does not divide the world size.
   cp-indivisible: cp does not divide the number of TP groups.
-  nodes-unequal: The nodes have different numbers of ranks, where they may not.
+  nodes-unequal: The nodes have different numbers of ranks.
   tp-spans-nodes: A TP group crosses nodes, which is slow.
   engine-unsupported: '`parallel.engine` cannot train this model on this layout.'
   shard-indivisible: A shard size does not fit the cluster.
@@ -53,6 +53,7 @@ Job files and other files:
 
 Launch files:
   file-rejected: The file's real reader would refuse it.
+  option-retired: A script gets an option that transformers or TRL no longer has.
   quoted-number: A number or a switch is read as text.
   setting-ignored: A setting has no effect where it stands.
   multinode-launcher: '`deepspeed_multinode_launcher: standard` is missing.'
@@ -84,7 +85,7 @@ Slurm and ssh:
 Kubernetes:
   output-not-kept: '`output_dir` would vanish with the container.'
   pod-unschedulable: No node takes a pod.
-  image-pull-failed: A pod's image cannot be pulled.
+  image-pull-failed: A container's image cannot be fetched.
   pod-not-started: A pod lacks a Secret or a mount, or is refused.
   pod-disrupted: A pod was evicted, deleted or killed.
 
@@ -131,6 +132,8 @@ Data:
   data-invalid: A file or a row cannot be read or rendered.
   data-template-drops: The chat template leaves out part of a row.
   data-column-unread: A column's content would be ignored.
+  data-image-missing: A row has an image's placeholder, and no image.
+  images-unsupported: This model, method or option cannot train on images.
   data-shards-incomplete: Numbered shards lack one, or are of two sets.
   chat-template-missing: The rows are conversations, and the model has no chat template.
   chat-template-unmarked: The turns to train cannot be found in the template's output.

@@ -9,6 +9,7 @@ import math
 
 import pytest
 import yaml
+from PIL import Image
 from typer.testing import CliRunner
 
 from mnlaunch.cli.app import app
@@ -19,7 +20,7 @@ from tests.support.scripts import as_script
 PAGES = [DOCS / "tutorial.md", *sorted(DOCS.glob("recipes/*.md"))]
 IMPORTED = DOCS / "recipes/moving-over.md"
 STEPS = 2
-ROWS = 64
+REPEATS = 32
 MOST_ROWS_IN_A_STEP = 16
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -30,7 +31,7 @@ CHAT_TEMPLATE = (
 def jobs_on(page):
     """The page's whole jobs. Any other block of YAML is a part of one."""
     if page == IMPORTED:
-        return blocks(page, "sh")[:1]
+        return blocks(page, "yaml")[:1]
     return [text for text in blocks(page, "yaml") if text.startswith("name:")]
 
 
@@ -50,20 +51,29 @@ def write_job(page, text, folder):
     """Saves what a reader would: the job, and the page's script and rows under the names that the job gives them."""
     (folder / "sft").symlink_to(ROOT / "sft")
     if page == IMPORTED:
-        (folder / "train.sh").write_text(text)
+        (folder / "axolotl.yml").write_text(text)
         with contextlib.chdir(folder):
-            mnlaunch("init", "job.yaml", "--from", "train.sh")
+            mnlaunch("init", "job.yaml", "--from", "axolotl.yml")
     else:
         (folder / "job.yaml").write_text(text)
 
     job = yaml.load((folder / "job.yaml").read_text(), LOADER)
     for script in blocks(page, "python"):
         (folder / job["script"]).write_text(script)
-    for row in blocks(page, "json")[:1]:
-        data = folder / job["train"]["dataset_name"]
-        data.parent.mkdir()
-        data.write_text(f"{json.dumps(json.loads(row))}\n" * ROWS)
+    for rows in blocks(page, "json"):
+        write_data(rows, folder / job["train"]["dataset_name"])
     return job
+
+
+def write_data(rows, file):
+    """Repeats the rows into a file, with a picture for each that they name."""
+    file.parent.mkdir()
+    file.write_text(rows * REPEATS)
+    for row in rows.splitlines():
+        for name in json.loads(row).get("images", []):
+            picture = file.parent / name
+            picture.parent.mkdir(exist_ok=True)
+            Image.new("RGB", (40, 30), "blue").save(picture)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -105,19 +115,23 @@ def write_model(folder, chat):
 @pytest.fixture(scope="module")
 def tiny_models(tmp_path_factory):
     """The tiny model that stands for each model of the recipes."""
+    from tests.support import images
+
+    vision = str(images.write_model("gemma3", tmp_path_factory.mktemp("vision")))
     base = write_model(tmp_path_factory.mktemp("base"), chat=False)
     chat = write_model(tmp_path_factory.mktemp("chat"), chat=True)
     return {
         "meta-llama/Llama-3.1-8B": base,
         "Qwen/Qwen3-8B-Base": base,
         "Qwen/Qwen3-8B": chat,
+        "google/gemma-3-12b-it": vision,
         "meta-llama/Llama-3.1-8B-Instruct": chat,
         "HuggingFaceTB/SmolLM2-135M-Instruct": chat,
     }
 
 
 def shrunken(job, folder, tiny_models):
-    """The job for the pool, whose ranks do not work in `folder`."""
+    """The job for the pool, whose ranks work in the repository's root."""
     train = {}
     for name, value in job["train"].items():
         if isinstance(value, str) and (folder / value).exists():
