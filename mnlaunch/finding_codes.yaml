@@ -106,6 +106,14 @@ Running:
   output-taken: '`output_dir` holds another job''s results.'
   output-in-use: Another run is writing to `output_dir`.
 
+Logs, save and stop:
+  not-running: No such job is running or queued.
+  not-owner: The run belongs to another user.
+  not-saved: The run had no step to save, or ended first.
+  run-unresponsive: The run did not carry out the request in time.
+  log-missing: There is no such log, or not yet.
+  scheduler-unreachable: Slurm or Kubernetes could not be asked about the job.
+
 Training:
   tp-unsupported: The model or its adapter cannot be split at this tp.
   cp-unsupported: Context parallelism cannot serve this model, option or script.

@@ -149,7 +149,8 @@ def _parameter(parameter):
 
 def commands():
     """A section for each command. An option that several commands have alike is described once, at the end."""
-    all_commands = typer.main.get_command(app).commands
+    registered = typer.main.get_command(app).commands
+    all_commands = {name: command for name, command in registered.items() if not command.hidden}
     users = defaultdict(list)
     for name, command in all_commands.items():
         shown = [parameter for parameter in command.params if not parameter.hidden]

@@ -122,8 +122,7 @@ def tiny_models(tmp_path_factory):
     chat = write_model(tmp_path_factory.mktemp("chat"), chat=True)
     return {
         "meta-llama/Llama-3.1-8B": base,
-        "Qwen/Qwen3-8B-Base": base,
-        "Qwen/Qwen3-8B": chat,
+        "Qwen/Qwen3-4B-Instruct-2507": chat,
         "google/gemma-3-12b-it": vision,
         "meta-llama/Llama-3.1-8B-Instruct": chat,
         "HuggingFaceTB/SmolLM2-135M-Instruct": chat,

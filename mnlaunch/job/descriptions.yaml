@@ -60,3 +60,6 @@ kubernetes.retries: How many lost pods are replaced. Evictions that saved do not
 kubernetes.grace_seconds: An evicted pod's time to save. Unset, 300 plus a second for each GB of checkpoint.
 kubernetes.wait_seconds: How long pods wait for a missing one.
 kubernetes.patch: Any other field of the manifests.
+
+train.sample_max_new_tokens: The most tokens in an answer to a sample prompt. Unset, it is 128.
+train.early_stopping_threshold: The least gain that counts as an improvement.
