@@ -9,6 +9,8 @@ from mnlaunch.findings import Failure
 from tests.support.data import load, write_rows
 from tests.support.imports import imported, write_axolotl, write_llama_factory
 
+pytestmark = pytest.mark.slow
+
 ALPACA = [{"instruction": "Add {3}.", "input": "4", "output": "7", "notes": "These words are no part of the row."}]
 TURNS = [("customer", "Hi"), ("clerk", "Hello"), ("customer", "Bye"), ("clerk", "So long")]
 TALK = [{"talk": [{"who": who, "said": text} for who, text in TURNS]}]
