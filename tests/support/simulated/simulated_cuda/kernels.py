@@ -14,6 +14,7 @@ def install():
     _aten.impl("_flash_attention_forward", _flash_attention_forward, "CUDA")
     _aten.impl("_flash_attention_backward", _flash_attention_backward, "CUDA")
     _aten.impl("_grouped_mm", _grouped_mm, "CUDA")
+    _aten.impl("_conv_depthwise2d", _conv_depthwise2d, "CUDA")
     _aten.impl("histc", _histc, "CUDA")
     _aten.impl("mm.dtype", _mm_to_dtype, "CUDA")
     _aten.impl("addmm.dtype_out", _addmm_to_dtype, "CUDA")
@@ -27,6 +28,12 @@ def _read(op, *tensors):
 
 def _to_device(result, like):
     return like.new_empty(result.shape).copy_(result, non_blocking=True)
+
+
+def _conv_depthwise2d(inputs, weight, _kernel_size, bias, stride, padding, dilation):
+    on_host = _read("_conv_depthwise2d", inputs, weight, *([] if bias is None else [bias]))
+    result = torch.conv2d(*on_host, stride=stride, padding=padding, dilation=dilation, groups=inputs.shape[1])
+    return _to_device(result, inputs)
 
 
 def _mm_to_dtype(left, right, out_dtype):
