@@ -62,6 +62,7 @@ def fsdp2(**parallel):
 # Three attention sinks a rank, at tp 2, leave the experts after them in ZeRO's flat buffer off a 16-byte boundary.
 ODD_EXPERTS = mixture("gpt_oss")
 ROUTERS_MICRO = {"micro": 2}  # a router's loss depends on it
+HOST_ACTIVATIONS = {"activation_checkpointing_kwargs": {"offload": True}}
 
 CASES = [
     sample("tp2-zero3", dense("qwen3"), {"tp": 2}),
@@ -88,12 +89,7 @@ CASES = [
     case("latent-attention", mixture("deepseek_v3"), {"tp": 2, "sequence_parallel": True}),
     case("shared-expert-lora", mixture("qwen2_moe", **ALL_LINEAR), fsdp2(tp=2), batch=ROUTERS_MICRO),
     case("cp4-packed-window", dense("gemma3_text", packing=True, max_length=37), {"cp": 4}, batch={"micro": 8}),
-    sample(
-        "cp2-host-activations",
-        dense("qwen3", activation_checkpointing_kwargs={"offload": True}),
-        {"cp": 2, "tp": 2},
-        batch={"micro": 8},
-    ),
+    case("cp2-host-activations", dense("qwen3"), {"cp": 2, "tp": 2}, batch={"micro": 8}, train=HOST_ACTIVATIONS),
     case("cp2-fsdp2-dpo", pairs(), fsdp2(cp=2), batch={"micro": 4}),
     case("gptq", gptq, {"tp": 2}),
     case("nf4", nf4, {"tp": 2}),
@@ -181,6 +177,19 @@ def test_latent_attention_in_bf16_takes_the_variable_length_kernel(ranks, tmp_pa
     sizes = {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "num_experts_per_tok": 9, "topk_group": 3}
     work = experts.workload_of("deepseek_v3", tmp_path, sizes, max_steps=2)
     ranks.run(job_of(work, ranks, tmp_path, {"tp": 2}, precision="bf16"))
+    assert "variable-length attention of" in ranks.log
+    assert "kernels-fallback" not in ranks.log
+    differences = work.differences(tmp_path / "out")
+    assert differences.loss < 10 * 2**-8
+    assert differences.grad_norm < 8 * 2**-8
+
+
+@pytest.mark.gpu_sample
+def test_context_parallelism_in_bf16_takes_the_variable_length_kernel(ranks, tmp_path):
+    """With 6 heads on 4 ranks, some queries follow keys that are not among them. One layer has a sliding window."""
+    work = families.workload_of("gemma3_text", tmp_path)
+    work.train["max_steps"] = 2
+    ranks.run(job_of(work, ranks, tmp_path, {"cp": 4}, precision="bf16", batch={"micro": 8}, train=HOST_ACTIVATIONS))
     assert "variable-length attention of" in ranks.log
     assert "kernels-fallback" not in ranks.log
     differences = work.differences(tmp_path / "out")

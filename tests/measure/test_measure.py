@@ -137,3 +137,22 @@ def test_a_rank_alone_holds_the_tensors_of_rank_0_in_a_real_run(pool, tmp_path, 
     real = pool.run(real_job, tensor_memory.peak_in_pool)[0]
     print(f"alone {alone:,} bytes, in a real run {real:,}: {alone / real - 1:+.1%}")
     assert alone == pytest.approx(real, rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.sweep
+@pytest.mark.parametrize(("cp", "heads"), [(8, 32), (32, 32), (4, 9)])
+def test_under_context_parallelism_a_token_takes_no_more_than_is_estimated(tmp_path, cp, heads):
+    """The first two have the proportions of Llama 3.1 8B, and the last the heads of SmolLM2-135M."""
+    sizes = {"hidden_size": 8 * heads, "intermediate_size": 28 * heads, "num_attention_heads": heads}
+    config = tiny.llama(**sizes, num_key_value_heads=8 if heads == 32 else 3)
+    estimated, measured = [], []
+    for length in (256 * cp, 512 * cp):
+        folder = tmp_path / str(length)
+        sections = {"cluster": {"nodes": 1, "procs_per_node": cp}, "parallel": {"cp": cp, "mlp_tiles": 8}}
+        setup = setup_of(job_of(folder, config, **sections, batch={"global": 1}, train={"max_length": length}))
+        job, _ = launch.shortened(setup, folder)
+        data = merged(job.model_dump(), {"train": {"max_steps": 2}})
+        measured.append(tensor_memory.in_new_process(tensor_memory.peak_alone, data, folder, setup.model.config.file))
+        estimated.append(estimate(setup, CPU).memory.total)
+    assert 0.6 < (measured[1] - measured[0]) / (estimated[1] - estimated[0]) <= 1.05, (measured, estimated)
