@@ -1,6 +1,7 @@
 """`mnlaunch run` on one node: attempts, until one finishes or fails in a way that no restart can fix."""
 
 import asyncio
+import signal
 import time
 from collections.abc import Mapping
 from datetime import timedelta
@@ -159,15 +160,20 @@ class Run:
         self._console.flush()
         self._tell_slurm(verdict)
 
-        # srun kills every task once one has failed. So node 0 must exit first, and srun's signal then ends this wait.
-        left_to_node_0 = verdict.outcome == "failed" and verdict.relayed and not self._console.repeats_node_0
-        # After `mnlaunch stop`, Kubernetes would likewise delete pod 0 with its log, and with the command's relay.
-        is_scheduled = self._restarts.rejoining.enabled or not self._console.repeats_node_0
-        if verdict.requested and is_scheduled and not self._is_node_0:
-            left_to_node_0 = True
-        if left_to_node_0 and not spares:
-            signalled_before = self._signals.last if verdict.requested else 0
-            wait_until(lambda: self._signals.last != signalled_before, _PRINT_SECONDS, interval=0.1)
+        if not spares:
+            self._outlast_node_0(verdict)
+
+    def _outlast_node_0(self, verdict: Verdict) -> None:
+        """A scheduler ends every node once one has failed. So node 0 must exit first, and that signal ends this wait.
+
+        Otherwise srun would cut its verdict short, and after `mnlaunch stop` Kubernetes would delete it with its log.
+        """
+        is_under_srun = not self._console.repeats_node_0
+        is_later_pod = self._restarts.rejoining.enabled and not self._is_node_0
+        if verdict.requested and verdict.outcome != "finished" and (is_under_srun or is_later_pod):
+            wait_until(lambda: self._signals.last == signal.SIGTERM, _PRINT_SECONDS, interval=0.1)
+        elif verdict.outcome == "failed" and verdict.relayed and is_under_srun:
+            wait_until(lambda: self._signals.last, _PRINT_SECONDS, interval=0.1)
 
     def _announce_finish(self, verdict: Verdict) -> None:
         steps = f" {verdict.step} steps" if verdict.step else ""

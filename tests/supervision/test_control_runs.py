@@ -182,3 +182,30 @@ def test_on_slurm_a_job_in_its_setup_is_cancelled_and_one_from_plain_sbatch_is_n
     assert "is cancelled" in worked(slurm.start([*MNLAUNCH, "stop", job], cwd=tmp_path))
     assert f"scancel {by_hand}" in refused(slurm.start([*MNLAUNCH, "stop", job], cwd=tmp_path), "not-running")
     assert [slurm.show(one)["JobState"] for one in (job_id, by_hand)] == ["CANCELLED", "PENDING"]
+
+
+@sweep
+def test_a_stop_also_ends_a_spare_node(tmp_path, request):
+    job = loop_job(tmp_path, supervise={"spare_nodes": 1, "max_restarts": 2}, cluster={"master_addr": None})
+    run = Process([*MNLAUNCH, "run", job, "--local"])
+    request.addfinalizer(run.popen.kill)
+    await_text(run, "did step 2")
+    assert "nothing to save" in worked(here("stop", job))
+    result = run.wait(60)
+    assert result.returncode == 138 and "Restart" not in result.output
+
+
+@sweep
+def test_on_slurm_a_stop_at_once_and_a_stop_of_a_job_from_plain_sbatch_are_not_requeued(slurm, tmp_path):
+    job = loop_job(tmp_path, handle_usr1=True, cluster={"master_addr": None})
+    job_id, log = slurm.submit(job, tmp_path)
+    until(lambda: log.exists() and "did step 2" in log.read_text(), "a step")
+    assert "without a new checkpoint" in worked(slurm.start([*MNLAUNCH, "stop", job, "--now"], cwd=tmp_path))
+    assert slurm.show(job_id)["JobState"] == "CANCELLED"
+
+    worked(slurm.start([*MNLAUNCH, "generate", job], cwd=tmp_path))
+    job_id = slurm.sbatch("generated/job.sbatch", cwd=tmp_path)
+    log = tmp_path / f"job-{job_id}.log"
+    until(lambda: log.exists() and "did step 2" in log.read_text(), "a step")
+    assert "The script handled it" in worked(slurm.start([*MNLAUNCH, "stop", job], cwd=tmp_path))
+    assert (slurm.wait(job_id), slurm.show(job_id)["Restarts"]) == ("FAILED", "0")

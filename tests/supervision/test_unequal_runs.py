@@ -25,6 +25,15 @@ def assert_ended_with(status, nodes):
     return results
 
 
+def assert_matches_with_batch_12(work, folder):
+    """A workload's own global batch, 8, is no multiple of dp 3 or 6."""
+    from mnlaunch.verify.parity import Differences, train_stock
+
+    train_stock(work.train, 12, folder / "reference", None, "sft")
+    differences = Differences.between(folder / "out", folder / "reference")
+    assert not differences.beyond_limits(), differences
+
+
 def generated_commands(job, folder):
     """What `generate` prints for each node, for a shell."""
     result = Process([*MNLAUNCH, "generate", job, f"--out={folder}/generated"]).wait()
@@ -73,8 +82,6 @@ def test_a_plain_launch_that_shares_the_ranks_out_evenly_is_stopped(workload, tm
 
 @sweep
 def test_a_hostfiles_slots_over_ssh_with_tp(tmp_path):
-    from mnlaunch.verify.parity import Differences, train_stock
-
     work = Workload(tmp_path)
     (tmp_path / "hostfile").write_text("node-0 slots=4\nnode-1 slots=2\n")
     job = work.job(tmp_path, cluster={"hosts": "hostfile"}, parallel={"tp": 2}, batch={"global": 12})
@@ -82,9 +89,7 @@ def test_a_hostfiles_slots_over_ssh_with_tp(tmp_path):
         result = ssh.run([*MNLAUNCH, "run", job], cwd=tmp_path)
     assert result.returncode == 0, result.output
     assert "4 + 2 ranks, tp 2 x dp 3" in result.output
-    train_stock(work.train, 12, tmp_path / "reference", None, "sft")
-    differences = Differences.between(tmp_path / "out", tmp_path / "reference")
-    assert not differences.beyond_limits(), differences
+    assert_matches_with_batch_12(work, tmp_path)
 
 
 @sweep
@@ -108,3 +113,26 @@ def test_verify_tries_unequal_nodes(workload, tmp_path):
     result = Process([*MNLAUNCH, "verify", job]).wait()
     assert result.returncode == 0, result.output
     assert "dp 3, ZeRO-3, unequal nodes" in result.output
+
+
+@sweep
+def test_cp_across_unequal_nodes_that_share_no_storage(workload, tmp_path):
+    cluster = {"procs_per_node": [1, 3], **NODE_0}
+    job = workload.job(tmp_path, cluster=cluster, parallel={"cp": 2}, train={"output_dir": "out", "save_steps": 3})
+    with Network(2) as net:
+        nodes = []
+        for rank, host in enumerate(net.hosts):
+            (tmp_path / host.name).mkdir()
+            nodes.append(host.start([*MNLAUNCH, "run", job, f"--node-rank={rank}"], cwd=tmp_path / host.name))
+        assert_ended_with(0, nodes)
+    workload.assert_matches(tmp_path / "node-0/out")
+
+
+@sweep
+def test_hybrid_sharding_over_local_nodes_that_form_equal_replicas(tmp_path):
+    work = Workload(tmp_path)
+    parallel = {"engine": "fsdp2", "shard_nodes": 2}
+    job = work.job(tmp_path, cluster={"procs_per_node": [2, 1, 1, 2]}, parallel=parallel, batch={"global": 12})
+    (result,) = assert_ended_with(0, [Process([*MNLAUNCH, "run", job, "--local"])])
+    assert "(2 replicas x 3 shards)" in result.output
+    assert_matches_with_batch_12(work, tmp_path)

@@ -338,3 +338,12 @@ def test_stop_deletes_a_job_that_waits_or_whose_pods_cannot_be_entered(cluster, 
     assert "host-unreachable" in control(cluster, "save", job).wait().output
     assert "Deleted Job small" in control(cluster, "stop", job).wait().stdout
     assert [one.process.wait().returncode for one in runner.of(namespace)] == [143, 143]
+
+
+@pytest.mark.sweep
+def test_stop_now_ends_the_pods_and_none_is_replaced(cluster, runner, namespace, small_job):
+    job = small_job()
+    assert cluster.submit(job).wait().returncode == 0
+    until(lambda: any("did step 2" in one.log for one in runner.of(namespace, 0)), "a step")
+    assert "will not be replaced" in control(cluster, "stop", job, "--now").wait().stdout
+    assert [one.process.wait().returncode for one in runner.of(namespace)] == [130, 130]
