@@ -140,7 +140,7 @@ class ImageRowTokenizer(RowTokenizer):
         sources = taken.place(self.inputs.in_template)
         checksums, texts = zip(*map(self._examine, sources), strict=True)
         expansion = Expansion(self.inputs.placeholder, texts)
-        row = taken.with_parts() | {EXPANSION_KEY: expansion}
+        row: Row = taken.with_parts() | {EXPANSION_KEY: expansion}
         if column := taken.plain_column:
             row[column] = expansion.applied_to(row[column].replace(SLOT, self.inputs.in_template))
         tokens = self.tokenize_standard(form, row)

@@ -93,6 +93,16 @@ def test_bf16_tracks_fp32(pool, pictures, tmp_path, family, parallel):
 
 
 @sweep
+def test_the_projector_is_trained_behind_a_frozen_encoder_while_prompts_are_sampled(pool, pictures, tmp_path):
+    work = pictures("gemma3")
+    train = {"freeze": ["*vision_tower*"], "sample_prompts": ["After 3?"], "special_tokens": ["<box>"], "max_steps": 3}
+    pool.run(work.data_of_job(tmp_path, parallel={"tp": 2}, train=train | EVALUATING, **TIGHT))
+    before, after = read_weights(work.model), read_weights(tmp_path / "out")
+    changed = {name.split(".")[0] for name in before if not before[name].equal(after[name])}
+    assert changed == {"language_model", "multi_modal_projector"}
+
+
+@sweep
 def test_an_optimizer_of_deepspeeds_own_says_how_it_differs(pool, pictures, tmp_path):
     optimizer = {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}}
     pool.run(pictures("gemma3").data_of_job(tmp_path, deepspeed={"optimizer": optimizer}))
