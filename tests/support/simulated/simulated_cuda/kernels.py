@@ -15,6 +15,7 @@ def install():
     _aten.impl("_flash_attention_backward", _flash_attention_backward, "CUDA")
     _aten.impl("_grouped_mm", _grouped_mm, "CUDA")
     _aten.impl("_conv_depthwise2d", _conv_depthwise2d, "CUDA")
+    _aten.impl("convolution_backward", _convolution_backward, "CUDA")
     _aten.impl("histc", _histc, "CUDA")
     _aten.impl("mm.dtype", _mm_to_dtype, "CUDA")
     _aten.impl("addmm.dtype_out", _addmm_to_dtype, "CUDA")
@@ -34,6 +35,13 @@ def _conv_depthwise2d(inputs, weight, _kernel_size, bias, stride, padding, dilat
     on_host = _read("_conv_depthwise2d", inputs, weight, *([] if bias is None else [bias]))
     result = torch.conv2d(*on_host, stride=stride, padding=padding, dilation=dilation, groups=inputs.shape[1])
     return _to_device(result, inputs)
+
+
+def _convolution_backward(d_output, inputs, weight, *settings):
+    """torch would choose a kernel by the device, and has no depthwise one without CUDA."""
+    on_host = _read("convolution_backward", d_output, inputs, weight)
+    gradients = torch.ops.aten.convolution_backward(*on_host, *settings)
+    return tuple(None if gradient is None else _to_device(gradient, inputs) for gradient in gradients)
 
 
 def _mm_to_dtype(left, right, out_dtype):
