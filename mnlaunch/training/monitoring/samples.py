@@ -65,7 +65,7 @@ class Samples(TrainerCallback):
     def _answers(self) -> list[str]:
         trainer = self._trainer
         model = trainer.model
-        tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+        tokenizer: Any = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         is_decoder = not model.config.is_encoder_decoder
         inputs = tokenizer(
             [self._rendered(prompt) for prompt in self._prompts],
