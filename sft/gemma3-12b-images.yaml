@@ -1,6 +1,6 @@
 # Gemma 3 12B on questions about images, on 2 nodes of eight 80 GB GPUs. The model is gated: export HF_TOKEN.
 # Run `mnlaunch data` first: it opens every image, and counts the images' tokens for `mnlaunch plan`.
-# This job has not been run on GPUs.
+# The layout is `mnlaunch plan`'s best for DeepSpeed. That is an estimate: this job has not been run on GPUs.
 name: gemma3-12b-images
 
 cluster:
@@ -16,7 +16,7 @@ precision: bf16
 
 batch:
   global: 128
-  micro: 4
+  micro: 8
 
 train:
   model_name_or_path: google/gemma-3-12b-it
