@@ -70,10 +70,10 @@ def test_without_a_global_batch_there_is_no_accumulation():
     assert (layout.accumulation, layout.global_batch) == (1, 12)
 
 
-@given(st.integers(1, 6), st.integers(1, 6))
-def test_a_rank_stands_in_its_groups_at_its_coordinates(dp, tp):
-    layout = Layout(dp, tp, tp)
-    assert list(layout.axes.items()) == [("dp", dp), ("tp", tp)]
+@given(st.integers(1, 6), st.integers(1, 4), st.integers(1, 6))
+def test_a_rank_stands_in_its_groups_at_its_coordinates(dp, cp, tp):
+    layout = Layout(dp * cp, tp, tp, cp=cp)
+    assert list(layout.axes.items()) == [("dp", dp), ("cp", cp), ("tp", tp)]
     for axis, size in layout.axes.items():
         assert all([layout.coordinate(rank, axis) for rank in group] == [*range(size)] for group in layout.groups(axis))
     places = [(layout.coordinate(rank, "dp"), layout.coordinate(rank, "tp")) for rank in range(dp * tp)]

@@ -101,7 +101,7 @@ class Heartbeat:
         self._stack = _MainStack([], "")
         self._step_lock = threading.Lock()
         self._stop = _Agreement()
-        self._save = _Agreement()
+        self._asked_save = _Agreement()
         self._signalled = False
         self._send_lock = threading.RLock()
         # A thread that is inside torch's C++ when the interpreter shuts down aborts the process.
@@ -133,11 +133,11 @@ class Heartbeat:
 
     def must_save_after(self, step: float) -> bool:
         """Whether `mnlaunch save` asks for this step, which `must_stop_after` has recorded. Then call `report_save`."""
-        return self._save.is_due(step)
+        return self._asked_save.is_due(step)
 
     def report_save(self, step: int | None) -> None:
         """Says which step was saved on request, or with None that training has ended before it."""
-        self._save.step = None
+        self._asked_save.step = None
         self.send(messages.SaveReport(self.rank, step))
 
     def _take_signals(self) -> None:
@@ -191,9 +191,9 @@ class Heartbeat:
                     case messages.StopAt(step):
                         self._stop.settle(step)
                     case messages.RequestSave():
-                        self.send(messages.SaveOffer(self.rank, *self._offer(self._save)))
+                        self.send(messages.SaveOffer(self.rank, *self._offer(self._asked_save)))
                     case messages.SaveAt(save_step):
-                        self._save.settle(save_step)
+                        self._asked_save.settle(save_step)
                     case messages.SaveFlightRecord(cuda):
                         path = Path(f"{self._logs.flight_recorder_prefix}{self.rank}")
                         with self._in_torch, contextlib.suppress(OSError, RuntimeError):
