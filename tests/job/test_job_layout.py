@@ -1,6 +1,7 @@
 """Layout's arithmetic, over all small clusters."""
 
 import re
+from itertools import product
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -76,5 +77,5 @@ def test_a_rank_stands_in_its_groups_at_its_coordinates(dp, cp, tp):
     assert list(layout.axes.items()) == [("dp", dp), ("cp", cp), ("tp", tp)]
     for axis, size in layout.axes.items():
         assert all([layout.coordinate(rank, axis) for rank in group] == [*range(size)] for group in layout.groups(axis))
-    places = [(layout.coordinate(rank, "dp"), layout.coordinate(rank, "tp")) for rank in range(dp * tp)]
-    assert places == [divmod(rank, tp) for rank in range(dp * tp)]
+    places = [tuple(layout.coordinate(rank, axis) for axis in layout.axes) for rank in range(layout.world_size)]
+    assert places == list(product(range(dp), range(cp), range(tp)))

@@ -97,4 +97,4 @@ def test_status_shows_the_reward(tmp_path):
     (tmp_path / "mnlaunch/verdict.json").write_text('{"outcome": "finished"}')
     lines = [{"step": 1, "loss": 0.0, "reward": 0.25}, {"step": 2, "loss": 0.0, "reward": 0.75}]
     (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    assert "reward            ▁█  0.25 → 0.75" in CliRunner().invoke(app, ["status", "."]).output
+    assert "reward ▁█  0.25 → 0.75" in CliRunner().invoke(app, ["status", "."]).output

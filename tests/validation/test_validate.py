@@ -120,8 +120,9 @@ def test_only_a_tested_multimodal_model_gets_sequence_parallelism(tmp_path):
     llava = {**MISTRAL3, "model_type": "llava"}
     assert_refused(tmp_path, "tp-unsupported", "sequence_parallel to false", config=llava, parallel=parallel)
     for config, expected in ((MISTRAL3, True), (llava, False)):
-        # Sequences so long that splitting them wins wherever it is allowed.
-        job = {"config": config, "train": {"max_length": 1 << 17}, "batch": {"global": 4}, "parallel": parallel}
+        # Sequences so long that splitting them wins wherever it is allowed. NEFTune rules out context parallelism.
+        train = {"max_length": 1 << 17, "neftune_noise_alpha": 5}
+        job = {"config": config, "train": train, "batch": {"global": 4}, "parallel": parallel}
         assert command(tmp_path, "plan", "--write", **job).exit_code == 0
         written = load_job(tmp_path / "job.yaml")
         assert (written.parallel.tp > 1, written.parallel.sequence_parallel) == (True, expected)
