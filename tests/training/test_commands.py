@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.data import write_rows
 from tests.support.hosts import MNLAUNCH, Network, Process
 from tests.support.interruptions import stop_after
 from tests.support.workload import Workload
@@ -193,3 +194,26 @@ def test_a_real_model_matches_one_process(pool, workload, tmp_path, name, no_dro
 
     print(workload.differences(tmp_path / "out", **train), f"a step {step:.2f} s, the guard {guard * 1e3:.1f} ms")
     workload.assert_matches(tmp_path / "out", **train)
+
+
+@pytest.mark.slow
+@pytest.mark.sweep
+def test_smollm2_on_rows_of_8192_tokens_at_cp_4_matches_one_process(workload, tmp_path):
+    """Its 9 heads do not divide by 4, so the ranks divide the queries. The row is the manual, which is long enough."""
+    from mnlaunch.verify.parity import Differences, read_metrics, train_stock
+
+    text = "\n".join(page.read_text() for page in sorted(ROOT.glob("docs/*.md")))[:60_000]
+    write_rows(tmp_path / "rows/train.jsonl", [{"text": text}])
+    train = {"model_name_or_path": downloaded("HuggingFaceTB/SmolLM2-135M-Instruct"), "max_length": 8192}
+    train |= {"dataset_name": str(tmp_path / "rows"), "max_steps": 1, "warmup_steps": 0, "learning_rate": 3e-4}
+    train |= {"save_strategy": "no", "model_init_kwargs": {"dtype": "float32"}}
+    cluster = {"nodes": 2, "procs_per_node": 2}
+    job = workload.job(tmp_path, cluster=cluster, parallel={"cp": 4}, batch={"global": 1, "micro": 1}, train=train)
+    first, _ = run_on_two_hosts(job)
+    train_stock(workload.train | train, 1, tmp_path / "stock")
+
+    differences = Differences.between(tmp_path / "out", tmp_path / "stock")
+    print(differences, read_metrics(tmp_path / "out"))
+    assert "tp 1 x cp 4 x dp 1" in first.output
+    assert read_metrics(tmp_path / "out")[0]["num_tokens"] == 8192
+    assert not differences.beyond_limits(), differences
