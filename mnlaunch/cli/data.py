@@ -108,8 +108,11 @@ def sample_findings(job: "Job") -> list[Finding]:
     if missing := [name for name in LIBRARIES if not find_spec(name)]:
         return not_checked(f"this Python lacks {', '.join(missing)}")
     with as_on_a_rank(job):
+        import datasets
+
         from mnlaunch.data import preview
 
+        datasets.disable_progress_bars()
         findings = preview.sample_findings(job)
     if not ok(findings):
         raise Failure(*findings)
@@ -182,12 +185,11 @@ def _figures(split: "Prepared") -> Figures:
 
 
 def _steps_per_epoch(job: "Job", train: "Prepared", global_batch: int | None) -> int | None:
+    from mnlaunch.planning.duration import steps_per_epoch
+
     if not global_batch or train.is_sample or _is_packed_while_training(train):
         return None
-    sequences = train.report.counts.sequences
-    if job.train.get("dataloader_drop_last"):
-        return sequences // global_batch
-    return math.ceil(sequences / global_batch)
+    return steps_per_epoch(job, train.report.counts.sequences, global_batch)
 
 
 def _show_readings(readings: list["SourceReading"]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 import sys
 import time
@@ -15,9 +16,12 @@ from mnlaunch.cli.output import reporting
 from mnlaunch.findings import Failure, Finding, UsageError, printable, show
 
 if TYPE_CHECKING:
+    from mnlaunch.job.schema import Job
     from mnlaunch.supervision.status import RunStatus
 
 _SOURCES = "Job files, or their output_dirs. Several are compared."
+_GOING_ON = ("queued", "running", "unfinished")
+_LEAVING_SECONDS = 30  # from the end of a run until its job has left the queue
 _CLEAR_SCREEN = "\x1b[2J\x1b[H"
 
 
@@ -37,7 +41,7 @@ def status(
 
     with reporting(as_json):
         folders = _folders(sources, overrides or [])
-        if watch and not any(map(has_started, folders)):
+        if watch and not any(has_started(folder) or _is_queued(job) for folder, job in folders.items()):
             typer.echo(printable(f"Waiting for a run to start in {', '.join(map(str, folders))}."), err=True)
             wait_until(lambda: any(map(has_started, folders)), float("inf"), interval=1)
         while True:
@@ -51,34 +55,64 @@ def status(
                 _show_one(*next(iter(runs.items())), as_json)
             else:
                 _show_several(runs, not_started, is_ok, as_json)
-            is_going_on = not_started or any(run.record.state in ("running", "unfinished") for run in runs.values())
+            is_going_on = not_started or any(run.record.state in _GOING_ON for run in runs.values())
             if not watch or not is_going_on:
                 raise typer.Exit(0 if is_ok else 1)
             time.sleep(WRITE_SECONDS)
 
 
-def _folders(sources: list[Path], overrides: list[str]) -> list[Path]:
-    """The output_dir of each source, each once."""
+def _folders(sources: list[Path], overrides: list[str]) -> dict[Path, "Job | None"]:
+    """The output_dir of each source, each once, with its job if the source is a job file."""
     from mnlaunch.job.load import load_job
 
     if overrides and all(source.is_dir() for source in sources):
         raise UsageError(Finding("invalid-value", "--set changes a job, and this is a folder.", "remove it."))
-    folders: dict[Path, Path] = {}
+    folders: dict[Path, tuple[Path, Job | None]] = {}
     for source in sources:
-        folder = source if source.is_dir() else Path(load_job(source, overrides).output_dir)
-        folders.setdefault(folder.resolve(), folder)
-    return list(folders.values())
+        job = None if source.is_dir() else load_job(source, overrides)
+        folder = Path(job.output_dir) if job else source
+        folders.setdefault(folder.resolve(), (folder, job))
+    return dict(folders.values())
 
 
-def _read(folders: list[Path]) -> tuple[dict[str, "RunStatus"], list[Finding]]:
-    """The runs by name, and a finding for each folder that has none. Raises those if no folder has a run."""
+def _is_queued(job: "Job | None", has_just_ended: bool = False) -> bool:
+    """Whether Slurm holds a job that `submit` has queued for this job file. False if it does not answer."""
+    from mnlaunch.launchers.slurm_queue import SlurmQueue
+
+    if job is None or not job.slurm or not shutil.which("squeue"):
+        return False
+    try:
+        submitted, _by_hand = SlurmQueue(job, os.environ).find(Path(job.output_dir).absolute())
+    except Failure:
+        return False
+    # A job that is running with no sign of life is either starting, or the one that has just written its last status.
+    states = ("PENDING", "CONFIGURING") if has_just_ended else ("PENDING", "CONFIGURING", "RUNNING")
+    return any(queued.state in states for queued in submitted)
+
+
+def _status_of(folder: Path, job: "Job | None") -> "RunStatus":
+    """Slurm is asked only about a run that gives no sign of life."""
     from mnlaunch.supervision.status import RunStatus
 
+    try:
+        run = RunStatus.of(folder)
+    except Failure:
+        if job and _is_queued(job):
+            return RunStatus.before_first_start(folder, job.name)
+        raise
+    has_just_ended = time.time() - run.record.updated < _LEAVING_SECONDS
+    if run.record.state != "running" and _is_queued(job, has_just_ended):
+        return run.as_queued()
+    return run
+
+
+def _read(folders: dict[Path, "Job | None"]) -> tuple[dict[str, "RunStatus"], list[Finding]]:
+    """The runs by name, and a finding for each folder that has none. Raises those if no folder has a run."""
     runs = []
     not_started = []
-    for folder in folders:
+    for folder, job in folders.items():
         try:
-            runs.append(RunStatus.of(folder))
+            runs.append(_status_of(folder, job))
         except Failure as failure:
             not_started += failure.findings
     if not runs:

@@ -9,7 +9,7 @@ from mnlaunch.cli.data import sample_findings
 from mnlaunch.cli.generate import job_for_elsewhere
 from mnlaunch.cli.options import JobFile, Overrides, flags_that_are_on, refuse_both
 from mnlaunch.cli.output import reporting
-from mnlaunch.findings import Finding, UsageError, printable, show
+from mnlaunch.findings import Failure, Finding, UsageError, printable, show
 
 if TYPE_CHECKING:
     from mnlaunch.job.procs import Procs
@@ -56,6 +56,8 @@ def submit(
         warnings += _model_findings(job, fetch=fetch and not dry_run)
         submission = _on_kubernetes(job, command) if job.for_kubernetes else _on_slurm(job, command)
         warnings += submission.warnings
+        if not (dry_run or overwrite or resume or job.for_kubernetes):
+            _refuse_taken_output(job)
         if data_check:
             warnings += sample_findings(job)
         show(warnings, err=True)
@@ -66,6 +68,29 @@ def submit(
         submission.launcher.start()
         if follow:
             raise typer.Exit(submission.launcher.wait())
+
+
+def _refuse_taken_output(job: "Job") -> None:
+    """Spares a job the wait in the queue if its nodes would refuse its output_dir."""
+    from pathlib import Path
+
+    from mnlaunch.configs.sbatch_options import given_options
+    from mnlaunch.job.layout import Layout
+    from mnlaunch.job.load import layout_of
+    from mnlaunch.supervision.control.nodes import on_storage
+    from mnlaunch.supervision.output_dir import OutputDir
+
+    # Another job may yet change the folder, or it is not the one that this path names here.
+    if given_options(job).keys() & {"dependency", "chdir"}:
+        return
+    if job.batch.global_:  # which is all that the check needs of a layout
+        layout = Layout(1, 1, accumulation=job.batch.global_)
+    elif job.cluster.nodes and job.cluster.procs_per_node:
+        layout = layout_of(job, job.cluster.nodes, job.cluster.procs_per_node)
+    else:
+        return
+    if refusal := on_storage(Path(job.output_dir), OutputDir(job, layout, node=0).refusal_before_queue):
+        raise Failure(refusal)
 
 
 def _on_slurm(job: "Job", command: "NodeCommand") -> _Submission:

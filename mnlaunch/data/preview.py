@@ -28,6 +28,7 @@ from mnlaunch.data.table import Row
 from mnlaunch.data.tokenizing import IGNORED, TEMPLATE_SUFFIXES, Model, RowTokenizer, Tokens, adapters_processor
 from mnlaunch.families.adapter import SavedAdapter
 from mnlaunch.findings import Failure, Finding, listed
+from mnlaunch.job.mixture import sources_of
 from mnlaunch.job.schema import Job
 from mnlaunch.job.train import present_name, row_rules_of
 from mnlaunch.methods import METHODS
@@ -128,12 +129,13 @@ def preview(job: Job, shown_rows: int) -> Preview:
     findings = splits.findings + preparer.findings(train, evaluations)
 
     has_template = bool(model.tokenizer.chat_template)
+    has_own_format = any(source.format for source in sources_of(options))  # which is there to replace the template
     readings = []
     notes = []
     for split in prepared.values():
         for file, form in split.split.forms:
             readings.append(SourceReading(file, form.name, form.is_chat and has_template, form.read, form.unused))
-            if has_template and split is train:
+            if has_template and split is train and not has_own_format:
                 notes += _without_template(file, form)
     rows = _rendered(train, preparer.tokenizer_for(train.fitting), shown_rows)
     return Preview(findings, prepared, rows, readings, notes)

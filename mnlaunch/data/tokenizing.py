@@ -153,6 +153,10 @@ class Model:
             tokenizer.eos_token = eos
         if template := options.get("chat_template_path"):
             take_template(tokenizer, template)
+        pad = options.get("pad_token")
+        if pad and pad not in tokenizer.get_vocab():
+            message = f"pad_token is {pad!r:.80}, which is no token of {name}."
+            raise Failure(Finding("invalid-value", message, "remove it, or add it to special_tokens."))
         return cls(template or name, config, tokenizer, processor if isinstance(processor, ProcessorMixin) else None)
 
     @cached_property

@@ -1,5 +1,6 @@
 """The export's README.md: a model card that states only what the run's own records show."""
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from mnlaunch import __version__
 from mnlaunch.export.origin import Origin
 from mnlaunch.findings import Failure
 from mnlaunch.hub import HubModel, is_hub_name
-from mnlaunch.job.mixture import ALL_BUILDERS, sources_of
+from mnlaunch.job.mixture import ALL_BUILDERS, PLACEHOLDER, DataSource, sources_of
 
 _LICENSE_KEYS = ("license", "license_name", "license_link")
 _OPTIONS = ("learning_rate", "lora_r", "lora_alpha")
@@ -47,6 +48,8 @@ def write_card(folder: Path, origin: Origin, form: str, dtype: str, is_adapter: 
     lines = ["---", yaml.safe_dump(metadata, sort_keys=False).strip(), "---", ""]
     lines += [f"{form} Exported by mnlaunch {__version__}.", ""]
     lines += [f"- {name}: {value}" for name, value in facts.items()]
+    for prompt in _prompt_formats(origin):
+        lines += ["", "It was trained on prompts of this form:", "", textwrap.indent(prompt, "    ")]
     (folder / "README.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
@@ -60,19 +63,29 @@ def _license_of(base: Path | None) -> dict[str, Any]:
     return {key: metadata[key] for key in _LICENSE_KEYS if key in metadata}
 
 
-def _data_sets(origin: Origin) -> tuple[list[str], list[str]]:
-    """The names of the job's data sets on the hub, and those of its files. A script may have read any."""
+def _sources(origin: Origin) -> list[DataSource]:
+    """The job's data sets, if they are known. A script may have read any."""
     if origin.job is None or origin.job.script:
-        return [], []
+        return []
     try:
-        sources = sources_of(origin.job.train)
+        return sources_of(origin.job.train)
     except Failure:
-        return [], []
+        return []
+
+
+def _prompt_formats(origin: Origin) -> list[str]:
+    """The texts that `format` has put around the prompts. The model needs them in place of a chat template."""
+    formats = [text for source in _sources(origin) for text in source.format.get("prompt", ())]
+    return [text for text in dict.fromkeys(formats) if PLACEHOLDER.sub("", text).strip()]
+
+
+def _data_sets(origin: Origin) -> tuple[list[str], list[str]]:
+    """The names of the job's data sets on the hub, and those of its files."""
     # Away from the job's folder, a local path may look like a name on the hub. Only local files are hashed.
     has_files = any(name.startswith("data/") for name in origin.inputs)
     on_hub = []
     local = []
-    for source in sources:
+    for source in _sources(origin):
         may_be_on_hub = is_hub_name(source.path) and source.path not in ALL_BUILDERS and not source.is_local
         if may_be_on_hub and origin.inputs and not has_files:
             on_hub.append(source.path)

@@ -4,6 +4,8 @@ import math
 from typing import NamedTuple
 
 from mnlaunch.job.document import as_number
+from mnlaunch.job.option_types import as_bool
+from mnlaunch.job.schema import Job
 from mnlaunch.planning.search import Estimate
 from mnlaunch.planning.setup import TrainingSetup
 
@@ -50,4 +52,10 @@ def steps_of(setup: TrainingSetup) -> int | None:
     epochs = as_number(train.get("num_train_epochs")) or _DEFAULT_EPOCHS
     if not setup.lengths.rows or not 0 < epochs < math.inf:
         return None
-    return math.ceil(epochs * math.ceil(setup.lengths.rows / setup.layout.global_batch))
+    return math.ceil(epochs * steps_per_epoch(setup.job, setup.lengths.rows, setup.layout.global_batch))
+
+
+def steps_per_epoch(job: Job, sequences: int, global_batch: int) -> int:
+    if as_bool(job.train.get("dataloader_drop_last")):
+        return sequences // global_batch
+    return math.ceil(sequences / global_batch)

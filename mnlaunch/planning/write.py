@@ -20,10 +20,12 @@ from ruamel.yaml.resolver import VersionedResolver
 from ruamel.yaml.util import load_yaml_guess_indent
 
 from mnlaunch.findings import Failure, Finding
+from mnlaunch.job.document import dotted
 from mnlaunch.job.load import layout_of, load_job
 from mnlaunch.job.schema import Job, folded
 from mnlaunch.job.text import read_bytes
 from mnlaunch.planning.search import Estimate, Values, put
+from mnlaunch.validation.long_sequences import checkpointing_options
 
 # ruamel drops a document's markers, and the comments outside them, so only the body goes through it.
 _FRAME = re.compile(
@@ -73,10 +75,24 @@ def write_choice(job: Job, best: Estimate, overrides: Iterable[str]) -> Finding:
         reason = getattr(problem, "strerror", None) or "its YAML cannot be edited without loss"
         raise _refusal(job, values, reason) from None
     message = f"It now says {best.choice}."
+    if changes := _changes(job, values):
+        message += f"\nChanged: {', '.join(changes)}. Any comments beside them are as they were."
     if unwritten:
         keys = ", ".join(text.partition("=")[0] for text in unwritten)
         message += f"\nThe choice assumes {keys} from --set, not written."
     return Finding("layout-written", message, severity="info", file=job.file)
+
+
+def _changes(job: Job, values: Values) -> list[str]:
+    """Each value that differs from the job's, as in "parallel.tp from 1 to 2"."""
+    sections = job.model_dump()
+    changes = []
+    for (section, key, *inner), value in values.items():
+        was = checkpointing_options(job).get(inner[0]) if inner else sections[section].get(key)
+        if was != value:
+            origin = "" if was is None else f" from {yaml_word(was)}"
+            changes.append(f"{dotted((section, key, *inner))}{origin} to {yaml_word(value)}")
+    return changes
 
 
 def _edited(data: bytes, values: Values) -> bytes:

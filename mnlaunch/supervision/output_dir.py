@@ -107,6 +107,14 @@ class OutputDir:
             problem = unusable("Cannot use output_dir", error)
         return [replace(problem, file=self.job.output_dir)] if problem else []
 
+    def refusal_before_queue(self) -> Finding | None:
+        """What a run with neither flag would be refused for, as far as this machine sees. It writes nothing."""
+        with contextlib.suppress(OSError):
+            self._found = self._read_records()
+            problem = self._taken()
+            return problem and replace(problem, file=self.job.output_dir)
+        return None
+
     def _read_records(self) -> dict[str, str]:
         paths = [self.own / name for name in _RECORDS]
         return {path.name: path.read_text(errors="replace") for path in paths if path.exists()}

@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -25,7 +25,8 @@ WRITE_SECONDS = 5
 DEAD_SECONDS = 90  # NFS clients cache a file's attributes for up to 60 s
 
 # "unfinished" is a stock Trainer's run, which gives no sign of life: it may be going on or not.
-State = Literal["running", "finished", "failed", "stopped", "dead", "unfinished"]
+# "queued" is a job that Slurm holds or is starting, which no file shows.
+State = Literal["queued", "running", "finished", "failed", "stopped", "dead", "unfinished"]
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -181,6 +182,14 @@ class RunStatus:
             with contextlib.suppress(KeyError, TypeError):  # edited by hand
                 status.verdict = [Finding.from_dict(finding) for finding in verdict.findings]
         return status
+
+    def as_queued(self) -> "RunStatus":
+        """The run while its next start waits in a queue. How the last one ended no longer counts."""
+        return replace(self, record=self.record.model_copy(update={"state": "queued"}), verdict=[])
+
+    @classmethod
+    def before_first_start(cls, folder: Path, name: str) -> "RunStatus":
+        return cls(folder, Record(name=name, state="queued"), History([], None, 0), True, checkpoint=None, best=None)
 
     @property
     def lines(self) -> list[Line]:

@@ -29,7 +29,9 @@ def lora_job(tokens, more=""):
     [(4096, False, 1, 1), (20480, True, 3, 1), (65536, True, 1, 1), (163840, True, 1, 1), (393216, True, 1, 2)],
 )
 def test_it_recomputes_as_little_as_fits_and_writes_that(tmp_path, tokens, checkpointing, interval, tiles):
-    best = plan(tmp_path, lora_job(tokens), "--write")["recommended"]
+    report = plan(tmp_path, lora_job(tokens), "--write")
+    best = report["recommended"]
+    assert f"train.activation_checkpointing to {str(checkpointing).lower()}" in report["findings"][-1]["message"]
     chosen = (best["activation_checkpointing"], best["every_n_layers"], best["mlp_tiles"])
 
     assert chosen == (checkpointing, interval, tiles)

@@ -159,6 +159,24 @@ def test_on_slurm_queued_and_running_jobs_end_and_no_other_does(slurm, workload,
 
 
 @sweep
+def test_on_slurm_status_knows_the_queue_and_submit_a_finished_job(slurm, tmp_path):
+    job = loop_job(tmp_path, cluster={"master_addr": None}, steps=2)
+    section = "--set=slurm.time=10"
+
+    def status():
+        return worked(slurm.start([*MNLAUNCH, "status", job, section], cwd=tmp_path))
+
+    held, _ = slurm.submit(job, tmp_path, section, "--set=slurm.hold=true")
+    assert "job: queued" in status()
+    slurm.run(["scontrol", "release", held])
+    until(lambda: slurm.show(held)["JobState"] == "COMPLETED", "its end")
+    assert "job: finished" in status()
+    refused(slurm.start([*MNLAUNCH, "submit", job, section], cwd=tmp_path), "run-finished")
+    slurm.submit(job, tmp_path, section, "--set=slurm.hold=true", "--overwrite")
+    assert "job: queued" in status()
+
+
+@sweep
 def test_on_slurm_where_the_login_node_does_not_see_output_dir(slurm, workload, tmp_path):
     (tmp_path / "out").mkdir()
     unseen = ["sh", "-c", f'mount -t tmpfs none {tmp_path}/out && exec "$@"', "sh", *MNLAUNCH]

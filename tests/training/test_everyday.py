@@ -189,6 +189,13 @@ def test_data_counts_a_special_token_as_one(data):
     assert plain.splits["train"].sequence_length - special.splits["train"].sequence_length == len("<tool>") - 1
 
 
+def test_a_pad_token_must_be_a_token_and_may_be_a_new_one(data):
+    rows = [{"text": "ab"}]
+    with pytest.raises(Failure, match="pad_token is '<fill>', which is no token"):
+        data.preview(rows, pad_token="<fill>")
+    assert not data.preview(rows, pad_token="<fill>", special_tokens=["<fill>"]).findings
+
+
 # Frozen layers
 
 FREEZE = ["model.layers.0.*", "!*.0.mlp.down_proj", "model.embed_tokens"]

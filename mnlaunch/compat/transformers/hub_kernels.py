@@ -4,6 +4,7 @@ On a GPU, `from_pretrained` downloads them and puts them in the model unless it 
 looks for more whenever `train()` or `eval()` changes its mode. This module imports no library until it is called.
 """
 
+import logging
 import os
 from collections.abc import Callable
 from functools import cache, wraps
@@ -37,8 +38,8 @@ def unavailable(reason: str) -> Failure:
     """The failure of a job that asks for hub kernels and cannot have them."""
     message = f"The job asks for kernels from the hub, which are not in its cache and cannot be fetched: {reason}."
     fix = (
-        "run it once where the hub answers, with the same HF_HOME and kind of GPU; or remove use_kernels and "
-        f"{_SWITCH}, and set attn_implementation to sdpa."
+        "if attn_implementation is flash attention, install its package or set it to sdpa. If the job has use_kernels "
+        f"or {_SWITCH}, remove that. Or run it once where the hub answers, with the same HF_HOME and kind of GPU."
     )
     return Failure(Finding("hub-unavailable", message, fix))
 
@@ -109,3 +110,6 @@ def _keep_bitsandbytes_off_the_hub(kernels: Any) -> None:
             return stock(repo_id, *args, **kwargs)
 
     kernels.get_kernel = get_kernel
+    # It would warn that the kernel is missing, which no training uses.
+    log = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    log.addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
