@@ -51,6 +51,7 @@ def data(
             from mnlaunch.data.preview import histogram, preview
 
             result = preview(job, rows)
+            findings += _change_findings(job)
         note_splits(job, result.splits)
         findings += result.findings + result.notes
         findings += _limits_of_the_check(job, result.splits.get("train"))
@@ -70,6 +71,14 @@ def data(
         splits = {name: _split_json(figures[name], bins[name]) for name in result.splits}
         sources = [asdict(reading) for reading in result.readings]
         conclude(findings, as_json, splits=splits, sources=sources, examples=[_row_json(row) for row in result.rows])
+
+
+def _change_findings(job: "Job") -> list[Finding]:
+    if not (job.train.get("freeze") or job.train.get("special_tokens")):  # which spares other jobs the imports
+        return []
+    from mnlaunch.training.trainers.dry_run import change_findings
+
+    return change_findings(job)
 
 
 def _split_json(figures: Figures, bins: list["Bin"]) -> dict[str, object]:
@@ -113,7 +122,7 @@ def sample_findings(job: "Job") -> list[Finding]:
         from mnlaunch.data import preview
 
         datasets.disable_progress_bars()
-        findings = preview.sample_findings(job)
+        findings = preview.sample_findings(job) + _change_findings(job)
     if not ok(findings):
         raise Failure(*findings)
     return findings

@@ -90,7 +90,7 @@ _DESCRIPTIONS = {
     "int": "a whole number",
     "float": "a number",
     "numbers": "a list of numbers",
-    "list": "a list of names",
+    "list": "a list of names or texts",
     "dict": "a mapping",
     "str": "text",
 }

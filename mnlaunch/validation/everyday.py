@@ -18,6 +18,12 @@ def findings(job: Job) -> list[Finding]:
             problems[name] = ("is too long", f"give at most {most:,} entries, of {_MOST_CHARACTERS:,} bytes in all.")
         elif not all(entries):
             problems[name] = ("has an empty entry", "remove it.")
+    freeze = as_list(job.train.get("freeze") or [])
+    if freeze and freeze[0].startswith("!"):
+        problems["freeze"] = (
+            "begins with a !, and nothing is frozen yet",
+            "to train only those layers, put '*' first.",
+        )
     for name, least in _LEAST_VALUES.items():
         value = job.train.get(name)
         if value is not None and value < least:

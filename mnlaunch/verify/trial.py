@@ -114,8 +114,11 @@ class Trial(SmallLayout):
             return differences, []
         gaps = "; ".join(f"{name} by {getattr(differences, name):.1e} (limit {LIMITS[name]:.0e})" for name in exceeded)
         message = f"With {self}, training differs from one process: {gaps}. Worst: {differences.worst_weight}."
-        axes = "parallel.tp and parallel.cp" if self.job["parallel"]["cp"] > 1 else "parallel.tp"
+        parallel = self.job["parallel"]
+        axes = "parallel.tp and parallel.cp" if parallel["cp"] > 1 else "parallel.tp"
         fix = f"do not train with this layout: set {axes} to 1, and verify again."
+        if parallel["tp"] == parallel["cp"] == 1:
+            fix = "do not train with this layout: choose another parallel.zero_stage or engine, and verify again."
         if self.gpu and self.job["kernels"] != "off":
             fix = f"do not train with this layout: set kernels to off, or {axes} to 1, and verify again."
         return differences, [Finding("verify-mismatch", message, fix)]

@@ -238,7 +238,8 @@ def test_frozen_layers_stay_as_they_are_across_a_resume(pool, tmp_path, kind, tr
         (["model.layers.7.*"], None, "matches no parameter.*model.embed_tokens.weight"),
         (["*"], None, "no layer to train"),
         (["*", "!lm_head"], {}, "no layer to train"),
-        (["lm_head"], {"modules_to_save": ["lm_head"]}, "freeze covers lm_head, which the adapter trains"),
+        (["lm_head"], {"modules_to_save": ["lm_head"]}, "freeze covers lm_head, whose part"),
+        (["*.self_attn"], {}, "covers every layer that the adapter"),
     ],
 )
 def test_a_freeze_that_cannot_be_meant_is_refused(patterns, adapter, says):
@@ -250,10 +251,42 @@ def test_a_freeze_that_cannot_be_meant_is_refused(patterns, adapter, says):
 
     model = transformers.LlamaForCausalLM(tiny.llama())
     config = None if adapter is None else peft.LoraConfig(**adapter)
-    with pytest.raises(Failure) as refusal:
+    with pytest.raises(Failure) as refusal, freezing.explaining_no_targets():
         freezing.freeze(model, patterns, config)
-        freezing.check_adapter(peft.get_peft_model(model, config), patterns)
+        freezing.freeze_adapter(peft.get_peft_model(model, config), patterns, is_switched_off=True)
     assert re.search(says, str(refusal.value.findings[0]).replace("\n", " "))
+
+
+@pytest.mark.parametrize(
+    ("train", "says"),
+    [
+        ({"freeze": "model.layer.0"}, "matches no parameter"),
+        ({"freeze": ["*embed*"], "special_tokens": ["<tool>"]}, "would never be learnt"),
+        ({"freeze": ["model.layers.0"], "special_tokens": ["<tool>"], "use_peft": True}, None),
+    ],
+)
+def test_data_tries_the_changes_on_the_model(data, train, says):
+    from typer.testing import CliRunner
+
+    from mnlaunch.cli.app import app
+
+    result = CliRunner().invoke(app, ["data", data.job_file([{"text": "ab"}] * 4, **train)])
+    assert result.exit_code == (1 if says else 0), result.output
+    assert (says or "can be trained on") in result.output
+
+
+@pytest.mark.sweep
+def test_frozen_experts_keep_an_adapter_that_does_nothing(pool, tmp_path):
+    from safetensors.torch import load_file
+
+    from tests.support import experts, families
+
+    work = experts.workload_of("mixtral", tmp_path, **families.ALL_LINEAR)
+    pool.run(work.data_of_job(tmp_path, parallel=TP, train={"freeze": ["model.layers.0"]}))
+    saved = load_file(tmp_path / "out/adapter_model.safetensors")
+    trained = {name for name, weight in saved.items() if "lora_B" in name and weight.any()}
+    assert any("layers.1.mlp.experts" in name for name in trained)
+    assert not any("layers.0." in name for name in trained)
 
 
 # Sample generations
@@ -292,7 +325,34 @@ def test_samples_are_one_process_answers_and_leave_the_training_alone(pool, tmp_
     assert "Sample at step 4: 'w9' -> " in pool.log
 
 
+@pytest.mark.sweep
+def test_an_answer_ends_with_the_context_and_a_bad_prompt_is_refused_before_training(pool, tmp_path):
+    from tests.support import families
+
+    work = families.workload_of("gpt2-small-vocabulary", tmp_path, **EVAL)
+    pool.run(work.data_of_job(tmp_path, train={"sample_prompts": ["w5 " * 60]}))
+    last = json.loads((tmp_path / "out/mnlaunch/samples.jsonl").read_text().splitlines()[-1])
+    assert 1 <= len(last["answer"].split()) <= 4
+    for prompt, says in ((" ", "makes no token"), ("w5 " * 64, "context is 64")):
+        with pytest.raises(Failure, match=says):
+            pool.run(work.data_of_job(tmp_path / "bad", train={"sample_prompts": [prompt]}))
+
+
 # Early stopping
+
+
+@pytest.mark.sweep
+def test_early_stopping_ends_with_the_best_model_although_no_save_was_due(pool, workload, tmp_path):
+    import torch
+    from safetensors.torch import load_file
+
+    # With `greater_is_better`, the loss is best at the first evaluation.
+    options = {"early_stopping_patience": 1, "load_best_model_at_end": True, "save_steps": 500, **EVAL}
+    options |= {"metric_for_best_model": "loss", "greater_is_better": True, "max_steps": 12}
+    pool.run(workload.data_of_job(tmp_path, parallel=TP, train=options))
+    best = re.search(r"It was best at step (\d+)", pool.log)[1]
+    final, saved = (load_file(tmp_path / "out" / folder / "model.safetensors") for folder in ("", f"checkpoint-{best}"))
+    torch.testing.assert_close(final, saved, atol=0, rtol=0)
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
@@ -321,7 +381,7 @@ def test_early_stopping_keeps_its_count_across_a_resume_and_stays_stopped(pool, 
     pool.run(job, stop_after, step=4)
     for _ in range(2):
         pool.run(job)
-        assert "Stopping early at step 6: eval_loss has not improved in 2 evaluations" in pool.log
+        assert "Stopping early at step 6: eval_loss has not improved by more than 100 in 2 evaluations" in pool.log
         assert [line["step"] for line in read_metrics(tmp_path / "out")] == [1, 2, 3, 4, 5, 6]
         assert (tmp_path / "out/model.safetensors").exists()
 
@@ -338,6 +398,7 @@ def test_early_stopping_keeps_its_count_across_a_resume_and_stays_stopped(pool, 
         ({"early_stopping_patience": 0, **EVAL}, "is 0"),
         ({"early_stopping_threshold": 0.1, **EVAL}, "without early_stopping_patience"),
         ({"sample_prompts": ["Hello"] * 65, **EVAL}, "too long"),
+        ({"freeze": "!lm_head"}, "nothing is frozen yet"),
         ({"special_tokens": ["<a>", ""]}, "empty entry"),
     ],
 )

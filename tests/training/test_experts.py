@@ -330,3 +330,14 @@ def test_verify_shrinks_the_experts_and_keeps_their_remainder(original, tp, expe
     model = hf.AutoModelForCausalLM.from_config(small)
     assert model(torch.ones(1, 3, dtype=torch.long), output_router_logits=True).aux_loss > 0
     assert hasattr(model.model.layers[0].mlp, "experts") != bool(getattr(original(), "mlp_only_layers", None))
+
+
+@pytest.mark.sweep
+def test_a_streams_short_last_step_has_all_of_its_routers_loss(pool, tmp_path):
+    """Of 17 rows, the third step has one: the other DP rank has only a padding sample."""
+    from tests.support.experts import CONFIGS
+    from tests.support.workload import Workload
+
+    work = Workload(tmp_path, CONFIGS["mixtral"](), "ids", 17, 2, max_steps=3, dataset_streaming=True)
+    pool.run(work.data_of_job(tmp_path, parallel={"tp": 2}))
+    work.assert_matches(tmp_path / "out")

@@ -222,3 +222,11 @@ def test_options_that_cannot_work_are_named_first(pool, workload, tmp_path, trai
     tiny.llama().save_pretrained(tmp_path / "no-weights")
     with pytest.raises(Failure, match=code):
         pool.run(workload.data_of_job(tmp_path, train={"model_name_or_path": str(tmp_path / "no-weights"), **train}))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "qwen3_5_text"])
+@pytest.mark.sample(1)
+def test_an_adapter_starts_as_in_one_process_under_zero3_without_tp(pool, tmp_path, family):
+    work = workload_of(family, tmp_path, **ALL_LINEAR)
+    pool.run(work.data_of_job(tmp_path))
+    work.assert_matches(tmp_path / "out")

@@ -2,10 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
 
+from peft.tuners.lora.layer import ParamWrapper
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -63,17 +65,41 @@ def _nothing_left() -> Failure:
     return Failure(Finding("contradiction", "freeze leaves no layer to train.", "freeze less."))
 
 
-def check_adapter(model: nn.Module, patterns: Sequence[str]) -> None:
-    """Refuses an adapter that would train a part of the model that the patterns freeze.
+@contextmanager
+def explaining_no_targets() -> Iterator[None]:
+    """The block in which PEFT adds an adapter, for which `freeze` may have left no layer."""
+    try:
+        yield
+    except ValueError as problem:
+        if "exclude" not in str(problem):
+            raise
+        message = "freeze covers every layer that the adapter would be put on."
+        raise Failure(
+            Finding("contradiction", message, "freeze less, or name others in lora_target_modules.")
+        ) from None
 
-    PEFT thaws all of an adapter whenever it is switched on again, as for each of DPO's reference passes.
+
+def freeze_adapter(model: nn.Module, patterns: Sequence[str], is_switched_off: bool) -> None:
+    """Freezes what an adapter still has on frozen weights: on experts, in copied modules, or from an earlier run.
+
+    Args:
+        is_switched_off: Whether the method runs the model without its adapter too, as DPO does for its reference.
+            PEFT then thaws all of the adapter each time, so such a job is refused.
     """
     frozen = frozen_parameters(model, patterns)
     for path, module in model.named_modules():
         base = getattr(module, "base_layer", None) or getattr(module, "original_module", None)
-        if base is None or not any(parameter.requires_grad for parameter in module.parameters()):
+        if base is None:
             continue
-        if frozen.issuperset(base.parameters()):
-            message = f"freeze covers {_PEFTS_PART.sub('', path)}, which the adapter trains."
-            fix = "take it out of freeze, or out of lora_modules_to_save, lora_target_parameters or the saved adapter."
+        adapted = [module.get_param()] if isinstance(module, ParamWrapper) else list(base.parameters())
+        own = set(module.parameters()) - set(base.parameters())
+        if not frozen.issuperset(adapted) or not any(parameter.requires_grad for parameter in own):
+            continue
+        if is_switched_off:
+            message = f"freeze covers {_PEFTS_PART.sub('', path)}, whose part of the adapter this method cannot freeze."
+            fix = "take it out of freeze, or choose the adapter's layers with lora_target_modules, by their names."
             raise Failure(Finding("contradiction", message, fix))
+        for parameter in own:
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise _nothing_left()

@@ -42,22 +42,33 @@ class EarlyStopping(TrainerCallback):
         if _metric(args) not in metrics and not may_be_another_sets:
             message = f"Early stopping watches {_metric(args)}, and the evaluation gives {listed(list(metrics))}."
             raise Failure(Finding("invalid-value", message, "set metric_for_best_model to one of those."))
+        by_step = _values_by_step(args, state)
+        if args.load_best_model_at_end and by_step and _best_step(by_step) == state.global_step:
+            control.should_save = True  # or the run could end with no checkpoint of its best step
         self._decide(args, state, control)
 
     def _decide(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
-        metric = _metric(args)
-        sign = -1 if args.greater_is_better else 1
-        # An evaluation before the first step is no candidate: it has no checkpoint.
-        by_step = {entry["step"]: sign * entry[metric] for entry in state.log_history if metric in entry}
-        by_step.pop(0, None)
+        by_step = _values_by_step(args, state)
         if evaluations_without_gain(list(by_step.values()), self._threshold) < self._patience:
             return
         control.should_training_stop = True
-        best = min(by_step, key=by_step.__getitem__)
+        gain = f" by more than {self._threshold:g}" if self._threshold else ""
+        evaluations = f"{self._patience} evaluations" if self._patience > 1 else "the last evaluation"
         self._mesh.say(
-            f"Stopping early at step {state.global_step}: {metric} has not improved in {self._patience} evaluations. "
-            f"It was best at step {best}."
+            f"Stopping early at step {state.global_step}: {_metric(args)} has not improved{gain} in {evaluations}. "
+            f"It was best at step {_best_step(by_step)}."
         )
+
+
+def _values_by_step(args: TrainingArguments, state: TrainerState) -> dict[int, float]:
+    """The metric at each evaluation, signed so that lower is better. One before the first step has no checkpoint."""
+    metric = _metric(args)
+    sign = -1 if args.greater_is_better else 1
+    return {entry["step"]: sign * entry[metric] for entry in state.log_history if metric in entry and entry["step"]}
+
+
+def _best_step(by_step: dict[int, float]) -> int:
+    return min(by_step, key=by_step.__getitem__)
 
 
 def _metric(args: TrainingArguments) -> str:

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import BatchEncoding, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from mnlaunch.artifacts import results
 from mnlaunch.configs.files import write_file
+from mnlaunch.data.context import context_of
+from mnlaunch.findings import Failure, Finding
 from mnlaunch.job.option_types import as_list
 from mnlaunch.training.monitoring import tracking
 
@@ -30,8 +32,10 @@ class Samples(TrainerCallback):
     def __init__(self, trainer: "ParallelTrainer", prompts: Sequence[str], new_tokens: int, as_chats: bool) -> None:
         self._trainer = trainer
         self._prompts = list(prompts)
-        self._new_tokens = new_tokens
         self._as_chats = as_chats
+        self._tokenizer: Any = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+        self._inputs = self._tokenized()  # now, so that a bad prompt costs no training
+        self._new_tokens = self._within_context(new_tokens)
         self._answered_step: int | None = None
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -62,19 +66,37 @@ class Samples(TrainerCallback):
                 self._trainer.mesh.say(f"Sample at step {state.global_step}: {prompt!r:.60} -> {answer!r:.{_SHOWN}}")
         tracking.log_samples(self._trainer, samples)
 
-    def _answers(self) -> list[str]:
-        trainer = self._trainer
-        model = trainer.model
-        tokenizer: Any = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-        is_decoder = not model.config.is_encoder_decoder
-        inputs = tokenizer(
+    def _tokenized(self) -> BatchEncoding:
+        inputs = self._tokenizer(
             [self._rendered(prompt) for prompt in self._prompts],
             add_special_tokens=not self._as_chats,  # a template writes its own
             padding=True,
-            padding_side="left" if is_decoder else "right",
+            padding_side="right" if self._trainer.model.config.is_encoder_decoder else "left",
             return_tensors="pt",
             return_token_type_ids=False,
-        ).to(trainer.mesh.device)
+        )
+        for prompt, mask in zip(self._prompts, inputs["attention_mask"], strict=True):
+            if not mask.any():
+                message = f"sample_prompts has {prompt!r:.80}, which makes no token."
+                raise Failure(Finding("invalid-value", message, "remove it."))
+        return inputs
+
+    def _within_context(self, new_tokens: int) -> int:
+        context = context_of(self._trainer.model.config)
+        if context is None:
+            return new_tokens
+        longest = self._inputs["input_ids"].shape[1]
+        if longest >= context.length:
+            message = f"One of sample_prompts has {longest:,} tokens, and the model's context is {context.length:,}."
+            raise Failure(Finding("invalid-value", message, "shorten it."))
+        return min(new_tokens, context.length - longest)
+
+    def _answers(self) -> list[str]:
+        trainer = self._trainer
+        model = trainer.model
+        tokenizer = self._tokenizer
+        is_decoder = not model.config.is_encoder_decoder
+        inputs = self._inputs.to(trainer.mesh.device)
         keeper = trainer.model_keeper
         with keeper.sharded("sample_prompts"), keeper.running_forward(), torch.no_grad():
             tokens = model.generate(

@@ -29,7 +29,7 @@ def make_under_zero3(make: Callable[[bool], Any], source: Any, options: dict[str
         options: The call's keywords.
     """
     if not this_rank.script:
-        return make(False)
+        return _make_built_in(make, source, options)
     if is_cheap_unsharded(source, options) or not _are_all_ranks_here():
         return make(True)
     result = make(False)
@@ -37,19 +37,49 @@ def make_under_zero3(make: Callable[[bool], Any], source: Any, options: dict[str
     return result
 
 
-def is_cheap_unsharded(source: Any, options: dict[str, Any]) -> bool:
-    """Whether the model is small, or a node's ranks share its weights. All ranks get the same answer."""
+def _make_built_in(make: Callable[[bool], Any], source: Any, options: dict[str, Any]) -> Any:
+    """A new adapter's first values follow from the random numbers that loading has drawn.
+
+    Made under ZeRO-3, a tower or a linear attention draws others than in one process. So such a model is loaded
+    unsharded where that is cheap, and otherwise without moving the generator.
+    """
+    import torch
+
+    stored = _stored_config(source, options) if this_rank.input_options.get("use_peft") else None
+    if stored is None:
+        return make(False)
+    layer_types = getattr(stored.get_text_config(), "layer_types", None) or ()
+    if stored.get_text_config() is stored and "linear_attention" not in layer_types:
+        return make(False)
+    is_quantized = options.get("quantization_config") or getattr(stored, "quantization_config", None)
+    if not is_quantized and is_cheap_unsharded(source, options):
+        return make(True)
+    with torch.random.fork_rng(devices=[]):
+        return make(False)
+
+
+def _stored_config(source: Any, options: dict[str, Any]) -> "PreTrainedConfig | None":
+    """None if it cannot be read: `from_pretrained` will say what is wrong, if anything is."""
     from transformers import AutoConfig, PreTrainedConfig
 
     if isinstance(source, PreTrainedConfig):
-        return _is_small(source)
+        return source
     location = {key: options[key] for key in _LOCATION if key in options}
     try:
-        stored = AutoConfig.from_pretrained(source, **{"trust_remote_code": False, **location})
-    except (OSError, ValueError):  # `from_pretrained` will say what is wrong, if anything is
+        return AutoConfig.from_pretrained(source, **{"trust_remote_code": False, **location})
+    except (OSError, ValueError):
+        return None
+
+
+def is_cheap_unsharded(source: Any, options: dict[str, Any]) -> bool:
+    """Whether the model is small, or a node's ranks share its weights. All ranks get the same answer."""
+    stored = _stored_config(source, options)
+    if stored is None:
         return False
     if _is_small(stored):
         return True
+    if stored is source:  # it has no files
+        return False
     if this_rank.mesh is None and accelerate_state.is_initialized():
         return False  # the script has an Accelerator of its own, which would put all of the model on the device
     # The weights stay mapped from their files, unless they are cast, or experts are fused.

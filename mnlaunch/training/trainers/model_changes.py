@@ -67,16 +67,20 @@ class ModelChanges:
         """Changes a model that has just been loaded, and the config of the adapter that it is about to get."""
         if self.new_ids:
             new_tokens.add_embeddings(model, self.new_ids)
-            if peft_config is not None:
-                new_tokens.train_with_adapter(model, peft_config)
+        self.choose_trained(model, peft_config)
+
+    def choose_trained(self, model: PreTrainedModel, peft_config: Any) -> None:
+        """The part of `apply` that needs no weights. It raises Failure for options that contradict the model."""
+        if self.new_ids and peft_config is not None:
+            new_tokens.train_with_adapter(model, peft_config)
         if self.frozen:
             self._check_new_tokens_are_trained(model)
             freezing.freeze(model, self.frozen, peft_config)
 
-    def apply_to_adapter(self, model: Any) -> None:
-        """Finishes the changes, once the model has its adapter."""
+    def apply_to_adapter(self, model: Any, is_switched_off: bool) -> None:
+        """Finishes the changes, once the model has its adapter. See `freezing.freeze_adapter` for the flag."""
         if self.frozen:
-            freezing.check_adapter(model, self.frozen)
+            freezing.freeze_adapter(model, self.frozen, is_switched_off)
         if self.new_ids:  # the adapter has its own embeddings, and PEFT would add the resized ones beside them
             model.save_pretrained = partial(model.save_pretrained, save_embedding_layers=False)
 

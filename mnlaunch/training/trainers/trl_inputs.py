@@ -27,6 +27,7 @@ from mnlaunch.families.config import ModelConfig
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.methods import MethodSpec
 from mnlaunch.training.context import RankContext
+from mnlaunch.training.model import freezing
 from mnlaunch.training.model.adapter import with_saved_adapter
 from mnlaunch.training.model.loading import check_model, hub_options, load_mapped, read_config, skeleton_of
 from mnlaunch.training.process import this_rank
@@ -119,6 +120,8 @@ class TRLInputs:
         with ExitStack() as patches:
             if self.data:
                 patches.enter_context(trl_loading.labels_already_made(self._args))
+            if self._changes.frozen:
+                patches.enter_context(freezing.explaining_no_targets())
             if self._changes.takes_template:
                 patches.enter_context(trl_loading.template_already_applied(self._args))
             if skeleton is not None or self._adapter or self._changes.changes_weights:
@@ -138,7 +141,7 @@ class TRLInputs:
     def finish(self, model: nn.Module) -> None:
         """Takes the model as TRL has left it, with any adapter."""
         if is_peft_model(model):
-            self._changes.apply_to_adapter(model)
+            self._changes.apply_to_adapter(model, is_switched_off=self._method.row_form == "pair")
 
     def _load(self, name: str, skeleton: PreTrainedModel | None) -> nn.Module:
         """Loads a model in TRL's place: mapped if there is a `skeleton`, and with the saved adapter if there is one."""
