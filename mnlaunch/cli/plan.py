@@ -105,13 +105,14 @@ def _measure(result: "Plan", estimate: "Estimate | None") -> "Comparison":
     from mnlaunch.measure.launch import measure, refusal
     from mnlaunch.measure.measurement import Comparison
     from mnlaunch.planning import search
+    from mnlaunch.planning.choice import with_choice
 
     if estimate is None:
         message = "There is no layout to measure: the job's own is refused, or with --write none fits."
         fix = "set a layout from --table, or add --write to take the recommended one."
         raise Failure(result.setup.job.finding("measure-failed", "parallel", message, fix))
     # The measured rows all have the greatest length, so the time is estimated for such rows too.
-    setup = search.with_choice(result.setup, estimate.choice, estimate.layout).with_length(result.setup.length)
+    setup = with_choice(result.setup, estimate.choice, estimate.layout).with_length(result.setup.length)
     estimate = search.estimate(setup, result.hardware)
     setup = estimate.room.spent_in(setup)
     if reason := refusal(setup):

@@ -33,7 +33,7 @@ MODULES = {
     "transformers.layers": "transformers",
     "transformers.masks": "transformers",
     "transformers.models": "transformers",
-    "transformers.processors": "mnlaunch.data.tokenizing",  # only the built-in trainers load a processor
+    "transformers.processors": "mnlaunch.data.model",  # only the built-in trainers load a processor
     "transformers.saving": "transformers",
     "transformers.trainer": "transformers",
     "transformers.world_size": "transformers",

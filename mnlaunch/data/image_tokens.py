@@ -13,10 +13,11 @@ from mnlaunch.data.formats import Form
 from mnlaunch.data.image_files import ImageSource, checksum_of, open_image, read_content
 from mnlaunch.data.image_rows import PLACEHOLDER, SLOT, ImageRow
 from mnlaunch.data.masks import Expansion
+from mnlaunch.data.model import Model
 from mnlaunch.data.report import RowFault
 from mnlaunch.data.splits import Options
 from mnlaunch.data.table import Row
-from mnlaunch.data.tokenizing import EXPANSION_KEY, IGNORED, Model, PlacedImage, RowTokenizer, Tokens
+from mnlaunch.data.tokenizing import EXPANSION_KEY, IGNORED, PlacedImage, RowTokenizer, Tokens
 from mnlaunch.families.vision import VISION
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.validation.images import image_refusals

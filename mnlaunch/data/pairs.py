@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from mnlaunch.data.cells import BadRow
 from mnlaunch.data.formats import Form, method_in
+from mnlaunch.data.model import Model
 from mnlaunch.data.report import RowFault
 from mnlaunch.data.splits import Options
 from mnlaunch.data.table import Row
-from mnlaunch.data.tokenizing import IGNORED, Model, RowTokenizer, Tokens
+from mnlaunch.data.tokenizing import IGNORED, RowTokenizer, Tokens
 from mnlaunch.data.turns import shared_start
 from mnlaunch.findings import Failure
 from mnlaunch.methods import needs_decoder

@@ -20,12 +20,13 @@ from mnlaunch.data.cells import plain_name
 from mnlaunch.data.formats import CONVERSATIONS
 from mnlaunch.data.image_survey import images_key
 from mnlaunch.data.messages import ANSWERS, QUESTIONS
+from mnlaunch.data.model import TEMPLATE_SUFFIXES, Model, adapters_processor
 from mnlaunch.data.pairs import tokenizer_of
 from mnlaunch.data.preparing import SAMPLE_ROWS, Prepared, Preparer, is_preparable, rows_to_tokenize
 from mnlaunch.data.reading import FormUsed
 from mnlaunch.data.splits import Options, RowOrigin, Splits, open_splits
 from mnlaunch.data.table import Row
-from mnlaunch.data.tokenizing import IGNORED, TEMPLATE_SUFFIXES, Model, RowTokenizer, Tokens, adapters_processor
+from mnlaunch.data.tokenizing import IGNORED, RowTokenizer, Tokens
 from mnlaunch.families.adapter import SavedAdapter
 from mnlaunch.findings import Failure, Finding, listed
 from mnlaunch.job.mixture import sources_of

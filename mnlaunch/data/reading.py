@@ -19,7 +19,7 @@ from mnlaunch.data.progress import progress
 from mnlaunch.data.reshaping import reshaped
 from mnlaunch.data.skipping import SkippedRow
 from mnlaunch.data.sources import ReadRow, SourceSplit
-from mnlaunch.data.table import BATCH_BYTES, BATCH_ROWS, Columns, Row, write_table
+from mnlaunch.data.table import BATCH_BYTES, BATCH_ROWS, IMAGE_COLUMNS, Columns, Row, write_table
 from mnlaunch.findings import Failure, Finding, nearest
 from mnlaunch.job.mixture import DataSource
 
@@ -58,7 +58,7 @@ class FormUsed:
 
     @property
     def unused(self) -> list[str]:
-        return [name for name in self.columns if name not in self.read]
+        return [name for name in self.columns if name not in (*self.read, *IMAGE_COLUMNS)]
 
 
 @dataclass

@@ -14,10 +14,10 @@ from mnlaunch.data.cache import Cache
 from mnlaunch.data.context import context_of
 from mnlaunch.data.image_survey import has_image_column
 from mnlaunch.data.image_tokens import ImageInputs
+from mnlaunch.data.model import Model
 from mnlaunch.data.pairs import tokenizer_of
 from mnlaunch.data.preparing import Preparer, is_preparable
 from mnlaunch.data.splits import DataSplit, Rows, report_findings
-from mnlaunch.data.tokenizing import Model
 from mnlaunch.findings import Failure, Finding
 
 

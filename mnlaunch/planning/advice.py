@@ -9,9 +9,10 @@ from mnlaunch.findings import Finding, UsageError, ok
 from mnlaunch.job.engines import ENGINE_NAMES
 from mnlaunch.job.layout import Layout, arithmetic_findings
 from mnlaunch.planning import remedies
+from mnlaunch.planning.choice import Choice, with_micro
 from mnlaunch.planning.duration import duration_of
 from mnlaunch.planning.hardware import GIB, USABLE, Hardware
-from mnlaunch.planning.search import Choice, Estimate, estimates, is_plain, objections, with_micro
+from mnlaunch.planning.search import Estimate, estimates, is_plain, objections
 from mnlaunch.planning.setup import TrainingSetup
 from mnlaunch.validation.trl_trainers import depends_on_micro_batch, doubt_of_plan
 from mnlaunch.validation.validate import LAYOUT_CODES, job_findings

@@ -6,10 +6,11 @@ from mnlaunch.findings import Finding
 from mnlaunch.job.document import dotted
 from mnlaunch.job.layout import Layout
 from mnlaunch.job.schema import Job
+from mnlaunch.planning.choice import with_micro
 from mnlaunch.planning.duration import USUAL_STEPS, steps_of
 from mnlaunch.planning.fit import setup_at_hand
 from mnlaunch.planning.hardware import Hardware, Measured, hardware_of
-from mnlaunch.planning.search import Estimate, estimate, estimates, is_plain, with_micro
+from mnlaunch.planning.search import Estimate, estimate, estimates, is_plain
 from mnlaunch.planning.setup import TrainingSetup
 from mnlaunch.planning.write import yaml_word
 

@@ -10,8 +10,9 @@ from dataclasses import replace
 
 from mnlaunch.findings import ok
 from mnlaunch.job.layout import Layout, divisors
+from mnlaunch.planning.choice import Choice
 from mnlaunch.planning.hardware import Hardware
-from mnlaunch.planning.search import Choice, Estimate, any_that_fits, may_share_tokens
+from mnlaunch.planning.search import Estimate, any_that_fits, may_share_tokens
 from mnlaunch.planning.setup import TrainingSetup
 from mnlaunch.validation.trl_trainers import depends_on_micro_batch
 from mnlaunch.validation.validate import LAYOUT_CODES, job_findings

@@ -24,7 +24,8 @@ from mnlaunch.job.document import dotted
 from mnlaunch.job.load import layout_of, load_job
 from mnlaunch.job.schema import Job, folded
 from mnlaunch.job.text import read_bytes
-from mnlaunch.planning.search import Estimate, Values, put
+from mnlaunch.planning.choice import Values, put
+from mnlaunch.planning.search import Estimate
 from mnlaunch.validation.long_sequences import checkpointing_options
 
 # ruamel drops a document's markers, and the comments outside them, so only the body goes through it.

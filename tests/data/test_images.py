@@ -128,7 +128,7 @@ def test_a_batch_is_stock_trls_but_that_no_token_of_an_image_is_trained(pictured
 
     from mnlaunch.compat.transformers import processors
     from mnlaunch.data.image_tokens import ImageInputs
-    from mnlaunch.data.tokenizing import Model
+    from mnlaunch.data.model import Model
     from mnlaunch.training.images.collator import ImageCollator
 
     turns = [user([text("First\n"), BARE, text("and"), BARE]), ANSWER, user([BARE, text("This?")]), assistant("Red.")]
@@ -160,8 +160,8 @@ def test_plain_text_takes_images_at_its_placeholders(pictured):
 def test_no_max_length_cuts_through_an_image(pictured):
     from mnlaunch.data.fitting import Fitting
     from mnlaunch.data.image_tokens import ImageRowTokenizer
+    from mnlaunch.data.model import Model
     from mnlaunch.data.preview import options_of
-    from mnlaunch.data.tokenizing import Model
 
     model = Model.load(pictured.models["qwen3_5"], {}, {})
     options = options_of(job_from({"train": pictured.train([], "qwen3_5", dataset_image_folder=str(pictured.folder))}))

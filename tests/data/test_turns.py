@@ -6,8 +6,9 @@ import pytest
 from tokenizers import processors
 from transformers import AutoConfig, AutoTokenizer
 
+from mnlaunch.data.model import Model
 from mnlaunch.data.pairs import tokenizer_of
-from mnlaunch.data.tokenizing import IGNORED, Model
+from mnlaunch.data.tokenizing import IGNORED
 from tests.support.data import MARKED_TEMPLATE, TOOL_TEMPLATE, TOOLS, assistant, call, user
 
 ASSISTANT = {"assistant_only_loss": True}

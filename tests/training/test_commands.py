@@ -198,8 +198,8 @@ def test_a_real_model_matches_one_process(pool, workload, tmp_path, name, no_dro
 
 @pytest.mark.slow
 @pytest.mark.sweep
-def test_smollm2_on_rows_of_8192_tokens_at_cp_4_matches_one_process(workload, tmp_path):
-    """Its 9 heads do not divide by 4, so the ranks divide the queries. The row is the manual, which is long enough."""
+def test_a_row_of_8192_tokens_at_cp_4_matches_one_process(workload, tmp_path):
+    """SmolLM2's 9 heads do not divide by 4, so the ranks divide the queries. The text is the manual's."""
     from mnlaunch.verify.parity import Differences, read_metrics, train_stock
 
     text = "\n".join(page.read_text() for page in sorted(ROOT.glob("docs/*.md")))[:60_000]

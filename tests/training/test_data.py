@@ -148,7 +148,7 @@ def test_a_formatting_function_still_works(data, tmp_path):
 
 @pytest.mark.slow
 def test_assistant_only_loss_with_smollm2s_real_tokenizer(data, tmp_path):
-    from mnlaunch.data.tokenizing import Model
+    from mnlaunch.data.model import Model
     from mnlaunch.hub import HubModel
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

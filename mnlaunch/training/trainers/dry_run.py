@@ -23,7 +23,7 @@ def change_findings(job: Job) -> list[Finding]:
     job = on_base_model(job)
     name = os.path.expanduser(job.train["model_name_or_path"])
     location = {"revision": job.train.get("model_revision"), "trust_remote_code": job.train.get("trust_remote_code")}
-    location = hub_options(location | loading_options(job.train))
+    location = hub_options({**location, **loading_options(job.train)})
     try:
         config = read_config(name, location)
     except Failure:

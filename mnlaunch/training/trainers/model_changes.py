@@ -9,7 +9,7 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel, ProcessorMixin
 
 from mnlaunch.artifacts import row_rules
-from mnlaunch.data.tokenizing import add_special_tokens, is_template_file, load_processor, take_template
+from mnlaunch.data.model import add_special_tokens, is_template_file, load_processor, take_template
 from mnlaunch.findings import Failure, Finding
 from mnlaunch.training.model import freezing, new_tokens
 

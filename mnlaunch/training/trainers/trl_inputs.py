@@ -19,8 +19,8 @@ from mnlaunch.compat.torch import attention
 from mnlaunch.compat.trl import loading as trl_loading
 from mnlaunch.data.context import context_of
 from mnlaunch.data.fitting import SHORTEST_PACK
+from mnlaunch.data.model import adapters_processor, load_processor
 from mnlaunch.data.splits import Rows, report_findings
-from mnlaunch.data.tokenizing import adapters_processor, load_processor
 from mnlaunch.data.training_data import TrainingData
 from mnlaunch.families.adapter import MERGE_FIRST, SavedAdapter
 from mnlaunch.families.config import ModelConfig
