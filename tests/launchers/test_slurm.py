@@ -171,7 +171,7 @@ def test_an_ordinary_user_s_tasks_can_read_the_job(slurm):
     folder = slurm.folder / "nobody"
     folder.mkdir()
     shutil.chown(folder, "nobody")
-    write_job(folder, slurm={"srun": ["sh", "-c", 'echo "$(id -un) reads $(head -n1 "$3")"', "sh"]})
+    write_job(folder, slurm={"srun": ["sh", "-c", 'echo "$(id -un) reads $(grep -m1 ^name "$3")"', "sh"]})
     assert slurm.run([*MNLAUNCH, "generate", "job.yaml", "--out=."], cwd=folder).returncode == 0
     as_nobody = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
     job_id = slurm.run([*as_nobody, "sbatch", "--parsable", "job.sbatch"], cwd=folder).stdout.strip()
