@@ -235,7 +235,8 @@ def test_kubernetes_variables_and_an_accelerate_config_need_no_flags(two, tmp_pa
         two[0].start(base, {**pet, "PET_NODE_RANK": "0"}),
         two[1].start([*base, f"--config_file={config}"], {"MASTER_ADDR": "node-0", "NODE_RANK": "1"}),
     ]
-    assert passed([one.wait() for one in processes])["layout"] == {"nodes": 2, "procs_per_node": 2, "tp": 1, "dp": 4}
+    layout = passed([one.wait() for one in processes])["layout"]
+    assert layout == {"nodes": 2, "procs_per_node": 2, "tp": 1, "cp": 1, "dp": 4}
 
 
 @slow
