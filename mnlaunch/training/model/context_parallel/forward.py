@@ -139,7 +139,7 @@ class _Sharer:
         sums = self._gathered(torch.stack([choices, probabilities])[None], one_each).sum(0)
         means = sums / (len(self._running.line.ids) * len(outputs.router_logits))
         self._running.aux_loss = len(choices) * (means[0] * means[1]).sum()
-        outputs.router_logits = ()
+        outputs.router_logits = (logits[:1].detach(),)  # TRL needs some, for a loss that `gather_scores` replaces
 
     def add_last_position(self, args: tuple, kwargs: hooks.Keywords) -> tuple[tuple, hooks.Keywords] | None:
         """Some rotary embeddings choose their frequencies by the largest position, which may be another rank's."""
