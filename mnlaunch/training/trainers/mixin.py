@@ -27,6 +27,7 @@ from mnlaunch.artifacts import results
 from mnlaunch.compat import hub, startup
 from mnlaunch.compat.transformers import mean_loss
 from mnlaunch.compat.transformers.loop import LOOP_METHODS, LOSS_METHODS, STEP_METHODS, own_method
+from mnlaunch.data.training_data import TrainingData
 from mnlaunch.methods import MethodSpec
 from mnlaunch.planning.room import Room
 from mnlaunch.supervision.rank.progress import SupervisedCallback
@@ -153,7 +154,7 @@ class ParallelTrainer(Trainer):
 
     def _prepare_model(self) -> nn.Module:
         self._expert_load = ExpertLoad(self.model, self.mesh)  # it counts the experts before TP splits them
-        data = self._trl_inputs.data if self._trl_inputs else None
+        data = self._training_data
         longest = data.longest_sequence if data else None
         image_tokens = data.most_image_tokens if data else 0
         self.room = room_of(self.rank_context, self.args, self.model, self._has_stock_loss(), longest, image_tokens)
@@ -246,15 +247,20 @@ class ParallelTrainer(Trainer):
         return False
 
     @property
+    def _training_data(self) -> TrainingData | None:
+        """The rows that mnlaunch has prepared. None if TRL or a script has prepared them."""
+        return self._trl_inputs.data if self._trl_inputs else None
+
+    @property
     def has_chats(self) -> bool:
         """Whether mnlaunch has prepared its rows, and rendered some with the chat template."""
-        data = self._trl_inputs.data if self._trl_inputs else None
+        data = self._training_data
         return data is not None and data.has_chats
 
     @property
     def has_images(self) -> bool:
         """Whether mnlaunch has prepared its rows, and found images in them."""
-        data = self._trl_inputs.data if self._trl_inputs else None
+        data = self._training_data
         return data is not None and data.image_inputs is not None
 
     @property
