@@ -329,9 +329,7 @@ def _carry_masks(config: ToolConfig, kinds: set[RowKind]) -> None:
     at = config.take("train_on_inputs")
     if draft.get("method") == "dpo":
         return
-    if config.is_on("train_on_inputs"):
-        draft.set("train.completion_only_loss", False, at)
-        draft.set("train.assistant_only_loss", False, at)
+    if common.carry_training_on_prompts(config, "train_on_inputs"):
         return
     comment = "" if at else "Axolotl's default"
     if "instruction" in kinds:

@@ -163,6 +163,15 @@ def carry_4bit_storage(draft: Draft, at: Setting) -> None:
         draft.set("train.bnb_4bit_quant_storage", storage, at)
 
 
+def carry_training_on_prompts(config: ToolConfig, name: str) -> bool:
+    """Turn the job's masks off if the tool's switch of this name trains on prompts too. Returns whether it does."""
+    if not config.is_on(name):
+        return False
+    config.draft.set("train.completion_only_loss", False, config.take(name))
+    config.draft.set("train.assistant_only_loss", False, config.take(name))
+    return True
+
+
 def carry_held_out(config: ToolConfig, name: str) -> bool:
     """Set `test_split_size` from a share or a number of rows. Returns whether any are held out."""
     size = config.number(name)

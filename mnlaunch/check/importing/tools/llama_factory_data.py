@@ -299,9 +299,7 @@ def _carry_masks(config: ToolConfig, catalog: _Catalog) -> None:
     masks_history = config.is_on("mask_history")
     if draft.get("method") == "dpo":
         return
-    if config.is_on("train_on_prompt"):
-        draft.set("train.completion_only_loss", False, on_prompt)
-        draft.set("train.assistant_only_loss", False, on_prompt)
+    if common.carry_training_on_prompts(config, "train_on_prompt"):
         return
     comment = "" if on_prompt else f"{config.tool}'s default"
     draft.set("train.assistant_only_loss", True, on_prompt, comment)
