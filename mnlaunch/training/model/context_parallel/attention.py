@@ -45,12 +45,12 @@ class _Exchange:
 
     def _send(self, held: Tensor) -> Tensor:
         pieces = self._pieces(held)
-        sent = held.new_empty(sum(piece.numel() for piece in pieces))
-        for piece, place in zip(pieces, sent.split([piece.numel() for piece in pieces]), strict=True):
+        sizes = [piece.numel() for piece in pieces]
+        sent = held.new_empty(sum(sizes))
+        for piece, place in zip(pieces, sent.split(sizes), strict=True):
             place.view(piece.shape).copy_(piece)
         own = self.blocks[self.axis.rank]
         block = held.new_empty(len(own.tokens), len(own.heads), held.shape[2])
-        sizes = [piece.numel() for piece in pieces]
         dist.all_to_all_single(block.view(-1), sent, self._sizes_in(block), sizes, self.axis.group)
         return block
 
